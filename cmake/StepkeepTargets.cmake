@@ -1,0 +1,24 @@
+# How stepkeep's own targets are compiled. Nothing here reaches a consumer, except C++20.
+
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+function(stepkeep_warnings target)
+  target_compile_options(${target} PRIVATE -Wall -Wextra -Wpedantic -Wshadow)
+  set_target_properties(${target} PROPERTIES COMPILE_WARNING_AS_ERROR ${STEPKEEP_WERROR})
+endfunction()
+
+# A static library that users link as stepkeep::<name>.
+function(stepkeep_library name)
+  add_library(stepkeep_${name} STATIC ${ARGN})
+  add_library(stepkeep::${name} ALIAS stepkeep_${name})
+  set_target_properties(stepkeep_${name} PROPERTIES EXPORT_NAME ${name})
+  target_compile_features(stepkeep_${name} PUBLIC cxx_std_20)
+  stepkeep_warnings(stepkeep_${name})
+endfunction()
+
+function(stepkeep_program name)
+  add_executable(${name} ${ARGN})
+  stepkeep_warnings(${name})
+endfunction()

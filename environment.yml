@@ -1,0 +1,28 @@
+# What ./dev installs where micromamba, mamba or conda is on PATH.
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  # To build
+  - cli11=2.7
+  - cmake=4.4
+  - dlpack=1.3
+  - gxx=14.4
+  - libboost-devel=1.91
+  - ninja=1.13
+  - openssl=3.6
+  - pytorch=2.13=cpu*
+  # To test
+  - gmock=1.17
+  - gtest=1.17
+  - numpy=2.5
+  - pkg-config=0.29
+  - pytest=9.1
+  - python=3.12
+  - safetensors=0.8
+  # To lint
+  - clang-format=22.1
+  - clang-tools=22.1
+  - mypy=1.20
+  - ruff=0.16
+  - shellcheck=0.11

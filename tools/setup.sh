@@ -1,0 +1,69 @@
+# shellcheck shell=bash
+# Sourced by ./dev, from the checkout's root. Installs the tools under .dev/ and activates them.
+
+# Whether the environment in folder $1 was made from file $2 as it is now.
+is_current() { cmp -s "$2" "$1/.made-from"; }
+
+activate_conda() {
+  local prefix=$PWD/.dev/conda
+  if ! is_current "$prefix" environment.yml; then
+    echo "dev: installing the tools from conda-forge into .dev/conda" >&2
+    rm -rf "$prefix" build
+    "$1" env create --yes --quiet --prefix "$prefix" --file environment.yml >&2
+    cp environment.yml "$prefix/.made-from"
+  fi
+  export PATH=$prefix/bin:$PATH CONDA_PREFIX=$prefix CMAKE_PREFIX_PATH=$prefix
+  export CC=$prefix/bin/gcc CXX=$prefix/bin/g++
+}
+
+is_installed() { [[ $(dpkg-query --show --showformat='${db:Status-Status}' "$1" 2>&1) == installed ]]; }
+
+apt_get() {
+  local sudo=()
+  ((EUID == 0)) || sudo=(sudo)
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get --quiet --yes "$@" >&2
+}
+
+install_packages() {
+  local package missing=()
+  for package; do is_installed "$package" || missing+=("$package"); done
+  ((${#missing[@]} > 0)) || return 0
+  echo "dev: installing ${missing[*]}" >&2
+  apt_get update
+  apt_get install --no-install-recommends "${missing[@]}"
+}
+
+activate_system() {
+  local prefix=$PWD/.dev/venv boost=libboost-dev
+  # Debian 12's default Boost is older than Boost.JSON.
+  if grep -qx VERSION_CODENAME=bookworm /etc/os-release; then boost=libboost1.81-dev; fi
+  install_packages "$boost" cmake g++ libcli11-dev libdlpack-dev libgmock-dev libgtest-dev \
+    libssl-dev ninja-build pkg-config python3-venv
+  if ! is_current "$prefix" tools/requirements.txt; then
+    echo "dev: installing PyTorch's wheel into .dev/venv" >&2
+    rm -rf "$prefix" build
+    /usr/bin/python3 -m venv "$prefix"
+    "$prefix/bin/pip" install --quiet --no-compile --requirement tools/requirements.txt >&2
+    cp tools/requirements.txt "$prefix/.made-from"
+  fi
+  local torch=("$prefix"/lib/python3*/site-packages/torch)
+  export PATH=$prefix/bin:$PATH VIRTUAL_ENV=$prefix CMAKE_PREFIX_PATH=${torch[0]}
+}
+
+# A checkout keeps to the way it was first set up, so that build/ stays valid.
+activate() {
+  local conda
+  conda=$(type -P micromamba || type -P mamba || type -P conda || true)
+  if [[ ! -d .dev/venv ]] && { [[ -n $conda ]] || is_current .dev/conda environment.yml; }; then
+    activate_conda "$conda"
+  elif type -P apt-get >/dev/null; then
+    activate_system
+  else
+    echo "dev: needs micromamba, mamba or conda on PATH, or else Debian or Ubuntu" >&2
+    exit 1
+  fi
+}
+
+activate_linters() {
+  [[ ! -d .dev/venv ]] || install_packages clang-format-22 clang-tidy-22 shellcheck
+}
