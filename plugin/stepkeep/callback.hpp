@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "stepkeep/json.hpp"
+#include "stepkeep/settings.hpp"
+
+namespace stepkeep {
+
+using Metrics = std::map<std::string, double>;
+
+/// Where training stands after a start or a restore.
+struct Start {
+  Step step = 0;                 ///< The next update is `step + 1`.
+  std::int64_t epoch = 0;        ///< The count of completed epochs.
+  std::filesystem::path path{};  ///< The checkpoint restored. Empty on a fresh start.
+  Json progress{};               ///< What `set_progress` had been given at that save.
+  Json metadata{};               ///< What `set_metadata` had been given at that save.
+};
+
+/// A callback's answer to the loop.
+struct Control {
+  bool stop = false;  ///< Leave the loop now, and call `on_train_end`.
+};
+
+/// What a training loop tells its plugins. Every hook does nothing unless it is overridden.
+class Callback {
+ public:
+  virtual ~Callback() = default;
+
+  /// Once, after everything is built and before the first batch is drawn.
+  virtual Start on_train_begin() { return {}; }
+  /// After the backward pass, before the optimizer changes anything.
+  virtual void on_before_optimizer_step() {}
+  /// After the optimizer and scheduler calls of `step`. Reporting the same step again, as a loop
+  /// over micro-batches does, says that the next update is under way.
+  virtual Control on_step_end(Step /*step*/) { return {}; }
+  /// With the metrics of the weights of `step`, before or after that step's `on_step_end`.
+  virtual Control on_evaluation(Step /*step*/, const Metrics& /*metrics*/) { return {}; }
+  /// Last in an epoch, after its evaluation and any scheduler call.
+  virtual Control on_epoch_end() { return {}; }
+  /// After the loop, whether it finished or was told to stop.
+  virtual void on_train_end() {}
+  /// In place of `on_train_end`, when the loop has thrown.
+  virtual void on_failure() noexcept {}
+
+ protected:
+  Callback() = default;
+  Callback(const Callback&) = default;
+  Callback& operator=(const Callback&) = default;
+};
+
+/// Calls several callbacks as one, in the order they were added. It answers "stop" if any does,
+/// and starts where the first callback that restored a checkpoint does. The closing hooks reach
+/// every callback, even if one throws.
+class CallbackList final : public Callback {
+ public:
+  /// `callback` must outlive the list.
+  void add(Callback& callback) { callbacks_.push_back(&callback); }
+
+  Start on_train_begin() override;
+  void on_before_optimizer_step() override;
+  Control on_step_end(Step step) override;
+  Control on_evaluation(Step step, const Metrics& metrics) override;
+  Control on_epoch_end() override;
+  void on_train_end() override;
+  void on_failure() noexcept override;
+
+ private:
+  std::vector<Callback*> callbacks_;
+};
+
+}  // namespace stepkeep

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "stepkeep/json.hpp"
+
+namespace stepkeep {
+
+/// The count of completed optimizer updates.
+using Step = std::int64_t;
+
+enum class BestMode : std::uint8_t { min, max };
+enum class OnExisting : std::uint8_t { refuse, skip, replace };
+enum class OnNan : std::uint8_t { flag, refuse, ignore };
+enum class ExportType : std::uint8_t { none, bf16, f16 };
+enum class Mode : std::uint8_t { async, sync };
+
+/// Everything that steers a Checkpointer. docs/settings.md explains each key.
+struct Settings {
+  std::filesystem::path dir{};
+
+  // When to save. Any trigger may fire.
+  std::optional<Step> every_steps{};
+  std::optional<std::int64_t> every_epochs{};
+  std::optional<double> every_seconds{};
+  std::vector<Step> at_steps{};
+  std::optional<Step> total_steps{};
+  bool save_final = true;
+
+  // When to save and stop.
+  std::vector<std::string> signals{};
+  std::optional<double> stop_after_seconds{};
+
+  // What to keep: the union of these, or everything if none is set.
+  std::optional<std::int64_t> keep_last{};
+  std::optional<std::int64_t> keep_best{};
+  std::optional<Step> keep_every_steps{};
+  std::string best_metric{};
+  BestMode best_mode = BestMode::min;
+
+  OnExisting on_existing = OnExisting::refuse;
+  OnNan on_nan = OnNan::flag;
+
+  // Where to start.
+  std::string resume = "auto";
+  std::filesystem::path init_from{};
+  std::vector<std::string> accept_changes{};
+
+  // What to write.
+  std::vector<std::string> skip{};
+  bool trainable_only = false;
+  ExportType export_as = ExportType::none;  ///< The key is `export`, which C++ reserves.
+  std::string name = "step-{step:08d}";
+  std::string pointer = "current.json";
+
+  // How to write.
+  Mode mode = Mode::async;
+  std::optional<std::int64_t> max_staging_bytes{};
+  std::int64_t max_shard_bytes = 2'000'000'000;
+  std::optional<std::int64_t> threads{};
+  bool quiet = false;
+
+  // Each of these changes only the keys it is given, and throws Error{invalid_setting} for an
+  // unknown key or a bad value. The Checkpointer checks the whole.
+
+  /// Takes one `key=value`, as typed on a command line.
+  void set(std::string_view assignment);
+  /// Takes the members of a JSON object.
+  void merge(const Json& object);
+  /// Takes a JSON file, in which comments and trailing commas are allowed.
+  void read(const std::filesystem::path& file);
+};
+
+}  // namespace stepkeep

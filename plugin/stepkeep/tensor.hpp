@@ -1,0 +1,96 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace stepkeep {
+
+/// The element types that both torch and safetensors have.
+enum class DType : std::uint8_t {
+  boolean,
+  u8,
+  i8,
+  u16,
+  i16,
+  u32,
+  i32,
+  u64,
+  i64,
+  f16,
+  bf16,
+  f32,
+  f64,
+  c64,
+  f8_e4m3,
+  f8_e4m3fnuz,
+  f8_e5m2,
+  f8_e5m2fnuz,
+  f8_e8m0,
+  f4_x2,  ///< One element is a byte that holds two 4-bit floats, as in torch.
+};
+
+/// The name that safetensors uses, such as "BF16".
+std::string_view to_string(DType dtype);
+std::size_t element_size(DType dtype);
+
+using Shape = std::vector<std::int64_t>;
+
+/// What a tensor is to training. `on_nan`, `trainable_only` and exports go by it.
+enum class Role : std::uint8_t {
+  other,             ///< Never inspected.
+  parameter,         ///< Unhealthy with NaN or infinity.
+  frozen_parameter,  ///< The same, and left out by `trainable_only`.
+  buffer,            ///< Unhealthy with NaN.
+  optimizer_state,   ///< Unhealthy with NaN.
+};
+
+struct Device {
+  enum class Kind : std::uint8_t { cpu, cuda, other };
+  Kind kind = Kind::cpu;
+  int index = 0;
+  void* stream = nullptr;  ///< The stream on which the trainer changes the tensor.
+};
+
+/// How a tensor relates to those of the same name in other processes.
+struct Placement {
+  enum class Kind : std::uint8_t { replicated, per_rank, slice };
+  Kind kind = Kind::replicated;
+  Shape whole{};   ///< For a slice: the shape of the whole tensor.
+  Shape offset{};  ///< For a slice: where it starts in the whole.
+};
+
+/// Reaches bytes that the core cannot address, such as those on an accelerator.
+/// Offsets count bytes in row-major order and fall between elements. Calls come on any thread;
+/// reads may run side by side, writes to one tensor never do.
+class TensorAccess {
+ public:
+  virtual ~TensorAccess() = default;
+  virtual void read(std::size_t offset, std::span<std::byte> out) const = 0;
+  virtual void write(std::size_t offset, std::span<const std::byte> in) const = 0;
+};
+
+/// A view of a tensor. Two views of the same elements at the same `data` are tied.
+struct Tensor {
+  std::string name{};
+  DType dtype = DType::f32;
+  Shape shape{};
+  void* data = nullptr;  ///< The first element.
+  Role role = Role::other;
+  Shape strides{};  ///< In elements. Empty means row-major without gaps.
+  Device device{};
+  Placement placement{};
+  std::shared_ptr<const TensorAccess> access{};  ///< If set, used in place of `data`.
+  std::shared_ptr<const void> owner{};           ///< Held for as long as the view is in use.
+
+  [[nodiscard]] std::size_t bytes() const;
+  /// Copies whole elements out or in, from byte `offset` of the row-major order.
+  void read(std::size_t offset, std::span<std::byte> out) const;
+  void write(std::size_t offset, std::span<const std::byte> in) const;
+};
+
+}  // namespace stepkeep
