@@ -25,8 +25,8 @@ using FileWriter = std::function<void(const std::filesystem::path& folder)>;
 /// Saves and restores the tracked state of one training run.
 ///
 /// One thread at a time may call it; `request_save` alone is safe from any thread. Failures are
-/// thrown as `Error`. A failure in the background is thrown by the next hook, `save` or `wait`,
-/// after that call has done its own work.
+/// thrown as `Error`. A failure in the background is thrown by the next `save`, `wait`, `poll` or
+/// hook between updates, after that call has done its own work.
 class Checkpointer final : public Callback {
  public:
   /// Checks the settings and touches nothing on disk. The run folder is created and locked by the
@@ -35,6 +35,7 @@ class Checkpointer final : public Callback {
   /// For stepkeep's own tests, which replace the file system and the clock.
   Checkpointer(Settings settings, const Environment& environment);
   /// Finishes a save in flight. It starts none: the final save belongs to `on_train_end`.
+  /// It calls no listener, and prints a failure that nobody has been told of.
   ~Checkpointer() override;
   Checkpointer(Checkpointer&& other) noexcept;
   Checkpointer& operator=(Checkpointer&& other) noexcept;

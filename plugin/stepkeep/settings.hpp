@@ -19,6 +19,7 @@ enum class OnExisting : std::uint8_t { refuse, skip, replace };
 enum class OnNan : std::uint8_t { flag, refuse, ignore };
 enum class ExportType : std::uint8_t { none, bf16, f16 };
 enum class Mode : std::uint8_t { async, sync };
+enum class CommitMode : std::uint8_t { automatic, rename, marker };
 
 /// Everything that steers a Checkpointer. docs/settings.md explains each key.
 struct Settings {
@@ -63,6 +64,7 @@ struct Settings {
   std::optional<std::int64_t> max_staging_bytes{};
   std::int64_t max_shard_bytes = 2'000'000'000;
   std::optional<std::int64_t> threads{};
+  CommitMode commit = CommitMode::automatic;
   bool quiet = false;
 
   // Each of these changes only the keys it is given, and throws Error{invalid_setting} for an

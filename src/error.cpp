@@ -1,0 +1,38 @@
+#include "stepkeep/error.hpp"
+
+#include <array>
+
+#include "text.hpp"
+
+namespace stepkeep {
+
+std::string_view to_string(ErrorCode code) {
+  constexpr std::array names{"invalid_setting",
+                             "invalid_use",
+                             "unsupported",
+                             "io",
+                             "locked",
+                             "not_found",
+                             "already_exists",
+                             "behind",
+                             "contract_mismatch",
+                             "state_mismatch",
+                             "checksum_mismatch",
+                             "file_list_mismatch",
+                             "malformed",
+                             "newer_format",
+                             "unhealthy",
+                             "none_usable",
+                             "callback_failed"};
+  return names.at(static_cast<std::size_t>(code) - 1);
+}
+
+bool is_damage(ErrorCode code) {
+  return code == ErrorCode::checksum_mismatch || code == ErrorCode::file_list_mismatch ||
+         code == ErrorCode::malformed;
+}
+
+Error::Error(ErrorCode code, std::string_view message, std::error_code cause)
+    : std::runtime_error(printable(message)), code_(code), cause_(cause) {}
+
+}  // namespace stepkeep

@@ -1,0 +1,52 @@
+#include "format/dtype.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "format/limits.hpp"
+#include "text.hpp"
+
+namespace stepkeep {
+namespace {
+
+struct Facts {
+  std::string_view name;
+  std::size_t size;
+};
+
+/// In the order of DType.
+constexpr auto facts = std::to_array<Facts>(
+    {{"BOOL", 1},        {"U8", 1},      {"I8", 1},          {"U16", 2},     {"I16", 2},
+     {"U32", 4},         {"I32", 4},     {"U64", 8},         {"I64", 8},     {"F16", 2},
+     {"BF16", 2},        {"F32", 4},     {"F64", 8},         {"C64", 8},     {"F8_E4M3", 1},
+     {"F8_E4M3FNUZ", 1}, {"F8_E5M2", 1}, {"F8_E5M2FNUZ", 1}, {"F8_E8M0", 1}, {"F4", 1}});
+
+}  // namespace
+
+std::string_view to_string(DType dtype) { return facts.at(static_cast<std::size_t>(dtype)).name; }
+
+std::size_t element_size(DType dtype) { return facts.at(static_cast<std::size_t>(dtype)).size; }
+
+std::optional<DType> parse_dtype(std::string_view name) {
+  const auto* found = std::ranges::find(facts, name, &Facts::name);
+  if (found == facts.end()) return std::nullopt;
+  return static_cast<DType>(found - facts.begin());
+}
+
+std::optional<std::size_t> checked_bytes(DType dtype, const Shape& shape) {
+  if (shape.size() > limits::dimensions) return std::nullopt;
+  // Zeros are left out of the product, so that no part of an empty tensor's shape overflows.
+  auto bytes = static_cast<std::int64_t>(element_size(dtype));
+  for (const auto size : shape) {
+    if (size < 0 || __builtin_mul_overflow(bytes, std::max<std::int64_t>(size, 1), &bytes)) {
+      return std::nullopt;
+    }
+  }
+  return std::ranges::count(shape, 0) > 0 ? 0 : static_cast<std::size_t>(bytes);
+}
+
+std::string describe_type(const Tensor& tensor) {
+  return cat(to_string(tensor.dtype), ' ', format_shape(tensor.shape));
+}
+
+}  // namespace stepkeep

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+#include "stepkeep/tensor.hpp"
+
+namespace stepkeep {
+
+/// The dtype that safetensors calls `name`.
+std::optional<DType> parse_dtype(std::string_view name);
+
+/// The size of such a tensor, unless a dimension is negative or a limit is broken.
+std::optional<std::size_t> checked_bytes(DType dtype, const Shape& shape);
+
+inline bool is_parameter(Role role) {
+  return role == Role::parameter || role == Role::frozen_parameter;
+}
+
+/// Such as "F32 [32, 64]".
+std::string describe_type(const Tensor& tensor);
+
+}  // namespace stepkeep

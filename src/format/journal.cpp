@@ -1,0 +1,42 @@
+#include "format/journal.hpp"
+
+#include "format/checksums.hpp"
+#include "format/json.hpp"
+#include "format/manifest.hpp"
+
+namespace stepkeep {
+
+std::string encode_journal(const Journal& journal) {
+  boost::json::array forks;
+  for (const auto& fork : journal.forks) {
+    forks.push_back({{"generation", fork.generation},
+                     {"from_generation", fork.from_generation},
+                     {"from_step", fork.from_step}});
+  }
+  boost::json::object late_metrics;
+  for (const auto& [id, metrics] : journal.late_metrics) late_metrics[id] = encode_metrics(metrics);
+  const Json content{{"forks", std::move(forks)}, {"late_metrics", std::move(late_metrics)}};
+  return dump_json_file({{"sha256", sha256(dump_json(content))}, {"content", content}});
+}
+
+Journal parse_journal(std::string_view text, std::string_view source) {
+  const auto document = parse_json(text, source);
+  const JsonReader root(document, source);
+  const auto content = root["content"];
+  if (root["sha256"].string() != sha256(dump_json(content.value()))) {
+    root["sha256"].refuse("the digest of the content");
+  }
+  Journal journal;
+  for (const auto& fork : content["forks"].elements()) {
+    journal.forks.push_back({.generation = fork["generation"].count(),
+                             .from_generation = fork["from_generation"].count(),
+                             .from_step = fork["from_step"].count()});
+  }
+  const auto late_metrics = content["late_metrics"];
+  for (const auto& entry : late_metrics.object()) {
+    journal.late_metrics.emplace(entry.key(), parse_metrics(late_metrics[entry.key()]));
+  }
+  return journal;
+}
+
+}  // namespace stepkeep

@@ -1,0 +1,33 @@
+#pragma once
+
+// What a run has learned since its checkpoints were published, which never change themselves.
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "stepkeep/callback.hpp"
+
+namespace stepkeep {
+
+/// A point where history went back. It abandons every checkpoint of an earlier generation than
+/// `generation` that is newer than the one it went back to.
+struct Fork {
+  std::int64_t generation = 0;
+  std::int64_t from_generation = 0;
+  Step from_step = 0;
+};
+
+struct Journal {
+  std::vector<Fork> forks;
+  std::map<std::string, Metrics> late_metrics;  ///< By the manifest's `id`.
+};
+
+std::string encode_journal(const Journal& journal);
+/// Throws Error{malformed}, also if the text is not what was written: a wrong digit here could
+/// delete the best checkpoint.
+Journal parse_journal(std::string_view text, std::string_view source);
+
+}  // namespace stepkeep

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "stepkeep/json.hpp"
+
+namespace stepkeep {
+
+/// As `parse_json`, but allows comments, trailing commas and a byte-order mark.
+Json parse_typed_json(std::string_view text, std::string_view source);
+
+/// As `dump_json`, but indented and with a final newline.
+std::string dump_json_file(const Json& value);
+
+/// Reads a parsed document. Whatever is absent or of another type throws Error{malformed} with the
+/// document's name and the field's. The document and `source` must outlive the reader.
+class JsonReader {
+ public:
+  JsonReader(const Json& value, std::string_view source, std::string field = {})
+      : value_(&value), source_(source), field_(std::move(field)) {}
+
+  /// A member of this object. An absent one reads as null.
+  JsonReader operator[](std::string_view key) const;
+  /// The elements of this array.
+  [[nodiscard]] std::vector<JsonReader> elements() const;
+
+  [[nodiscard]] const Json& value() const { return *value_; }
+  [[nodiscard]] bool is_null() const { return value_->is_null(); }
+  [[nodiscard]] const boost::json::object& object() const;
+  [[nodiscard]] std::string string() const;
+  /// As `string`, but null reads as empty.
+  [[nodiscard]] std::string optional_string() const { return is_null() ? "" : string(); }
+  /// Null reads as false.
+  [[nodiscard]] bool flag() const;
+  /// A whole number that is not negative.
+  [[nodiscard]] std::int64_t count() const;
+  [[nodiscard]] double number() const;
+
+  [[noreturn]] void refuse(std::string_view expected) const;
+
+ private:
+  const Json* value_;
+  std::string_view source_;
+  std::string field_;
+};
+
+}  // namespace stepkeep

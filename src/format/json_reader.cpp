@@ -1,0 +1,49 @@
+#include "fail.hpp"
+#include "format/json.hpp"
+
+namespace stepkeep {
+
+JsonReader JsonReader::operator[](std::string_view key) const {
+  static const Json null;
+  const auto* member = object().if_contains(key);
+  return {member != nullptr ? *member : null, source_, cat(field_, field_.empty() ? "" : ".", key)};
+}
+
+std::vector<JsonReader> JsonReader::elements() const {
+  if (!value_->is_array()) refuse("an array");
+  std::vector<JsonReader> readers;
+  for (const auto& element : value_->get_array()) readers.emplace_back(element, source_, field_);
+  return readers;
+}
+
+const boost::json::object& JsonReader::object() const {
+  if (!value_->is_object()) refuse("an object");
+  return value_->get_object();
+}
+
+std::string JsonReader::string() const {
+  if (!value_->is_string()) refuse("a string");
+  return std::string(value_->get_string());
+}
+
+bool JsonReader::flag() const {
+  if (!is_null() && !value_->is_bool()) refuse("true or false");
+  return *value_ == true;
+}
+
+std::int64_t JsonReader::count() const {
+  if (!value_->is_int64() || value_->get_int64() < 0) refuse("a whole number from 0 up");
+  return value_->get_int64();
+}
+
+double JsonReader::number() const {
+  if (!value_->is_number()) refuse("a number");
+  return value_->to_number<double>();
+}
+
+void JsonReader::refuse(std::string_view expected) const {
+  fail(ErrorCode::malformed, source_, ": expected ", expected,
+       field_.empty() ? "" : cat(" for ", quote(field_)), ", found ", quote(dump_json(*value_)));
+}
+
+}  // namespace stepkeep

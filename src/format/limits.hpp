@@ -1,0 +1,20 @@
+#pragma once
+
+// What stepkeep refuses to read, and therefore refuses to write. docs/format.md lists them.
+
+#include <cstddef>
+
+namespace stepkeep::limits {
+
+/// Any JSON document, a safetensors header included, and SHA256SUMS.
+inline constexpr std::size_t text_bytes = 100'000'000;
+/// A settings file or a pointer file.
+inline constexpr std::size_t typed_bytes = 1'000'000;
+inline constexpr std::size_t json_depth = 128;
+inline constexpr std::size_t tensors_per_item = 1'000'000;
+inline constexpr std::size_t dimensions = 64;
+inline constexpr std::size_t folder_depth = 32;
+/// An item's or a checkpoint's name. Prefixes and suffixes must still fit a 255-byte file name.
+inline constexpr std::size_t name_bytes = 200;
+
+}  // namespace stepkeep::limits

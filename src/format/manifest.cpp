@@ -1,0 +1,183 @@
+#include "format/manifest.hpp"
+
+#include <array>
+#include <chrono>
+#include <ctime>
+
+#include "fail.hpp"
+#include "format/names.hpp"
+
+namespace stepkeep {
+namespace {
+
+using Object = boost::json::object;
+
+constexpr std::string_view format_prefix = "stepkeep/";
+
+Json or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
+Json or_null(std::optional<std::int64_t> count) { return count ? Json(*count) : Json(); }
+
+std::optional<std::int64_t> optional_positive(const JsonReader& field) {
+  if (field.is_null()) return std::nullopt;
+  if (field.count() == 0) field.refuse("a whole number from 1 up");
+  return field.count();
+}
+
+std::string optional_entry_name(const JsonReader& field) {
+  auto name = field.optional_string();
+  if (!name.empty() && !names::entry_name_problem(name).empty()) field.refuse("a plain name");
+  return name;
+}
+
+Json encode_retention(const Retention& rules) {
+  return {{"keep_last", or_null(rules.keep_last)},
+          {"keep_best", or_null(rules.keep_best)},
+          {"keep_every_steps", or_null(rules.keep_every_steps)},
+          {"best_metric", or_null(rules.best_metric)},
+          {"best_mode", rules.best_mode == BestMode::max ? "max" : "min"}};
+}
+
+Retention parse_retention(const JsonReader& rules) {
+  return {.keep_last = optional_positive(rules["keep_last"]),
+          .keep_best = optional_positive(rules["keep_best"]),
+          .keep_every_steps = optional_positive(rules["keep_every_steps"]),
+          .best_metric = rules["best_metric"].optional_string(),
+          .best_mode = rules["best_mode"].string() == "max" ? BestMode::max : BestMode::min};
+}
+
+Json encode_item(const ItemRecord& item) {
+  Object record;
+  if (!item.tensors.empty()) record["tensors"] = item.tensors;
+  if (!item.value.empty()) record["value"] = item.value;
+  if (item.weights) record["weights"] = true;
+  if (item.trainable_only) record["trainable_only"] = true;
+  if (!item.contract.is_null()) record["contract"] = item.contract;
+  return record;
+}
+
+ItemRecord parse_item(const JsonReader& item, const Manifest& manifest) {
+  const auto listed_file = [&](std::string_view key) {
+    auto file = item[key].optional_string();
+    if (!file.empty() && !manifest.files.contains(file)) item[key].refuse("one of the files");
+    return file;
+  };
+  return {.tensors = listed_file("tensors"),
+          .value = listed_file("value"),
+          .weights = item["weights"].flag(),
+          .trainable_only = item["trainable_only"].flag(),
+          .contract = item["contract"].value()};
+}
+
+void require_known_format(const JsonReader& field, std::string_view source) {
+  const auto format = field.string();
+  const auto version = format.starts_with(format_prefix)
+                           ? parse_digits(format.substr(format_prefix.size())).value_or(0)
+                           : 0;
+  if (version < 1) field.refuse(cat(format_prefix, format_version));
+  if (version > format_version) {
+    fail(ErrorCode::newer_format, source, " has format version ", version,
+         ", and this stepkeep reads up to ", format_version, "; upgrade stepkeep");
+  }
+}
+
+}  // namespace
+
+std::uint64_t Manifest::bytes() const {
+  std::uint64_t total = 0;
+  for (const auto& [name, size] : files) total += size;
+  return total;
+}
+
+std::string encode_manifest(const Manifest& manifest) {
+  Object items;
+  for (const auto& [name, item] : manifest.items) items[name] = encode_item(item);
+  Object files;
+  for (const auto& [name, size] : manifest.files) files[name] = size;
+  return dump_json_file({{"format", cat(format_prefix, format_version)},
+                         {"id", manifest.id},
+                         {"run_id", manifest.run_id},
+                         {"generation", manifest.generation},
+                         {"step", manifest.step},
+                         {"epoch", manifest.epoch},
+                         {"folder", manifest.folder},
+                         {"tag", or_null(manifest.tag)},
+                         {"created_at", manifest.created_at},
+                         {"world_size", manifest.world_size},
+                         {"partial", manifest.partial},
+                         {"unhealthy", or_null(manifest.unhealthy)},
+                         {"contract", manifest.contract},
+                         {"metadata", manifest.metadata},
+                         {"progress", manifest.progress},
+                         {"metrics", encode_metrics(manifest.metrics)},
+                         {"retention", encode_retention(manifest.retention)},
+                         {"pointer", or_null(manifest.pointer)},
+                         {"items", std::move(items)},
+                         {"files", std::move(files)}});
+}
+
+bool looks_like_manifest(std::string_view text) {
+  return text.find(cat('"', format_prefix)) != std::string_view::npos &&
+         text.find("\"run_id\"") != std::string_view::npos;
+}
+
+Manifest parse_manifest(std::string_view text, std::string_view source) {
+  const auto document = parse_json(text, source);
+  const JsonReader root(document, source);
+  require_known_format(root["format"], source);
+  Manifest manifest{.id = root["id"].string(),
+                    .run_id = root["run_id"].string(),
+                    .generation = root["generation"].count(),
+                    .step = root["step"].count(),
+                    .epoch = root["epoch"].count(),
+                    .folder = optional_entry_name(root["folder"]),
+                    .tag = root["tag"].optional_string(),
+                    .created_at = root["created_at"].string(),
+                    .world_size = root["world_size"].count(),
+                    .partial = root["partial"].flag(),
+                    .unhealthy = root["unhealthy"].optional_string(),
+                    .contract = root["contract"].value(),
+                    .metadata = root["metadata"].value(),
+                    .progress = root["progress"].value(),
+                    .metrics = parse_metrics(root["metrics"]),
+                    .retention = parse_retention(root["retention"]),
+                    .pointer = optional_entry_name(root["pointer"])};
+  const auto files = root["files"];
+  for (const auto& file : files.object()) {
+    if (!names::is_inner_path(file.key())) files[file.key()].refuse("a path inside the checkpoint");
+    manifest.files.emplace(file.key(), files[file.key()].count());
+  }
+  const auto items = root["items"];
+  for (const auto& item : items.object()) {
+    if (!names::item_name_problem(item.key()).empty()) items[item.key()].refuse("a plain name");
+    manifest.items.emplace(item.key(), parse_item(items[item.key()], manifest));
+  }
+  return manifest;
+}
+
+Json encode_metrics(const Metrics& metrics) {
+  Object object;
+  for (const auto& [name, value] : metrics) object[name] = value;
+  return object;
+}
+
+Metrics parse_metrics(const JsonReader& object) {
+  Metrics metrics;
+  for (const auto& entry : object.object()) {
+    metrics.emplace(entry.key(), object[entry.key()].number());
+  }
+  return metrics;
+}
+
+std::string timestamp_now() {
+  using std::chrono::microseconds;
+  const auto now = std::chrono::system_clock::now();
+  const auto seconds = std::chrono::system_clock::to_time_t(now);
+  const auto fraction = duration_cast<microseconds>(now.time_since_epoch()).count() % 1'000'000;
+  std::tm utc{};
+  gmtime_r(&seconds, &utc);
+  std::array<char, 32> text{};
+  const auto length = std::strftime(text.data(), text.size(), "%FT%T.", &utc);
+  return cat(std::string_view(text.data(), length), cat(1'000'000 + fraction).substr(1), 'Z');
+}
+
+}  // namespace stepkeep

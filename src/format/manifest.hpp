@@ -1,0 +1,74 @@
+#pragma once
+
+// manifest.json. docs/format.md describes each field.
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "format/json.hpp"
+#include "stepkeep/callback.hpp"
+#include "stepkeep/settings.hpp"
+
+namespace stepkeep {
+
+inline constexpr std::int64_t format_version = 1;
+
+/// The settings that say what to keep. The manifest records them for the `stepkeep` command.
+struct Retention {
+  std::optional<std::int64_t> keep_last{};
+  std::optional<std::int64_t> keep_best{};
+  std::optional<Step> keep_every_steps{};
+  std::string best_metric{};
+  BestMode best_mode = BestMode::min;
+};
+
+struct ItemRecord {
+  std::string tensors{};        ///< Its tensor file or index, or empty.
+  std::string value{};          ///< Its JSON file, or empty.
+  bool weights = false;         ///< It has parameters, so an export takes it.
+  bool trainable_only = false;  ///< Frozen parameters were left out.
+  Json contract{};
+};
+
+struct Manifest {
+  std::string id{};
+  std::string run_id{};
+  std::int64_t generation = 0;
+  Step step = -1;
+  std::int64_t epoch = 0;
+  std::string folder{};  ///< The name it was published under.
+  std::string tag{};
+  std::string created_at{};
+  std::int64_t world_size = 1;
+  bool partial = false;  ///< It lacks something that the run which saved it needs.
+  std::string unhealthy{};
+  Json contract{};
+  Json metadata{};
+  Json progress{};
+  Metrics metrics{};
+  Retention retention{};
+  std::string pointer{};
+  std::map<std::string, ItemRecord> items{};
+  std::map<std::string, std::uint64_t, std::less<>> files{};  ///< From path to size.
+
+  [[nodiscard]] std::uint64_t bytes() const;
+};
+
+std::string encode_manifest(const Manifest& manifest);
+
+/// Whether `text` claims to be stepkeep's, in any version, however damaged the rest is.
+bool looks_like_manifest(std::string_view text);
+
+/// Throws Error{malformed} or Error{newer_format}.
+Manifest parse_manifest(std::string_view text, std::string_view source);
+
+Json encode_metrics(const Metrics& metrics);
+Metrics parse_metrics(const JsonReader& object);
+
+/// The time of day as `created_at` records it. Later times sort later.
+std::string timestamp_now();
+
+}  // namespace stepkeep

@@ -1,0 +1,66 @@
+#pragma once
+
+// Every name that stepkeep puts on disk is built and recognised here.
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+
+#include "stepkeep/settings.hpp"
+
+namespace stepkeep::names {
+
+// In a checkpoint.
+inline constexpr std::string_view manifest = "manifest.json";
+inline constexpr std::string_view checksums = "SHA256SUMS";
+inline constexpr std::string_view assets = "assets";
+/// Flags a folder that is being written or deleted in place.
+inline constexpr std::string_view unfinished = ".stepkeep-unfinished";
+
+std::string value_file(std::string_view item);
+std::string tensor_file(std::string_view item);
+std::string shard_file(std::string_view item, std::size_t index, std::size_t count);
+std::string index_file(std::string_view item);
+bool is_index_file(std::string_view name);
+bool is_tensor_file(std::string_view name);
+
+// In a run folder.
+inline constexpr std::string_view set_aside = "set-aside";
+inline constexpr std::string_view exports = "exports";
+inline constexpr std::string_view lock = ".stepkeep-lock";
+inline constexpr std::string_view journal = ".stepkeep-journal.json";
+/// Before the name of a checkpoint that is being replaced.
+inline constexpr std::string_view replaced_prefix = ".stepkeep-replaced-";
+
+/// Whether no checkpoint can have this name, so that a scan need not look inside.
+bool is_hidden(std::string_view name);
+/// A new name for something half written or half deleted, which the next writer may remove.
+std::string scratch();
+bool is_scratch(std::string_view name);
+/// Sixteen random hex digits, drawn from no generator that training could be using.
+std::string random_id();
+
+/// Whether `path` is relative, stays inside its folder and can stand in SHA256SUMS.
+bool is_inner_path(std::string_view path);
+
+// Each of these returns what is wrong with a name that a user chose, or an empty string.
+std::string item_name_problem(std::string_view name);
+/// For a tag, a checkpoint's folder or the pointer file.
+std::string entry_name_problem(std::string_view name);
+
+/// The `name` setting: text around one `{step}` or `{step:08d}`.
+class Pattern {
+ public:
+  /// Throws Error{invalid_setting}.
+  explicit Pattern(std::string_view pattern);
+
+  [[nodiscard]] std::string format(Step step) const;
+  [[nodiscard]] bool matches(std::string_view name) const;
+
+ private:
+  std::string prefix_;
+  std::string suffix_;
+  std::size_t width_ = 0;
+};
+
+}  // namespace stepkeep::names
