@@ -1,0 +1,105 @@
+#include "policy/contract.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "fail.hpp"
+
+namespace stepkeep {
+namespace {
+
+/// A long double holds every 64-bit integer exactly, where a double would equate neighbours.
+long double exact(const Json& number) {
+  if (number.is_double()) return number.get_double();
+  if (number.is_int64()) return static_cast<long double>(number.get_int64());
+  return static_cast<long double>(number.get_uint64());
+}
+
+bool equal_leaves(const Json& left, const Json& right) {
+  if (!left.is_number() || !right.is_number()) return left == right;
+  return exact(left) == exact(right) || (std::isnan(exact(left)) && std::isnan(exact(right)));
+}
+
+std::string show(const Json* value) {
+  constexpr std::size_t longest = 200;
+  if (value == nullptr) return "absent";
+  const auto text = dump_json(*value);
+  return text.size() > longest ? printable(text.substr(0, longest)) + "..." : text;
+}
+
+void compare(const Json* left, const Json* right, const std::string& field,
+             std::vector<Difference>& found) {
+  const bool both = left != nullptr && right != nullptr;
+  if (both && left->is_object() && right->is_object()) {
+    const auto prefix = field.empty() ? field : field + ".";
+    for (const auto& member : left->get_object()) {
+      compare(&member.value(), right->get_object().if_contains(member.key()),
+              cat(prefix, member.key()), found);
+    }
+    for (const auto& member : right->get_object()) {
+      if (left->get_object().contains(member.key())) continue;
+      compare(nullptr, &member.value(), cat(prefix, member.key()), found);
+    }
+  } else if (both && left->is_array() && right->is_array()) {
+    const auto& lefts = left->get_array();
+    const auto& rights = right->get_array();
+    for (std::size_t i = 0; i < std::max(lefts.size(), rights.size()); ++i) {
+      compare(lefts.if_contains(i), rights.if_contains(i), cat(field, '[', i, ']'), found);
+    }
+  } else if (!both || !equal_leaves(*left, *right)) {
+    found.push_back({.field = field, .left = show(left), .right = show(right)});
+  }
+}
+
+bool is_within(std::string_view field, std::string_view outer) {
+  if (outer == "*" || field == outer) return true;
+  return field.starts_with(outer) && (field[outer.size()] == '.' || field[outer.size()] == '[');
+}
+
+}  // namespace
+
+std::vector<Difference> differences(const Json& left, const Json& right, const std::string& field) {
+  std::vector<Difference> found;
+  // No value at all is like one without fields, so that each field is named.
+  const Json no_fields = boost::json::object();
+  compare(left.is_null() && right.is_object() ? &no_fields : &left,
+          right.is_null() && left.is_object() ? &no_fields : &right, field, found);
+  return found;
+}
+
+Contract contract_of(const Manifest& manifest) {
+  Contract contract{.pinned = manifest.contract};
+  for (const auto& [name, item] : manifest.items) contract.items.emplace(name, item.contract);
+  return contract;
+}
+
+std::vector<Difference> differences(const Contract& left, const Contract& right) {
+  auto found = differences(left.pinned, right.pinned);
+  for (const auto& [name, value] : left.items) {
+    const auto other = right.items.find(name);
+    if (value.is_null() || other == right.items.end() || other->second.is_null()) continue;
+    compare(&value, &other->second, name, found);
+  }
+  return found;
+}
+
+std::vector<std::string> require_contract(const Entry& entry, const Contract& live,
+                                          const std::vector<std::string>& accepted) {
+  std::vector<std::string> allowed;
+  std::vector<std::string> refused;
+  for (const auto& difference : differences(contract_of(entry.manifest), live)) {
+    const bool is_accepted = std::ranges::any_of(
+        accepted, [&](const auto& outer) { return is_within(difference.field, outer); });
+    (is_accepted ? allowed : refused)
+        .push_back(cat(difference.field.empty() ? "the value" : difference.field, " was ",
+                       difference.left, " and is now ", difference.right));
+  }
+  if (!refused.empty()) {
+    fail(ErrorCode::contract_mismatch, entry.path,
+         " was saved under another contract: ", join(refused, "; ", 100),
+         ". Go back to the saved values, use another dir, or list the fields in accept_changes");
+  }
+  return allowed;
+}
+
+}  // namespace stepkeep

@@ -1,0 +1,67 @@
+#include "policy/history.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <tuple>
+
+namespace stepkeep {
+namespace {
+
+auto position(const Entry& entry) { return std::pair(entry.manifest.generation, entry.step()); }
+
+}  // namespace
+
+bool is_older(const Entry& left, const Entry& right) {
+  const auto key = [](const Entry& entry) {
+    // A user's copy of a checkpoint comes before the original.
+    return std::tuple(position(entry), std::string_view(entry.manifest.created_at),
+                      entry.name == entry.manifest.folder, std::string_view(entry.name));
+  };
+  return key(left) < key(right);
+}
+
+bool is_ahead(const Entry& entry, const Entry& point) { return position(entry) > position(point); }
+
+bool is_abandoned(const Entry& entry, std::span<const Fork> forks) {
+  return std::ranges::any_of(forks, [&](const Fork& fork) {
+    return entry.manifest.generation < fork.generation &&
+           position(entry) > std::pair(fork.from_generation, fork.from_step);
+  });
+}
+
+const Entry* newest(const History& history) {
+  return history.empty() || history.back().problem ? nullptr : &history.back();
+}
+
+const Entry* newest_healthy(const History& history) {
+  const auto found =
+      std::find_if(history.rbegin(), history.rend(), std::mem_fn(&Entry::is_healthy));
+  return found == history.rend() ? nullptr : &*found;
+}
+
+const Entry* find_named(const History& history, std::string_view name) {
+  const auto found = std::ranges::find(history, name, &Entry::name);
+  return found == history.end() ? nullptr : &*found;
+}
+
+std::vector<const Entry*> ranked(const History& history, const Retention& rules) {
+  std::vector<const Entry*> entries;
+  for (const auto& entry : history) {
+    const auto metric = entry.manifest.metrics.find(rules.best_metric);
+    if (entry.is_healthy() && entry.manifest.run_id == history.back().manifest.run_id &&
+        metric != entry.manifest.metrics.end() && !std::isnan(metric->second)) {
+      entries.push_back(&entry);
+    }
+  }
+  std::ranges::stable_sort(
+      entries, [&](double left, double right) { return is_better(left, right, rules.best_mode); },
+      [&](const Entry* entry) { return entry->manifest.metrics.at(rules.best_metric); });
+  return entries;
+}
+
+bool is_better(double left, double right, BestMode mode) {
+  return mode == BestMode::min ? left < right : left > right;
+}
+
+}  // namespace stepkeep

@@ -1,0 +1,53 @@
+#pragma once
+
+// A run's checkpoints and their order.
+
+#include <filesystem>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "format/checksums.hpp"
+#include "format/journal.hpp"
+#include "format/manifest.hpp"
+#include "stepkeep/error.hpp"
+
+namespace stepkeep {
+
+/// A folder that is one of stepkeep's checkpoints.
+struct Entry {
+  std::filesystem::path path{};
+  std::string name{};
+  Manifest manifest{};
+  Checksums checksums{};
+  /// Why the manifest cannot be trusted. If set, `manifest` and `checksums` are empty.
+  std::optional<Error> problem{};
+
+  [[nodiscard]] Step step() const { return manifest.step; }
+  [[nodiscard]] bool is_healthy() const { return !problem && manifest.unhealthy.empty(); }
+};
+
+/// Entries in the order of `is_older`. Those with a `problem` have no known place and come first.
+using History = std::vector<Entry>;
+
+/// A total order: by generation, then step. Names and file times play no part in those.
+bool is_older(const Entry& left, const Entry& right);
+
+/// Whether `entry` holds a later point of training than `point`.
+bool is_ahead(const Entry& entry, const Entry& point);
+
+bool is_abandoned(const Entry& entry, std::span<const Fork> forks);
+
+/// The newest entry with a readable manifest, or null.
+const Entry* newest(const History& history);
+/// The entry that "latest" means: the newest healthy one, or null.
+const Entry* newest_healthy(const History& history);
+const Entry* find_named(const History& history, std::string_view name);
+
+/// The healthy entries of the newest run that have the metric, best first. Of equals, the older
+/// wins. NaN never ranks.
+std::vector<const Entry*> ranked(const History& history, const Retention& rules);
+bool is_better(double left, double right, BestMode mode);
+
+}  // namespace stepkeep

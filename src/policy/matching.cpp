@@ -1,0 +1,116 @@
+#include "policy/matching.hpp"
+
+#include <algorithm>
+#include <map>
+#include <tuple>
+#include <unordered_map>
+
+#include "fail.hpp"
+#include "format/dtype.hpp"
+
+namespace stepkeep {
+namespace {
+
+/// Strides in one spelling: filled in if absent, and zero where they do not matter.
+Shape significant_strides(const Tensor& tensor) {
+  Shape strides(tensor.shape.size());
+  std::int64_t packed = 1;
+  for (auto i = strides.size(); i-- > 0; packed *= tensor.shape[i]) {
+    if (tensor.shape[i] > 1) strides[i] = tensor.strides.empty() ? packed : tensor.strides[i];
+  }
+  return strides;
+}
+
+/// A hint, if a wrapper's prefix such as "module." is all that separates two names.
+std::string suggest_rename(const std::vector<std::string>& missing,
+                           const std::vector<std::string>& unused) {
+  if (missing.empty()) return "";
+  const std::string_view live = missing.front();
+  for (const std::string_view saved : unused) {
+    const auto shared = std::min(saved.size(), live.size());
+    const auto saved_prefix = saved.substr(0, saved.size() - shared);
+    const auto live_prefix = live.substr(0, live.size() - shared);
+    if ((saved_prefix.ends_with('.') || live_prefix.ends_with('.')) &&
+        saved.substr(saved_prefix.size()) == live.substr(live_prefix.size())) {
+      return cat(", or rename the prefix ", quote(saved_prefix), " to ", quote(live_prefix));
+    }
+  }
+  return "";
+}
+
+struct Faults {
+  std::vector<std::string> types;
+  std::vector<std::string> missing;
+  std::vector<std::string> unused;
+
+  void require_none() const {
+    std::vector<std::string> parts;
+    if (!types.empty()) parts.push_back(join(types, "; "));
+    if (!missing.empty()) parts.push_back(cat("live but not saved: ", join(missing)));
+    if (!unused.empty()) parts.push_back(cat("saved but not live: ", join(unused)));
+    if (parts.empty()) return;
+    fail(ErrorCode::state_mismatch, join(parts, "; "),
+         ". Nothing was changed. Skip the item, or use load_weights and exclude those tensors",
+         suggest_rename(missing, unused));
+  }
+};
+
+}  // namespace
+
+std::vector<std::size_t> first_of_ties(std::span<const Tensor> tensors) {
+  using Identity = std::tuple<const void*, bool, Device::Kind, int, DType, Shape, Shape>;
+  std::map<Identity, std::size_t> firsts;
+  std::vector<std::size_t> result;
+  for (const auto& tensor : tensors) {
+    const void* address = tensor.data != nullptr ? tensor.data : tensor.access.get();
+    Identity identity(address, tensor.access != nullptr, tensor.device.kind, tensor.device.index,
+                      tensor.dtype, tensor.shape, significant_strides(tensor));
+    const auto own = result.size();
+    result.push_back(tensor.bytes() == 0 ? own
+                                         : firsts.emplace(std::move(identity), own).first->second);
+  }
+  return result;
+}
+
+Match match_tensors(std::span<const Tensor> saved, std::span<const Tensor> live,
+                    const Allowances& allowances) {
+  Match match;
+  Faults faults;
+  std::unordered_map<std::string_view, std::size_t> live_index;
+  for (std::size_t i = 0; i < live.size(); ++i) live_index.emplace(live[i].name, i);
+  const auto live_first = first_of_ties(live);
+
+  std::vector<const Tensor*> source_of(live.size());
+  for (const auto& source : saved) {
+    const auto found = live_index.find(source.name);
+    if (allowances.leave_unused(source)) {
+      match.report.unused.push_back(source.name);
+      continue;
+    }
+    if (found == live_index.end()) {
+      faults.unused.push_back(source.name);
+      continue;
+    }
+    const auto& target = live[found->second];
+    if (source.dtype != target.dtype || source.shape != target.shape) {
+      faults.types.push_back(cat(source.name, " was saved as ", describe_type(source),
+                                 " and is live as ", describe_type(target)));
+    }
+    auto& chosen = source_of[live_first[found->second]];
+    if (chosen == nullptr) {
+      chosen = &source;
+      match.copies.push_back({&source, &target});
+    } else if (chosen->access != source.access) {
+      match.must_be_equal.push_back({chosen, &source});
+    }
+  }
+  for (std::size_t i = 0; i < live.size(); ++i) {
+    if (source_of[live_first[i]] != nullptr) continue;
+    (allowances.may_be_missing(live[i]) ? match.report.missing : faults.missing)
+        .push_back(live[i].name);
+  }
+  faults.require_none();
+  return match;
+}
+
+}  // namespace stepkeep

@@ -1,0 +1,56 @@
+#include "policy/resume.hpp"
+
+#include <algorithm>
+
+#include "fail.hpp"
+
+namespace stepkeep {
+
+bool Scope::covers(const std::string& name) const {
+  return std::ranges::find(skip, name) == skip.end();
+}
+
+std::string lacking(const Manifest& manifest, const Needs& needs) {
+  std::vector<std::string> absent;
+  for (const auto& name : needs.items) {
+    const auto item = manifest.items.find(name);
+    if (item == manifest.items.end()) {
+      absent.push_back(cat("the item ", quote(name)));
+    } else if (item->second.trainable_only && !needs.trainable_only) {
+      absent.push_back(cat("the frozen parameters of ", quote(name)));
+    }
+  }
+  return absent.empty() ? "" : cat("it lacks ", join(absent, " and "));
+}
+
+std::string why_unfit(const Entry& entry, const Needs& needs) {
+  if (entry.problem) return entry.problem->what();
+  if (!entry.is_healthy()) return cat("it is unhealthy: ", entry.manifest.unhealthy);
+  return lacking(entry.manifest, needs);
+}
+
+bool goes_behind(const History& history, const Manifest& save) {
+  const auto* last = newest(history);
+  return last != nullptr && last->manifest.generation >= save.generation &&
+         last->step() > save.step;
+}
+
+Landing decide_landing(const History& history, const Manifest& save, OnExisting rule) {
+  const auto* holder = find_named(history, save.folder);
+  if (holder == nullptr) {
+    if (rule == OnExisting::refuse && goes_behind(history, save)) {
+      fail(ErrorCode::behind, "step ", save.step, " lies behind ", history.back().path,
+           "; resume from that, roll back, use another dir, or set on_existing=replace");
+    }
+    return Landing::add;
+  }
+  if (rule == OnExisting::replace) return Landing::replace;
+  if (holder->manifest.partial && !save.partial && holder->step() == save.step) {
+    return Landing::supersede;
+  }
+  if (rule == OnExisting::skip) return Landing::skip;
+  fail(ErrorCode::already_exists, holder->path,
+       " already holds a checkpoint; set on_existing to skip or replace, or use another name");
+}
+
+}  // namespace stepkeep

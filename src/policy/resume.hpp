@@ -1,0 +1,46 @@
+#pragma once
+
+// Which checkpoints a run can resume from, and what may happen to a name that is taken.
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "policy/history.hpp"
+
+namespace stepkeep {
+
+/// The part of the tracked state that a save writes or a restore must find.
+struct Scope {
+  std::vector<std::string> skip{};
+  bool trainable_only = false;
+
+  [[nodiscard]] bool covers(const std::string& name) const;
+};
+
+struct Needs {
+  std::vector<std::string> items{};
+  bool trainable_only = false;
+};
+
+/// What of `needs` the checkpoint lacks, in words, or an empty string.
+std::string lacking(const Manifest& manifest, const Needs& needs);
+
+/// Why an automatic resume passes over `entry` without reading its tensors, or an empty string.
+std::string why_unfit(const Entry& entry, const Needs& needs);
+
+/// How a save goes into the run folder.
+enum class Landing : std::uint8_t {
+  add,
+  skip,       ///< The checkpoint that has the name stands in for it.
+  replace,    ///< The checkpoint that has the name is deleted once this one is committed.
+  supersede,  ///< The name is held by a partial save of the same step, which is set aside.
+};
+
+/// Throws Error{already_exists} or Error{behind} where `rule` forbids the save.
+Landing decide_landing(const History& history, const Manifest& save, OnExisting rule);
+
+/// Whether the save lies behind the newest checkpoint, so that it cannot continue that history.
+bool goes_behind(const History& history, const Manifest& save);
+
+}  // namespace stepkeep

@@ -1,0 +1,65 @@
+#include "policy/retention.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+#include <utility>
+
+namespace stepkeep {
+namespace {
+
+/// Such an entry stays for good, and takes no other's place.
+bool is_exempt(const Entry& entry) {
+  return entry.problem || !entry.manifest.tag.empty() || entry.name != entry.manifest.folder;
+}
+
+std::vector<const Entry*> best_kept(const History& history, const Retention& rules) {
+  auto best = ranked(history, rules);
+  std::erase_if(best, [](const Entry* entry) { return is_exempt(*entry); });
+  best.resize(std::min(best.size(), static_cast<std::size_t>(rules.keep_best.value_or(0))));
+  return best;
+}
+
+}  // namespace
+
+bool prunes(const Retention& rules) {
+  return rules.keep_last || rules.keep_best || rules.keep_every_steps;
+}
+
+std::vector<const Entry*> to_prune(const History& history, const Retention& rules) {
+  if (!prunes(rules)) return {};
+  const auto best = best_kept(history, rules);
+  std::set<const Entry*> kept(best.begin(), best.end());
+  const auto keep_newest = [&](std::int64_t count, const auto& qualifies) {
+    for (auto entry = history.rbegin(); entry != history.rend() && count > 0; ++entry) {
+      if (is_exempt(*entry) || !qualifies(*entry)) continue;
+      kept.insert(&*entry);
+      --count;
+    }
+  };
+  keep_newest(rules.keep_last.value_or(1), [](const Entry& entry) { return entry.is_healthy(); });
+  keep_newest(1, [](const Entry& entry) { return entry.is_healthy() && !entry.manifest.partial; });
+  keep_newest(1, [](const Entry& entry) { return !entry.is_healthy(); });
+
+  std::vector<const Entry*> dropped;
+  for (const auto& entry : history) {
+    const bool milestone =
+        rules.keep_every_steps && entry.is_healthy() && entry.step() % *rules.keep_every_steps == 0;
+    if (!milestone && !is_exempt(entry) && !kept.contains(&entry)) dropped.push_back(&entry);
+  }
+  return dropped;
+}
+
+std::optional<double> value_to_beat(const History& history, const Retention& rules) {
+  const auto best = best_kept(history, rules);
+  if (best.empty() || std::cmp_less(best.size(), rules.keep_best.value_or(0))) return std::nullopt;
+  return best.back()->manifest.metrics.at(rules.best_metric);
+}
+
+bool earns_a_place(const Metrics& metrics, std::optional<double> to_beat, const Retention& rules) {
+  const auto metric = metrics.find(rules.best_metric);
+  if (!rules.keep_best || metric == metrics.end() || std::isnan(metric->second)) return false;
+  return !to_beat || is_better(metric->second, *to_beat, rules.best_mode);
+}
+
+}  // namespace stepkeep

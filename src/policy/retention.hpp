@@ -1,0 +1,26 @@
+#pragma once
+
+// What to keep.
+
+#include <optional>
+#include <vector>
+
+#include "policy/history.hpp"
+
+namespace stepkeep {
+
+/// Whether any rule limits what is kept.
+bool prunes(const Retention& rules);
+
+/// The entries that no rule keeps, oldest first. Besides what the rules name, these always stay:
+/// the newest healthy one, the newest healthy one that is not partial, the newest unhealthy one,
+/// tagged ones, those that a user has renamed or copied, and those that cannot be read.
+std::vector<const Entry*> to_prune(const History& history, const Retention& rules);
+
+/// The value that a metric must beat for `keep_best` to keep it. Empty while there is room.
+std::optional<double> value_to_beat(const History& history, const Retention& rules);
+
+/// Whether `keep_best` would keep a checkpoint with these metrics.
+bool earns_a_place(const Metrics& metrics, std::optional<double> to_beat, const Retention& rules);
+
+}  // namespace stepkeep
