@@ -1,0 +1,41 @@
+#pragma once
+
+// Reads what a run folder holds. It needs no lock and changes nothing.
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "policy/history.hpp"
+#include "stepkeep/checkpoint.hpp"
+#include "store/disk.hpp"
+
+namespace stepkeep {
+
+/// The checkpoint in `folder`, with its manifest checked against SHA256SUMS. Empty if the folder is
+/// not stepkeep's, or was never committed. Damage goes into `Entry::problem`; an error that may
+/// pass is thrown.
+std::optional<Entry> read_entry(Disk disk, const Path& folder);
+
+struct Catalog {
+  History history;    ///< The live checkpoints, with their late metrics.
+  History abandoned;  ///< Set aside by the journal, but not yet moved.
+  History set_aside;
+  Journal journal;
+  std::vector<std::string> others;  ///< The visible names that are no checkpoints.
+
+  [[nodiscard]] bool is_empty() const {
+    return history.empty() && abandoned.empty() && set_aside.empty();
+  }
+};
+
+Catalog read_catalog(Disk disk, const Path& dir);
+
+/// The rules that the newest checkpoint was saved under.
+Retention recorded_retention(const History& history);
+
+CheckpointInfo describe(const Entry& entry);
+/// The live checkpoints, oldest first, followed by those set aside.
+std::vector<CheckpointInfo> describe(const Catalog& catalog, const Retention& rules);
+
+}  // namespace stepkeep

@@ -1,0 +1,60 @@
+#pragma once
+
+// The one seam to the system's files. Each method is about one system call, throws
+// std::system_error with its errno, and retries nothing. All are safe from any thread.
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace stepkeep {
+
+using Path = std::filesystem::path;
+
+enum class FileKind : std::uint8_t { absent, file, folder, link, other };
+enum class Links : std::uint8_t { follow, keep };
+enum class IfTaken : std::uint8_t { fail, overwrite };
+
+/// An open file. Destroying it closes it, and drops any error.
+class File {
+ public:
+  virtual ~File() = default;
+  /// May read fewer bytes than asked. Returns 0 at the end.
+  virtual std::size_t read(std::uint64_t offset, std::span<std::byte> out) = 0;
+  /// Appends. May write fewer bytes than asked.
+  virtual std::size_t write(std::span<const std::byte> in) = 0;
+  virtual std::uint64_t size() = 0;
+  virtual void sync() = 0;
+  virtual void close() = 0;
+};
+
+class FileSystem {
+ public:
+  virtual ~FileSystem() = default;
+
+  /// Opens for reading, and never blocks. Returns null if `path` is not a regular file.
+  virtual std::unique_ptr<File> open(const Path& path) = 0;
+  /// Opens an empty file for writing. `expected_bytes` is a hint.
+  virtual std::unique_ptr<File> create(const Path& path, IfTaken if_taken,
+                                       std::uint64_t expected_bytes) = 0;
+  /// Opens an emptied file for writing, and holds a lock on it for as long as it is open in this
+  /// process; a forked child does not share it. EWOULDBLOCK means that another has it.
+  virtual std::unique_ptr<File> lock(const Path& path) = 0;
+
+  virtual FileKind kind(const Path& path, Links links) = 0;
+  virtual std::vector<std::string> list(const Path& folder) = 0;
+  virtual void make_folder(const Path& folder) = 0;
+  /// Makes the folder's entries durable.
+  virtual void sync_folder(const Path& folder) = 0;
+  virtual void rename(const Path& from, const Path& to, IfTaken if_taken) = 0;
+  /// Removes a file, a link or an empty folder.
+  virtual void remove(const Path& path) = 0;
+};
+
+FileSystem& system_files();
+
+}  // namespace stepkeep

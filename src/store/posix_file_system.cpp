@@ -1,0 +1,157 @@
+#include <fcntl.h>
+#include <pthread.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdio>
+#include <mutex>
+#include <set>
+#include <system_error>
+#include <utility>
+
+#include "store/file_system.hpp"
+
+namespace stepkeep {
+namespace {
+
+template <class Result>
+Result checked(Result result) {
+  if (result < 0) throw std::system_error(errno, std::generic_category());
+  return result;
+}
+
+class PosixFile : public File {
+ public:
+  PosixFile(const Path& path, int flags)
+      : descriptor_(checked(::open(path.c_str(), flags | O_CLOEXEC, 0666))) {}
+  ~PosixFile() override { drop(); }
+  PosixFile(const PosixFile&) = delete;
+  PosixFile& operator=(const PosixFile&) = delete;
+
+  std::size_t read(std::uint64_t offset, std::span<std::byte> out) override {
+    return checked(::pread(descriptor_, out.data(), out.size(), static_cast<off_t>(offset)));
+  }
+  std::size_t write(std::span<const std::byte> in) override {
+    return checked(::write(descriptor_, in.data(), in.size()));
+  }
+  std::uint64_t size() override { return status().st_size; }
+  void sync() override { checked(::fsync(descriptor_)); }
+  void close() override { checked(::close(std::exchange(descriptor_, -1))); }
+
+  void drop() noexcept {
+    if (descriptor_ >= 0) ::close(std::exchange(descriptor_, -1));
+  }
+  [[nodiscard]] int descriptor() const { return descriptor_; }
+  [[nodiscard]] struct stat status() const {
+    struct stat facts{};
+    checked(::fstat(descriptor_, &facts));
+    return facts;
+  }
+
+ private:
+  int descriptor_;
+};
+
+/// A flock belongs to the open file, which fork shares. Children therefore close their copies, or a
+/// data-loader worker would keep the run folder locked after its parent's death.
+class LockedFile final : public PosixFile {
+ public:
+  static std::unique_ptr<File> acquire(const Path& path) {
+    std::unique_ptr<LockedFile> file;
+    {
+      const std::scoped_lock guard(registry().mutex);
+      file = std::make_unique<LockedFile>(path, O_RDWR | O_CREAT | O_NOFOLLOW | O_NONBLOCK);
+      registry().files.insert(file.get());
+    }
+    checked(::flock(file->descriptor(), LOCK_EX | LOCK_NB));
+    checked(::ftruncate(file->descriptor(), 0));
+    return file;
+  }
+
+  using PosixFile::PosixFile;
+  ~LockedFile() override {
+    const std::scoped_lock guard(registry().mutex);
+    registry().files.erase(this);
+    // A child that has not run yet still has its copy, so closing alone might not unlock.
+    ::flock(descriptor(), LOCK_UN);
+    drop();
+  }
+
+ private:
+  struct Registry {
+    std::mutex mutex;
+    std::set<LockedFile*> files;
+  };
+
+  /// Never destroyed: a Checkpointer may be a global that outlives it.
+  static Registry& registry() {
+    static Registry* const instance = [] {
+      ::pthread_atfork([] { registry().mutex.lock(); }, [] { registry().mutex.unlock(); },
+                       [] {
+                         for (auto* file : registry().files) file->drop();
+                         registry().mutex.unlock();
+                       });
+      return new Registry;
+    }();
+    return *instance;
+  }
+};
+
+class PosixFileSystem final : public FileSystem {
+ public:
+  std::unique_ptr<File> open(const Path& path) override {
+    auto file = std::make_unique<PosixFile>(path, O_RDONLY | O_NONBLOCK | O_NOCTTY);
+    return S_ISREG(file->status().st_mode) ? std::move(file) : nullptr;
+  }
+
+  std::unique_ptr<File> create(const Path& path, IfTaken if_taken,
+                               std::uint64_t /*expected_bytes*/) override {
+    const int existing = if_taken == IfTaken::fail ? O_EXCL : O_TRUNC | O_NOFOLLOW;
+    return std::make_unique<PosixFile>(path, O_WRONLY | O_CREAT | existing);
+  }
+
+  std::unique_ptr<File> lock(const Path& path) override { return LockedFile::acquire(path); }
+
+  FileKind kind(const Path& path, Links links) override {
+    struct stat facts{};
+    const int flags = links == Links::keep ? AT_SYMLINK_NOFOLLOW : 0;
+    const int result = ::fstatat(AT_FDCWD, path.c_str(), &facts, flags);
+    if (result < 0 && (errno == ENOENT || errno == ENOTDIR)) return FileKind::absent;
+    checked(result);
+    if (S_ISREG(facts.st_mode)) return FileKind::file;
+    if (S_ISDIR(facts.st_mode)) return FileKind::folder;
+    return S_ISLNK(facts.st_mode) ? FileKind::link : FileKind::other;
+  }
+
+  std::vector<std::string> list(const Path& folder) override {
+    std::vector<std::string> names;
+    for (const auto& entry : std::filesystem::directory_iterator(folder)) {
+      names.push_back(entry.path().filename());
+    }
+    return names;
+  }
+
+  void make_folder(const Path& folder) override { checked(::mkdir(folder.c_str(), 0777)); }
+
+  void sync_folder(const Path& folder) override {
+    PosixFile(folder, O_RDONLY | O_DIRECTORY).sync();
+  }
+
+  void rename(const Path& from, const Path& to, IfTaken if_taken) override {
+    const unsigned flags = if_taken == IfTaken::fail ? RENAME_NOREPLACE : 0;
+    checked(::renameat2(AT_FDCWD, from.c_str(), AT_FDCWD, to.c_str(), flags));
+  }
+
+  void remove(const Path& path) override { checked(std::remove(path.c_str())); }
+};
+
+}  // namespace
+
+FileSystem& system_files() {
+  static auto* const files = new PosixFileSystem;  // Never destroyed, like the registry above.
+  return *files;
+}
+
+}  // namespace stepkeep

@@ -1,0 +1,59 @@
+#include "store/recovery.hpp"
+
+#include "format/names.hpp"
+#include "store/catalog.hpp"
+#include "store/commit.hpp"
+#include "text.hpp"
+
+namespace stepkeep {
+namespace {
+
+void settle_replacement(Disk disk, const Path& old, const Path& destination) {
+  if (!disk.exists(destination)) {
+    disk.rename(old, destination);
+  } else if (read_entry(disk, destination)) {
+    disk.remove_tree(old);
+  }
+}
+
+void settle_unfinished(Disk disk, const Path& folder) {
+  if (read_entry(disk, folder)) {
+    // It got as far as its commit, though perhaps only in memory.
+    disk.open(folder / names::checksums).sync();
+    disk.sync_folder(folder);
+    disk.remove(folder / names::unfinished);
+  } else {
+    make_commit(disk, CommitMode::marker)->abandon(folder);
+  }
+}
+
+void clear_folder(Disk disk, const Path& folder) {
+  // A killed writer's renames may be in memory only. Nothing is deleted on the strength of those.
+  disk.sync_folder(folder);
+  for (const auto& name : disk.list(folder)) {
+    const auto path = folder / name;
+    if (names::is_scratch(name)) {
+      disk.remove_tree(path);
+    } else if (name.starts_with(names::replaced_prefix)) {
+      settle_replacement(disk, path, folder / name.substr(names::replaced_prefix.size()));
+    } else if (!names::is_hidden(name) && disk.kind(path) == FileKind::folder &&
+               disk.exists(path / names::unfinished)) {
+      settle_unfinished(disk, path);
+    }
+  }
+}
+
+}  // namespace
+
+Path replaced_path(const Path& dir, const std::string& name) {
+  return dir / cat(names::replaced_prefix, name);
+}
+
+void clear_leftovers(Disk disk, const Path& dir) {
+  clear_folder(disk, dir);
+  for (const auto inner : {names::set_aside, names::exports}) {
+    if (disk.kind(dir / inner) == FileKind::folder) clear_folder(disk, dir / inner);
+  }
+}
+
+}  // namespace stepkeep

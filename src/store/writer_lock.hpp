@@ -1,0 +1,15 @@
+#pragma once
+
+#include <optional>
+
+#include "stepkeep/event.hpp"
+#include "store/disk.hpp"
+
+namespace stepkeep {
+
+/// Makes this the one writer of `dir` for as long as the result lives, or until the process dies.
+/// Throws Error{locked} with the holder's host and process id. Where the file system has no locks,
+/// it reports a warning and returns nothing.
+std::optional<OutputFile> lock_run_folder(Disk disk, const Path& dir, const Listener& report);
+
+}  // namespace stepkeep
