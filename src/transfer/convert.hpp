@@ -1,0 +1,39 @@
+#pragma once
+
+// Views of tensors in another floating-point type.
+
+#include <atomic>
+#include <memory>
+
+#include "stepkeep/tensor.hpp"
+
+namespace stepkeep {
+
+/// Whether the dtype is f16, bf16, f32 or f64.
+bool is_convertible(DType dtype);
+
+/// Reads `source` as `dtype`, rounding to the nearest even value by way of f32, as torch does.
+class Converter final : public TensorAccess {
+ public:
+  Converter(Tensor source, DType dtype) : source_(std::move(source)), dtype_(dtype) {}
+
+  /// `source`, or a tensor tied to it, as seen through `converter`.
+  static Tensor view(const Tensor& source, std::shared_ptr<const Converter> converter);
+
+  void read(std::size_t offset, std::span<std::byte> out) const override;
+  void write(std::size_t offset, std::span<const std::byte> in) const override;
+
+  /// Whether a finite value read so far has become infinite.
+  [[nodiscard]] bool overflowed() const { return overflowed_; }
+
+ private:
+  Tensor source_;
+  DType dtype_;
+  mutable std::atomic<bool> overflowed_ = false;
+};
+
+/// The values of whole elements of any real dtype with 16 bits or more, or of any integer.
+/// Returns false, and leaves `values` alone, for the other dtypes.
+bool widen(DType dtype, std::span<const std::byte> bytes, std::vector<double>& values);
+
+}  // namespace stepkeep

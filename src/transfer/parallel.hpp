@@ -1,0 +1,19 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <optional>
+
+namespace stepkeep {
+
+/// The `threads` setting, or else the cores that this process may use, up to a point.
+std::size_t thread_count(std::optional<std::int64_t> setting = {});
+
+/// Calls `task` with 0 to `count - 1`, begun in that order, on up to `threads` threads including
+/// the caller's. After a failure no further task begins, and the first failure is thrown once all
+/// threads have ended.
+void parallel_for(std::size_t count, std::size_t threads,
+                  const std::function<void(std::size_t)>& task);
+
+}  // namespace stepkeep

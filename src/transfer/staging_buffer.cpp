@@ -1,0 +1,37 @@
+#include "transfer/staging_buffer.hpp"
+
+#include <sys/mman.h>
+
+#include <cerrno>
+
+#include "fail.hpp"
+
+namespace stepkeep {
+
+StagingBuffer::~StagingBuffer() {
+  if (!memory_.empty()) ::munmap(memory_.data(), memory_.size());
+}
+
+std::span<std::byte> StagingBuffer::reserve(std::size_t bytes) {
+  if (bytes <= capacity()) return memory_.first(bytes);
+  // With room to spare, so that a JSON value that grows a little does not move the buffer.
+  constexpr std::size_t granule = std::size_t{16} << 20U;
+  const auto size = (bytes / granule + 2) * granule;
+  void* address = memory_.empty() ? ::mmap(nullptr, size, PROT_READ | PROT_WRITE,
+                                           MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+                                  : ::mremap(memory_.data(), memory_.size(), size, MREMAP_MAYMOVE);
+  if (address == MAP_FAILED) {
+    const std::error_code cause(errno, std::generic_category());
+    throw Error(ErrorCode::io,
+                cat("cannot reserve ", format_bytes(size), " for a snapshot: ", cause.message(),
+                    "; set max_staging_bytes"),
+                cause);
+  }
+  // Advice, which a kernel may decline.
+  ::madvise(address, size, MADV_HUGEPAGE);
+  ::madvise(address, size, MADV_DONTFORK);
+  memory_ = {static_cast<std::byte*>(address), size};
+  return memory_.first(bytes);
+}
+
+}  // namespace stepkeep

@@ -1,0 +1,129 @@
+// Tensor::bytes, read and write: between any strided layout and row-major bytes.
+
+#include "transfer/tensor_bytes.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "fail.hpp"
+
+namespace stepkeep {
+namespace {
+
+/// A tensor's dimensions, innermost first, with those that follow each other in memory merged.
+struct Layout {
+  Shape sizes;
+  Shape strides;  ///< In bytes.
+
+  explicit Layout(const Tensor& tensor) {
+    const auto element = static_cast<std::int64_t>(element_size(tensor.dtype));
+    for (auto i = tensor.shape.size(); i-- > 0;) {
+      if (tensor.shape[i] == 1) continue;
+      const auto stride = tensor.strides[i] * element;
+      if (!sizes.empty() && stride == strides.back() * sizes.back()) {
+        sizes.back() *= tensor.shape[i];
+      } else {
+        sizes.push_back(tensor.shape[i]);
+        strides.push_back(stride);
+      }
+    }
+    if (sizes.empty()) {
+      sizes = {1};
+      strides = {element};
+    }
+  }
+
+  [[nodiscard]] std::int64_t byte_of(std::int64_t element) const {
+    std::int64_t byte = 0;
+    for (std::size_t i = 0; i < sizes.size(); element /= sizes[i++]) {
+      byte += element % sizes[i] * strides[i];
+    }
+    return byte;
+  }
+};
+
+/// Calls `copy(address in the tensor, position in the range, bytes)` until the range is covered.
+/// The element's size is a constant so that copying one is a single instruction.
+template <std::int64_t Element, class Copy>
+void for_each_run(const Tensor& tensor, std::size_t offset, std::size_t bytes, const Copy& copy) {
+  const Layout layout(tensor);
+  const auto first = static_cast<std::int64_t>(offset) / Element;
+  const auto count = static_cast<std::int64_t>(bytes) / Element;
+  const auto row = layout.sizes.front();
+  const auto stride = layout.strides.front();
+  for (std::int64_t done = 0; done < count;) {
+    auto* address = static_cast<std::byte*>(tensor.data) + layout.byte_of(first + done);
+    const auto run = std::min(count - done, row - (first + done) % row);
+    if (stride == Element) {
+      copy(address, done * Element, run * Element);
+    } else {
+      for (std::int64_t i = 0; i < run; ++i) {
+        copy(address + i * stride, (done + i) * Element, Element);
+      }
+    }
+    done += run;
+  }
+}
+
+template <class Copy>
+void transfer(const Tensor& tensor, std::size_t offset, std::size_t bytes, const Copy& copy) {
+  if (tensor.strides.empty()) {
+    copy(static_cast<std::byte*>(tensor.data) + offset, 0, bytes);
+    return;
+  }
+  switch (element_size(tensor.dtype)) {
+    case 1:
+      return for_each_run<1>(tensor, offset, bytes, copy);
+    case 2:
+      return for_each_run<2>(tensor, offset, bytes, copy);
+    case 4:
+      return for_each_run<4>(tensor, offset, bytes, copy);
+    default:
+      return for_each_run<8>(tensor, offset, bytes, copy);
+  }
+}
+
+void require_range(const Tensor& tensor, std::size_t offset, std::size_t bytes) {
+  const auto element = element_size(tensor.dtype);
+  const auto total = tensor.bytes();
+  if (offset > total || bytes > total - offset || offset % element != 0 || bytes % element != 0) {
+    fail(ErrorCode::invalid_use, bytes, " bytes from byte ", offset, " are not whole elements of ",
+         quote(tensor.name), ", which has ", total, " bytes");
+  }
+}
+
+}  // namespace
+
+std::size_t Tensor::bytes() const {
+  auto total = element_size(dtype);
+  for (const auto size : shape) total *= static_cast<std::size_t>(size);
+  return total;
+}
+
+void Tensor::read(std::size_t offset, std::span<std::byte> out) const {
+  require_range(*this, offset, out.size());
+  if (out.empty()) return;
+  if (access) return access->read(offset, out);
+  transfer(*this, offset, out.size(), [&](const std::byte* address, auto position, auto size) {
+    std::memcpy(out.data() + position, address, size);
+  });
+}
+
+void Tensor::write(std::size_t offset, std::span<const std::byte> in) const {
+  require_range(*this, offset, in.size());
+  if (in.empty()) return;
+  if (access) return access->write(offset, in);
+  transfer(*this, offset, in.size(), [&](std::byte* address, auto position, auto size) {
+    std::memcpy(address, in.data() + position, size);
+  });
+}
+
+bool is_plain_memory(const Tensor& tensor) {
+  if (tensor.access) return false;
+  if (tensor.strides.empty()) return true;
+  const Layout layout(tensor);
+  return layout.sizes.size() == 1 && std::cmp_equal(layout.strides[0], element_size(tensor.dtype));
+}
+
+}  // namespace stepkeep
