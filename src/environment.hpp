@@ -1,0 +1,21 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+
+#include "store/disk.hpp"
+
+namespace stepkeep {
+
+inline double steady_seconds() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+/// The parts of the outside world that tests replace.
+struct Environment {
+  Disk disk{};
+  /// Seconds on a steady clock. Called from any thread.
+  std::function<double()> now = steady_seconds;
+};
+
+}  // namespace stepkeep

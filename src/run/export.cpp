@@ -1,0 +1,168 @@
+#include "run/export.hpp"
+
+#include <algorithm>
+#include <future>
+#include <map>
+
+#include "fail.hpp"
+#include "format/names.hpp"
+#include "policy/resume.hpp"
+#include "store/catalog.hpp"
+#include "store/commit.hpp"
+#include "transfer/checkpoint_reader.hpp"
+#include "transfer/checkpoint_writer.hpp"
+#include "transfer/convert.hpp"
+#include "transfer/copy.hpp"
+#include "transfer/parallel.hpp"
+
+namespace stepkeep {
+namespace {
+
+using Converters = std::map<std::string, std::shared_ptr<const Converter>>;
+
+void keep_module(ExportJob& job) {
+  const auto prefix = ModulePath(job.module).prefix;
+  for (auto& item : job.items) {
+    auto& tensors = item.state.tensors;
+    std::erase_if(tensors, [&](const Tensor& tensor) { return !tensor.name.starts_with(prefix); });
+    for (auto& tensor : tensors) tensor.name.erase(0, prefix.size());
+    item.state.value = nullptr;
+    item.contract = nullptr;
+  }
+  std::erase_if(job.items, [](const CapturedItem& item) { return item.state.tensors.empty(); });
+  if (job.items.empty()) {
+    fail(ErrorCode::invalid_use, "there is nothing to export: ",
+         job.module.empty() ? "no item has parameters" : cat(quote(job.module), " has no tensors"));
+  }
+}
+
+/// Tied tensors share one Converter, and so stay tied.
+Converters convert(std::vector<CapturedItem>& items, ExportType type) {
+  Converters converters;
+  if (type == ExportType::none) return converters;
+  const auto dtype = type == ExportType::bf16 ? DType::bf16 : DType::f16;
+  for (auto& item : items) {
+    auto& tensors = item.state.tensors;
+    const auto first = first_of_ties(tensors);
+    for (std::size_t i = 0; i < tensors.size(); ++i) {
+      if (!is_convertible(tensors[i].dtype) || tensors[i].dtype == dtype) continue;
+      auto& converter = converters[cat(item.name, '.', tensors[first[i]].name)];
+      if (!converter) converter = std::make_shared<Converter>(tensors[i], dtype);
+      tensors[i] = Converter::view(tensors[i], converter);
+    }
+  }
+  return converters;
+}
+
+bool holds_the_same(Disk disk, const Path& folder, const std::vector<CapturedItem>& items) try {
+  const auto entry = read_entry(disk, folder);
+  if (!entry || entry->manifest.items.size() != items.size()) return false;
+  CheckpointReader reader(disk, *entry);
+  const auto never = [](const Tensor&) { return false; };
+  return std::ranges::all_of(items, [&](const CapturedItem& item) {
+    if (!entry->manifest.items.contains(item.name)) return false;
+    const auto saved = reader.verified_item(item.name, thread_count());
+    const auto match = match_tensors(saved.tensors, item.state.tensors, {never, never});
+    return match.must_be_equal.empty() && std::ranges::all_of(match.copies, [](const auto& pair) {
+             return have_equal_bytes(*pair.first, *pair.second);
+           });
+  });
+} catch (const Error& error) {
+  if (error.code() != ErrorCode::state_mismatch && !is_damage(error.code())) throw;
+  return false;
+}
+
+Path default_destination(const ExportJob& job, const Path& dir) {
+  auto name = job.manifest.folder;
+  if (!job.module.empty()) name += cat('-', job.module);
+  if (job.dtype != ExportType::none) name += job.dtype == ExportType::bf16 ? "-bf16" : "-f16";
+  return dir / names::exports / name;
+}
+
+Entry write_and_publish(ExportJob job, const Settings& settings, Disk disk) {
+  const auto parent = job.destination.parent_path();
+  disk.ensure_folder(parent);
+  const auto commit = make_commit(disk, probe_commit_mode(disk, parent, settings.commit));
+  StagingBuffer buffer;
+  CheckpointWriter writer(std::move(job.items), std::move(job.manifest), settings, buffer);
+  const auto staged = commit->stage(job.destination);
+  try {
+    auto writing =
+        std::async(std::launch::async, [&] { return writer.write(disk, staged, job.destination); });
+    writer.snapshot();
+    auto entry = writing.get();
+    commit->publish(staged, encode_checksums(entry.checksums), job.destination);
+    return entry;
+  } catch (...) {
+    best_effort([&] { commit->abandon(staged); });
+    throw;
+  }
+}
+
+Manifest export_manifest(const Manifest& source, const Path& destination) {
+  const auto name = destination.filename().string();
+  if (const auto problem = names::entry_name_problem(name); !problem.empty()) {
+    fail(ErrorCode::invalid_use, "cannot export to ", destination, ": ", problem);
+  }
+  // The tag keeps retention away, should the export be put among a run's checkpoints.
+  return {.id = names::random_id(),
+          .run_id = source.run_id,
+          .generation = source.generation,
+          .step = source.step,
+          .epoch = source.epoch,
+          .folder = name,
+          .tag = name,
+          .created_at = timestamp_now(),
+          .partial = true,
+          .contract = source.contract,
+          .metadata = source.metadata,
+          .metrics = source.metrics};
+}
+
+}  // namespace
+
+ModulePath::ModulePath(const std::string& module) : item(module.substr(0, module.find('.'))) {
+  if (item.size() < module.size()) prefix = module.substr(item.size() + 1) + '.';
+}
+
+Path export_weights(ExportJob job, Settings settings, const Environment& environment,
+                    const Listener& report) {
+  const auto began = environment.now();
+  const auto disk = environment.disk;
+  keep_module(job);
+  const auto converters = convert(job.items, job.dtype);
+  const bool free_to_name = job.destination.empty();
+  const auto wanted = free_to_name ? default_destination(job, settings.dir) : job.destination;
+  job.manifest = export_manifest(job.manifest, wanted);
+
+  const auto step = job.manifest.step;
+  auto place = wanted;
+  for (int copy = 2; disk.exists(place); ++copy) {
+    if (holds_the_same(disk, place, job.items)) {
+      report({Event::Kind::skipped, step, place, "an equal export is there already"});
+      return place;
+    }
+    if (!free_to_name) fail(ErrorCode::already_exists, place, " exists; export to another folder");
+    place = cat(wanted, '.', copy);
+  }
+  job.destination = place;
+  job.manifest.folder = place.filename();
+  settings.mode = Mode::sync;
+  const auto entry = write_and_publish(std::move(job), settings, disk);
+
+  report(
+      {Event::Kind::exported, step, place, "", entry.manifest.bytes(), environment.now() - began});
+  std::vector<std::string> overflowed;
+  for (const auto& [name, converter] : converters) {
+    if (converter->overflowed()) overflowed.push_back(name);
+  }
+  if (!overflowed.empty()) {
+    report({Event::Kind::warning, step, place,
+            cat("values overflow to infinity in ", join(overflowed))});
+  } else if (!entry.is_healthy()) {
+    report({Event::Kind::warning, step, place, why_unfit(entry, {})});
+  }
+  return place;
+}
+
+}  // namespace stepkeep

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "format/layout.hpp"
+#include "policy/contract.hpp"
+#include "policy/resume.hpp"
+#include "stepkeep/checkpointer.hpp"
+#include "store/disk.hpp"
+
+namespace stepkeep {
+
+/// Everything that a Checkpointer tracks, in the order it was added.
+class Items {
+ public:
+  void add(const std::string& name, std::shared_ptr<Stateful> state);
+  void add_writer(const std::string& name, FileWriter writer);
+
+  /// Throws Error{invalid_use} unless `name` is a tracked Stateful.
+  [[nodiscard]] Stateful& at(const std::string& name) const;
+  /// Throws Error{invalid_setting} if `scope` skips a name that is not tracked, or leaves nothing.
+  void require_valid(const Scope& scope) const;
+
+  [[nodiscard]] std::vector<CapturedItem> capture(const Scope& scope) const;
+  /// One writer that runs all those in `scope`.
+  [[nodiscard]] FileWriter writers(const Scope& scope) const;
+  [[nodiscard]] Needs needs(const Scope& scope) const;
+  [[nodiscard]] std::map<std::string, Json> contracts(const Scope& scope) const;
+
+ private:
+  struct Item {
+    std::string name;
+    std::shared_ptr<Stateful> state;  ///< Either this or `writer` is set.
+    FileWriter writer;
+  };
+
+  void insert(Item item);
+  [[nodiscard]] const Item* find(const std::string& name) const;
+  [[nodiscard]] std::string list_names() const;
+
+  std::vector<Item> items_;
+};
+
+/// Throws, naming the tensor, unless each can be stored and reached, and has a name of its own.
+void require_usable(const std::vector<Tensor>& tensors);
+
+/// Such as "the item 'model'".
+std::string item_label(const std::string& name);
+
+}  // namespace stepkeep

@@ -1,0 +1,45 @@
+#include "run/load.hpp"
+
+#include <set>
+
+#include "fail.hpp"
+#include "run/items.hpp"
+#include "transfer/copy.hpp"
+
+namespace stepkeep {
+
+LoadReport Load::add(const std::string& name, Stateful& item, State saved,
+                     const Allowances& allowances, const std::filesystem::path& source) {
+  auto& part = parts_.emplace_back(Part{.name = name, .item = &item, .saved = std::move(saved)});
+  with_context(cat(source, " does not fit ", item_label(name)), ErrorCode::state_mismatch,
+               [&] { check(part, allowances); });
+  return part.match.report;
+}
+
+void Load::check(Part& part, const Allowances& allowances) {
+  part.plan = part.item->check(part.saved);
+  require_usable(part.plan.targets);
+  const std::set<std::string_view> ignored(part.plan.ignored.begin(), part.plan.ignored.end());
+  const auto leave_unused = [&](const Tensor& tensor) {
+    return ignored.contains(tensor.name) || allowances.leave_unused(tensor);
+  };
+  part.match =
+      match_tensors(part.saved.tensors, part.plan.targets,
+                    {.may_be_missing = allowances.may_be_missing, .leave_unused = leave_unused});
+  for (const auto& [first, second] : part.match.must_be_equal) {
+    if (have_equal_bytes(*first, *second)) continue;
+    fail(ErrorCode::state_mismatch, quote(first->name), " and ", quote(second->name),
+         " are tied in the live model, but were saved with different values");
+  }
+}
+
+void Load::apply(std::size_t threads) {
+  for (auto& part : parts_) {
+    with_context(cat("restoring ", item_label(part.name)), ErrorCode::callback_failed, [&] {
+      copy_tensors(part.match.copies, threads);
+      part.item->apply(part.saved);
+    });
+  }
+}
+
+}  // namespace stepkeep

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <list>
+#include <string>
+
+#include "policy/matching.hpp"
+#include "stepkeep/stateful.hpp"
+
+namespace stepkeep {
+
+/// Check, then touch: collects items that have passed every check, and then changes them all.
+class Load {
+ public:
+  /// Runs the item's own check, and matches its tensors. Changes nothing. Throws
+  /// Error{state_mismatch}, or the item's own error, with `source` in the message.
+  LoadReport add(const std::string& name, Stateful& item, State saved, const Allowances& allowances,
+                 const std::filesystem::path& source);
+
+  /// Fills the tensors, and lets each item take over the rest.
+  void apply(std::size_t threads);
+
+ private:
+  struct Part {
+    std::string name;
+    Stateful* item;
+    State saved;
+    RestorePlan plan{};
+    Match match{};  ///< Points into `saved` and `plan`.
+  };
+
+  static void check(Part& part, const Allowances& allowances);
+
+  std::list<Part> parts_;
+};
+
+}  // namespace stepkeep

@@ -1,0 +1,80 @@
+#include "run/reporter.hpp"
+
+#include <cstdio>
+#include <utility>
+
+#include "text.hpp"
+
+namespace stepkeep {
+
+void print_event(const Event& event) {
+  if (event.kind == Event::Kind::started) return;
+  std::fputs(cat("stepkeep: ", to_string(event), '\n').c_str(), stderr);
+}
+
+std::string message_of(const std::exception_ptr& exception) {
+  try {
+    std::rethrow_exception(exception);
+  } catch (const std::exception& error) {
+    return error.what();
+  } catch (...) {
+    return "an exception of an unknown type";
+  }
+}
+
+Reporter::Reporter(bool quiet) : quiet_(quiet) {
+  if (!quiet) add_listener(print_event);
+}
+
+void Reporter::post(Event event) {
+  const std::scoped_lock guard(mutex_);
+  events_.push_back(std::move(event));
+  has_news_ = true;
+}
+
+Listener Reporter::inbox() {
+  return [this](const Event& event) { post(event); };
+}
+
+void Reporter::post_failed(Step step, const std::filesystem::path& path) {
+  post({.kind = Event::Kind::failed,
+        .step = step,
+        .path = path,
+        .message = message_of(std::current_exception())});
+}
+
+void Reporter::keep_failure() {
+  const std::scoped_lock guard(mutex_);
+  if (!failure_) failure_ = std::current_exception();
+  has_news_ = true;
+}
+
+std::exception_ptr Reporter::take_failure() {
+  const std::scoped_lock guard(mutex_);
+  return std::exchange(failure_, nullptr);
+}
+
+void Reporter::print_remaining() {
+  const std::scoped_lock guard(mutex_);
+  for (const auto& event : std::exchange(events_, {})) {
+    if (!quiet_ || event.kind == Event::Kind::failed) print_event(event);
+  }
+}
+
+void Reporter::deliver() {
+  while (true) {
+    Event event;
+    {
+      const std::scoped_lock guard(mutex_);
+      if (events_.empty()) {
+        has_news_ = failure_ != nullptr;
+        return;
+      }
+      event = std::move(events_.front());
+      events_.pop_front();
+    }
+    for (const auto& listener : listeners_) listener(event);
+  }
+}
+
+}  // namespace stepkeep

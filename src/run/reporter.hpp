@@ -1,0 +1,51 @@
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <exception>
+#include <mutex>
+#include <vector>
+
+#include "stepkeep/event.hpp"
+
+namespace stepkeep {
+
+/// Carries events and failures from any thread to the caller's.
+class Reporter {
+ public:
+  /// Unless `quiet`, each event but `started` is also printed to stderr.
+  explicit Reporter(bool quiet);
+
+  void add_listener(Listener listener) { listeners_.push_back(std::move(listener)); }
+
+  void post(Event event);
+  /// A listener that posts here.
+  Listener inbox();
+  /// Posts a `failed` event for the exception being handled.
+  void post_failed(Step step, const std::filesystem::path& path);
+  /// Keeps the exception being handled for `take_failure`, unless an earlier one is waiting.
+  void keep_failure();
+
+  /// Whether there is anything to deliver or take. It costs one load.
+  [[nodiscard]] bool has_news() const { return has_news_; }
+  std::exception_ptr take_failure();
+  /// Calls the listeners. If one throws, the later events wait for the next call.
+  void deliver();
+  /// For when listeners can no longer be called. A failure is printed even if `quiet`.
+  void print_remaining();
+
+ private:
+  bool quiet_;
+  std::vector<Listener> listeners_;
+  std::mutex mutex_;
+  std::deque<Event> events_;
+  std::exception_ptr failure_;
+  std::atomic<bool> has_news_ = false;
+};
+
+void print_event(const Event& event);
+
+/// The message of an exception of any type.
+std::string message_of(const std::exception_ptr& exception);
+
+}  // namespace stepkeep

@@ -1,0 +1,96 @@
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <optional>
+
+#include "environment.hpp"
+#include "policy/schedule.hpp"
+#include "run/choose.hpp"
+#include "run/items.hpp"
+#include "run/load.hpp"
+#include "run/reporter.hpp"
+#include "run/saver.hpp"
+#include "signals.hpp"
+#include "stepkeep/checkpointer.hpp"
+
+namespace stepkeep {
+
+/// What a Checkpointer does, without the delivery of events and background failures. It asks the
+/// policies, and has the Saver and the Load act. Hooks are in run_hooks.cpp, saving in
+/// run_saving.cpp, and loading in run_loading.cpp.
+class Checkpointer::Run {
+ public:
+  Run(Settings given, Environment outside);
+
+  const Settings settings;
+  const Environment environment;
+  Reporter reporter;
+  Items items;
+  Json contract;
+  Json metadata;
+  Json progress;
+  std::atomic<bool> save_requested = false;
+  Saver saver;
+
+  Start train_begin();
+  void before_optimizer_step();
+  Control step_end(Step step);
+  Control evaluation(Step step, const Metrics& metrics);
+  Control epoch_end();
+  Control poll();
+  void train_end();
+  void failure();
+
+  Path save(Step step, const SaveOptions& options);
+  Path export_weights(const ExportOptions& options);
+
+  Start restore(const std::string& which, const RestoreOptions& options);
+  Start rollback(const std::string& which);
+  LoadReport load_weights(const std::string& source, const LoadOptions& options);
+  [[nodiscard]] std::vector<CheckpointInfo> list() const;
+  void verify(const std::string& which) const;
+
+ private:
+  enum class Prune : std::uint8_t { no, yes };
+
+  void require_training(std::string_view hook) const;
+  void take_metrics(Step step, const Metrics& metrics);
+  bool must_stop();
+  void finish();
+  void close();
+
+  [[nodiscard]] Scope scope(const std::optional<std::vector<std::string>>& skip = {},
+                            std::optional<bool> trainable_only = {}) const;
+  [[nodiscard]] Manifest describe_state(Step step) const;
+  void require_savable(Step step) const;
+  Path start_save(Step step, const SaveOptions& options, Prune prune);
+  /// Makes the current step durable, unless it is. Returns false if that cannot be done.
+  bool secure_step(Prune prune);
+
+  Start resume();
+  Start start_afresh(RunWriter& run);
+  /// Lets the saves go on from a checkpoint that `restore` has loaded, or refuses to.
+  void settle_origin();
+  void save_before_loading();
+  [[nodiscard]] Lookup find(const Catalog& catalog, const std::string& which) const;
+  [[nodiscard]] Retention ranking_rules(const Catalog& catalog) const;
+  /// Verifies and checks a checkpoint, calls `before_touching`, and loads it.
+  Start load(const Lookup& lookup, const Scope& wanted,
+             const std::function<void(const Origin&)>& before_touching);
+  void apply(Load& checked);
+  [[nodiscard]] std::size_t threads() const;
+
+  Schedule schedule_;
+  std::optional<Deadline> deadline_;
+  std::optional<double> guessed_save_seconds_;
+  std::optional<SignalWatch> signals_;
+  bool training_ = false;
+  bool stopped_ = false;
+  bool half_restored_ = false;
+  std::optional<Start> chosen_start_;  ///< From a `restore` or `rollback` before training.
+  std::optional<Origin> unsettled_;    ///< Restored, and not yet trained on or saved from.
+  std::map<Step, Metrics> metrics_;    ///< Of the current step and later ones.
+};
+
+}  // namespace stepkeep

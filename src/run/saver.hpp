@@ -1,0 +1,92 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "environment.hpp"
+#include "process_mark.hpp"
+#include "run/lineage.hpp"
+#include "run/reporter.hpp"
+#include "stepkeep/checkpointer.hpp"
+#include "store/run_writer.hpp"
+#include "transfer/background.hpp"
+#include "transfer/checkpoint_writer.hpp"
+
+namespace stepkeep {
+
+struct SaveJob {
+  Manifest manifest;  ///< Without its identity, lineage, items and files.
+  std::vector<CapturedItem> items;
+  FileWriter write_extra_files;
+  bool prune = true;
+};
+
+/// Carries out saves: snapshot, write, publish, pointer, report, prune. All but the snapshot runs
+/// in the background, one job at a time, and failures there go to the Reporter.
+class Saver {
+ public:
+  Saver(const Settings& settings, const Environment& environment, Reporter& reporter);
+
+  /// The run folder, locked, with no job under way.
+  RunWriter& folder();
+  /// Says which history the saves from now on belong to. No step counts as held any more.
+  void follow(Lineage lineage);
+
+  /// Only after `wait`.
+  [[nodiscard]] Lineage lineage() const { return lineage_.value_or(Lineage{}); }
+
+  /// Waits for the save before, and returns once the live state may change.
+  Path save(SaveJob job);
+  /// Attaches metrics to the checkpoints of `step`, after the jobs before it.
+  void add_metrics(Step step, Metrics metrics);
+  void wait() { background_.drain(); }
+  /// Waits, and gives up the lock and the snapshot memory until they are needed again.
+  void release();
+
+  /// Whether a complete save of `step` is committed, or under way and not yet failed.
+  [[nodiscard]] bool holds(Step step) const { return held_step_ == step; }
+  /// Whether `keep_best` would keep a checkpoint with these metrics.
+  bool would_rank(const Metrics& metrics);
+  /// The longest that a save has taken, or 0.
+  [[nodiscard]] double slowest_seconds() const { return slowest_seconds_; }
+  /// Throws the failure of the last save, if none has been committed since. Only after `wait`.
+  void throw_unresolved();
+  /// Whether this is a forked copy of a Saver that has threads and a lock, which it must not touch.
+  [[nodiscard]] bool is_forked_copy() const { return owner_ && owner_->is_in_child(); }
+
+ private:
+  struct Flight;
+
+  void stamp(Manifest& manifest);
+  Path stand_in(const Entry& existing, const SaveJob& job);
+  /// Returns whether the checkpoint was committed.
+  bool finish(Flight& flight) noexcept;
+  void commit(Flight& flight, Event& committed);
+  void prune(const std::string& spared);
+  template <class Work>
+  bool attempt(Step step, const Path& path, const Work& work) noexcept;
+
+  const Settings& settings_;
+  const Environment& environment_;
+  Reporter& reporter_;
+  Retention rules_;
+
+  // A job under way has these to itself.
+  std::optional<RunWriter> folder_;
+  std::optional<StagingBuffer> buffer_;
+  std::optional<Lineage> lineage_;
+  bool needs_recovery_ = false;
+  std::exception_ptr unresolved_;
+
+  std::optional<ProcessMark> owner_;
+  std::atomic<Step> held_step_ = -1;
+  std::atomic<double> slowest_seconds_ = 0;
+  std::mutex to_beat_mutex_;
+  std::optional<double> to_beat_;  ///< As of the last job, so never too strict.
+  Background background_;          ///< Last, so that its jobs end before the rest is destroyed.
+};
+
+}  // namespace stepkeep

@@ -1,0 +1,101 @@
+#include "run/warm_start.hpp"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "fail.hpp"
+#include "format/names.hpp"
+#include "run/items.hpp"
+#include "store/catalog.hpp"
+#include "transfer/checkpoint_reader.hpp"
+#include "transfer/convert.hpp"
+
+namespace stepkeep {
+namespace {
+
+Weights read_weight_file(Disk disk, const Path& file, std::size_t threads) {
+  const auto folder = file.parent_path();
+  if (const auto entry = read_entry(disk, folder)) {
+    for (const auto& [name, item] : entry->manifest.items) {
+      if (item.tensors == file.filename()) return read_weights(disk, *entry, name, threads);
+    }
+  }
+  const auto open = [&](const std::string& name) {
+    return std::make_shared<const InputFile>(disk.open(folder / name));
+  };
+  return {.source = file, .tensors = read_tensors(file.filename(), open)};
+}
+
+void rename(std::vector<Tensor>& tensors, const LoadOptions& options) {
+  std::set<std::string_view> seen;
+  for (auto& tensor : tensors) {
+    const auto rule = std::ranges::find_if(
+        options.rename, [&](const auto& each) { return tensor.name.starts_with(each.first); });
+    if (rule != options.rename.end()) tensor.name.replace(0, rule->first.size(), rule->second);
+    if (!seen.insert(tensor.name).second) {
+      fail(ErrorCode::invalid_use, "rename gives two tensors the name ", quote(tensor.name));
+    }
+  }
+}
+
+}  // namespace
+
+std::optional<Weights> read_weight_files(Disk disk, const Path& path, const std::string& item,
+                                         std::size_t threads) {
+  if (path.empty()) return std::nullopt;
+  for (const auto& file : {path, path / names::index_file(item), path / names::tensor_file(item)}) {
+    if ((names::is_tensor_file(file.native()) || names::is_index_file(file.native())) &&
+        disk.kind(file, Links::follow) == FileKind::file) {
+      // A checkpoint's folder is read as a checkpoint, even if its manifest is damaged.
+      if (file != path && read_entry(disk, path)) return std::nullopt;
+      return read_weight_file(disk, absolute(file), threads);
+    }
+  }
+  return std::nullopt;
+}
+
+Weights read_weights(Disk disk, const Entry& entry, const std::string& item, std::size_t threads) {
+  CheckpointReader reader(disk, entry);
+  const auto record = entry.manifest.items.find(item);
+  if (record == entry.manifest.items.end()) {
+    fail(ErrorCode::state_mismatch, entry.path, " lacks ", item_label(item), "; it holds ",
+         join(describe(entry).items));
+  }
+  return {.source = entry.path,
+          .tensors = reader.verified_item(item, threads).tensors,
+          .trainable_only = record->second.trainable_only};
+}
+
+std::vector<Tensor> adapt(std::vector<Tensor> saved, Stateful& live, const LoadOptions& options) {
+  rename(saved, options);
+  if (!options.convert) return saved;
+  std::map<std::string, DType> wanted;
+  const auto state = live.capture();
+  for (const auto& tensor : state.tensors) wanted.emplace(tensor.name, tensor.dtype);
+  for (auto& tensor : saved) {
+    const auto found = wanted.find(tensor.name);
+    if (found == wanted.end() || found->second == tensor.dtype) continue;
+    if (!is_convertible(found->second) || !is_convertible(tensor.dtype)) continue;
+    tensor = Converter::view(tensor, std::make_shared<Converter>(tensor, found->second));
+  }
+  return saved;
+}
+
+Allowances allowances_for(const LoadOptions& options, bool trainable_only) {
+  const auto excluded = [patterns = options.exclude](const Tensor& tensor) {
+    return std::ranges::any_of(patterns, [&](const std::string& pattern) {
+      return pattern == tensor.name || ::fnmatch(pattern.c_str(), tensor.name.c_str(), 0) == 0;
+    });
+  };
+  return {.may_be_missing =
+              [excluded, trainable_only](const Tensor& tensor) {
+                return excluded(tensor) ||
+                       (trainable_only && tensor.role == Role::frozen_parameter);
+              },
+          .leave_unused = excluded};
+}
+
+}  // namespace stepkeep

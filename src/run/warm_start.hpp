@@ -1,0 +1,35 @@
+#pragma once
+
+// Weights from anywhere, under the names and dtypes of the live ones.
+
+#include <optional>
+
+#include "policy/history.hpp"
+#include "policy/matching.hpp"
+#include "stepkeep/checkpoint.hpp"
+#include "stepkeep/stateful.hpp"
+#include "store/disk.hpp"
+
+namespace stepkeep {
+
+struct Weights {
+  Path source;
+  std::vector<Tensor> tensors;
+  bool trainable_only = false;
+};
+
+/// The tensors at `path`, if it is a safetensors file or index, or a folder that has one for `item`
+/// and is no checkpoint. A file that belongs to a checkpoint is verified.
+std::optional<Weights> read_weight_files(Disk disk, const Path& path, const std::string& item,
+                                         std::size_t threads);
+
+/// The verified tensors of one item. The checkpoint's other items may be damaged.
+Weights read_weights(Disk disk, const Entry& entry, const std::string& item, std::size_t threads);
+
+/// Renames and converts as `options` say.
+std::vector<Tensor> adapt(std::vector<Tensor> saved, Stateful& live, const LoadOptions& options);
+
+/// What `options` exclude, and frozen parameters if the saved item is `trainable_only`.
+Allowances allowances_for(const LoadOptions& options, bool trainable_only);
+
+}  // namespace stepkeep

@@ -1,0 +1,104 @@
+#include "settings/validate.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "fail.hpp"
+#include "format/names.hpp"
+#include "signals.hpp"
+
+namespace stepkeep {
+namespace {
+
+namespace fs = std::filesystem;
+
+template <class... Parts>
+void require(bool holds, const Parts&... cause) {
+  if (!holds) fail(ErrorCode::invalid_setting, cause...);
+}
+
+template <class Number>
+void require_positive(std::string_view key, std::optional<Number> value) {
+  require(!value || *value > 0, key, " must be more than 0; leave it unset to turn it off");
+}
+
+/// Absolute, so that a later change of the working folder cannot move the run.
+fs::path resolved(std::string_view key, fs::path path) {
+  const auto& text = path.native();
+  require(text.find("://") == std::string::npos && text.find('\0') == std::string::npos, key, " = ",
+          quote(text), ": expected a path on a mounted file system");
+  // No shell expands a "~" in a settings file or after "key=".
+  if (const char* home = std::getenv("HOME"); home != nullptr && *path.begin() == "~") {
+    path = home + text.substr(1);
+  }
+  path = fs::absolute(path);
+  while (path.has_relative_path() && (!path.has_filename() || path.filename() == ".")) {
+    path = path.parent_path();
+  }
+  return path;
+}
+
+void require_ranges(const Settings& settings) {
+  require_positive("every_steps", settings.every_steps);
+  require_positive("every_epochs", settings.every_epochs);
+  require_positive("every_seconds", settings.every_seconds);
+  require_positive("total_steps", settings.total_steps);
+  require_positive("stop_after_seconds", settings.stop_after_seconds);
+  require_positive("keep_last", settings.keep_last);
+  require_positive("keep_best", settings.keep_best);
+  require_positive("keep_every_steps", settings.keep_every_steps);
+  require(settings.max_shard_bytes > 0, "max_shard_bytes must be more than 0");
+  require(!settings.max_staging_bytes || *settings.max_staging_bytes >= 1'000'000,
+          "max_staging_bytes must be at least 1MB");
+  const auto threads = settings.threads.value_or(1);
+  require(threads >= 1 && threads <= 256, "threads must be from 1 to 256");
+  require(std::ranges::none_of(settings.at_steps, [](Step step) { return step < 0; }),
+          "at_steps must not be negative");
+  for (const auto& name : settings.signals) signal_number(name);
+}
+
+void require_names(const Settings& settings) {
+  const names::Pattern pattern(settings.name);
+  if (settings.pointer.empty()) return;
+  const auto problem = names::entry_name_problem(settings.pointer);
+  require(problem.empty(), "pointer = ", quote(settings.pointer), ": ", problem);
+  require(!pattern.matches(settings.pointer), "pointer = ", quote(settings.pointer),
+          " is also a checkpoint's name under name = ", quote(settings.name));
+}
+
+void require_agreement(const Settings& settings) {
+  require(!settings.keep_best || !settings.best_metric.empty(),
+          "keep_best needs best_metric, the name of the metric to rank by");
+  require(lowercase(settings.resume) != "best" || !settings.best_metric.empty(),
+          "resume=best needs best_metric, the name of the metric to rank by");
+  require(lowercase(settings.resume) != "latest" || settings.init_from.empty(),
+          "init_from is for a run without checkpoints, and resume=latest demands one; "
+          "use resume=auto");
+  require(settings.commit != CommitMode::marker || settings.on_existing != OnExisting::replace,
+          "on_existing=replace needs to rename folders, which commit=marker does not do");
+}
+
+}  // namespace
+
+Settings validated(Settings settings) {
+  require(!settings.dir.empty(), "dir is required: it names the run folder");
+  require(!settings.resume.empty(),
+          "resume is empty: expected auto, latest, best, never, a step, a tag or a path");
+  settings.dir = resolved("dir", settings.dir);
+  if (!settings.init_from.empty()) settings.init_from = resolved("init_from", settings.init_from);
+  if (settings.resume.starts_with("~/")) settings.resume = resolved("resume", settings.resume);
+  require_ranges(settings);
+  require_names(settings);
+  require_agreement(settings);
+  return settings;
+}
+
+Retention retention_of(const Settings& settings) {
+  return {.keep_last = settings.keep_last,
+          .keep_best = settings.keep_best,
+          .keep_every_steps = settings.keep_every_steps,
+          .best_metric = settings.best_metric,
+          .best_mode = settings.best_mode};
+}
+
+}  // namespace stepkeep

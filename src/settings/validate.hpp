@@ -1,0 +1,14 @@
+#pragma once
+
+#include "format/manifest.hpp"
+#include "stepkeep/settings.hpp"
+
+namespace stepkeep {
+
+/// `settings` with its paths made absolute. Throws Error{invalid_setting} for a value out of range
+/// or for settings that contradict each other.
+Settings validated(Settings settings);
+
+Retention retention_of(const Settings& settings);
+
+}  // namespace stepkeep
