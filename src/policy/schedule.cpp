@@ -49,7 +49,9 @@ bool Schedule::triggers_between(Step after, Step last) const {
 
 void Schedule::epoch_ended() {
   ++epoch_;
-  due_ |= every_epochs_ && epoch_ % *every_epochs_ == 0;
+  // A run that resumes at an epoch's last step repeats that epoch's end, but not its save.
+  const bool repeated = standing_ == Standing::as_started && phase_ == Phase::between_updates;
+  due_ |= every_epochs_ && epoch_ % *every_epochs_ == 0 && !repeated;
 }
 
 void Schedule::clock_reads(double now) {
