@@ -174,6 +174,9 @@ std::vector<Json> list(const Json& value) {
   if (!value.is_string()) return std::vector<Json>(1, value);
   std::vector<Json> elements;
   for (const auto part : split(unwrap(trim(value.get_string()), '[', ']'), ',')) {
+    if (!elements.empty() && part.starts_with("00") && parse_digits(part)) {
+      expected("numbers without a comma for thousands, as in 1000,2000");
+    }
     if (!part.empty()) elements.emplace_back(unwrap(unwrap(part, '"', '"'), '\'', '\''));
   }
   return elements;
