@@ -13,6 +13,13 @@ function(stepkeep_tests name)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 600)
 endfunction()
 
+file(GLOB core_tests CONFIGURE_DEPENDS format/*.cpp policy/*.cpp run/*.cpp settings/*.cpp
+  store/*.cpp transfer/*.cpp)
+stepkeep_tests(core_tests ${core_tests})
+target_include_directories(core_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_compile_definitions(core_tests PRIVATE STEPKEEP_TESTS_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
+target_precompile_headers(core_tests PRIVATE support/core_test.hpp)
+
 if(TARGET stepkeep::libtorch)
   add_subdirectory(adapters/libtorch)
 endif()

@@ -1,0 +1,162 @@
+#include "support/core_test.hpp"
+
+namespace stepkeep::test {
+namespace {
+
+using Tracking = InScratchFolder;
+
+TEST_F(Tracking, PlainValuesProgressAndMetadataComeBack) {
+  std::uint64_t tokens = std::numeric_limits<std::uint64_t>::max();
+  double best = infinity;
+  std::map<std::string, std::vector<double>> history{{"größe", {0.1, 1e-300}}};
+  Checkpointer checkpoints({.dir = dir, .mode = Mode::sync, .quiet = true});
+  checkpoints.track("tokens", tokens);
+  checkpoints.track("best", best);
+  checkpoints.track("history", history);
+  checkpoints.set_progress({{"shard", 3}});
+  checkpoints.set_metadata({{"git", "abc"}});
+  checkpoints.save(1);
+  const auto saved =
+      std::tuple(std::exchange(tokens, 0), std::exchange(best, 0), std::exchange(history, {}));
+  const auto start = checkpoints.restore();
+  EXPECT_EQ(std::tie(tokens, best, history), saved);
+  EXPECT_EQ(dump_json(start.progress), R"({"shard":3})");
+  EXPECT_EQ(dump_json(start.metadata), R"({"git":"abc"})");
+}
+
+TEST_F(Tracking, ValueOfAnotherTypeChangesNothing) {
+  {
+    Job job({.dir = dir});
+    std::string note = "text";
+    job.checkpoints.track("note", note);
+    job.run_to(2);
+  }
+  Job job({.dir = dir});
+  int note = 0;
+  job.checkpoints.track("note", note);
+  EXPECT_ERROR(job.begin(), state_mismatch, "'note'");
+  EXPECT_EQ(job.weight(), 0);
+}
+
+TEST_F(Tracking, WhatCannotBeStoredIsRefusedByNameWhenItIsTracked) {
+  Job job({.dir = dir});
+  Toy toy;
+  for (const auto* name : {"model", "../up", "a.b", "", "manifest"}) {
+    EXPECT_ERROR(job.checkpoints.track(name, toy), invalid_use, name);
+  }
+  toy.add("__metadata__", {1});
+  EXPECT_ERROR(job.checkpoints.track("toy", toy), unsupported, "'toy'", "__metadata__");
+  toy.parts[0].name = "twice";
+  toy.add("twice", {1});
+  EXPECT_ERROR(job.checkpoints.track("toy", toy), invalid_use, "'twice'");
+  std::string bytes = "\xff";
+  EXPECT_ERROR(job.checkpoints.track("bytes", bytes), unsupported, "'bytes'", "UTF-8");
+}
+
+TEST_F(Tracking, NothingTrackedOrAMisspeltSkipIsRefusedAtStartUp) {
+  EXPECT_ERROR(Checkpointer({.dir = dir}).on_train_begin(), invalid_use, "track");
+  EXPECT_ERROR(Job({.dir = dir, .skip = {"optimiser"}}).begin(), invalid_setting, "'optimiser'",
+               "model, optimizer");
+}
+
+TEST_F(Tracking, TrainableOnlyLeavesOutFrozenParametersAndKeepsBuffers) {
+  const auto make = [&](bool trainable_only, float fill) {
+    auto job = std::make_unique<Job>(Settings{.dir = dir, .trainable_only = trainable_only});
+    job->model.add("base", {1}, Role::frozen_parameter, fill);
+    job->model.add("mean", {1}, Role::buffer, fill);
+    return job;
+  };
+  make(true, 1)->run_to(2);
+  EXPECT_ERROR(make(false, 2)->begin(), none_usable, "frozen parameters of 'model'",
+               "trainable_only");
+  const auto job = make(true, 2);
+  EXPECT_EQ(job->begin(), 2);
+  EXPECT_THAT(job->model["base"], ElementsAre(2));
+  EXPECT_THAT(job->model["mean"], ElementsAre(1));
+}
+
+TEST_F(Tracking, FilesAndFoldersAreCopiedAsTheyWereAtTheSave) {
+  write_file(root / "blob", "vocabulary");
+  write_file(root / "tokenizer/sub dir/empty", "");
+  fs::create_symlink(root / "blob", root / "tokenizer/vocab.txt");
+  write_file(root / "stats.json", "{}");
+  Job job({.dir = dir});
+  job.checkpoints.track_files("tokenizer", root / "tokenizer");
+  job.checkpoints.track_files("norm", root / "stats.json");
+  const auto path = job.checkpoints.save(1);
+  write_file(root / "blob", "changed");
+  job.checkpoints.wait();
+  EXPECT_EQ(read_file(path / "assets/tokenizer/vocab.txt"), "vocabulary");
+  EXPECT_EQ(read_file(path / "assets/tokenizer/sub dir/empty"), "");
+  job.checkpoints.restore();
+  EXPECT_EQ(read_file(root / "blob"), "changed");
+  flip_a_bit(path / "assets/norm/stats.json");
+  EXPECT_ERROR(job.checkpoints.verify(), checksum_mismatch, "assets/norm/stats.json");
+}
+
+TEST_F(Tracking, FolderThatIsMissingOrHoldsTheRunIsRefused) {
+  Job job({.dir = dir});
+  EXPECT_ERROR(job.checkpoints.track_files("a", root / "absent"), not_found, "absent");
+  EXPECT_ERROR(job.checkpoints.track_files("a", root), invalid_use, "run folder lies inside");
+}
+
+TEST_F(Tracking, OutsideEngineWritesBeforeThePublishAndItsFailureLeavesNothing) {
+  Job job({.dir = dir, .mode = Mode::sync});
+  std::string file = "engine/rank0.bin";
+  job.checkpoints.track_writer("engine", [&](const fs::path& folder) {
+    EXPECT_THAT(steps_in(job.checkpoints), IsEmpty());
+    write_file(folder / file, "state");
+    if (file == "crash") throw std::runtime_error("engine broke");
+  });
+  const auto fails_cleanly = [&](const std::string& name, ErrorCode code, const std::string& word) {
+    file = name;
+    EXPECT_TRUE(fails([&] { job.checkpoints.save(1); }, code, {word}));
+    EXPECT_THAT(names_in(dir), ElementsAre(".stepkeep-lock"));
+  };
+  fails_cleanly("crash", ErrorCode::callback_failed, "engine broke");
+  fails_cleanly("model.safetensors", ErrorCode::io, "model.safetensors: File exists");
+  fails_cleanly("manifest.json", ErrorCode::io, "manifest.json: File exists");
+  fails_cleanly("two\nlines", ErrorCode::unsupported, "two\\x0alines");
+  file = "engine/rank0.bin";
+  EXPECT_THAT(read_file(job.checkpoints.save(1) / "SHA256SUMS"), HasSubstr("  engine/rank0.bin\n"));
+}
+
+TEST_F(Tracking, TagsNameTheFolderAndCannotLeaveTheRun) {
+  Job job({.dir = dir, .pointer = "newest.txt", .mode = Mode::sync});
+  EXPECT_EQ(job.checkpoints.save(4, {.tag = "après warm-up"}), dir / "après warm-up");
+  EXPECT_EQ(read_file(dir / "newest.txt"), "après warm-up\n");
+  EXPECT_EQ(job.checkpoints.restore("après warm-up").step, 4);
+  for (const auto* tag : {"a/b", "..", "exports", "newest.txt", "\x1b[2J"}) {
+    EXPECT_ERROR(job.checkpoints.save(5, {.tag = tag}), invalid_use, "cannot name a checkpoint");
+  }
+}
+
+TEST_F(Tracking, EventsComeInOrderOnTheCallersThread) {
+  Job job({.dir = dir, .every_steps = 1, .keep_last = 1});
+  job.checkpoints.add_listener([caller = std::this_thread::get_id()](const Event&) {
+    EXPECT_EQ(std::this_thread::get_id(), caller);
+  });
+  job.run_to(2);
+  std::vector<Kind> kinds;
+  for (const auto& event : job.events) kinds.push_back(event.kind);
+  ASSERT_THAT(kinds, ElementsAre(Kind::started, Kind::committed, Kind::started, Kind::committed,
+                                 Kind::pruned));
+  EXPECT_EQ(job.events[3].path, dir / "step-00000002");
+  EXPECT_EQ(job.events[3].bytes, job.checkpoints.list()[0].bytes);
+  EXPECT_GT(job.events[3].seconds, 0);
+}
+
+TEST_F(Tracking, DefaultListenerPrintsOneLineUnlessQuiet) {
+  for (const bool quiet : {false, true}) {
+    Checkpointer checkpoints({.dir = dir, .mode = Mode::sync, .quiet = quiet});
+    int value = 1;
+    checkpoints.track("value", value);
+    ::testing::internal::CaptureStderr();
+    checkpoints.save(quiet ? 2 : 1);
+    EXPECT_THAT(::testing::internal::GetCapturedStderr(),
+                ::testing::MatchesRegex(quiet ? "" : "stepkeep: committed step 1 [^\n]*\n"));
+  }
+}
+
+}  // namespace
+}  // namespace stepkeep::test

@@ -1,0 +1,97 @@
+#include <csignal>
+
+#include "support/core_test.hpp"
+
+namespace stepkeep::test {
+namespace {
+
+class Stopping : public InScratchFolder {
+ protected:
+  Settings settings{.dir = dir, .signals = {"SIGTERM", "usr1"}, .export_as = ExportType::bf16};
+
+  static auto handler_of(int signal) {
+    struct sigaction action{};
+    sigaction(signal, nullptr, &action);
+    return action.sa_handler;
+  }
+};
+
+TEST_F(Stopping, SignalDuringALongEvaluationSavesOnceDurably) {
+  Job job(settings);
+  job.begin();
+  EXPECT_FALSE(job.train_to(3).checkpoints.poll().stop);
+  std::raise(SIGTERM);
+  EXPECT_TRUE(job.checkpoints.poll().stop);
+  EXPECT_THAT(steps_in(job.checkpoints), ElementsAre(3));
+  EXPECT_TRUE(job.checkpoints.poll().stop);
+  job.checkpoints.on_train_end();
+  EXPECT_THAT(job.committed(), ElementsAre(3));
+  EXPECT_FALSE(fs::exists(dir / "exports")) << "a stop is not a finish";
+}
+
+TEST_F(Stopping, SignalInMidUpdateWaitsForTheUpdatesEnd) {
+  Job job(settings);
+  job.begin();
+  job.train_to(3);
+  std::raise(SIGUSR1);
+  EXPECT_FALSE(job.checkpoints.on_step_end(3).stop);
+  EXPECT_TRUE(job.update().stop);
+  EXPECT_THAT(job.committed(), ElementsAre(4));
+}
+
+TEST_F(Stopping, HandlersAreInstalledOnlyOnRequestAndPutBack) {
+  const auto earlier = std::signal(SIGUSR1, SIG_IGN);
+  Job plain({.dir = root / "plain"});
+  plain.begin();
+  Job first(settings);
+  EXPECT_EQ(handler_of(SIGUSR1), SIG_IGN);
+  first.begin();
+  settings.dir = root / "second";
+  Job second(settings);
+  second.begin();
+  first.checkpoints.on_train_end();
+  std::raise(SIGUSR1);
+  EXPECT_TRUE(second.update().stop);
+  EXPECT_FALSE(plain.update().stop);
+  second.checkpoints.on_failure();
+  EXPECT_EQ(std::signal(SIGUSR1, earlier), SIG_IGN);
+  EXPECT_EQ(handler_of(SIGTERM), SIG_DFL);
+}
+
+TEST_F(Stopping, FailureHookFinishesTheSaveInFlightAndPublishesNothingElse) {
+  Job job({.dir = dir, .at_steps = {2}});
+  job.begin();
+  job.train_to(3).checkpoints.on_failure();
+  EXPECT_THAT(steps_in(job.checkpoints), ElementsAre(2));
+  job.checkpoints.on_train_end();
+  EXPECT_THAT(job.kept(), ElementsAre(2));
+}
+
+TEST_F(Stopping, TrainEndInTheMiddleOfAnUpdateIsAnError) {
+  Job job({.dir = dir});
+  job.begin();
+  job.train_to(3).checkpoints.on_before_optimizer_step();
+  EXPECT_ERROR(job.checkpoints.on_train_end(), invalid_use, "on_step_end has not ended it");
+  EXPECT_THAT(job.kept(), IsEmpty());
+}
+
+TEST_F(Stopping, CallbackListRunsATrainersOwnCallbacksBesideTheCheckpointer) {
+  struct EarlyStop : Callback {
+    Control on_step_end(Step step) override { return {.stop = step == 8}; }
+    void on_train_end() override { throw Error(ErrorCode::callback_failed, "tracker is down"); }
+  } early_stop;
+  Job({.dir = dir}).run_to(5);
+  Job job({.dir = dir});
+  CallbackList callbacks;
+  callbacks.add(early_stop);
+  callbacks.add(job.checkpoints);
+  auto step = callbacks.on_train_begin().step;
+  EXPECT_EQ(step, 5);
+  while (!callbacks.on_step_end(++step).stop) {
+  }
+  EXPECT_ERROR(callbacks.on_train_end(), callback_failed, "tracker");
+  EXPECT_THAT(job.kept(), ElementsAre(5, 8));
+}
+
+}  // namespace
+}  // namespace stepkeep::test
