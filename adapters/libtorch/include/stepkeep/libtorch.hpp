@@ -1,0 +1,35 @@
+#pragma once
+
+// The LibTorch adapter. docs/libtorch.md is its manual.
+
+#include "stepkeep/checkpointer.hpp"
+#include "stepkeep/libtorch/generators.hpp"
+#include "stepkeep/libtorch/module.hpp"
+#include "stepkeep/libtorch/optimizer.hpp"
+#include "stepkeep/libtorch/sampler.hpp"
+#include "stepkeep/libtorch/scheduler.hpp"
+
+namespace stepkeep::libtorch {
+
+/// Tracks `model` as "model", and torch's default generators as "rng".
+inline void track(Checkpointer& checkpoints, const ModuleRef& model) {
+  checkpoints.track("model", module_state(model));
+  checkpoints.track("rng", generator_state());
+}
+
+/// Also tracks "optimizer", which must outlive every later save and restore.
+inline void track(Checkpointer& checkpoints, const ModuleRef& model,
+                  torch::optim::Optimizer& optimizer) {
+  track(checkpoints, model);
+  checkpoints.track("optimizer", optimizer_state(optimizer, parameters_of(model)));
+}
+
+/// Also tracks "scheduler", which must live as long.
+template <class Scheduler>
+void track(Checkpointer& checkpoints, const ModuleRef& model, torch::optim::Optimizer& optimizer,
+           Scheduler& scheduler) {
+  track(checkpoints, model, optimizer);
+  checkpoints.track("scheduler", scheduler_state(scheduler));
+}
+
+}  // namespace stepkeep::libtorch

@@ -1,0 +1,38 @@
+#pragma once
+
+// A scheduler's item holds its counters. The rates themselves belong to the optimizer's item.
+
+#include <torch/optim/schedulers/lr_scheduler.h>
+#include <torch/optim/schedulers/reduce_on_plateau_scheduler.h>
+
+#include <concepts>
+#include <memory>
+
+#include "stepkeep/libtorch/fields.hpp"
+
+namespace stepkeep::libtorch {
+
+namespace detail {
+void visit_step_count(Fields& fields, torch::optim::LRScheduler& scheduler);
+}
+
+/// The step count of any LRScheduler. `scheduler` must outlive every later save and restore.
+std::shared_ptr<Stateful> scheduler_state(torch::optim::LRScheduler& scheduler);
+
+/// The best metric so far, and the counts of bad epochs and of the cooldown.
+std::shared_ptr<Stateful> scheduler_state(torch::optim::ReduceLROnPlateauScheduler& scheduler);
+
+/// A scheduler of your own, which names its state in a public `void checkpoint_fields(Fields&)`.
+/// If it is an LRScheduler, its step count comes along.
+template <class Scheduler>
+  requires requires(Scheduler& scheduler, Fields& fields) { scheduler.checkpoint_fields(fields); }
+std::shared_ptr<Stateful> scheduler_state(Scheduler& scheduler) {
+  return fields_state([&scheduler](Fields& fields) {
+    if constexpr (std::derived_from<Scheduler, torch::optim::LRScheduler>) {
+      detail::visit_step_count(fields, scheduler);
+    }
+    scheduler.checkpoint_fields(fields);
+  });
+}
+
+}  // namespace stepkeep::libtorch

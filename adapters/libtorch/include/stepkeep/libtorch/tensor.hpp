@@ -1,0 +1,27 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "stepkeep/stateful.hpp"
+
+namespace stepkeep::libtorch {
+
+using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
+/// Lists tensors as they are now. It is called afresh for every save and restore.
+using TensorSource = std::function<NamedTensors()>;
+
+/// Describes `tensor` to the core, without copying it, and keeps its storage alive.
+/// Throws Error{unsupported}, with `name`, for a layout or a dtype that safetensors lacks.
+Tensor view(std::string name, const at::Tensor& tensor, Role role = Role::other);
+
+/// An item made of parameters and buffers, which a restore fills in place. Undefined tensors are
+/// left out; a parameter that requires no gradient counts as frozen.
+std::shared_ptr<Stateful> weights_state(TensorSource parameters, TensorSource buffers = {});
+
+}  // namespace stepkeep::libtorch

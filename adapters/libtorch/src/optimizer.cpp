@@ -1,0 +1,259 @@
+// An optimizer's value is Python's state dict, with names in place of positions:
+//   {"param_groups": [{"lr": 0.1, "params": ["fc.weight"]}],
+//    "state": {"fc.weight": {"step": 10, "exp_avg": {"$tensor": "fc.weight.exp_avg"}}}}
+
+#include "stepkeep/libtorch/optimizer.hpp"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "field_reader.hpp"
+#include "field_writer.hpp"
+#include "optimizer_formats.hpp"
+#include "refuse.hpp"
+
+namespace stepkeep::libtorch {
+namespace {
+
+using torch::optim::Optimizer;
+using Names = std::vector<std::string>;
+using Entries = std::remove_reference_t<decltype(std::declval<Optimizer&>().state())>;
+
+constexpr std::string_view way_out = "; skip this item to start the optimizer afresh";
+
+/// What the live optimizer updates.
+struct Parameters {
+  std::vector<Names> groups;
+  std::map<std::string, at::Tensor, std::less<>> by_name;
+};
+
+Parameters name_parameters(const Optimizer& optimizer, const NamedTensors& known) {
+  std::unordered_map<const void*, const std::string*> names;
+  for (const auto& [name, tensor] : known) names.emplace(tensor.unsafeGetTensorImpl(), &name);
+
+  Parameters parameters;
+  for (const auto& group : optimizer.param_groups()) {
+    auto& group_names = parameters.groups.emplace_back();
+    for (const auto& tensor : group.params()) {
+      const auto found = names.find(tensor.unsafeGetTensorImpl());
+      if (found == names.end()) {
+        refuse(ErrorCode::invalid_use, "parameter ", group_names.size(), " of group ",
+               parameters.groups.size() - 1, ", of shape ", tensor.sizes(),
+               ", is not in the model; register it there, or name it through optimizer_state");
+      }
+      const auto& name = group_names.emplace_back(*found->second);
+      if (!parameters.by_name.emplace(name, tensor).first->second.is_same(tensor)) {
+        refuse(ErrorCode::invalid_use, "two parameters are named '", name, "'; rename one");
+      }
+    }
+  }
+  return parameters;
+}
+
+const Json& member(const Json& value, std::string_view key, boost::json::kind kind) {
+  const auto* found = value.is_object() ? value.get_object().if_contains(key) : nullptr;
+  if (found == nullptr || found->kind() != kind) {
+    refuse(ErrorCode::state_mismatch, "the saved optimizer lacks the ", to_string(kind), " '", key,
+           "'", way_out);
+  }
+  return *found;
+}
+
+const boost::json::array& saved_groups(const State& saved) {
+  return member(saved.value, "param_groups", boost::json::kind::array).get_array();
+}
+
+Names saved_names(const Json& group) {
+  Names names;
+  for (const auto& name : member(group, "params", boost::json::kind::array).get_array()) {
+    if (!name.is_string()) {
+      refuse(ErrorCode::state_mismatch, "the saved optimizer lists a parameter as ",
+             dump_json(name), ", not by name", way_out);
+    }
+    names.emplace_back(name.get_string());
+  }
+  return names;
+}
+
+Names sorted(Names names) {
+  std::ranges::sort(names);
+  return names;
+}
+
+/// The names of `a` beyond those of `b`, for a message. Both are sorted.
+std::string surplus(const Names& a, const Names& b) {
+  constexpr std::size_t shown = 5;
+  Names names;
+  std::ranges::set_difference(a, b, std::back_inserter(names));
+  const auto count = names.size();
+  names.resize(std::min(count, shown));
+  if (count > shown) names.push_back(c10::str("and ", count - shown, " more"));
+  return c10::str('[', c10::Join(", ", names), ']');
+}
+
+/// For each live group, the index of the saved group with the same parameters.
+std::vector<std::size_t> match_groups(const std::vector<Names>& live,
+                                      const boost::json::array& saved) {
+  if (live.size() != saved.size()) {
+    refuse(ErrorCode::state_mismatch, "the count of parameter groups is ", saved.size(),
+           " in the checkpoint and ", live.size(), " in the live optimizer", way_out);
+  }
+  std::multimap<Names, std::size_t> unmatched;
+  for (std::size_t i = 0; i < saved.size(); ++i)
+    unmatched.emplace(sorted(saved_names(saved[i])), i);
+
+  std::vector<std::size_t> matches;
+  for (const auto& group : live) {
+    const auto names = sorted(group);
+    const auto match = unmatched.lower_bound(names);
+    if (match == unmatched.end() || match->first != names) {
+      const auto counterpart = sorted(saved_names(saved[matches.size()]));
+      refuse(ErrorCode::state_mismatch, "no saved group has the parameters of group ",
+             matches.size(), ": only the live group has ", surplus(names, counterpart),
+             ", only the saved one ", surplus(counterpart, names), way_out);
+    }
+    matches.push_back(match->second);
+    unmatched.erase(match);
+  }
+  return matches;
+}
+
+/// Python's groups have keys that LibTorch's lack. Most only choose a kernel; these two do not.
+void check_python_options(const FieldReader& group, const std::string& type) {
+  const auto require = [&](std::string_view key, bool expected) {
+    const auto* value = group.unvisited(key);
+    if (value == nullptr || *value == expected) return;
+    refuse(ErrorCode::state_mismatch, "the optimizer was saved with ", key, "=", dump_json(*value),
+           ", which LibTorch's ", type, " cannot do", way_out);
+  };
+  require("maximize", false);
+  if (type == "Adam" || type == "AdamW") require("decoupled_weight_decay", type == "AdamW");
+}
+
+/// Python leaves such entries for parameters that have no state yet.
+bool is_blank(const Json& entry) {
+  return entry.is_object() && std::ranges::all_of(entry.get_object(), [](const auto& field) {
+           return field.value().is_null();
+         });
+}
+
+class OptimizerState final : public Stateful {
+ public:
+  OptimizerState(Optimizer& optimizer, TensorSource parameters)
+      : optimizer_(&optimizer), source_(std::move(parameters)), format_(format_of(optimizer)) {}
+
+  State capture() override {
+    NamedTensors tensors;
+    auto value = write(name_parameters(*optimizer_, source_()), tensors);
+    return {.tensors = view_all(tensors, Role::optimizer_state), .value = std::move(value)};
+  }
+
+  Json contract() override { return boost::json::object{{"type", format_.type}}; }
+
+  RestorePlan check(const State& saved) override {
+    pending_.reset();
+    const auto parameters = name_parameters(*optimizer_, source_());
+    NamedTensors live;
+    write(parameters, live);
+
+    auto pending = std::make_unique<Pending>(Pending{
+        .staging = {saved, live}, .matches = match_groups(parameters.groups, saved_groups(saved))});
+    check_order(saved, parameters, pending->matches);
+    read_groups(saved, *pending, FieldReader::Pass::check);
+    pending->entries = read_entries(saved, parameters, pending->staging);
+    pending_ = std::move(pending);
+    return pending_->staging.plan(Role::optimizer_state);
+  }
+
+  void apply(const State& saved) override {
+    const auto pending = std::move(pending_);
+    // In place, because trainers keep references to a group's options.
+    read_groups(saved, *pending, FieldReader::Pass::assign);
+    optimizer_->state() = std::move(pending->entries);
+  }
+
+ private:
+  /// What `check` has built aside for `apply`.
+  struct Pending {
+    Staging staging;
+    std::vector<std::size_t> matches;
+    Entries entries{};
+  };
+
+  boost::json::object write(const Parameters& parameters, NamedTensors& tensors) const {
+    boost::json::array groups;
+    for (auto names : parameters.groups) {
+      FieldWriter writer(tensors, c10::str("param_groups.", groups.size(), '.'));
+      format_.visit_options(writer, optimizer_->param_groups()[groups.size()].options());
+      writer("params", names);
+      groups.push_back(std::move(writer).take());
+    }
+    boost::json::object entries;
+    for (const auto& [name, parameter] : parameters.by_name) {
+      const auto entry = optimizer_->state().find(parameter.unsafeGetTensorImpl());
+      if (entry == optimizer_->state().end() || !entry->second) continue;
+      FieldWriter writer(tensors, name + ".");
+      format_.visit_state(writer, *entry->second);
+      entries.emplace(name, std::move(writer).take());
+    }
+    boost::json::object value;
+    value.emplace("param_groups", std::move(groups));
+    value.emplace("state", std::move(entries));
+    return value;
+  }
+
+  void check_order(const State& saved, const Parameters& parameters,
+                   const std::vector<std::size_t>& matches) const {
+    if (format_.order == ParameterOrder::free) return;
+    for (std::size_t i = 0; i < matches.size(); ++i) {
+      const auto names = saved_names(saved_groups(saved)[matches[i]]);
+      const auto [was, is] = std::ranges::mismatch(names, parameters.groups[i]);
+      if (was == names.end()) continue;
+      refuse(ErrorCode::state_mismatch, format_.type, " needs its parameters in the saved order, ",
+             "but has '", *is, "' in the place of '", *was, "'");
+    }
+  }
+
+  void read_groups(const State& saved, Pending& pending, FieldReader::Pass pass) const {
+    for (std::size_t i = 0; i < pending.matches.size(); ++i) {
+      const auto match = pending.matches[i];
+      FieldReader reader(saved_groups(saved)[match], c10::str("the saved group ", match),
+                         pending.staging, pass);
+      format_.visit_options(reader, optimizer_->param_groups()[i].options());
+      check_python_options(reader, format_.type);
+    }
+  }
+
+  Entries read_entries(const State& saved, const Parameters& parameters, Staging& staging) const {
+    Entries entries;
+    for (const auto& entry : member(saved.value, "state", boost::json::kind::object).get_object()) {
+      if (is_blank(entry.value())) continue;
+      const std::string_view name = entry.key();
+      const auto parameter = parameters.by_name.find(name);
+      if (parameter == parameters.by_name.end()) {
+        refuse(ErrorCode::state_mismatch, "the checkpoint has state for '", name,
+               "', which is in none of the optimizer's groups", way_out);
+      }
+      auto state = format_.new_state();
+      FieldReader reader(entry.value(), c10::str("the saved state of '", name, "'"), staging,
+                         FieldReader::Pass::assign, parameter->second);
+      format_.visit_state(reader, *state);
+      reader.check_all_visited();
+      entries[parameter->second.unsafeGetTensorImpl()] = std::move(state);
+    }
+    return entries;
+  }
+
+  Optimizer* optimizer_;
+  TensorSource source_;
+  detail::OptimizerFormat format_;
+  std::unique_ptr<Pending> pending_;
+};
+
+}  // namespace
+
+std::shared_ptr<Stateful> optimizer_state(Optimizer& optimizer, TensorSource parameters) {
+  return std::make_shared<OptimizerState>(optimizer, std::move(parameters));
+}
+
+}  // namespace stepkeep::libtorch
