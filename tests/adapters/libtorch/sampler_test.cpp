@@ -1,0 +1,226 @@
+#include <torch/data/dataloader.h>
+#include <torch/data/datasets/base.h>
+#include <torch/data/samplers/sequential.h>
+
+#include <numeric>
+
+#include "support.hpp"
+
+namespace stepkeep::test {
+namespace {
+
+using libtorch::Sampler;
+using ::testing::ElementsAre;
+using torch::data::DataLoaderOptions;
+using torch::data::make_data_loader;
+using Batch = std::vector<std::size_t>;
+
+/// A data set whose examples are their own indices.
+class Indices : public torch::data::datasets::BatchDataset<Indices, Batch> {
+ public:
+  explicit Indices(std::optional<std::size_t> unreadable = {}) : unreadable_(unreadable) {}
+
+  Batch get_batch(c10::ArrayRef<std::size_t> request) override {
+    if (request.front() == unreadable_) throw std::runtime_error("unreadable example");
+    return request.vec();
+  }
+  [[nodiscard]] std::optional<std::size_t> size() const override { return std::nullopt; }
+
+ private:
+  std::optional<std::size_t> unreadable_;
+};
+
+std::vector<Batch> draw(Sampler& sampler, int count) {
+  std::vector<Batch> batches;
+  for (int i = 0; i < count; ++i) {
+    const auto indices = sampler.next();
+    const std::span values(indices.data_ptr<std::int64_t>(), indices.numel());
+    batches.emplace_back(values.begin(), values.end());
+  }
+  return batches;
+}
+
+template <class Loader>
+std::vector<Batch> rest_of(std::int64_t epoch, Sampler& sampler, Loader& loader) {
+  std::vector<Batch> batches;
+  for (const auto& batch : sampler.batches(loader, epoch)) batches.push_back(batch);
+  return batches;
+}
+
+class TorchSampler : public WithTorch {
+ protected:
+  /// Trains with dropout up to step `last` or the end of epoch 3. Returns a line for each step and
+  /// each evaluation.
+  static std::vector<std::string> train(const fs::path& folder, const DataLoaderOptions& options,
+                                        Step last) {
+    torch::manual_seed(1);
+    const auto data = torch::randn({10, 4});
+    torch::nn::Linear model(4, 1);
+    optim::AdamW optimizer(model->parameters(), 0.1);
+    Sampler sampler({.size = 10, .batch_size = 3, .seed = 5});
+    const auto loader = make_data_loader(Indices(), sampler.feed(), options);
+    Checkpointer checkpoints({.dir = folder, .at_steps = {last}, .quiet = true});
+    libtorch::track(checkpoints, model, optimizer);
+    checkpoints.track("sampler", sampler);
+
+    std::vector<std::string> lines;
+    const auto start = checkpoints.on_train_begin();
+    auto step = start.step;
+    for (auto epoch = start.epoch; epoch < 3; ++epoch) {
+      for (const auto& batch : sampler.batches(*loader, epoch)) {
+        const auto rows = torch::tensor(std::vector<std::int64_t>(batch.begin(), batch.end()));
+        const auto loss = model(torch::dropout(data.index_select(0, rows), 0.5, true)).pow(2).sum();
+        optimizer.zero_grad();
+        loss.backward();
+        optimizer.step();
+        lines.push_back(c10::str(c10::Join(",", batch), " ", dump_json(loss.item<double>())));
+        checkpoints.on_step_end(++step);
+        if (step == last) return lines;
+      }
+      lines.push_back(c10::str("evaluation ", epoch));
+      checkpoints.on_epoch_end();
+    }
+    return lines;
+  }
+
+  void expect_exact_resume_after_any_step(const DataLoaderOptions& options, Step steps) {
+    const auto unbroken = train(root / "unbroken", options, steps + 1);
+    ASSERT_EQ(unbroken.size(), steps + 3);
+    for (Step last = 1; last <= steps; ++last) {
+      fs::remove_all(dir);
+      auto lines = train(dir, options, last);
+      std::ranges::copy(train(dir, options, steps + 1), std::back_inserter(lines));
+      EXPECT_EQ(lines, unbroken) << "interrupted after step " << last;
+    }
+  }
+
+  void save_sampler(Sampler& sampler) {
+    save_item(std::shared_ptr<Stateful>(&sampler, [](Stateful*) {}));
+  }
+  void restore_sampler(Sampler& sampler) {
+    restore_item(std::shared_ptr<Stateful>(&sampler, [](Stateful*) {}));
+  }
+};
+
+TEST_F(TorchSampler, EachEpochIsAnotherPermutation) {
+  Sampler sampler({.size = 50, .batch_size = 50});
+  const auto epochs = draw(sampler, 2);
+  Batch all(50);
+  std::iota(all.begin(), all.end(), 0);
+  EXPECT_TRUE(std::ranges::is_permutation(epochs[0], all));
+  EXPECT_TRUE(std::ranges::is_permutation(epochs[1], all));
+  EXPECT_NE(epochs[0], epochs[1]);
+  EXPECT_EQ(sampler.epoch(), 1);
+}
+
+TEST_F(TorchSampler, TheOrderThatOldCheckpointsRelyOnStays) {
+  Sampler sampler({.size = 8, .batch_size = 8, .seed = (1ULL << 40U) + 3});
+  EXPECT_THAT(draw(sampler, 2),
+              ElementsAre(Batch{4, 3, 7, 5, 0, 1, 6, 2}, Batch{1, 7, 3, 5, 2, 4, 6, 0}));
+}
+
+TEST_F(TorchSampler, DropLastLeavesOutOnlyAShortBatch) {
+  using ::testing::SizeIs;
+  Sampler keeping({.size = 5, .batch_size = 3});
+  Sampler dropping({.size = 5, .batch_size = 3, .drop_last = true});
+  EXPECT_THAT(draw(keeping, 3), ElementsAre(SizeIs(3), SizeIs(2), SizeIs(3)));
+  EXPECT_THAT(draw(dropping, 2), ElementsAre(SizeIs(3), SizeIs(3)));
+  EXPECT_EQ(Sampler({.size = 6, .batch_size = 3, .drop_last = true}).batches_per_epoch(), 2);
+}
+
+TEST_F(TorchSampler, AStepLoopResumesAtAnyBatch) {
+  for (int drawn = 0; drawn <= 9; ++drawn) {
+    fs::remove_all(dir);
+    Sampler unbroken({.size = 10, .batch_size = 3});
+    Sampler resumed({.size = 10, .batch_size = 3});
+    draw(unbroken, drawn);
+    save_sampler(unbroken);
+    restore_sampler(resumed);
+    EXPECT_EQ(draw(resumed, 6), draw(unbroken, 6)) << drawn;
+  }
+}
+
+TEST_F(TorchSampler, ALoaderResumesAfterAnyStep) {
+  expect_exact_resume_after_any_step(DataLoaderOptions(3), 12);
+}
+
+TEST_F(TorchSampler, ALoaderWhoseWorkersFetchAheadResumesAfterAnyStep) {
+  expect_exact_resume_after_any_step(DataLoaderOptions(3).workers(2), 12);
+}
+
+TEST_F(TorchSampler, ALoaderThatDropsTheLastBatchResumesAfterAnyStep) {
+  expect_exact_resume_after_any_step(DataLoaderOptions(3).workers(2).drop_last(true), 9);
+}
+
+TEST_F(TorchSampler, ALoopLeftEarlyGoesOnWithTheNextBatch) {
+  Sampler reference({.size = 20});
+  Sampler sampler({.size = 20});
+  const auto loader = make_data_loader(Indices(), sampler.feed(), DataLoaderOptions().workers(3));
+  std::vector<Batch> seen;
+  for (const auto& batch : sampler.batches(*loader, 0)) {
+    seen.push_back(batch);
+    if (seen.size() == 2) break;
+  }
+  for (const std::int64_t epoch : {0, 1}) {
+    std::ranges::copy(rest_of(epoch, sampler, *loader), std::back_inserter(seen));
+  }
+  EXPECT_EQ(seen, draw(reference, 40));
+}
+
+TEST_F(TorchSampler, AWorkersErrorCountsOnlyOnceTheLoopReachesIt) {
+  Sampler reference({.size = 20});
+  const Indices data(draw(reference, 3).back().front());
+  Sampler sampler({.size = 20});
+  const auto loader = make_data_loader(data, sampler.feed(), DataLoaderOptions().workers(3));
+  for ([[maybe_unused]] const auto& batch : sampler.batches(*loader, 0)) break;
+  EXPECT_THROW(rest_of(0, sampler, *loader), torch::data::WorkerException);
+  EXPECT_EQ(sampler.capture().value.at("batches"), 2);
+}
+
+TEST_F(TorchSampler, ARestoreInsideTheLoopIsNotTakenForTheEpochsEnd) {
+  Sampler sampler({.size = 4});
+  const auto loader = make_data_loader(Indices(), sampler.feed(), DataLoaderOptions());
+  save_sampler(sampler);
+  const auto loop = [&] {
+    for ([[maybe_unused]] const auto& batch : sampler.batches(*loader, 0)) restore_sampler(sampler);
+  };
+  EXPECT_ERROR(loop(), invalid_use, "restored inside a loop");
+  EXPECT_EQ(rest_of(0, sampler, *loader).size(), 4);
+}
+
+TEST_F(TorchSampler, ALoopThatCouldNotBeResumedIsRefused) {
+  Sampler sampler({.size = 4});
+  const auto unfed = make_data_loader(Indices(), torch::data::samplers::SequentialSampler(4), 1);
+  const auto loader = [&](const DataLoaderOptions& options) {
+    return make_data_loader(Indices(), sampler.feed(), options);
+  };
+  EXPECT_ERROR(rest_of(0, sampler, *loader(DataLoaderOptions().enforce_ordering(false))),
+               invalid_use, "enforce_ordering");
+  EXPECT_ERROR(rest_of(0, sampler, *loader(2)), invalid_use, "batch_size is 2");
+  EXPECT_ERROR(loader(1)->begin(), invalid_use, "Sampler::batches");
+  EXPECT_ERROR(rest_of(0, sampler, *unfed), invalid_use, "Sampler::feed");
+  rest_of(2, sampler, *loader(1));
+  EXPECT_ERROR(rest_of(0, sampler, *loader(1)), invalid_use, "epoch 2", "on_epoch_end");
+}
+
+TEST_F(TorchSampler, OtherOptionsBreakTheContract) {
+  Sampler saved({.size = 10, .batch_size = 2});
+  Sampler live({.size = 10, .batch_size = 5, .seed = 1});
+  save_sampler(saved);
+  EXPECT_ERROR(restore_sampler(live), contract_mismatch, "batch_size", "seed");
+}
+
+TEST_F(TorchSampler, APositionBeyondTheEpochIsRefused) {
+  save_item(std::make_shared<Given>(State{.value = {{"epoch", 0}, {"batches", 11}}}));
+  Sampler live({.size = 10});
+  EXPECT_ERROR(restore_sampler(live), state_mismatch, "'batches' is 11");
+}
+
+TEST_F(TorchSampler, OptionsThatGiveNoBatchAreRefused) {
+  EXPECT_ERROR(Sampler({.size = 0}), invalid_use, "positive");
+  EXPECT_ERROR(Sampler({.size = 3, .batch_size = 0}), invalid_use, "positive");
+  EXPECT_ERROR(Sampler({.size = 3, .batch_size = 4, .drop_last = true}), invalid_use, "drop_last");
+}
+
+}  // namespace
+}  // namespace stepkeep::test
