@@ -64,6 +64,7 @@ Control Checkpointer::Run::step_end(Step step) {
 
 Control Checkpointer::Run::evaluation(Step step, const Metrics& metrics) {
   static_cast<void>(dump_json(encode_metrics(metrics)));  // Refuses names that cannot be stored.
+  if (training_ && step > schedule_.step()) schedule_.update_began();  // The weights are ahead.
   if (step <= schedule_.step() && (unsettled_ || schedule_.is_disowned())) {
     reporter.post({.kind = Event::Kind::skipped,
                    .step = step,

@@ -39,6 +39,16 @@ TEST_F(Stopping, SignalInMidUpdateWaitsForTheUpdatesEnd) {
   EXPECT_THAT(job.committed(), ElementsAre(4));
 }
 
+TEST_F(Stopping, SignalAtAnEvaluationBeforeItsStepsEndWaitsForThatEnd) {
+  Job job(settings);
+  job.begin();
+  job.train_to(3);
+  std::raise(SIGTERM);
+  EXPECT_FALSE(job.checkpoints.on_evaluation(4, {{"loss", 1}}).stop);
+  EXPECT_TRUE(job.checkpoints.on_step_end(4).stop);
+  EXPECT_THAT(job.committed(), ElementsAre(4));
+}
+
 TEST_F(Stopping, HandlersAreInstalledOnlyOnRequestAndPutBack) {
   const auto earlier = std::signal(SIGUSR1, SIG_IGN);
   Job plain({.dir = root / "plain"});
