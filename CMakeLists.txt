@@ -1,6 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(stepkeep VERSION 0.1.0 DESCRIPTION "Safe, fast checkpoints for training loops" LANGUAGES CXX)
 
+option(STEPKEEP_CLI "Build the stepkeep command" ${PROJECT_IS_TOP_LEVEL})
 option(STEPKEEP_LIBTORCH "Build the LibTorch adapter, if LibTorch is found" ON)
 option(STEPKEEP_SAMPLES "Build the samples" ${PROJECT_IS_TOP_LEVEL})
 option(STEPKEEP_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})

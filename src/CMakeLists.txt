@@ -10,3 +10,7 @@ target_precompile_headers(stepkeep_core PRIVATE
 if(LibTorch_OLD_ABI)
   target_compile_definitions(stepkeep_core PUBLIC _GLIBCXX_USE_CXX11_ABI=0)
 endif()
+
+if(STEPKEEP_CLI)
+  add_subdirectory(cli)
+endif()

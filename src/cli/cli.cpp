@@ -1,0 +1,193 @@
+// The command line: its grammar, its help, and what becomes of results and errors.
+
+#include "cli/cli.hpp"
+
+#include <CLI/CLI.hpp>
+#include <cerrno>
+#include <cstdio>
+
+#include "cli/commands.hpp"
+#include "format/json.hpp"
+#include "stepkeep/error.hpp"
+
+namespace stepkeep::cli {
+namespace {
+
+constexpr int exit_fine = 0;
+constexpr int exit_failure = 1;
+constexpr int exit_wrong_use = 2;
+
+/// Ends the help with examples. As a footer, CLI11 would reflow them.
+class HelpFormatter final : public CLI::Formatter {
+ public:
+  explicit HelpFormatter(std::string examples) : examples_(std::move(examples)) {}
+
+  std::string make_help(const CLI::App* app, std::string name,
+                        CLI::AppFormatMode mode) const override {
+    return cat(trim(Formatter::make_help(app, std::move(name), mode)), "\n\nExamples:", examples_,
+               '\n');
+  }
+
+ private:
+  std::string examples_;
+};
+
+class CommandLine {
+ public:
+  CommandLine() {
+    app_.set_version_flag("--version", "stepkeep " STEPKEEP_VERSION);
+    app_.require_subcommand(0, 1);
+    app_.formatter(std::make_shared<HelpFormatter>(R"(
+  stepkeep ls runs/lm
+  stepkeep verify runs/lm
+  stepkeep prune --help
+
+Exit status: 0 if all is fine, 1 for damage, a difference or a failure, 2 for wrong use.)"));
+    add_readers();
+    add_writers();
+  }
+
+  int run(int argc, const char* const* argv) {
+    try {
+      app_.parse(argc, argv);
+    } catch (const CLI::Success& request) {
+      return app_.exit(request);
+    } catch (const CLI::ParseError& error) {
+      const auto given = app_.get_subcommands();
+      complain(cat(error.what(), "; see `stepkeep ",
+                   given.empty() ? "" : given.front()->get_name() + ' ', "--help`"));
+      return exit_wrong_use;
+    }
+    if (chosen_ != nullptr) return run_chosen();
+    std::fputs(app_.help().c_str(), stderr);
+    return exit_wrong_use;
+  }
+
+  static void complain(std::string_view message) {
+    std::fputs(cat("stepkeep: ", printable(message), '\n').c_str(), stderr);
+  }
+
+ private:
+  using Command = Report (*)(const Arguments&);
+
+  void add_readers() {
+    add_run(add(ls, "ls", "List a run's checkpoints, oldest first", R"(
+  stepkeep ls runs/lm
+  stepkeep ls runs/lm --json)"));
+
+    add_checkpoint(add(show, "show", "Show a checkpoint's contract, items and tensors", R"(
+  stepkeep show runs/lm                  the latest
+  stepkeep show runs/lm best
+  stepkeep show runs/lm/step-00001000)"));
+
+    add_checkpoint(add(verify, "verify", "Check every byte of a checkpoint or a run", R"(
+  stepkeep verify runs/lm                all that are not set aside
+  stepkeep verify runs/lm latest
+  stepkeep verify runs/lm/step-00001000)"));
+
+    auto& differ = add(diff, "diff", "Compare two checkpoints or safetensors files", R"(
+  stepkeep diff runs/lm 500 latest       two checkpoints of one run
+  stepkeep diff runs/a runs/b            the latest of each
+  stepkeep diff runs/lm model.safetensors)");
+    differ.add_option("SIDES", arguments_.sides, "Two paths, or a run and two of its checkpoints")
+        ->expected(2, 3)
+        ->required()
+        ->type_name("");
+    differ.add_option("--item", arguments_.item, "Compare only this item")->type_name("NAME");
+  }
+
+  void add_writers() {
+    auto& pruner = add(prune, "prune", "Delete the checkpoints that no rule keeps", R"(
+  stepkeep prune runs/lm --dry-run       by the rules that the run recorded
+  stepkeep prune runs/lm --keep-last 2 --keep-every-steps 1e4
+  stepkeep prune runs/lm --set-aside     only those that are set aside
+
+Each flag overrides one recorded rule; the value `none` turns it off.)");
+    add_run(pruner);
+    add_setting(pruner, "--keep-last", "keep_last", "N", "Keep the newest N");
+    add_setting(pruner, "--keep-best", "keep_best", "N", "Keep the best N");
+    add_setting(pruner, "--keep-every-steps", "keep_every_steps", "N", "Keep the multiples of N");
+    add_setting(pruner, "--best-metric", "best_metric", "NAME", "The metric to rank by");
+    add_setting(pruner, "--best-mode", "best_mode", "min|max", "Which end is the best");
+    pruner.add_flag("--set-aside", arguments_.set_aside, "Delete those that are set aside");
+    pruner.add_flag("--dry-run", arguments_.dry_run, "Say what would go, and change nothing");
+
+    auto& roller = add(rollback, "rollback", "Go back to a checkpoint; set newer ones aside", R"(
+  stepkeep rollback runs/lm --to 1000
+  stepkeep rollback runs/lm --to best)");
+    add_run(roller);
+    roller.add_option("--to", arguments_.which, which_help)->required()->type_name("WHICH");
+
+    auto& exporter = add(export_copy, "export", "Copy a checkpoint's weights by themselves", R"(
+  stepkeep export runs/lm                the latest, into runs/lm/exports/
+  stepkeep export runs/lm best --dtype bf16 --to release
+  stepkeep export runs/lm --module model.encoder)");
+    add_checkpoint(exporter);
+    add_setting(exporter, "--dtype", "export", "bf16|f16", "Convert floating-point tensors");
+    exporter.add_option("--module", arguments_.module, "One item, or a sub-module of it")
+        ->type_name("NAME");
+    exporter.add_option("--to", arguments_.destination, "The folder to create")->type_name("DIR");
+  }
+
+  CLI::App& add(Command command, const char* name, const char* summary, const char* examples) {
+    auto& app = *app_.add_subcommand(name, summary);
+    app.formatter(std::make_shared<HelpFormatter>(examples));
+    app.add_flag("--json", arguments_.json, "Print the result as JSON");
+    app.callback([this, command] { chosen_ = command; });
+    return app;
+  }
+
+  void add_run(CLI::App& app) {
+    app.add_option("DIR", arguments_.path, "A run folder")->required()->type_name("");
+  }
+
+  void add_checkpoint(CLI::App& app) {
+    app.add_option("PATH", arguments_.path, "A run folder, a checkpoint or a pointer file")
+        ->required()
+        ->type_name("");
+    app.add_option("WHICH", arguments_.which, which_help)->type_name("");
+  }
+
+  void add_setting(CLI::App& app, const char* flag, const char* key, const char* type,
+                   const char* help) {
+    const auto take = [this, key](const std::string& value) { arguments_.settings[key] = value; };
+    app.add_option_function<std::string>(flag, take, help)->type_name(type);
+  }
+
+  [[nodiscard]] int run_chosen() const try {
+    const auto report = chosen_(arguments_);
+    print(arguments_.json ? dump_json_file(report.json) : report.page.text());
+    return report.fine ? exit_fine : exit_failure;
+  } catch (const Error& error) {
+    const auto code = error.code();
+    complain(error.what());
+    if (arguments_.json) {
+      print(dump_json_file({{"error", to_string(code)}, {"message", error.what()}}));
+    }
+    const bool wrong_use = code == ErrorCode::invalid_use || code == ErrorCode::invalid_setting ||
+                           code == ErrorCode::not_found;
+    return wrong_use ? exit_wrong_use : exit_failure;
+  }
+
+  static void print(const std::string& text) {
+    if (std::fputs(text.c_str(), stdout) == EOF || std::fflush(stdout) == EOF) {
+      throw std::system_error(errno, std::generic_category(), "cannot write the result");
+    }
+  }
+
+  static constexpr const char* which_help = "latest, best, a step, a tag or a folder name";
+
+  CLI::App app_{"Looks after the checkpoints of training runs.", "stepkeep"};
+  Arguments arguments_;
+  Command chosen_ = nullptr;
+};
+
+}  // namespace
+}  // namespace stepkeep::cli
+
+int stepkeep::run_cli(int argc, const char* const* argv) try {
+  return cli::CommandLine().run(argc, argv);
+} catch (const std::exception& error) {
+  cli::CommandLine::complain(error.what());
+  return cli::exit_failure;
+}

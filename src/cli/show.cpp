@@ -1,0 +1,116 @@
+#include "cli/target.hpp"
+#include "format/names.hpp"
+#include "policy/matching.hpp"
+#include "transfer/checkpoint_reader.hpp"
+
+namespace stepkeep::cli {
+namespace {
+
+using boost::json::array;
+using boost::json::object;
+
+/// One line of JSON, cut short if it would flood the screen. Empty for null.
+std::string brief(const Json& value) {
+  constexpr std::size_t longest = 200;
+  if (value.is_null()) return "";
+  const auto text = dump_json(value);
+  return text.size() <= longest ? text : cat(text.substr(0, longest), "... (see --json)");
+}
+
+/// What `ls` says of it. Only the run knows its rank, and the metrics that came after its save.
+CheckpointInfo describe_in_run(const Entry& entry) {
+  const auto dir = entry.path.parent_path();
+  if (!Disk().exists(dir / names::lock) && !Disk().exists(dir / names::journal)) {
+    return describe(entry);
+  }
+  const auto catalog = read_catalog(Disk(), dir);
+  const auto listed = describe(catalog, recorded_retention(catalog.history));
+  const auto found = std::ranges::find(listed, entry.path, &CheckpointInfo::path);
+  return found != listed.end() ? *found : describe(entry);
+}
+
+/// Adds a row for each tensor, and returns them as JSON.
+array list_tensors(const std::string& item, const std::vector<Tensor>& tensors,
+                   std::vector<Row>& rows) {
+  array listed;
+  const auto first = first_of_ties(tensors);
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    const auto& tensor = tensors[i];
+    const bool tied = first[i] != i;
+    const auto& original = tensors[first[i]].name;
+    listed.push_back(object{{"name", tensor.name},
+                            {"dtype", to_string(tensor.dtype)},
+                            {"shape", array(tensor.shape.begin(), tensor.shape.end())},
+                            {"bytes", tensor.bytes()},
+                            {"tied_to", tied ? Json(original) : Json()}});
+    rows.push_back({cat(item, '.', tensor.name), cat(to_string(tensor.dtype)),
+                    format_shape(tensor.shape), tied ? "" : format_bytes(tensor.bytes()),
+                    tied ? cat(item, '.', original) : ""});
+  }
+  return listed;
+}
+
+object list_items(const Entry& entry, Page& page) {
+  CheckpointReader reader(Disk(), entry);
+  object items;
+  std::vector<Row> item_rows{{"ITEM", "TENSORS", "NOTES", "CONTRACT", "VALUE"}};
+  std::vector<Row> tensor_rows{{"TENSOR", "DTYPE", "SHAPE", "SIZE", "TIED TO"}};
+  for (const auto& [name, record] : entry.manifest.items) {
+    const auto state = reader.item(name);
+    items[name] = object{{"weights", record.weights},
+                         {"trainable_only", record.trainable_only},
+                         {"contract", record.contract},
+                         {"value", state.value},
+                         {"tensors", list_tensors(name, state.tensors, tensor_rows)}};
+    item_rows.push_back({name, cat(state.tensors.size()),
+                         record.trainable_only ? "trainable only" : "", brief(record.contract),
+                         brief(state.value)});
+  }
+  page.table("<><<<", std::move(item_rows));
+  page.table("<<<><", std::move(tensor_rows));
+  return items;
+}
+
+object list_other_files(const Manifest& manifest, Page& page) {
+  object files;
+  std::vector<Row> rows{{"OTHER FILE", "SIZE"}};
+  for (const auto& file : other_files(manifest)) {
+    files[file] = manifest.files.at(file);
+    rows.push_back({file, format_bytes(manifest.files.at(file))});
+  }
+  page.table("<>", std::move(rows));
+  return files;
+}
+
+}  // namespace
+
+Report show(const Arguments& arguments) {
+  const auto entry = without_fallback(find(arguments.path, arguments.which));
+  const auto& manifest = entry.manifest;
+  const auto info = describe_in_run(entry);
+  Report report{.json = to_json(info)};
+  report.page.facts({{"path", info.path},
+                     {"step", cat(info.step)},
+                     {"epoch", manifest.epoch > 0 ? cat(manifest.epoch) : ""},
+                     {"tag", info.tag},
+                     {"run", cat(manifest.run_id, ", generation ", info.generation)},
+                     {"created", info.created_at},
+                     {"size", format_bytes(info.bytes)},
+                     {"unhealthy", info.unhealthy},
+                     {"metrics", format_metrics(info.metrics)},
+                     {"contract", brief(manifest.contract)},
+                     {"metadata", brief(manifest.metadata)},
+                     {"progress", brief(manifest.progress)}});
+  auto& json = report.json.get_object();
+  json["epoch"] = manifest.epoch;
+  json["run_id"] = manifest.run_id;
+  json["world_size"] = manifest.world_size;
+  json["contract"] = manifest.contract;
+  json["metadata"] = manifest.metadata;
+  json["progress"] = manifest.progress;
+  json["items"] = list_items(entry, report.page);
+  json["other_files"] = list_other_files(manifest, report.page);
+  return report;
+}
+
+}  // namespace stepkeep::cli

@@ -1,0 +1,66 @@
+#include "cli/target.hpp"
+
+#include <algorithm>
+
+#include "fail.hpp"
+#include "format/names.hpp"
+#include "settings/validate.hpp"
+
+namespace stepkeep::cli {
+
+Path resolve(const std::string& path) {
+  if (path.empty()) fail(ErrorCode::invalid_use, "the path is empty; use . for the working folder");
+  return validated({.dir = path}).dir;
+}
+
+Settings with_flags(Settings base, const Arguments& arguments) {
+  for (const auto& [key, value] : arguments.settings) base.set(cat(key, '=', value));
+  return validated(std::move(base));
+}
+
+Catalog read_run(const Path& dir) {
+  const Disk disk;
+  const auto kind = disk.kind(dir, Links::follow);
+  if (kind == FileKind::absent) fail(ErrorCode::not_found, dir, " does not exist");
+  if (kind != FileKind::folder || read_entry(disk, dir)) {
+    fail(ErrorCode::invalid_use, dir, " is a ", kind == FileKind::folder ? "checkpoint" : "file",
+         "; name the run folder, which holds the checkpoints");
+  }
+  return read_catalog(disk, dir);
+}
+
+Catalog read_used_run(const Path& dir) {
+  auto catalog = read_run(dir);
+  if (catalog.is_empty()) fail(ErrorCode::not_found, dir, " holds no stepkeep checkpoint");
+  return catalog;
+}
+
+Lookup find(const std::string& path, const std::string& which) {
+  const auto place = resolve(path);
+  if (which.empty()) return look_up_path(Disk(), place);
+  const auto catalog = read_run(place);
+  return look_up(Disk(), place, catalog, which, recorded_retention(catalog.history));
+}
+
+void require_item(const Entry& entry, const std::string& item) {
+  if (entry.manifest.items.contains(item)) return;
+  fail(ErrorCode::not_found, entry.path, " has no item ", quote(item), "; it holds ",
+       join(describe(entry).items));
+}
+
+std::vector<std::string> other_files(const Manifest& manifest) {
+  std::vector<std::string> others;
+  for (const auto& listed : manifest.files) {
+    const auto& file = listed.first;
+    const bool of_an_item = std::ranges::any_of(manifest.items, [&](const auto& item) {
+      const auto& [name, record] = item;
+      const bool is_shard = names::is_index_file(record.tensors) && names::is_tensor_file(file) &&
+                            file.starts_with(name + '-') && !Path(file).has_parent_path();
+      return file == record.value || file == record.tensors || is_shard;
+    });
+    if (!of_an_item) others.push_back(file);
+  }
+  return others;
+}
+
+}  // namespace stepkeep::cli

@@ -1,0 +1,34 @@
+#pragma once
+
+// From the words of a command line to runs, checkpoints and settings. Nothing here writes.
+
+#include <string>
+#include <vector>
+
+#include "cli/commands.hpp"
+#include "store/lookup.hpp"
+
+namespace stepkeep::cli {
+
+/// A typed path, read as the setting `dir` is.
+Path resolve(const std::string& path);
+
+/// `base` with the flags that stand for settings, checked as a Checkpointer checks them.
+Settings with_flags(Settings base, const Arguments& arguments);
+
+/// Throws unless `dir` is a folder, and is not itself a checkpoint.
+Catalog read_run(const Path& dir);
+/// As `read_run`, and throws if the folder holds no checkpoint. Comes before taking the lock, which
+/// would leave a file in a folder that is not stepkeep's.
+Catalog read_used_run(const Path& dir);
+
+/// The checkpoint `which` of the run `path`, or what `path` itself means if `which` is empty.
+Lookup find(const std::string& path, const std::string& which);
+
+/// Throws Error{not_found}, listing the items that there are, unless the checkpoint has `item`.
+void require_item(const Entry& entry, const std::string& item);
+
+/// The files that belong to no item: tracked files, and those of outside writers.
+std::vector<std::string> other_files(const Manifest& manifest);
+
+}  // namespace stepkeep::cli

@@ -1,0 +1,56 @@
+#include "cli/progress_bar.hpp"
+#include "cli/target.hpp"
+#include "transfer/parallel.hpp"
+
+namespace stepkeep::cli {
+namespace {
+
+struct Verdict {
+  std::string status;
+  std::string problem{};
+};
+
+Verdict check(const Entry& entry, ProgressBar& bar) try {
+  CheckpointReader(Disk(), entry).verify(thread_count(), bar.listener());
+  return {.status = "ok"};
+} catch (const Error& error) {
+  // A live writer may prune a checkpoint while it is being read.
+  if (error.code() == ErrorCode::not_found) return {.status = "gone"};
+  return {.status = is_damage(error.code()) ? "damaged" : "unchecked", .problem = error.what()};
+}
+
+}  // namespace
+
+Report verify(const Arguments& arguments) {
+  const auto lookup = find(arguments.path, arguments.which);
+  const auto entries =
+      arguments.which.empty() ? lookup.candidates : History{without_fallback(lookup)};
+  std::uint64_t bytes = 0;
+  for (const auto& entry : entries) bytes += entry.manifest.bytes();
+  ProgressBar bar(bytes);
+
+  Report report{.json = boost::json::array()};
+  std::vector<Row> rows{{"NAME", "STEP", "STATUS", "NOTES"}};
+  std::size_t intact = 0;
+  for (const auto& entry : entries) {
+    const auto [status, problem] = check(entry, bar);
+    if (status == "ok") ++intact;
+    report.fine &= problem.empty();
+    auto info = describe(entry);
+    info.damage = problem;
+    const auto described = to_json(info);
+    boost::json::object json{{"status", status}};
+    for (const auto* key : {"step", "path", "damage", "unhealthy"}) json[key] = described.at(key);
+    report.json.get_array().push_back(std::move(json));
+    const bool unhealthy = problem.empty() && !entry.is_healthy();
+    rows.push_back({entry.name, format_step(entry.step()), status,
+                    unhealthy ? cat("unhealthy: ", entry.manifest.unhealthy) : problem});
+  }
+  report.fine &= intact > 0;
+  report.page.table("<><<", std::move(rows));
+  report.page.paragraph();
+  report.page.line(intact, " of ", count_of(entries.size(), "checkpoint"), " intact");
+  return report;
+}
+
+}  // namespace stepkeep::cli
