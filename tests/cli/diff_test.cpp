@@ -1,0 +1,116 @@
+#include <cmath>
+
+#include "cli/command.hpp"
+
+namespace stepkeep::test {
+namespace {
+
+/// Two runs, each of which saves its state once.
+struct Diff : Command {
+  Json compare(int status, Words words = {"diff", "a", "b"}) {
+    for (auto* job : {&a, &b}) {
+      job->checkpoints.save(1);
+      job->checkpoints.wait();
+    }
+    return json_of(std::move(words), status);
+  }
+
+  Job a{{.dir = root / "a"}};
+  Job b{{.dir = root / "b"}};
+};
+
+Words fields_of(const Json& result) {
+  Words lines;
+  for (const auto& field : result.at("fields").as_array()) {
+    auto& line = lines.emplace_back();
+    for (const auto* key : {"kind", "name", "left", "right"}) {
+      line += (line.empty() ? "" : " | ") + std::string(field.at(key).as_string());
+    }
+  }
+  return lines;
+}
+
+TEST_F(Diff, EqualStateIsEqualWhateverItsMetadata) {
+  a.checkpoints.set_metadata("one host");
+  a.weight() = NAN;
+  b.weight() = -NAN;
+  const auto result = compare(0);
+  EXPECT_EQ(result.at("equal"), true);
+  EXPECT_EQ(result.at("tensors_compared"), 2);
+}
+
+TEST_F(Diff, FindsTheLargestDifferenceInAnyBlockAndCountsNanApart) {
+  auto& left = a.model.add("large", {1'100'000});
+  auto& right = b.model.add("large", {1'100'000});
+  left[0] = NAN;
+  left[1] = right[1] = INFINITY;
+  left[2] = -0.0F;
+  right[3] = 0.5;
+  right.back() = -2.5;
+  b.weight() = 1;
+  const auto result = compare(1);
+  EXPECT_EQ(dump_json(result.at("tensors").at(0)),
+            R"({"name":"model.large","elements":1100000,"changed":4,"nan":1,)"
+            R"("largest_difference":2.5})");
+  EXPECT_THAT(stepkeep({"diff", "a", "b"}).out,
+              HasSubstr("2 of 3 tensors changed; the largest difference is 2.5, in model.large"));
+}
+
+TEST_F(Diff, ListsContractsValuesItemsTypesAndFiles) {
+  a.checkpoints.pin_contract({{"batch", 32}, {"rate", 1}});
+  b.checkpoints.pin_contract({{"rate", 1.0}, {"batch", 64}});
+  b.checkpoints.set_progress(7);
+  a.optimizer.value = boost::json::object{{"beta", 0.9}};
+  b.model.part("weight").shape = {3, 2};
+  b.model.add("bias", {2});
+  int seed = 0;
+  a.checkpoints.track("rng", seed);
+  b.checkpoints.track_writer("engine", [](const fs::path& to) { write_file(to / "empty", ""); });
+  EXPECT_THAT(
+      fields_of(compare(1)),
+      ElementsAre("contract | batch | 32 | 64", "value | progress | null | 7",
+                  "tensor | model.weight | F32 [2, 3] | F32 [3, 2]",
+                  "tensor | model.bias | absent | F32 [2]", "value | optimizer.beta | 0.9 | absent",
+                  "item | rng | present | absent", HasSubstr("file | empty | absent | e3b0c442")));
+}
+
+TEST_F(Diff, ComparesOtherDtypesByTheirBytes) {
+  struct Scales : Stateful {
+    std::vector<std::uint8_t> bytes{1, 2, 3};
+    State capture() override {
+      return {
+          .tensors = {{.name = "x", .dtype = DType::f8_e4m3, .shape = {3}, .data = bytes.data()}}};
+    }
+  };
+  Scales left;
+  Scales right;
+  right.bytes[1] = 9;
+  a.checkpoints.track("scales", left);
+  b.checkpoints.track("scales", right);
+  const auto tensor = compare(1).at("tensors").at(0);
+  EXPECT_EQ(tensor.at("changed"), 1);
+  EXPECT_EQ(tensor.at("largest_difference"), nullptr);
+}
+
+TEST_F(Diff, ComparesOneItemOrAPlainFile) {
+  b.optimizer["weight.moment"][0] = 1;
+  a.model.value = b.model.value = 3;
+  EXPECT_EQ(compare(0, {"diff", "a", "b", "--item", "model"}).at("tensors_compared"), 1);
+  EXPECT_TRUE(refused(stepkeep({"diff", "a", "b", "--item=mdl"}), 2, {"mdl", "model, optimizer"}));
+
+  fs::copy_file(root / "a/step-00000001/model.safetensors", root / "plain.safetensors");
+  EXPECT_EQ(json_of({"diff", "plain.safetensors", "b"}).at("tensors_compared"), 1);
+  EXPECT_EQ(json_of({"diff", "plain.safetensors", "plain.safetensors"}).at("equal"), true);
+  write_file(root / "plain.safetensors", "no header");
+  EXPECT_EQ(json_of({"diff", "a", "plain.safetensors"}, 1).at("error"), "malformed");
+}
+
+TEST_F(Diff, ComparesTwoCheckpointsOfARunAndTellsDamageFromDifference) {
+  train();
+  EXPECT_EQ(json_of({"diff", "run", "10", "latest"}, 1).at("largest_difference"), 30.0);
+  flip_a_bit(folder(10) / "model.safetensors");
+  EXPECT_EQ(json_of({"diff", "run", "10", "latest"}, 1).at("error"), "checksum_mismatch");
+}
+
+}  // namespace
+}  // namespace stepkeep::test

@@ -1,0 +1,85 @@
+#include <cmath>
+
+#include "cli/command.hpp"
+
+namespace stepkeep::test {
+namespace {
+
+using Export = Command;
+
+TEST_F(Export, CopiesOnlyTheWeightsAndOnlyOnce) {
+  train();
+  const auto copy = dir / "exports/step-00000020";
+  const auto result = json_of({"export", "run", "best"});
+  EXPECT_EQ(result.at("path"), copy.c_str());
+  EXPECT_EQ(result.at("written"), true);
+  EXPECT_THAT(names_in(copy), ElementsAre("SHA256SUMS", "manifest.json", "model.safetensors"));
+  EXPECT_EQ(json_of({"export", folder(20)}).at("written"), false);
+
+  Job job({.dir = root / "other"});
+  job.checkpoints.load_weights(copy);
+  EXPECT_EQ(job.weight(), 20);
+}
+
+TEST_F(Export, ConvertsASubModuleAndKeepsItsTies) {
+  Job job({.dir = dir});
+  job.model.add("encoder.embedding", {4}, Role::parameter, 1.5);
+  job.model.tie("encoder.head", "encoder.embedding");
+  job.run_to(1);
+  json_of({"export", "run", "--module", "model.encoder", "--dtype", "BF16", "--to", "release/"});
+  EXPECT_EQ(dump_json(json_of({"show", "release"}).at_pointer("/items/model/tensors")),
+            R"([{"name":"embedding","dtype":"BF16","shape":[4],"bytes":8,"tied_to":null},)"
+            R"({"name":"head","dtype":"BF16","shape":[4],"bytes":8,"tied_to":"embedding"}])");
+}
+
+TEST_F(Export, AnExportCanBeExportedAndComparedWithItsSource) {
+  Job job({.dir = dir});
+  job.weight() = 0x1p-10F;
+  job.model.add("mask", {2}, Role::buffer, -INFINITY);
+  job.run_to(1);
+  json_of({"export", "run"});
+  json_of({"export", "run/exports/step-00000001", "--dtype", "bf16"});
+  const auto half = dir / "exports/step-00000001-bf16";
+  EXPECT_EQ(json_of({"show", half}).at("unhealthy"), nullptr);
+  EXPECT_EQ(json_of({"diff", "run", half, "--item", "model"}, 1).at("largest_difference"), 0x1p-10);
+}
+
+TEST_F(Export, WarnsOfOverflowNanAndAbsentFrozenParameters) {
+  Job job({.dir = dir});
+  job.model.add("backbone", {2}, Role::frozen_parameter);
+  job.weight() = 1e6;
+  job.checkpoints.save(1);
+  job.checkpoints.save(2, {.trainable_only = true});
+  job.weight() = NAN;
+  job.checkpoints.save(3);
+  job.checkpoints.wait();
+  const auto outcome = stepkeep({"export", "run", "1", "--dtype", "f16", "--json"});
+  EXPECT_THAT(outcome.err, HasSubstr("overflow to infinity in model.weight"));
+  EXPECT_EQ(outcome.json().at("warnings").as_array().size(), 1);
+  EXPECT_THAT(stepkeep({"export", "run", "2"}).err, HasSubstr("without its frozen parameters"));
+  EXPECT_THAT(stepkeep({"export", "run", "3"}).err, HasSubstr("NaN"));
+}
+
+TEST_F(Export, VerifiesTheWeightsThatItCopies) {
+  train();
+  flip_a_bit(folder(40) / "model.safetensors");
+  EXPECT_TRUE(refused(stepkeep({"export", "run"}), 1, {"model.safetensors", "SHA-256"}));
+  EXPECT_FALSE(fs::exists(dir / "exports"));
+  flip_a_bit(folder(30) / "optimizer.safetensors");
+  EXPECT_EQ(stepkeep({"export", "run", "30"}).status, 0);
+}
+
+TEST_F(Export, RefusesBadFlagsAndNeverOverwrites) {
+  train();
+  EXPECT_TRUE(refused(stepkeep({"export", "run", "--dtype", "int4"}), 2, {"int4", "bf16"}));
+  EXPECT_TRUE(refused(stepkeep({"export", "run", "--module", "net"}), 2, {"model, optimizer"}));
+  EXPECT_TRUE(refused(stepkeep({"export", "run", "--module", "model.x"}), 2, {"model.x"}));
+  EXPECT_TRUE(refused(stepkeep({"export", "run", "--to", "typo/copy"}), 2, {"create it first"}));
+  EXPECT_FALSE(fs::exists(root / "typo"));
+  write_file(root / "taken/model.safetensors", "mine");
+  EXPECT_TRUE(refused(stepkeep({"export", "run", "--to", "taken"}), 1, {"exists"}));
+  EXPECT_EQ(read_file(root / "taken/model.safetensors"), "mine");
+}
+
+}  // namespace
+}  // namespace stepkeep::test

@@ -1,0 +1,41 @@
+#include "cli/command.hpp"
+
+namespace stepkeep::test {
+namespace {
+
+using Show = Command;
+
+TEST_F(Show, TakesEveryWayToNameACheckpoint) {
+  train();
+  EXPECT_EQ(json_of({"show", "run"}).at("step"), 40);
+  EXPECT_EQ(json_of({"show", "run/current.json"}).at("step"), 40);
+  EXPECT_EQ(json_of({"show", "run", "30"}).at("step"), 30);
+  const auto best = json_of({"show", "run", "BEST"});
+  EXPECT_EQ(best.at("metrics").at("loss"), 0.25);
+  EXPECT_EQ(json_of({"show", "run/step-00000020/"}), best);
+  EXPECT_TRUE(refused(stepkeep({"show", "run", "35"}), 2, {"'35'", "step-00000030"}));
+}
+
+TEST_F(Show, ShowsContractItemsTensorsAndOtherFiles) {
+  write_file(root / "vocab.txt", "abc");
+  Job job({.dir = dir, .max_shard_bytes = 24});
+  job.model.tie("head", "weight");
+  job.model.add("bias", {2});
+  job.optimizer.value = boost::json::object{{"rate", 0.5}};
+  job.checkpoints.pin_contract({{"batch", 32}, {"seed", 1}});
+  job.checkpoints.track_files("tokenizer", root / "vocab.txt");
+  job.run_to(1);
+
+  const auto shown = json_of({"show", "run"});
+  EXPECT_EQ(shown.at("contract").at("batch"), 32);
+  EXPECT_EQ(shown.at_pointer("/items/optimizer/value/rate"), 0.5);
+  EXPECT_EQ(dump_json(shown.at_pointer("/items/optimizer/tensors/0/shape")), "[2,3]");
+  EXPECT_EQ(dump_json(shown.at("other_files")), R"({"assets/tokenizer/vocab.txt":3})");
+  EXPECT_THAT(stepkeep({"show", "run"}).out,
+              AllOf(HasSubstr(R"({"batch":32,"seed":1})"),
+                    ContainsRegex("model.weight +F32 +\\[2, 3\\] +24 B\n"),
+                    ContainsRegex("model.head +F32 +\\[2, 3\\] +model.weight\n")));
+}
+
+}  // namespace
+}  // namespace stepkeep::test
