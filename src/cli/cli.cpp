@@ -54,8 +54,9 @@ Exit status: 0 if all is fine, 1 for damage, a difference or a failure, 2 for wr
       return app_.exit(request);
     } catch (const CLI::ParseError& error) {
       const auto given = app_.get_subcommands();
-      complain(cat(error.what(), "; see `stepkeep ",
-                   given.empty() ? "" : given.front()->get_name() + ' ', "--help`"));
+      const auto command = given.empty() ? "" : given.front()->get_name() + ' ';
+      std::fputs(cat(printable(error.what()), "\nSee `stepkeep ", command, "--help`.\n").c_str(),
+                 stderr);
       return exit_wrong_use;
     }
     if (chosen_ != nullptr) return run_chosen();
@@ -86,13 +87,15 @@ Exit status: 0 if all is fine, 1 for damage, a difference or a failure, 2 for wr
   stepkeep verify runs/lm/step-00001000)"));
 
     auto& differ = add(diff, "diff", "Compare two checkpoints or safetensors files", R"(
-  stepkeep diff runs/lm 500 latest       two checkpoints of one run
   stepkeep diff runs/a runs/b            the latest of each
-  stepkeep diff runs/lm model.safetensors)");
-    differ.add_option("SIDES", arguments_.sides, "Two paths, or a run and two of its checkpoints")
-        ->expected(2, 3)
-        ->required()
-        ->type_name("");
+  stepkeep diff runs/lm model.safetensors
+  stepkeep diff 500 latest --in runs/lm)");
+    for (const auto& [name, side] :
+         {std::pair("LEFT", &arguments_.left), std::pair("RIGHT", &arguments_.right)}) {
+      differ.add_option(name, *side, "A checkpoint, a run or a file")->required()->type_name("");
+    }
+    differ.add_option("--in", arguments_.path, "Find both in this run, by step, tag or rank")
+        ->type_name("DIR");
     differ.add_option("--item", arguments_.item, "Compare only this item")->type_name("NAME");
   }
 

@@ -4,7 +4,6 @@
 
 #include <map>
 #include <string>
-#include <vector>
 
 #include "cli/page.hpp"
 #include "stepkeep/json.hpp"
@@ -14,8 +13,9 @@ namespace stepkeep::cli {
 /// The command line, as typed. docs/command.md explains each part.
 struct Arguments {
   std::string path;
-  std::string which;               ///< A checkpoint of the run `path`. See `Which`.
-  std::vector<std::string> sides;  ///< What `diff` compares.
+  std::string which;  ///< A checkpoint of the run `path`. See `Which`.
+  std::string left;
+  std::string right;
   std::string item;
   std::string module;
   std::string destination;

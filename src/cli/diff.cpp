@@ -4,6 +4,7 @@
 #include "format/dtype.hpp"
 #include "policy/contract.hpp"
 #include "run/warm_start.hpp"
+#include "transfer/convert.hpp"
 #include "transfer/parallel.hpp"
 
 namespace stepkeep::cli {
@@ -38,10 +39,10 @@ Side read_one_item(const Entry& entry, const std::string& item) {
 
 /// Where a side is a file of weights, only one item's tensors can be compared.
 std::vector<Side> read_sides(const Arguments& arguments) {
-  const auto& words = arguments.sides;
-  const bool in_run = words.size() == 3;
+  const std::vector words{arguments.left, arguments.right};
+  const bool in_run = !arguments.path.empty();
   const auto item = arguments.item.empty() ? LoadOptions().item : arguments.item;
-  std::vector<std::optional<Weights>> files(2);
+  std::vector<std::optional<Weights>> files(words.size());
   for (std::size_t i = 0; i < files.size() && !in_run; ++i) {
     files[i] = read_weight_files(Disk(), resolve(words[i]), item, thread_count());
   }
@@ -53,7 +54,8 @@ std::vector<Side> read_sides(const Arguments& arguments) {
       sides.push_back({.source = file->source, .items = {{item, {.tensors = file->tensors}}}});
       continue;
     }
-    const auto entry = without_fallback(in_run ? find(words[0], words[i + 1]) : find(words[i], ""));
+    const auto entry =
+        without_fallback(in_run ? find(arguments.path, words[i]) : find(words[i], ""));
     const bool whole = !only_tensors && arguments.item.empty();
     sides.push_back(whole ? read_checkpoint(entry) : read_one_item(entry, item));
     if (only_tensors) sides.back().items.at(item).value = nullptr;
@@ -168,7 +170,8 @@ class Comparison {
                               {"largest_difference", or_null(change.largest)}});
       rows.push_back({pair.name, cat(change.changed, " of ", change.elements),
                       change.nan > 0 ? cat(change.nan) : "", distance});
-      if (change.largest > largest) {
+      // Integers, such as a generator's bytes, would drown out the weights.
+      if (is_convertible(pair.left.dtype) && change.largest > largest) {
         largest = change.largest;
         summary = cat("; the largest difference is ", distance, ", in ", pair.name);
       }

@@ -57,6 +57,7 @@ std::string count_of(std::size_t count, std::string_view noun) {
 
 std::string format_metrics(const Metrics& metrics) {
   std::vector<std::string> parts;
+  parts.reserve(metrics.size());
   for (const auto& [name, value] : metrics)
     parts.push_back(cat(name, '=', format_number(value, 5)));
   return join(parts, " ");

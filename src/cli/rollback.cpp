@@ -21,6 +21,7 @@ Report rollback(const Arguments& arguments) {
   const auto set_aside_before = run.catalog().set_aside.size();
   roll_back(run, target, {});
   run.update_pointer(pointer);
+  run.update_pointer(target.manifest.pointer);  // The setting may have changed since.
   if (target.manifest.partial) {
     print_event({.step = target.step(),
                  .path = target.path,

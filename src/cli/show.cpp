@@ -10,11 +10,10 @@ using boost::json::array;
 using boost::json::object;
 
 /// One line of JSON, cut short if it would flood the screen. Empty for null.
-std::string brief(const Json& value) {
-  constexpr std::size_t longest = 200;
+std::string brief(const Json& value, std::size_t longest = 400) {
   if (value.is_null()) return "";
   const auto text = dump_json(value);
-  return text.size() <= longest ? text : cat(text.substr(0, longest), "... (see --json)");
+  return text.size() <= longest ? text : text.substr(0, longest) + "...";
 }
 
 /// What `ls` says of it. Only the run knows its rank, and the metrics that came after its save.
@@ -51,6 +50,7 @@ array list_tensors(const std::string& item, const std::vector<Tensor>& tensors,
 }
 
 object list_items(const Entry& entry, Page& page) {
+  constexpr std::size_t cell_width = 36;
   CheckpointReader reader(Disk(), entry);
   object items;
   std::vector<Row> item_rows{{"ITEM", "TENSORS", "NOTES", "CONTRACT", "VALUE"}};
@@ -63,8 +63,8 @@ object list_items(const Entry& entry, Page& page) {
                          {"value", state.value},
                          {"tensors", list_tensors(name, state.tensors, tensor_rows)}};
     item_rows.push_back({name, cat(state.tensors.size()),
-                         record.trainable_only ? "trainable only" : "", brief(record.contract),
-                         brief(state.value)});
+                         record.trainable_only ? "trainable only" : "",
+                         brief(record.contract, cell_width), brief(state.value, cell_width)});
   }
   page.table("<><<<", std::move(item_rows));
   page.table("<<<><", std::move(tensor_rows));

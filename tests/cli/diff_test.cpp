@@ -74,12 +74,13 @@ TEST_F(Diff, ListsContractsValuesItemsTypesAndFiles) {
                   "item | rng | present | absent", HasSubstr("file | empty | absent | e3b0c442")));
 }
 
-TEST_F(Diff, ComparesOtherDtypesByTheirBytes) {
+TEST_F(Diff, ComparesUnknownDtypesByBytesAndRanksOnlyFloats) {
   struct Scales : Stateful {
     std::vector<std::uint8_t> bytes{1, 2, 3};
     State capture() override {
       return {
-          .tensors = {{.name = "x", .dtype = DType::f8_e4m3, .shape = {3}, .data = bytes.data()}}};
+          .tensors = {{.name = "f8", .dtype = DType::f8_e4m3, .shape = {3}, .data = bytes.data()},
+                      {.name = "u8", .dtype = DType::u8, .shape = {3}, .data = bytes.data()}}};
     }
   };
   Scales left;
@@ -87,9 +88,11 @@ TEST_F(Diff, ComparesOtherDtypesByTheirBytes) {
   right.bytes[1] = 9;
   a.checkpoints.track("scales", left);
   b.checkpoints.track("scales", right);
-  const auto tensor = compare(1).at("tensors").at(0);
-  EXPECT_EQ(tensor.at("changed"), 1);
-  EXPECT_EQ(tensor.at("largest_difference"), nullptr);
+  const auto result = compare(1);
+  EXPECT_EQ(result.at_pointer("/tensors/0/changed"), 1);
+  EXPECT_EQ(result.at_pointer("/tensors/0/largest_difference"), nullptr);
+  EXPECT_EQ(result.at_pointer("/tensors/1/largest_difference"), 7.0);
+  EXPECT_EQ(result.at("largest_difference"), nullptr);
 }
 
 TEST_F(Diff, ComparesOneItemOrAPlainFile) {
@@ -107,9 +110,9 @@ TEST_F(Diff, ComparesOneItemOrAPlainFile) {
 
 TEST_F(Diff, ComparesTwoCheckpointsOfARunAndTellsDamageFromDifference) {
   train();
-  EXPECT_EQ(json_of({"diff", "run", "10", "latest"}, 1).at("largest_difference"), 30.0);
+  EXPECT_EQ(json_of({"diff", "10", "latest", "--in", "run"}, 1).at("largest_difference"), 30.0);
   flip_a_bit(folder(10) / "model.safetensors");
-  EXPECT_EQ(json_of({"diff", "run", "10", "latest"}, 1).at("error"), "checksum_mismatch");
+  EXPECT_EQ(json_of({"diff", "10", "latest", "--in", "run"}, 1).at("error"), "checksum_mismatch");
 }
 
 }  // namespace

@@ -42,7 +42,7 @@ TEST_F(Usage, AMalformedCommandLineIsWrongUse) {
   EXPECT_TRUE(refused(stepkeep({"ls"}), 2, {"DIR", "stepkeep ls --help"}));
   EXPECT_TRUE(refused(stepkeep({"ls", ""}), 2, {"empty"}));
   EXPECT_TRUE(refused(stepkeep({"ls", "run", "--long"}), 2, {"--long"}));
-  EXPECT_TRUE(refused(stepkeep({"diff", "run"}), 2, {"SIDES"}));
+  EXPECT_TRUE(refused(stepkeep({"diff", "run"}), 2, {"RIGHT"}));
   EXPECT_TRUE(refused(stepkeep({"rollback", "run"}), 2, {"--to"}));
 }
 
@@ -115,13 +115,16 @@ TEST_F(Usage, NoTextFromACheckpointPutsControlCharactersOnTheTerminal) {
   fs::rename(folder(2), dir / nasty);
 
   auto commands = every_command(dir);
-  commands.insert(commands.begin(), {{"diff", dir, "1", "2"},
+  commands.insert(commands.begin(), {{"diff", "1", "2", "--in", dir},
                                      {"show", dir, "3"},
                                      {"show", dir, "absent"},
                                      {"ls", dir, "--" + nasty}});
   for (auto words : commands) {
-    auto outcome = stepkeep(words);
-    EXPECT_THAT(outcome.out + outcome.err, ContainsRegex("x1b|step-|pruned")) << words[0];
+    const auto outcome = stepkeep(words);
+    // Retention spares a renamed folder, so `prune` has no such text to print.
+    if (words[0] != "prune") {
+      EXPECT_THAT(outcome.out + outcome.err, HasSubstr("\\x1b[2J")) << words[0];
+    }
     words.emplace_back("--json");
     for (const auto& [status, out, err] : {outcome, stepkeep(words)}) {
       EXPECT_EQ((out + err).find_first_of("\x1b\a\r\x7f\x9b"), std::string::npos) << out << err;
