@@ -9,12 +9,17 @@ function(stepkeep_warnings target)
   set_target_properties(${target} PROPERTIES COMPILE_WARNING_AS_ERROR ${STEPKEEP_WERROR})
 endfunction()
 
-# A static library that users link as stepkeep::<name>.
+# A library that users link as stepkeep::<name>. It is static, unless the sources follow SHARED.
 function(stepkeep_library name)
-  add_library(stepkeep_${name} STATIC ${ARGN})
+  if(NOT ARGV1 STREQUAL "SHARED")
+    list(PREPEND ARGN STATIC)
+  endif()
+  add_library(stepkeep_${name} ${ARGN})
+  if(NOT PROJECT_IS_TOP_LEVEL AND NOT STEPKEEP_INSTALL)
+    set_target_properties(stepkeep_${name} PROPERTIES EXCLUDE_FROM_ALL ON)
+  endif()
   add_library(stepkeep::${name} ALIAS stepkeep_${name})
   set_target_properties(stepkeep_${name} PROPERTIES EXPORT_NAME ${name})
-  target_compile_features(stepkeep_${name} PUBLIC cxx_std_20)
   stepkeep_warnings(stepkeep_${name})
 endfunction()
 

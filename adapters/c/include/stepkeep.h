@@ -1,0 +1,299 @@
+/* stepkeep's C interface: checkpoints for any runtime. Link with -lstepkeep.
+ *
+ * A run makes a checkpointer, tracks its state as named items, and calls the hooks:
+ *
+ *     stepkeep_create(NULL, "{\"dir\": \"runs/a\", \"every_steps\": 500}", &checkpoints);
+ *     stepkeep_track(checkpoints, "model", &item);
+ *     stepkeep_on_train_begin(checkpoints, &start);
+ *     for (step = start.step + 1; step <= last && !stop; ++step) {
+ *       update();
+ *       stepkeep_on_step_end(checkpoints, step, &stop);
+ *     }
+ *     stepkeep_on_train_end(checkpoints);
+ *     stepkeep_destroy(checkpoints);
+ *
+ * ERRORS. A function that can fail returns NULL, or an error that the caller must destroy. Null and
+ * invalid arguments are errors. No exception leaves the library. A callback returns NULL, or hands
+ * over an error, which fails the operation that called it. It must not unwind or longjmp.
+ *
+ * OWNERSHIP. Arguments are copied where they are needed later, except `user` pointers and tensors'
+ * memory. Strings are UTF-8 and end in NUL. A string that a checkpointer returns is its own, and
+ * valid until its next call that returns a string. Any result pointer may be NULL if you do not
+ * want the result, except that of `stepkeep_create`.
+ *
+ * THREADS. One thread at a time may use a checkpointer, and its callbacks must not call it; either
+ * mistake is an error. `stepkeep_request_save` alone is exempt. Callbacks run inside your call, on
+ * your thread, except for a tensor's `read` and `write`.
+ *
+ * GROWTH. Set `struct_size` to the struct's `sizeof`, and zero what you do not use. Later releases
+ * only add functions, constants, and fields at the ends of structs. */
+
+#ifndef STEPKEEP_H
+#define STEPKEEP_H
+
+/* NOLINTBEGIN(modernize-*, performance-enum-size): this is C. */
+
+#include <dlpack/dlpack.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Rises with each release that adds to this header. A library serves any header up to its own. */
+#define STEPKEEP_ABI_VERSION 1
+
+uint32_t stepkeep_abi_version(void);
+/* The release, such as "0.1.0". */
+const char* stepkeep_version(void);
+
+/* ---- Errors ---------------------------------------------------------------------------------- */
+
+typedef struct stepkeep_error stepkeep_error;
+
+enum {
+  STEPKEEP_OK = 0,
+  STEPKEEP_INVALID_SETTING = 1,     /* An unknown key, a bad value or a contradiction. */
+  STEPKEEP_INVALID_USE = 2,         /* A bad argument, or a call at the wrong moment. */
+  STEPKEEP_UNSUPPORTED = 3,         /* State that the format cannot hold. */
+  STEPKEEP_IO = 4,                  /* The system failed; see stepkeep_error_errno. */
+  STEPKEEP_LOCKED = 5,              /* Another writer holds the run folder. */
+  STEPKEEP_NOT_FOUND = 6,           /* No such checkpoint. */
+  STEPKEEP_ALREADY_EXISTS = 7,      /* Going on would overwrite something. */
+  STEPKEEP_BEHIND = 8,              /* Going on would abandon newer checkpoints. */
+  STEPKEEP_CONTRACT_MISMATCH = 9,   /* Saved under another contract. */
+  STEPKEEP_STATE_MISMATCH = 10,     /* Items, names, shapes or dtypes differ. */
+  STEPKEEP_CHECKSUM_MISMATCH = 11,  /* Damage: changed bytes. */
+  STEPKEEP_FILE_LIST_MISMATCH = 12, /* Damage: a missing file. */
+  STEPKEEP_MALFORMED = 13,          /* Damage: a file breaks its format or a limit. */
+  STEPKEEP_NEWER_FORMAT = 14,       /* Written by a later release. */
+  STEPKEEP_UNHEALTHY = 15,          /* The state holds NaN or infinity. */
+  STEPKEEP_NONE_USABLE = 16,        /* There are checkpoints, but none to resume from. */
+  STEPKEEP_CALLBACK_FAILED = 17     /* Your own code failed. */
+};
+
+/* For a callback to return. Never NULL. An unknown code becomes STEPKEEP_CALLBACK_FAILED. */
+stepkeep_error* stepkeep_error_create(int32_t code, const char* message);
+/* These four accept NULL, which has the code STEPKEEP_OK and an empty message. */
+int32_t stepkeep_error_code(const stepkeep_error* error);
+/* One line, safe to print, and valid for as long as the error. */
+const char* stepkeep_error_message(const stepkeep_error* error);
+/* The errno behind STEPKEEP_IO, or 0. */
+int32_t stepkeep_error_errno(const stepkeep_error* error);
+void stepkeep_error_destroy(stepkeep_error* error);
+
+/* ---- Tensors --------------------------------------------------------------------------------- */
+
+/* What a tensor is to training. `on_nan`, `trainable_only` and exports go by it. */
+enum {
+  STEPKEEP_ROLE_OTHER = 0,
+  STEPKEEP_ROLE_PARAMETER = 1,
+  STEPKEEP_ROLE_FROZEN_PARAMETER = 2,
+  STEPKEEP_ROLE_BUFFER = 3,
+  STEPKEEP_ROLE_OPTIMIZER_STATE = 4
+};
+
+typedef struct stepkeep_tensor {
+  size_t struct_size;
+  const char* name;
+  /* Any strides, or NULL for row-major. Two views of the same elements are tied, and stored once.
+   * The dtype has one lane, except for 4-bit floats, which come in pairs. */
+  DLTensor view;
+  int32_t role;
+
+  /* The memory must stay valid until `release(owner)`, which is called exactly once, also after an
+   * error. Without `release`, it must stay valid until the checkpointer's call returns. */
+  void* owner;
+  void (*release)(void* owner);
+
+  /* Both or neither. They reach memory that is not the host's: `bytes` of whole elements, from byte
+   * `offset` of the row-major order. They run on any thread; writes to one tensor never overlap in
+   * time. */
+  stepkeep_error* (*read)(void* owner, size_t offset, void* out, size_t bytes);
+  stepkeep_error* (*write)(void* owner, size_t offset, const void* in, size_t bytes);
+} stepkeep_tensor;
+
+/* ---- Items ----------------------------------------------------------------------------------- */
+
+/* Collects what a callback describes. Valid during that callback. If one of the next three calls
+ * fails, the operation fails too, even if the callback drops the error. */
+typedef struct stepkeep_state stepkeep_state;
+
+stepkeep_error* stepkeep_state_add(stepkeep_state* state, const stepkeep_tensor* tensor);
+/* In `capture`: the item's JSON value. NaN is {"$float": "nan"}, and so are "inf" and "-inf". */
+stepkeep_error* stepkeep_state_set_value(stepkeep_state* state, const char* json);
+/* In `check`: the saved tensor `name` has no use here. */
+stepkeep_error* stepkeep_state_ignore(stepkeep_state* state, const char* name);
+
+/* An item as it was saved, verified. It, and all that it returns, is valid during the callback. */
+typedef struct stepkeep_saved stepkeep_saved;
+
+/* JSON; "null" if the item has no value, and in `stepkeep_load_weights`. */
+const char* stepkeep_saved_value(const stepkeep_saved* saved);
+size_t stepkeep_saved_count(const stepkeep_saved* saved);
+/* Fills in the name, and the view's dtype, ndim and shape. The rest becomes zero. */
+stepkeep_error* stepkeep_saved_describe(const stepkeep_saved* saved, size_t index,
+                                        stepkeep_tensor* tensor);
+/* Copies `bytes` of whole elements, from byte `offset` of the row-major order. */
+stepkeep_error* stepkeep_saved_read(const stepkeep_saved* saved, size_t index, size_t offset,
+                                    void* out, size_t bytes);
+
+typedef struct stepkeep_item {
+  size_t struct_size;
+  /* Passed to the callbacks. It must outlive every later save and restore. */
+  void* user;
+
+  /* Required. Describes the live state, and changes nothing. Called when the item is tracked, and
+   * afresh for every save. */
+  stepkeep_error* (*capture)(void* user, stepkeep_state* state);
+
+  /* The first phase of a restore, which must change nothing live. Adds to `targets` a tensor for
+   * each saved one: a live one, or a new one that `apply` will put in place. The library refuses
+   * any difference in names, shapes or dtypes. If NULL, the targets are those of `capture`. */
+  stepkeep_error* (*check)(void* user, const stepkeep_saved* saved, stepkeep_state* targets);
+
+  /* The second phase, once every item has passed and the targets are filled, and before they are
+   * released. Takes over the value and any new tensors. May be NULL. */
+  stepkeep_error* (*apply)(void* user, const stepkeep_saved* saved);
+
+  /* JSON that must be equal on resume for this item's state to make sense, or NULL. */
+  const char* contract;
+} stepkeep_item;
+
+/* ---- Events ---------------------------------------------------------------------------------- */
+
+enum {
+  STEPKEEP_EVENT_STARTED = 0,
+  STEPKEEP_EVENT_COMMITTED = 1, /* On stable storage. Has `bytes` and `seconds`. */
+  STEPKEEP_EVENT_SKIPPED = 2,
+  STEPKEEP_EVENT_FAILED = 3, /* The error is also returned. */
+  STEPKEEP_EVENT_PRUNED = 4,
+  STEPKEEP_EVENT_FELL_BACK = 5, /* A restore passed over this checkpoint. */
+  STEPKEEP_EVENT_SET_ASIDE = 6,
+  STEPKEEP_EVENT_RESTORED = 7,
+  STEPKEEP_EVENT_EXPORTED = 8,
+  STEPKEEP_EVENT_WARNING = 9
+};
+
+/* Valid during the listener's call. No string is NULL. */
+typedef struct stepkeep_event {
+  size_t struct_size;
+  int32_t kind;
+  int64_t step; /* -1 if it is unknown. */
+  const char* path;
+  const char* message; /* The reason or the cause, where there is one. */
+  const char* line;    /* The whole event as a line for a log. */
+  uint64_t bytes;
+  double seconds;
+} stepkeep_event;
+
+typedef stepkeep_error* (*stepkeep_listener)(void* user, const stepkeep_event* event);
+
+/* ---- The checkpointer ------------------------------------------------------------------------ */
+
+typedef struct stepkeep_checkpointer stepkeep_checkpointer;
+
+/* Reads the settings file, and then the JSON object, which overrides it. Either may be NULL.
+ * Touches nothing else on disk: the first call that writes creates and locks the run folder. */
+stepkeep_error* stepkeep_create(const char* settings_file, const char* settings,
+                                stepkeep_checkpointer** checkpoints);
+/* Finishes a save in flight. Starts none, and calls no callback. Accepts NULL. */
+void stepkeep_destroy(stepkeep_checkpointer* checkpoints);
+
+/* A name is made of letters, digits, '_' and '-'. */
+stepkeep_error* stepkeep_track(stepkeep_checkpointer* checkpoints, const char* name,
+                               const stepkeep_item* item);
+/* Copies a file, or a folder's contents, into assets/<name>/ at every save. */
+stepkeep_error* stepkeep_track_files(stepkeep_checkpointer* checkpoints, const char* name,
+                                     const char* path);
+/* Calls `writer` in every save, to put files of its own into `folder` before it is published. */
+stepkeep_error* stepkeep_track_writer(stepkeep_checkpointer* checkpoints, const char* name,
+                                      stepkeep_error* (*writer)(void* user, const char* folder),
+                                      void* user);
+
+/* Each takes any JSON value. The contract must be equal on resume; the other two are returned. */
+stepkeep_error* stepkeep_pin_contract(stepkeep_checkpointer* checkpoints, const char* json);
+stepkeep_error* stepkeep_set_metadata(stepkeep_checkpointer* checkpoints, const char* json);
+stepkeep_error* stepkeep_set_progress(stepkeep_checkpointer* checkpoints, const char* json);
+
+stepkeep_error* stepkeep_add_listener(stepkeep_checkpointer* checkpoints,
+                                      stepkeep_listener listener, void* user);
+
+/* ---- The hooks ------------------------------------------------------------------------------- */
+
+/* A step is the count of completed optimizer updates. Where `stop` becomes true, the step is
+ * durable: leave the loop, and call `stepkeep_on_train_end`. A failure in the background is
+ * returned by the next call that has a `stop`, or by `stepkeep_save`, `_wait` or `_on_train_end`.
+ */
+
+/* Where training stands. Set `struct_size` before the call. */
+typedef struct stepkeep_start {
+  size_t struct_size;
+  int64_t step;         /* The next update is step + 1. */
+  int64_t epoch;        /* The count of completed epochs. */
+  const char* path;     /* The checkpoint restored, or "" on a fresh start. */
+  const char* progress; /* JSON. */
+  const char* metadata; /* JSON. */
+} stepkeep_start;
+
+/* Locks the run folder, and resumes as the settings say. */
+stepkeep_error* stepkeep_on_train_begin(stepkeep_checkpointer* checkpoints, stepkeep_start* start);
+stepkeep_error* stepkeep_on_before_optimizer_step(stepkeep_checkpointer* checkpoints);
+/* After the optimizer and scheduler calls of `step`. */
+stepkeep_error* stepkeep_on_step_end(stepkeep_checkpointer* checkpoints, int64_t step, bool* stop);
+/* With `count` metrics of the weights of `step`, before or after that step's end. */
+stepkeep_error* stepkeep_on_evaluation(stepkeep_checkpointer* checkpoints, int64_t step,
+                                       const char* const* names, const double* values, size_t count,
+                                       bool* stop);
+stepkeep_error* stepkeep_on_epoch_end(stepkeep_checkpointer* checkpoints, bool* stop);
+/* Acts on signals, time and requests between two steps, as in a long evaluation. */
+stepkeep_error* stepkeep_poll(stepkeep_checkpointer* checkpoints, bool* stop);
+/* Saves the final step unless it is saved, exports, waits, and unlocks the run folder. */
+stepkeep_error* stepkeep_on_train_end(stepkeep_checkpointer* checkpoints);
+/* In its place, if training failed: finishes a save in flight, and starts none. */
+stepkeep_error* stepkeep_on_failure(stepkeep_checkpointer* checkpoints);
+
+/* ---- Explicit calls -------------------------------------------------------------------------- */
+
+/* `which` is "latest", "best", a step, a tag, or the path of a checkpoint, a run folder or a
+ * pointer file. `options` is a JSON object with any of the keys shown, or NULL. */
+
+/* {"tag": "a", "folder": "b", "skip": ["optimizer"], "trainable_only": true}
+ * The state may change once this returns. It is durable once `stepkeep_wait` does. */
+stepkeep_error* stepkeep_save(stepkeep_checkpointer* checkpoints, int64_t step, const char* options,
+                              const char** path);
+/* Asks for a save at the next hook between two updates. Safe from any thread and in a signal
+ * handler. */
+stepkeep_error* stepkeep_request_save(stepkeep_checkpointer* checkpoints);
+stepkeep_error* stepkeep_wait(stepkeep_checkpointer* checkpoints);
+
+/* {"skip": ["rng"], "trainable_only": true}
+ * After loading anything but the newest checkpoint, saving is refused. */
+stepkeep_error* stepkeep_restore(stepkeep_checkpointer* checkpoints, const char* which,
+                                 const char* options, stepkeep_start* start);
+/* Restores a checkpoint of this run, and sets every newer one aside. */
+stepkeep_error* stepkeep_rollback(stepkeep_checkpointer* checkpoints, const char* which,
+                                  stepkeep_start* start);
+/* {"item": "model", "from_item": "ema", "rename": {"module.": ""}, "exclude": ["head.*"],
+ *  "convert": true}
+ * `which` may also be a safetensors file or index. The report is {"missing": [], "unused": []}. */
+stepkeep_error* stepkeep_load_weights(stepkeep_checkpointer* checkpoints, const char* which,
+                                      const char* options, const char** report);
+/* {"module": "model.encoder", "dtype": "bf16" | "f16" | "none"} */
+stepkeep_error* stepkeep_export_weights(stepkeep_checkpointer* checkpoints, const char* options,
+                                        const char** path);
+
+/* The JSON array that `stepkeep ls --json` prints. */
+stepkeep_error* stepkeep_list(stepkeep_checkpointer* checkpoints, const char** json);
+/* Checks every byte, and the contract if one is pinned. */
+stepkeep_error* stepkeep_verify(stepkeep_checkpointer* checkpoints, const char* which);
+
+#ifdef __cplusplus
+}
+#endif
+
+/* NOLINTEND(modernize-*, performance-enum-size) */
+
+#endif /* STEPKEEP_H */

@@ -1,0 +1,137 @@
+#include "item.hpp"
+
+#include <exception>
+#include <utility>
+
+#include "boundary.hpp"
+#include "tensor.hpp"
+
+struct stepkeep_state {
+  stepkeep::State state;
+  std::vector<std::string> ignored;
+  /// Kept, so that a callback which drops an error cannot save a checkpoint with a tensor missing.
+  std::exception_ptr first_failure;
+};
+
+struct stepkeep_saved {
+  explicit stepkeep_saved(const stepkeep::State& saved)
+      : tensors(&saved.tensors), value(stepkeep::dump_json(saved.value)) {}
+
+  const std::vector<stepkeep::Tensor>* tensors;
+  std::string value;
+};
+
+namespace stepkeep::c {
+namespace {
+
+template <class Callback>
+stepkeep_state collect(const Callback& callback) {
+  stepkeep_state collected;
+  throw_if_error(callback(&collected));
+  if (collected.first_failure) std::rethrow_exception(collected.first_failure);
+  return collected;
+}
+
+class CallbackItem final : public Stateful {
+ public:
+  explicit CallbackItem(const stepkeep_item& item) : item_(item) {
+    required(item.capture, "item's capture");
+    if (item.contract != nullptr) contract_ = json_argument(item.contract, "the item's contract");
+  }
+
+  State capture() override {
+    return collect([&](stepkeep_state* state) { return item_.capture(item_.user, state); }).state;
+  }
+
+  Json contract() override { return contract_; }
+
+  RestorePlan check(const State& saved) override {
+    if (item_.check == nullptr) return Stateful::check(saved);
+    const stepkeep_saved view(saved);
+    auto plan =
+        collect([&](stepkeep_state* targets) { return item_.check(item_.user, &view, targets); });
+    return {.targets = std::move(plan.state.tensors), .ignored = std::move(plan.ignored)};
+  }
+
+  void apply(const State& saved) override {
+    if (item_.apply == nullptr) return;
+    const stepkeep_saved view(saved);
+    throw_if_error(item_.apply(item_.user, &view));
+  }
+
+ private:
+  stepkeep_item item_;
+  Json contract_;
+};
+
+template <class Work>
+stepkeep_error* change(stepkeep_state* state, const Work& work) {
+  return guarded([&] {
+    try {
+      work();
+    } catch (...) {
+      if (state != nullptr && !state->first_failure)
+        state->first_failure = std::current_exception();
+      throw;
+    }
+  });
+}
+
+const Tensor& saved_tensor(const stepkeep_saved* saved, std::size_t index) {
+  const auto& tensors = *required(saved, "saved")->tensors;
+  if (index >= tensors.size()) refuse("index", "it is past the last saved tensor");
+  return tensors[index];
+}
+
+}  // namespace
+
+std::shared_ptr<Stateful> make_item(const stepkeep_item& item) {
+  return std::make_shared<CallbackItem>(item);
+}
+
+}  // namespace stepkeep::c
+
+using namespace stepkeep::c;
+
+stepkeep_error* stepkeep_state_add(stepkeep_state* state, const stepkeep_tensor* tensor) {
+  return change(state, [&] {
+    auto borrowed = borrow(required_struct(tensor, "tensor"));
+    required(state, "state")->state.tensors.push_back(std::move(borrowed));
+  });
+}
+
+stepkeep_error* stepkeep_state_set_value(stepkeep_state* state, const char* json) {
+  return change(state,
+                [&] { required(state, "state")->state.value = json_argument(json, "the value"); });
+}
+
+stepkeep_error* stepkeep_state_ignore(stepkeep_state* state, const char* name) {
+  return change(state,
+                [&] { required(state, "state")->ignored.emplace_back(required(name, "name")); });
+}
+
+const char* stepkeep_saved_value(const stepkeep_saved* saved) {
+  return saved != nullptr ? saved->value.c_str() : "null";
+}
+
+size_t stepkeep_saved_count(const stepkeep_saved* saved) {
+  return saved != nullptr ? saved->tensors->size() : 0;
+}
+
+stepkeep_error* stepkeep_saved_describe(const stepkeep_saved* saved, size_t index,
+                                        stepkeep_tensor* tensor) {
+  return guarded([&] {
+    auto& out = required_struct(tensor, "tensor");
+    auto described = describe(saved_tensor(saved, index));
+    described.struct_size = out.struct_size;
+    out = described;
+  });
+}
+
+stepkeep_error* stepkeep_saved_read(const stepkeep_saved* saved, size_t index, size_t offset,
+                                    void* out, size_t bytes) {
+  return guarded([&] {
+    if (bytes > 0) required(out, "out");
+    saved_tensor(saved, index).read(offset, {static_cast<std::byte*>(out), bytes});
+  });
+}

@@ -1,0 +1,101 @@
+#include "options.hpp"
+
+#include <boost/json/value_to.hpp>
+
+#include "boundary.hpp"
+
+namespace stepkeep::c {
+namespace {
+
+using Names = std::vector<std::string>;
+
+/// Hands out the members of an object, and refuses those that nobody took.
+class Members {
+ public:
+  explicit Members(const char* json) {
+    if (json == nullptr) return;
+    auto value = json_argument(json, "options");
+    if (!value.is_object()) refuse("options", "expected a JSON object");
+    object_ = std::move(value.get_object());
+  }
+
+  template <class T, class Target>
+  void take(const std::string& key, Target& target) {
+    take_with(key, [&](const Json& value) { target = boost::json::value_to<T>(value); });
+  }
+
+  template <class Read>
+  void take_with(const std::string& key, const Read& read) {
+    known_ += (known_.empty() ? "" : ", ") + key;
+    const auto* value = object_.if_contains(key);
+    try {
+      if (value != nullptr && !value->is_null()) read(*value);
+    } catch (const std::exception&) {
+      refuse("option '" + key + "'",
+             dump_json(*value) + " does not have the form that stepkeep.h shows");
+    }
+    object_.erase(key);
+  }
+
+  void require_all_taken() const {
+    if (object_.empty()) return;
+    refuse("option '" + std::string(object_.begin()->key()) + "'", "expected one of " + known_);
+  }
+
+ private:
+  boost::json::object object_;
+  std::string known_;
+};
+
+}  // namespace
+
+SaveOptions save_options(const char* json) {
+  SaveOptions options;
+  Members members(json);
+  members.take<std::string>("tag", options.tag);
+  members.take<std::string>("folder", options.folder);
+  members.take<Names>("skip", options.skip);
+  members.take<bool>("trainable_only", options.trainable_only);
+  members.require_all_taken();
+  return options;
+}
+
+RestoreOptions restore_options(const char* json) {
+  RestoreOptions options;
+  Members members(json);
+  members.take<Names>("skip", options.skip);
+  members.take<bool>("trainable_only", options.trainable_only);
+  members.require_all_taken();
+  return options;
+}
+
+LoadOptions load_options(const char* json) {
+  LoadOptions options;
+  Members members(json);
+  members.take<std::string>("item", options.item);
+  members.take<std::string>("from_item", options.from_item);
+  members.take_with("rename", [&](const Json& rules) {
+    for (const auto& rule : rules.as_object()) {
+      options.rename.emplace_back(rule.key(), rule.value().as_string());
+    }
+  });
+  members.take<Names>("exclude", options.exclude);
+  members.take<bool>("convert", options.convert);
+  members.require_all_taken();
+  return options;
+}
+
+ExportOptions export_options(const char* json) {
+  ExportOptions options;
+  Members members(json);
+  members.take<std::string>("module", options.module);
+  members.take_with("dtype", [&](const Json& dtype) {
+    Settings settings;
+    settings.merge(boost::json::object{{"export", dtype}});
+    options.dtype = settings.export_as;
+  });
+  members.require_all_taken();
+  return options;
+}
+
+}  // namespace stepkeep::c
