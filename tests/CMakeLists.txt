@@ -13,6 +13,28 @@ function(stepkeep_tests name)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 600)
 endfunction()
 
+# The Python modules that are importable, of those that tests use.
+find_package(Python3 COMPONENTS Interpreter)
+set(python_modules "")
+if(Python3_FOUND)
+  execute_process(OUTPUT_VARIABLE python_modules COMMAND ${Python3_EXECUTABLE} -c
+    "from importlib.util import find_spec; print(*filter(find_spec, ['pytest', 'safetensors', 'torch']), sep=';', end='')")
+endif()
+
+# Runs a pytest file, which finds `program` in the environment variable PROGRAM.
+# Further arguments are the Python modules that it needs.
+function(stepkeep_python_test name file program)
+  foreach(module pytest ${ARGN})
+    if(NOT module IN_LIST python_modules)
+      message(STATUS "No Python with ${module}: leaving out the test ${name}")
+      return()
+    endif()
+  endforeach()
+  add_test(NAME ${name} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}/tests COMMAND ${Python3_EXECUTABLE} -B
+    -m pytest --quiet -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/${file})
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT PROGRAM=${program} TIMEOUT 600)
+endfunction()
+
 file(GLOB core_tests CONFIGURE_DEPENDS format/*.cpp policy/*.cpp run/*.cpp settings/*.cpp
   store/*.cpp transfer/*.cpp)
 stepkeep_tests(core_tests ${core_tests})
@@ -20,8 +42,16 @@ target_include_directories(core_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_definitions(core_tests PRIVATE STEPKEEP_TESTS_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
 target_precompile_headers(core_tests PRIVATE support/core_test.hpp)
 
+add_subdirectory(reliability)
+
 if(TARGET stepkeep::libtorch)
   add_subdirectory(adapters/libtorch)
+endif()
+if(TARGET stepkeep::c)
+  add_subdirectory(adapters/c)
+  if(STEPKEEP_INSTALL AND STEPKEEP_CLI AND PROJECT_IS_TOP_LEVEL)
+    add_subdirectory(install)
+  endif()
 endif()
 add_subdirectory(routines)
 if(TARGET stepkeep_cli)

@@ -1,0 +1,47 @@
+# Installs what was built, with a relocatable CMake package, a pkg-config file and CPack's archive.
+
+include(CMakePackageConfigHelpers)
+include(GNUInstallDirs)
+set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/stepkeep)
+
+# Each component has a file of its own, so that a consumer needs only the dependencies of those it uses.
+function(stepkeep_install_component name headers)
+  if(NOT TARGET stepkeep_${name})
+    return()
+  endif()
+  install(TARGETS stepkeep_${name} EXPORT stepkeep-${name}
+    INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+  install(DIRECTORY ${headers}/ TYPE INCLUDE)
+  install(EXPORT stepkeep-${name} NAMESPACE stepkeep:: DESTINATION ${package_dir})
+endfunction()
+
+stepkeep_install_component(core plugin)
+stepkeep_install_component(libtorch adapters/libtorch/include)
+stepkeep_install_component(torchscript adapters/torchscript/include)
+stepkeep_install_component(c adapters/c/include)
+if(TARGET stepkeep_cli)
+  install(TARGETS stepkeep_cli)
+endif()
+install(FILES README.md TYPE DOC)
+install(DIRECTORY docs TYPE DOC)
+
+configure_file(cmake/stepkeepConfig.cmake.in stepkeepConfig.cmake @ONLY)
+write_basic_package_version_file(stepkeepConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES ${PROJECT_BINARY_DIR}/stepkeepConfig.cmake
+  ${PROJECT_BINARY_DIR}/stepkeepConfigVersion.cmake cmake/FindLibTorch.cmake
+  DESTINATION ${package_dir})
+
+if(TARGET stepkeep_c)
+  file(RELATIVE_PATH libdir_to_includedir ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+  configure_file(cmake/stepkeep.pc.in stepkeep.pc @ONLY)
+  install(FILES ${PROJECT_BINARY_DIR}/stepkeep.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+endif()
+
+if(PROJECT_IS_TOP_LEVEL)
+  set(CPACK_GENERATOR TGZ)
+  set(CPACK_SYSTEM_NAME ${CMAKE_SYSTEM_NAME}-${CMAKE_SYSTEM_PROCESSOR})
+  set(CPACK_SOURCE_GENERATOR TGZ)
+  set(CPACK_SOURCE_IGNORE_FILES "/\\.git/" "/\\.dev/" "^${PROJECT_SOURCE_DIR}/build/" "^${PROJECT_BINARY_DIR}/")
+  set(CPACK_VERBATIM_VARIABLES ON)
+  include(CPack)
+endif()

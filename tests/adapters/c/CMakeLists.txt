@@ -1,0 +1,15 @@
+stepkeep_tests(c_tests abi_test.cpp)
+target_link_libraries(c_tests PRIVATE stepkeep::c)
+if(TARGET libtorch_tests)
+  # There it shares the precompiled torch headers.
+  target_sources(libtorch_tests PRIVATE libtorch_exchange_test.cpp)
+  target_link_libraries(libtorch_tests PRIVATE stepkeep::c)
+endif()
+
+stepkeep_python_test(CLibraryKeepsToItself test_library.py $<TARGET_FILE:stepkeep_c>)
+if(TARGET train_c)
+  stepkeep_python_test(TrainCSurvivesAKill test_samples.py $<TARGET_FILE:train_c>)
+endif()
+if(TARGET train_rust)
+  stepkeep_python_test(TrainRustSurvivesAKill test_samples.py ${PROJECT_BINARY_DIR}/cargo/release/train_rust)
+endif()

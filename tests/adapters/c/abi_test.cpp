@@ -1,0 +1,313 @@
+// The C interface, called from a process that has its own Boost, libstdc++ and stepkeep core.
+
+#include <stepkeep.h>
+
+#include <array>
+#include <cerrno>
+#include <csignal>
+#include <cstring>
+#include <thread>
+
+#include "adapters/c/runtime.hpp"
+#include "support/toy.hpp"
+
+namespace stepkeep::test {
+namespace {
+
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+
+class CInterface : public InScratchFolder {
+ protected:
+  Runtime runtime;
+  Handle handle = open();
+  stepkeep_checkpointer* checkpoints = handle.get();
+
+  Handle open(const std::string& more_settings = "") {
+    runtime.arrays["weight"] = {1, 2, 3, 4, 5, 6};
+    return runtime.open(dir, more_settings);
+  }
+
+  /// Tracks an item that describes `tensor`, which must outlive it.
+  stepkeep_error* track_tensor(const char* name, stepkeep_tensor& tensor) {
+    const stepkeep_item item = item_of(&tensor, [](void* user, stepkeep_state* state) {
+      return stepkeep_state_add(state, static_cast<stepkeep_tensor*>(user));
+    });
+    return stepkeep_track(checkpoints, name, &item);
+  }
+};
+
+TEST_F(CInterface, HooksSaveKeepTheBestAndResume) {
+  handle = open(R"("every_steps": 2, "keep_last": 1, "keep_best": 1, "best_metric": "loss")");
+  checkpoints = handle.get();
+  std::vector<std::int64_t> committed;
+  ok(stepkeep_add_listener(
+      checkpoints,
+      [](void* user, const stepkeep_event* event) -> stepkeep_error* {
+        if (event->kind != STEPKEEP_EVENT_COMMITTED) return nullptr;
+        EXPECT_THAT(event->line, HasSubstr(event->path));
+        static_cast<std::vector<std::int64_t>*>(user)->push_back(event->step);
+        return nullptr;
+      },
+      &committed));
+  ok(stepkeep_set_progress(checkpoints, R"({"shard": 3})"));
+  ok(stepkeep_set_metadata(checkpoints, R"("note")"));
+  stepkeep_start start = sized<stepkeep_start>();
+  ok(stepkeep_on_train_begin(checkpoints, &start));
+  EXPECT_STREQ(start.path, "");
+  bool stop = true;
+  const char* name = "loss";
+  const double loss = 0.5;
+  for (std::int64_t step = 1; step <= 6; ++step) {
+    ok(stepkeep_on_before_optimizer_step(checkpoints));
+    if (step == 5) std::jthread([&] { ok(stepkeep_request_save(checkpoints)); }).join();
+    ok(stepkeep_on_step_end(checkpoints, step, &stop));
+    if (step == 1) ok(stepkeep_on_evaluation(checkpoints, step, &name, &loss, 1, &stop));
+    if (step == 3) ok(stepkeep_on_epoch_end(checkpoints, nullptr));
+  }
+  EXPECT_FALSE(stop);
+  ok(stepkeep_on_train_end(checkpoints));
+  EXPECT_THAT(committed, ElementsAre(1, 2, 4, 5, 6));
+
+  const char* listing = nullptr;
+  ok(stepkeep_list(checkpoints, &listing));
+  const auto infos = parse_json(listing, "listing").as_array();
+  ASSERT_EQ(infos.size(), 2);
+  EXPECT_EQ(infos[0].at("step"), 1);
+  EXPECT_EQ(infos[0].at("best"), true);
+
+  handle = open();
+  ok(stepkeep_on_train_begin(handle.get(), &start));
+  EXPECT_EQ(std::pair(start.step, start.epoch), std::pair(6L, 1L));
+  EXPECT_STREQ(start.progress, R"({"shard":3})");
+  EXPECT_STREQ(start.metadata, R"("note")");
+  ok(stepkeep_rollback(handle.get(), "best", &start));
+  EXPECT_EQ(start.path, dir / "step-00000001");
+}
+
+TEST_F(CInterface, SignalAnswersStop) {
+  handle = open(R"("signals": "SIGUSR2")");
+  ok(stepkeep_on_train_begin(handle.get(), nullptr));
+  ok(stepkeep_on_step_end(handle.get(), 1, nullptr));
+  std::raise(SIGUSR2);
+  bool stop = false;
+  ok(stepkeep_poll(handle.get(), &stop));
+  EXPECT_TRUE(stop);
+  ok(stepkeep_verify(handle.get(), "1"));
+  ok(stepkeep_on_failure(handle.get()));
+}
+
+TEST_F(CInterface, RuntimeWithImmutableAndLazyArraysLearnsWhatToAllocate) {
+  runtime.arrays["lazy"] = {7, 8};
+  runtime.value = R"({"lr":0.1})";
+  ok(stepkeep_save(checkpoints, 1, nullptr, nullptr));
+  ok(stepkeep_wait(checkpoints));
+
+  Runtime fresh;
+  ok(stepkeep_restore(fresh.open(dir).get(), "latest", nullptr, nullptr));
+  EXPECT_EQ(fresh.arrays, runtime.arrays);
+  EXPECT_EQ(fresh.value, runtime.value);
+  EXPECT_THAT(fresh.first_values_seen_in_check, ElementsAre(7, 1));
+  EXPECT_EQ(std::pair(runtime.borrowed, fresh.borrowed), std::pair(0, 0));
+}
+
+TEST_F(CInterface, StridedViewWithAByteOffsetIsStoredRowMajor) {
+  std::array<float, 7> storage{-1, 0, 3, 1, 4, 2, 5};
+  std::array<std::int64_t, 2> shape{2, 3};
+  std::array<std::int64_t, 2> strides{1, 2};
+  auto tensor = float_tensor("weight", storage.data(), shape);
+  tensor.view.strides = strides.data();
+  tensor.view.byte_offset = sizeof(float);
+  ok(track_tensor("optimizer", tensor));
+  ok(stepkeep_save(checkpoints, 1, nullptr, nullptr));
+  storage.fill(9);
+  ok(stepkeep_restore(checkpoints, "1", nullptr, nullptr));
+  EXPECT_THAT(storage, ElementsAre(9, 0, 3, 1, 4, 2, 5));
+
+  Job job({.dir = dir});
+  job.checkpoints.load_weights(1, {.from_item = "optimizer"});
+  EXPECT_THAT(job.model["weight"], ElementsAre(0, 1, 2, 3, 4, 5));
+}
+
+TEST_F(CInterface, DeviceMemoryIsReachedThroughCallbacks) {
+  std::array<float, 2> device{1, 2};
+  std::array<std::int64_t, 1> shape{2};
+  auto tensor = float_tensor("remote", nullptr, shape);
+  tensor.view.device.device_type = kDLOpenCL;
+  tensor.view.data = &tensor;  // An opaque handle.
+  EXPECT_C_ERROR(track_tensor("device", tensor), UNSUPPORTED, "'remote'", "host memory");
+  tensor.owner = device.data();
+  tensor.read = [](void* owner, size_t offset, void* out, size_t bytes) -> stepkeep_error* {
+    std::memcpy(out, static_cast<char*>(owner) + offset, bytes);
+    return nullptr;
+  };
+  EXPECT_C_ERROR(track_tensor("device", tensor), INVALID_USE, "both read and write");
+  tensor.write = [](void* owner, size_t offset, const void* in, size_t bytes) -> stepkeep_error* {
+    std::memcpy(static_cast<char*>(owner) + offset, in, bytes);
+    return nullptr;
+  };
+  ok(track_tensor("device", tensor));
+  ok(stepkeep_save(checkpoints, 1, nullptr, nullptr));
+  device.fill(0);
+  ok(stepkeep_restore(checkpoints, "latest", nullptr, nullptr));
+  EXPECT_THAT(device, ElementsAre(1, 2));
+}
+
+TEST_F(CInterface, OptionsFilesExportsAndWarmStarts) {
+  write_file(root / "vocab.txt", "words");
+  ok(stepkeep_track_files(checkpoints, "tokenizer", (root / "vocab.txt").c_str()));
+  ok(stepkeep_track_writer(
+      checkpoints, "engine",
+      [](void*, const char* folder) -> stepkeep_error* {
+        write_file(fs::path(folder) / "engine.bin", "state");
+        return nullptr;
+      },
+      nullptr));
+  const char* text = nullptr;
+  ok(stepkeep_save(checkpoints, 1, R"({"tag": "first", "skip": ["tokenizer"]})", &text));
+  ok(stepkeep_wait(checkpoints));
+  EXPECT_THAT(names_in(text),
+              ElementsAre("SHA256SUMS", "engine.bin", "manifest.json", "model.safetensors"));
+  ok(stepkeep_export_weights(checkpoints, R"({"dtype": "bf16"})", &text));
+  EXPECT_EQ(text, dir / "exports/step-00000001-bf16");
+  EXPECT_C_ERROR(stepkeep_save(checkpoints, 2, R"({"tags": "a"})", nullptr), INVALID_USE, "'tags'",
+                 "tag, folder");
+  EXPECT_C_ERROR(stepkeep_save(checkpoints, 2, R"({"skip": 3})", nullptr), INVALID_USE, "'skip'");
+
+  ok(stepkeep_load_weights(checkpoints, "first", R"({"rename": {"": "net."}})", &text));
+  EXPECT_THAT(runtime.arrays["net.weight"], ElementsAre(1, 2, 3, 4, 5, 6));
+  EXPECT_STREQ(text, R"({"missing":[],"unused":[]})");
+}
+
+TEST_F(CInterface, ErrorsCarryTheCoresCodes) {
+  ok(stepkeep_pin_contract(checkpoints, R"({"batch": 32})"));
+  ok(stepkeep_save(checkpoints, 1, nullptr, nullptr));
+  EXPECT_C_ERROR(stepkeep_save(checkpoints, 1, nullptr, nullptr), ALREADY_EXISTS, "step-00000001");
+  EXPECT_C_ERROR(stepkeep_on_train_begin(open().get(), nullptr), LOCKED, "process");
+  EXPECT_C_ERROR(stepkeep_verify(checkpoints, "7"), NOT_FOUND, "'7'");
+  flip_a_bit(dir / "step-00000001/model.safetensors");
+  EXPECT_C_ERROR(stepkeep_verify(checkpoints, "1"), CHECKSUM_MISMATCH, "model.safetensors");
+  ok(stepkeep_pin_contract(checkpoints, R"({"batch": 64})"));
+  EXPECT_C_ERROR(stepkeep_verify(checkpoints, "1"), CONTRACT_MISMATCH, "batch was 32");
+
+  auto* error = stepkeep_on_train_begin(runtime.open(dir / "current.json/run").get(), nullptr);
+  EXPECT_EQ(stepkeep_error_errno(error), EEXIST);
+  EXPECT_C_ERROR(error, IO, "current.json");
+}
+
+TEST_F(CInterface, SettingsComeFromAFileAndFromJson) {
+  write_file(root / "settings.json", "{\"dir\": \"elsewhere\", \"name\": \"c{step}\", /* c */ }");
+  stepkeep_checkpointer* made = nullptr;
+  ok(stepkeep_create((root / "settings.json").c_str(),
+                     dump_json(boost::json::object{{"dir", dir.string()}}).c_str(), &made));
+  handle.reset(checkpoints = made);
+  runtime.track_in(made);
+  const char* path = nullptr;
+  ok(stepkeep_save(made, 5, nullptr, &path));
+  EXPECT_EQ(path, dir / "c5");
+  EXPECT_C_ERROR(stepkeep_create(nullptr, R"({"dirr": 1})", &made), INVALID_SETTING, "'dir'");
+  EXPECT_EQ(made, nullptr);
+  EXPECT_C_ERROR(stepkeep_create(nullptr, "{", &made), INVALID_SETTING, "settings", "JSON");
+  EXPECT_C_ERROR(stepkeep_create(nullptr, nullptr, &made), INVALID_SETTING, "dir is required");
+}
+
+TEST_F(CInterface, ErrorInACallbackFailsThatOperationCleanly) {
+  ok(stepkeep_save(checkpoints, 1, nullptr, nullptr));
+  runtime.failing = "capture";
+  EXPECT_C_ERROR(stepkeep_save(checkpoints, 2, nullptr, nullptr), CALLBACK_FAILED, "'model'",
+                 "capture");
+  runtime.failing = "check";
+  runtime.arrays["weight"][0] = 9;
+  EXPECT_C_ERROR(stepkeep_restore(checkpoints, "1", nullptr, nullptr), CALLBACK_FAILED, "check");
+  EXPECT_EQ(runtime.arrays["weight"][0], 9);
+  runtime.failing = "apply";
+  EXPECT_C_ERROR(stepkeep_restore(checkpoints, "1", nullptr, nullptr), CALLBACK_FAILED, "apply");
+  EXPECT_C_ERROR(stepkeep_save(checkpoints, 2, nullptr, nullptr), INVALID_USE, "half-way");
+  EXPECT_EQ(runtime.borrowed, 0);
+  runtime.failing = "";
+  ok(stepkeep_restore(checkpoints, "1", nullptr, nullptr));
+  ok(stepkeep_save(checkpoints, 2, nullptr, nullptr));
+}
+
+TEST_F(CInterface, CallbackThatDropsAnErrorOrCallsBackInStillFails) {
+  auto item = item_of(nullptr, [](void*, stepkeep_state* state) -> stepkeep_error* {
+    stepkeep_error_destroy(stepkeep_state_set_value(state, "{"));
+    return nullptr;
+  });
+  EXPECT_C_ERROR(stepkeep_track(checkpoints, "careless", &item), INVALID_USE, "'careless'", "JSON");
+  item = item_of(checkpoints, [](void* user, stepkeep_state*) {
+    return stepkeep_wait(static_cast<stepkeep_checkpointer*>(user));
+  });
+  EXPECT_C_ERROR(stepkeep_track(checkpoints, "nested", &item), INVALID_USE, "in use");
+}
+
+TEST_F(CInterface, InvalidTensorsAreRefusedByName) {
+  float value = 0;
+  std::array<std::int64_t, 1> shape{1};
+  const auto refused = [&](int code, const char* cause, const auto& spoil) {
+    auto tensor = float_tensor("spoilt", &value, shape);
+    spoil(tensor);
+    EXPECT_TRUE(failed_with(track_tensor("item", tensor), code, {"'spoilt'", cause}));
+  };
+  refused(STEPKEEP_UNSUPPORTED, "128 bits",
+          [](auto& tensor) { tensor.view.dtype = {kDLComplex, 128, 1}; });
+  refused(STEPKEEP_UNSUPPORTED, "4 lanes", [](auto& tensor) { tensor.view.dtype.lanes = 4; });
+  refused(STEPKEEP_INVALID_USE, "ndim", [](auto& tensor) { tensor.view.ndim = -1; });
+  refused(STEPKEEP_INVALID_USE, "shape", [](auto& tensor) { tensor.view.shape = nullptr; });
+  refused(STEPKEEP_INVALID_USE, "no data", [](auto& tensor) { tensor.view.data = nullptr; });
+  refused(STEPKEEP_INVALID_USE, "role", [](auto& tensor) { tensor.role = 99; });
+  refused(STEPKEEP_UNSUPPORTED, "negative", [](auto& tensor) { tensor.view.shape[0] = -1; });
+}
+
+TEST_F(CInterface, NullArgumentsAreErrors) {
+  auto item = item_of(nullptr, nullptr);
+  for (auto* error : {stepkeep_create(nullptr, "{}", nullptr),
+                      stepkeep_track(nullptr, "a", &item),
+                      stepkeep_track(checkpoints, "a", nullptr),
+                      stepkeep_track(checkpoints, "a", &item),
+                      stepkeep_track_files(checkpoints, nullptr, "a"),
+                      stepkeep_track_files(checkpoints, "a", nullptr),
+                      stepkeep_track_writer(checkpoints, "a", nullptr, nullptr),
+                      stepkeep_pin_contract(checkpoints, nullptr),
+                      stepkeep_set_metadata(checkpoints, nullptr),
+                      stepkeep_set_progress(checkpoints, nullptr),
+                      stepkeep_add_listener(checkpoints, nullptr, nullptr),
+                      stepkeep_on_train_begin(nullptr, nullptr),
+                      stepkeep_on_step_end(nullptr, 1, nullptr),
+                      stepkeep_on_evaluation(checkpoints, 1, nullptr, nullptr, 1, nullptr),
+                      stepkeep_request_save(nullptr),
+                      stepkeep_restore(checkpoints, nullptr, nullptr, nullptr),
+                      stepkeep_rollback(checkpoints, nullptr, nullptr),
+                      stepkeep_load_weights(checkpoints, nullptr, nullptr, nullptr),
+                      stepkeep_verify(checkpoints, nullptr),
+                      stepkeep_list(nullptr, nullptr),
+                      stepkeep_state_add(nullptr, nullptr),
+                      stepkeep_state_set_value(nullptr, "1"),
+                      stepkeep_state_ignore(nullptr, "a"),
+                      stepkeep_saved_describe(nullptr, 0, nullptr),
+                      stepkeep_saved_read(nullptr, 0, 0, nullptr, 0)}) {
+    EXPECT_C_ERROR(error, INVALID_USE, "null");
+  }
+  stepkeep_destroy(nullptr);
+  EXPECT_STREQ(stepkeep_error_message(nullptr), "");
+}
+
+TEST_F(CInterface, StructsSayTheirSize) {
+  EXPECT_EQ(stepkeep_abi_version(), STEPKEEP_ABI_VERSION);
+  stepkeep_start unsized{};
+  EXPECT_C_ERROR(stepkeep_on_train_begin(checkpoints, &unsized), INVALID_USE, "struct_size");
+  struct {
+    stepkeep_start start{};
+    std::int64_t later_field = 7;
+  } larger;
+  larger.start.struct_size = sizeof larger;
+  ok(stepkeep_on_train_begin(checkpoints, &larger.start));
+  EXPECT_EQ(larger.later_field, 7);
+}
+
+// Programs built against the first header must keep working: a later field needs a size check.
+static_assert(sizeof(stepkeep_tensor) == 104 && sizeof(stepkeep_item) == 48 &&
+              sizeof(stepkeep_start) == 48 && sizeof(stepkeep_event) == 64);
+
+}  // namespace
+}  // namespace stepkeep::test

@@ -1,0 +1,9 @@
+stepkeep_python_test(WorksAsADependency test_install.py ${PROJECT_BINARY_DIR})
+
+# The test builds these itself. Naming them here gives the linter their compile commands.
+add_library(consumer_sources OBJECT EXCLUDE_FROM_ALL consumer/count.cpp consumer/list.c)
+target_link_libraries(consumer_sources PRIVATE stepkeep::core stepkeep::c)
+if(TARGET stepkeep::libtorch)
+  target_sources(consumer_sources PRIVATE consumer/sample.cpp)
+  target_link_libraries(consumer_sources PRIVATE stepkeep::libtorch)
+endif()

@@ -1,0 +1,21 @@
+# A user's project. It takes stepkeep from an installed package or, given SOURCE_DIR, from source.
+cmake_minimum_required(VERSION 3.25)
+project(consumer LANGUAGES CXX)
+
+if(SOURCE_DIR)
+  add_subdirectory(${SOURCE_DIR} stepkeep)
+else()
+  find_package(stepkeep 0.1 REQUIRED COMPONENTS core OPTIONAL_COMPONENTS libtorch c)
+endif()
+
+add_executable(count count.cpp)
+target_link_libraries(count PRIVATE stepkeep::core)
+if(TARGET stepkeep::libtorch)
+  add_executable(sample sample.cpp)
+  target_link_libraries(sample PRIVATE stepkeep::libtorch)
+endif()
+if(TARGET stepkeep::c)
+  enable_language(C)
+  add_executable(list list.c)
+  target_link_libraries(list PRIVATE stepkeep::c)
+endif()
