@@ -19,7 +19,8 @@ Arguments parse_arguments(int argc, char** argv, const stepkeep::Settings& defau
   app.add_option("--steps", steps, "The step to train up to")
       ->type_name("N")
       ->required()
-      ->check(CLI::Range(stepkeep::Step{1}, std::numeric_limits<stepkeep::Step>::max(), ""));
+      ->check(
+          CLI::Range(stepkeep::Step{1}, std::numeric_limits<stepkeep::Step>::max(), "POSITIVE"));
   app.add_option("--config", config, "A JSON file of checkpoint settings")->type_name("FILE");
   app.add_option("--set", assignments, "One checkpoint setting")->type_name("KEY=VALUE");
   try {

@@ -62,9 +62,8 @@ class Block : public torch::nn::Module {
 class LanguageModel : public torch::nn::Module {
  public:
   explicit LanguageModel(const ModelSize& size)
-      : tokens_(register_parameter("tokens", 0.02 * torch::randn({256, size.width}))),
-        positions_(
-            register_parameter("positions", 0.02 * torch::randn({size.context, size.width}))),
+      : tokens_(register_parameter("tokens", 0.2 * torch::randn({256, size.width}))),
+        positions_(register_parameter("positions", 0.2 * torch::randn({size.context, size.width}))),
         norm_(register_module("norm", Block::norm(size))) {
     for (std::int64_t i = 0; i < size.layers; ++i) {
       blocks_.push_back(

@@ -15,12 +15,13 @@ class RandomWalk : public optim::LRScheduler {
     fields("level", level_);
   }
 
- private:
+ protected:
   std::vector<double> get_lrs() override {
     history_.push_back(level_.add_(torch::rand({})).item<double>());
     return {history_[history_.size() / 2] / (1 + step_count_)};
   }
 
+ private:
   std::vector<double> history_;
   torch::Tensor level_ = torch::zeros({});
 };

@@ -97,7 +97,17 @@ def descend(optimizer, parameters, steps):
 
 @pytest.mark.parametrize(
     "name",
-    "SGD SGD_nesterov Adam Adam_amsgrad AdamW Adagrad RMSprop RMSprop_centered LBFGS".split(),
+    [
+        "SGD",
+        "SGD_nesterov",
+        "Adam",
+        "Adam_amsgrad",
+        "AdamW",
+        "Adagrad",
+        "RMSprop",
+        "RMSprop_centered",
+        "LBFGS",
+    ],
 )
 def test_pythons_optimizer_goes_on_from_the_saved_state(runs, name):
     before, after = sorted((runs / "optimizers" / name).glob("step-*"))

@@ -21,7 +21,7 @@ class Run:
 
     def attempt(self, *arguments, steps=STEPS):
         command = [*self.command, "--steps", str(steps), *arguments]
-        return subprocess.run(command, capture_output=True, text=True, timeout=300)
+        return subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
 
     def train(self, *arguments, steps=STEPS):
         result = self.attempt(*arguments, steps=steps)
@@ -58,10 +58,10 @@ def ending(output):
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    """Its last tenth is unlike the rest, so that training makes the validation loss worse."""
-    rng = random.Random(0)
+    """Its last tenth runs backwards, so the more the model learns, the worse it validates."""
+    text = "".join(random.Random(0).choices(["red ", "mint ", "black "], k=2000))
     file = tmp_path_factory.mktemp("data") / "text"
-    file.write_text("".join(rng.choices("abcd", k=9000) + rng.choices("wxyz", k=1000)))
+    file.write_text(text + text[: len(text) // 9][::-1])
     return file
 
 

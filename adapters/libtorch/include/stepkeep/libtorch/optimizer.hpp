@@ -6,8 +6,8 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <typeinfo>
-#include <utility>
 
 #include "stepkeep/libtorch/fields.hpp"
 #include "stepkeep/libtorch/tensor.hpp"
@@ -49,9 +49,9 @@ Exact& exactly(Base& object) {
 }
 
 template <class Optimizer, class Options, class ParamState>
-OptimizerFormat make_format(std::string type, void (*options)(Fields&, Options&),
+OptimizerFormat make_format(std::string_view type, void (*options)(Fields&, Options&),
                             void (*state)(Fields&, ParamState&), ParameterOrder order) {
-  return {.type = std::move(type),
+  return {.type = std::string(type),
           .order = order,
           .optimizer = &typeid(Optimizer),
           .is_base_of =
@@ -73,10 +73,10 @@ OptimizerFormat make_format(std::string type, void (*options)(Fields&, Options&)
 /// `type` names it in the contract. `options` visits one group's options, and `state` one
 /// parameter's entry in `Optimizer::state()`. Safe from any thread; the last registration wins.
 template <class Optimizer, class Options, class ParamState>
-void register_optimizer(std::string type, void (*options)(Fields&, Options&),
+void register_optimizer(std::string_view type, void (*options)(Fields&, Options&),
                         void (*state)(Fields&, ParamState&),
                         ParameterOrder order = ParameterOrder::free) {
-  detail::add_format(detail::make_format<Optimizer>(std::move(type), options, state, order));
+  detail::add_format(detail::make_format<Optimizer>(type, options, state, order));
 }
 
 }  // namespace stepkeep::libtorch
