@@ -21,6 +21,7 @@ dependencies:
   - python=3.12
   - safetensors=0.8
   # To lint
+  - clang-22=22.1  # For the compiler's own headers, which clang-tidy needs
   - clang-format=22.1
   - clang-tools=22.1
   - mypy=1.20

@@ -19,7 +19,18 @@ tidy() {
   mkdir -p build/lint
   sed -E 's/ -Winvalid-pch//; s/ -include [^ ]*cmake_pch\.hxx//' build/compile_commands.json \
     >build/lint/compile_commands.json
-  printf '%s\0' "$@" | xargs -0 -n 1 -P "$(nproc)" clang-tidy-22 --quiet -p build/lint
+  # Files that this build leaves out, such as the CUDA part without a toolkit, cannot be checked.
+  local file built=()
+  for file; do
+    if grep -qF "/$file\"" build/lint/compile_commands.json; then
+      built+=("$file")
+    else
+      echo "lint: clang-tidy passes over $file, which is not in this build"
+    fi
+  done
+  # conda's g++ searches its environment by itself, so the commands do not name that folder.
+  printf '%s\0' "${built[@]}" | xargs -0 -r -n 1 -P "$(nproc)" clang-tidy-22 --quiet -p build/lint \
+    "--extra-arg=-idirafter${CONDA_PREFIX:-/usr}/include"
 }
 
 on_files '\.(c|h|cpp|hpp)$' clang-format-22 --dry-run --Werror
