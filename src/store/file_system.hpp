@@ -38,7 +38,7 @@ class FileSystem {
 
   /// Opens for reading, and never blocks. Returns null if `path` is not a regular file.
   virtual std::unique_ptr<File> open(const Path& path) = 0;
-  /// Opens an empty file for writing. `expected_bytes` is a hint.
+  /// Opens an empty file for writing. `expected_bytes`, unless 0, is how many will be written.
   virtual std::unique_ptr<File> create(const Path& path, IfTaken if_taken,
                                        std::uint64_t expected_bytes) = 0;
   /// Opens an emptied file for writing, and holds a lock on it for as long as it is open in this

@@ -54,6 +54,38 @@ class PosixFile : public File {
   int descriptor_;
 };
 
+/// A large file goes past the page cache. That is the fastest way to stable storage, and it evicts
+/// none of the training data.
+class DirectFile final : public PosixFile {
+ public:
+  static constexpr std::uint64_t worthwhile_bytes = 1 << 20;
+
+  DirectFile(const Path& path, int flags, std::uint64_t expected_bytes) : PosixFile(path, flags) {
+    // Both are hints. Where one is refused, plain writes still work, and report a full disk.
+    ::fallocate(descriptor(), 0, 0, static_cast<off_t>(expected_bytes));
+    direct_ = ::fcntl(descriptor(), F_SETFL, O_DIRECT) == 0;
+  }
+
+  std::size_t write(std::span<const std::byte> in) override {
+    constexpr std::size_t block = 4096;
+    if (direct_ && in.size() >= block && reinterpret_cast<std::uintptr_t>(in.data()) % block == 0) {
+      const auto written = ::write(descriptor(), in.data(), in.size() / block * block);
+      if (written >= 0 || errno != EINVAL) return checked(written);
+    }
+    // The file's tail, or a device that wants larger blocks.
+    if (std::exchange(direct_, false)) checked(::fcntl(descriptor(), F_SETFL, 0));
+    return PosixFile::write(in);
+  }
+
+  void sync() override {
+    PosixFile::sync();
+    ::posix_fadvise(descriptor(), 0, 0, POSIX_FADV_DONTNEED);
+  }
+
+ private:
+  bool direct_;
+};
+
 /// A flock belongs to the open file, which fork shares. Children therefore close their copies, or a
 /// data-loader worker would keep the run folder locked after its parent's death.
 class LockedFile final : public PosixFile {
@@ -107,9 +139,12 @@ class PosixFileSystem final : public FileSystem {
   }
 
   std::unique_ptr<File> create(const Path& path, IfTaken if_taken,
-                               std::uint64_t /*expected_bytes*/) override {
+                               std::uint64_t expected_bytes) override {
     const int existing = if_taken == IfTaken::fail ? O_EXCL : O_TRUNC | O_NOFOLLOW;
-    return std::make_unique<PosixFile>(path, O_WRONLY | O_CREAT | existing);
+    const int flags = O_WRONLY | O_CREAT | existing;
+    if (expected_bytes < DirectFile::worthwhile_bytes)
+      return std::make_unique<PosixFile>(path, flags);
+    return std::make_unique<DirectFile>(path, flags, expected_bytes);
   }
 
   std::unique_ptr<File> lock(const Path& path) override { return LockedFile::acquire(path); }
