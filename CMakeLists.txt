@@ -3,6 +3,8 @@ project(stepkeep VERSION 0.1.0 DESCRIPTION "Safe, fast checkpoints for training 
 
 option(STEPKEEP_C "Build the C interface, if DLPack is found" ON)
 option(STEPKEEP_CLI "Build the stepkeep command" ${PROJECT_IS_TOP_LEVEL})
+option(STEPKEEP_CUDA "Copy CUDA tensors directly, if the toolkit is found" ON)
+option(STEPKEEP_FUZZ "Build the parsers' fuzzer, with Clang" OFF)
 option(STEPKEEP_INSTALL "Add install rules" ${PROJECT_IS_TOP_LEVEL})
 option(STEPKEEP_LIBTORCH "Build the LibTorch adapter, if LibTorch is found" ON)
 option(STEPKEEP_SAMPLES "Build the samples" ${PROJECT_IS_TOP_LEVEL})

@@ -34,7 +34,8 @@ class Callback {
 
   /// Once, after everything is built and before the first batch is drawn.
   virtual Start on_train_begin() { return {}; }
-  /// After the backward pass, before the optimizer changes anything.
+  /// After the backward pass, before the optimizer changes anything. With `mode=overlap`, nothing
+  /// may change parameters or optimizer state between `on_step_end` and this.
   virtual void on_before_optimizer_step() {}
   /// After the optimizer and scheduler calls of `step`. Reporting the same step again, as a loop
   /// over micro-batches does, says that the next update is under way.

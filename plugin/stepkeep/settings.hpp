@@ -18,7 +18,7 @@ enum class BestMode : std::uint8_t { min, max };
 enum class OnExisting : std::uint8_t { refuse, skip, replace };
 enum class OnNan : std::uint8_t { flag, refuse, ignore };
 enum class ExportType : std::uint8_t { none, bf16, f16 };
-enum class Mode : std::uint8_t { async, sync };
+enum class Mode : std::uint8_t { async, sync, overlap };
 enum class CommitMode : std::uint8_t { automatic, rename, marker };
 
 /// Everything that steers a Checkpointer. docs/settings.md explains each key.

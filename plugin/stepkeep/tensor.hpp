@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -56,6 +57,10 @@ struct Device {
   void* stream = nullptr;  ///< The stream on which the trainer changes the tensor.
 };
 
+/// Whether the core can copy CUDA tensors itself: it was built for that, and there is a driver.
+/// Such a tensor must have no gaps and name its stream. Any other device's needs a TensorAccess.
+bool can_copy_cuda();
+
 /// How a tensor relates to those of the same name in other processes.
 struct Placement {
   enum class Kind : std::uint8_t { replicated, per_rank, slice };
@@ -85,7 +90,10 @@ struct Tensor {
   Device device{};
   Placement placement{};
   std::shared_ptr<const TensorAccess> access{};  ///< If set, used in place of `data`.
-  std::shared_ptr<const void> owner{};           ///< Held for as long as the view is in use.
+  /// Held for as long as the view is in use. `mode=overlap` defers only tensors that have one.
+  std::shared_ptr<const void> owner{};
+  /// Whether the values are known to have changed since this view was made. May be empty.
+  std::function<bool()> has_changed{};
 
   [[nodiscard]] std::size_t bytes() const;
   /// Copies whole elements out or in, from byte `offset` of the row-major order.

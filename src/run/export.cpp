@@ -89,7 +89,7 @@ Entry write_and_publish(ExportJob job, const Settings& settings, Disk disk) {
   try {
     auto writing =
         std::async(std::launch::async, [&] { return writer.write(disk, staged, job.destination); });
-    writer.snapshot();
+    writer.pipeline().snapshot();
     auto entry = writing.get();
     commit->publish(staged, encode_checksums(entry.checksums), job.destination);
     return entry;

@@ -7,6 +7,8 @@
 #include "format/limits.hpp"
 #include "format/names.hpp"
 #include "format/safetensors.hpp"
+#include "transfer/accelerator.hpp"
+#include "transfer/tensor_bytes.hpp"
 
 namespace stepkeep {
 namespace {
@@ -23,7 +25,9 @@ void require_reachable(const Tensor& tensor) {
   }
   if (tensor.access || tensor.bytes() == 0) return;
   if (tensor.data == nullptr) refuse(ErrorCode::invalid_use, "it has no data");
-  if (tensor.device.kind != Device::Kind::cpu) {
+  if (is_on_accelerator(tensor) && can_copy_cuda()) {
+    if (!is_packed(tensor)) refuse(ErrorCode::unsupported, "it has gaps, and no TensorAccess");
+  } else if (tensor.device.kind != Device::Kind::cpu) {
     refuse(ErrorCode::unsupported, "it is not in host memory, and has no TensorAccess");
   }
 }

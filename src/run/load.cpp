@@ -33,10 +33,10 @@ void Load::check(Part& part, const Allowances& allowances) {
   }
 }
 
-void Load::apply(std::size_t threads) {
+void Load::apply(std::size_t threads, StagingBuffer& buffer) {
   for (auto& part : parts_) {
     with_context(cat("restoring ", item_label(part.name)), ErrorCode::callback_failed, [&] {
-      copy_tensors(part.match.copies, threads);
+      copy_tensors(part.match.copies, threads, buffer);
       part.item->apply(part.saved);
     });
   }

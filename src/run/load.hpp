@@ -5,6 +5,7 @@
 
 #include "policy/matching.hpp"
 #include "stepkeep/stateful.hpp"
+#include "transfer/staging_buffer.hpp"
 
 namespace stepkeep {
 
@@ -17,7 +18,7 @@ class Load {
                  const std::filesystem::path& source);
 
   /// Fills the tensors, and lets each item take over the rest.
-  void apply(std::size_t threads);
+  void apply(std::size_t threads, StagingBuffer& buffer);
 
  private:
   struct Part {

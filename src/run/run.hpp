@@ -52,10 +52,17 @@ class Checkpointer::Run {
   void verify(const std::string& which) const;
 
  private:
-  enum class Prune : std::uint8_t { no, yes };
+  /// Why a save is made, which decides what it may do.
+  enum class Occasion : std::uint8_t {
+    trigger,         ///< Training goes on through the hooks, so the copy may overlap with it.
+    call,            ///< The state may change as soon as it returns.
+    before_loading,  ///< As `call`. It does not prune, which could take the wanted checkpoint.
+  };
 
   void require_training(std::string_view hook) const;
   void take_metrics(Step step, const Metrics& metrics);
+  void weights_reach(Step step);
+  void prepare_first_save();
   bool must_stop();
   void finish();
   void close();
@@ -64,9 +71,9 @@ class Checkpointer::Run {
                             std::optional<bool> trainable_only = {}) const;
   [[nodiscard]] Manifest describe_state(Step step) const;
   void require_savable(Step step) const;
-  Path start_save(Step step, const SaveOptions& options, Prune prune);
+  Path start_save(Step step, const SaveOptions& options, Occasion occasion);
   /// Makes the current step durable, unless it is. Returns false if that cannot be done.
-  bool secure_step(Prune prune);
+  bool secure_step(Occasion occasion);
 
   Start resume();
   Start start_afresh(RunWriter& run);
@@ -83,10 +90,12 @@ class Checkpointer::Run {
 
   Schedule schedule_;
   std::optional<Deadline> deadline_;
-  std::optional<double> guessed_save_seconds_;
+  double guessed_save_seconds_ = 0;
   std::optional<SignalWatch> signals_;
   bool training_ = false;
   bool stopped_ = false;
+  bool loop_fences_ = false;  ///< It has been seen to call `on_before_optimizer_step`.
+  bool prepared_ = false;
   bool half_restored_ = false;
   std::optional<Start> chosen_start_;  ///< From a `restore` or `rollback` before training.
   std::optional<Origin> unsettled_;    ///< Restored, and not yet trained on or saved from.

@@ -31,10 +31,10 @@ Start Checkpointer::Run::train_begin() {
     settle_origin();
     saver.folder().update_pointer(settings.pointer);
     if (start.path.empty() && std::ranges::count(settings.at_steps, 0) > 0) {
-      start_save(0, {}, Prune::yes);
+      start_save(0, {}, Occasion::call);
     }
     training_ = true;
-    stopped_ = false;
+    stopped_ = loop_fences_ = prepared_ = false;
     return start;
   } catch (...) {
     close();
@@ -44,13 +44,40 @@ Start Checkpointer::Run::train_begin() {
 
 void Checkpointer::Run::before_optimizer_step() {
   require_training("on_before_optimizer_step");
+  saver.end_overlap();
+  loop_fences_ = true;
   schedule_.update_began();
+}
+
+/// Hears that the live weights are those of `step`, perhaps before that step's end.
+void Checkpointer::Run::weights_reach(Step step) {
+  if (!training_ || step <= schedule_.step()) return;
+  saver.spoil_overlap();
+  schedule_.update_began();
+}
+
+/// Not before the first step has ended, which creates most optimizer state.
+void Checkpointer::Run::prepare_first_save() {
+  prepared_ = true;
+  const bool saves_in_mid_run = settings.every_steps || settings.every_epochs ||
+                                settings.every_seconds || settings.keep_best ||
+                                !settings.at_steps.empty();
+  if (!saves_in_mid_run && !deadline_) return;
+  auto captured = items.capture(scope());
+  if (deadline_) {
+    std::uint64_t bytes = 0;
+    for (const auto& item : captured) bytes += total_bytes(item.state.tensors);
+    guessed_save_seconds_ = deadline_->guess_save_seconds(bytes);
+  }
+  if (saves_in_mid_run && settings.mode != Mode::sync) saver.warm_up(std::move(captured));
 }
 
 Control Checkpointer::Run::step_end(Step step) {
   require_training("on_step_end");
   settle_origin();
+  weights_reach(step);
   schedule_.step_ended(step);
+  if (!prepared_ && schedule_.has_trained()) prepare_first_save();
   if (!metrics_.empty()) {
     metrics_.erase(metrics_.begin(), metrics_.lower_bound(step));
     // Metrics that came before their step's end.
@@ -64,7 +91,7 @@ Control Checkpointer::Run::step_end(Step step) {
 
 Control Checkpointer::Run::evaluation(Step step, const Metrics& metrics) {
   static_cast<void>(dump_json(encode_metrics(metrics)));  // Refuses names that cannot be stored.
-  if (training_ && step > schedule_.step()) schedule_.update_began();  // The weights are ahead.
+  weights_reach(step);
   if (step <= schedule_.step() && (unsettled_ || schedule_.is_disowned())) {
     reporter.post({.kind = Event::Kind::skipped,
                    .step = step,
@@ -100,10 +127,10 @@ Control Checkpointer::Run::poll() {
   if (save_requested && save_requested.exchange(false)) schedule_.request();
   if (settings.every_seconds) schedule_.clock_reads(environment.now());
   if (schedule_.take_due() && !saver.holds(schedule_.step())) {
-    start_save(schedule_.step(), {}, Prune::yes);
+    start_save(schedule_.step(), {}, Occasion::trigger);
   }
   if (!stopped_ && schedule_.phase() == Phase::between_updates && must_stop()) {
-    stopped_ = secure_step(Prune::yes);
+    stopped_ = secure_step(Occasion::call);
   }
   return {.stop = stopped_};
 }
@@ -111,17 +138,8 @@ Control Checkpointer::Run::poll() {
 bool Checkpointer::Run::must_stop() {
   if (signals_ && signals_->received()) return true;
   if (!deadline_) return false;
-  auto save_seconds = saver.slowest_seconds();
-  if (save_seconds == 0 && schedule_.has_trained()) {
-    if (!guessed_save_seconds_) {
-      // Not before the first step, which creates most optimizer state.
-      std::uint64_t bytes = 0;
-      for (const auto& item : items.capture(scope())) bytes += total_bytes(item.state.tensors);
-      guessed_save_seconds_ = deadline_->guess_save_seconds(bytes);
-    }
-    save_seconds = *guessed_save_seconds_;
-  }
-  return deadline_->is_near(environment.now(), save_seconds);
+  const auto timed = saver.slowest_seconds();
+  return deadline_->is_near(environment.now(), timed > 0 ? timed : guessed_save_seconds_);
 }
 
 void Checkpointer::Run::train_end() {
@@ -136,7 +154,7 @@ void Checkpointer::Run::train_end() {
 }
 
 void Checkpointer::Run::finish() {
-  if (settings.save_final && !secure_step(Prune::yes)) return;
+  if (settings.save_final && !secure_step(Occasion::call)) return;
   const bool finished =
       !stopped_ || (settings.total_steps && schedule_.step() >= settings.total_steps);
   if (settings.export_as == ExportType::none || !training_ || !finished) return;

@@ -86,7 +86,7 @@ Start Checkpointer::Run::load(const Lookup& lookup, const Scope& wanted,
 /// If this throws, saving stays refused.
 void Checkpointer::Run::apply(Load& checked) {
   const bool before = std::exchange(half_restored_, true);
-  checked.apply(threads());
+  checked.apply(threads(), saver.buffer());
   half_restored_ = before;
 }
 
@@ -97,7 +97,7 @@ void Checkpointer::Run::save_before_loading() {
     reporter.post({.kind = Event::Kind::skipped,
                    .step = schedule_.step(),
                    .message = "an update was half done when older weights were loaded"});
-  } else if (!secure_step(Prune::no)) {  // Pruning could take the checkpoint that is wanted.
+  } else if (!secure_step(Occasion::before_loading)) {
     saver.throw_unresolved();
   }
 }

@@ -60,7 +60,8 @@ void Checkpointer::Run::require_savable(Step step) const {
 }
 
 Path Checkpointer::Run::save(Step step, const SaveOptions& options) {
-  auto path = start_save(step, options, Prune::yes);
+  weights_reach(step);
+  auto path = start_save(step, options, Occasion::call);
   chosen_start_.reset();
   if (!training_) {
     schedule_.start(step, schedule_.epoch(), environment.now());
@@ -69,14 +70,16 @@ Path Checkpointer::Run::save(Step step, const SaveOptions& options) {
   return path;
 }
 
-Path Checkpointer::Run::start_save(Step step, const SaveOptions& options, Prune prune) try {
+Path Checkpointer::Run::start_save(Step step, const SaveOptions& options, Occasion occasion) try {
   require_savable(step);
   const auto wanted = scope(options.skip, options.trainable_only);
   items.require_valid(wanted);
-  SaveJob job{.manifest = describe_state(step),
-              .items = items.capture(wanted),
-              .write_extra_files = items.writers(wanted),
-              .prune = prune == Prune::yes};
+  SaveJob job{
+      .manifest = describe_state(step),
+      .items = items.capture(wanted),
+      .write_extra_files = items.writers(wanted),
+      .prune = occasion != Occasion::before_loading,
+      .overlap = settings.mode == Mode::overlap && occasion == Occasion::trigger && loop_fences_};
   if (auto folder = chosen_folder(options, settings); !folder.empty()) {
     job.manifest.folder = std::move(folder);
   }
@@ -90,10 +93,10 @@ Path Checkpointer::Run::start_save(Step step, const SaveOptions& options, Prune 
   throw;
 }
 
-bool Checkpointer::Run::secure_step(Prune prune) {
+bool Checkpointer::Run::secure_step(Occasion occasion) {
   saver.wait();
   if (!schedule_.has_trained() || saver.holds(schedule_.step())) return true;
-  start_save(schedule_.step(), {}, prune);
+  start_save(schedule_.step(), {}, occasion);
   saver.wait();
   return saver.holds(schedule_.step());
 }

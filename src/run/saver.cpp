@@ -40,7 +40,6 @@ RunWriter& Saver::folder() {
            "file system of ", settings_.dir, " cannot do");
     }
     owner_.emplace();
-    buffer_.emplace();
   } else if (needs_recovery_) {
     folder_->recover();
   } else {
@@ -48,6 +47,42 @@ RunWriter& Saver::folder() {
   }
   needs_recovery_ = false;
   return *folder_;
+}
+
+StagingBuffer& Saver::buffer() {
+  wait();
+  return buffer_ ? *buffer_ : buffer_.emplace();
+}
+
+void Saver::warm_up(std::vector<CapturedItem> items) {
+  const auto need = staging_need(std::move(items), settings_);
+  auto& memory = buffer();
+  warming_ = {};
+  background_.post([&memory, need, stop = warming_.get_token()] {
+    best_effort([&] {  // The save will try again, and report.
+      memory.warm(need.bytes, stop);
+      if (need.device) memory.pin(*need.device);
+    });
+  });
+}
+
+void Saver::end_overlap() {
+  if (overlapping_) std::exchange(overlapping_, nullptr)->writer->pipeline().end_overlap();
+}
+
+void Saver::spoil_overlap() {
+  if (!overlapping_) return;
+  overlapping_->writer->pipeline().abort(std::make_exception_ptr(
+      Error(ErrorCode::invalid_use,
+            cat("step ", overlapping_->step, " was not saved: mode=overlap needs ",
+                "on_before_optimizer_step before every update, and the next one came without"))));
+  end_overlap();
+}
+
+void Saver::wait() {
+  warming_.request_stop();
+  end_overlap();
+  background_.drain();
 }
 
 void Saver::follow(Lineage lineage) {
@@ -103,7 +138,7 @@ Path Saver::save(SaveJob job) {
   const Step held_before = held_step_;
   try {
     job.write_extra_files(flight->staged);
-    flight->writer.emplace(std::move(job.items), std::move(manifest), settings_, *buffer_);
+    flight->writer.emplace(std::move(job.items), std::move(manifest), settings_, buffer());
     if (complete) held_step_ = step;
     background_.post([this, flight, held_before] {
       if (!finish(*flight)) held_step_ = held_before;
@@ -113,7 +148,12 @@ Path Saver::save(SaveJob job) {
     best_effort([&] { run.commit().abandon(flight->staged); });
     throw;
   }
-  flight->writer->snapshot();
+  if (job.overlap) {
+    flight->writer->pipeline().begin_overlap();
+    overlapping_ = flight;
+  } else {
+    flight->writer->pipeline().snapshot();
+  }
   if (settings_.mode == Mode::sync) wait();
   return destination;
 }

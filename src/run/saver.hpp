@@ -22,6 +22,7 @@ struct SaveJob {
   std::vector<CapturedItem> items;
   FileWriter write_extra_files;
   bool prune = true;
+  bool overlap = false;  ///< The deferred tensors stay unchanged until `end_overlap`.
 };
 
 /// Carries out saves: snapshot, write, publish, pointer, report, prune. All but the snapshot runs
@@ -42,7 +43,15 @@ class Saver {
   Path save(SaveJob job);
   /// Attaches metrics to the checkpoints of `step`, after the jobs before it.
   void add_metrics(Step step, Metrics metrics);
-  void wait() { background_.drain(); }
+  /// Gets the snapshot's memory ready in the background, so that the first save need not.
+  void warm_up(std::vector<CapturedItem> items);
+  /// Returns once the tensors that an overlapping save has deferred may change.
+  void end_overlap();
+  /// Fails an overlapping save, because the optimizer has run without `end_overlap`.
+  void spoil_overlap();
+  void wait();
+  /// The snapshot's memory, with no job under way.
+  StagingBuffer& buffer();
   /// Waits, and gives up the lock and the snapshot memory until they are needed again.
   void release();
 
@@ -81,6 +90,8 @@ class Saver {
   bool needs_recovery_ = false;
   std::exception_ptr unresolved_;
 
+  std::shared_ptr<Flight> overlapping_;
+  std::stop_source warming_;
   std::optional<ProcessMark> owner_;
   std::atomic<Step> held_step_ = -1;
   std::atomic<double> slowest_seconds_ = 0;

@@ -41,7 +41,7 @@ constexpr auto best_modes = std::to_array<std::string_view>({"min", "max"});
 constexpr auto existing_rules = std::to_array<std::string_view>({"refuse", "skip", "replace"});
 constexpr auto nan_rules = std::to_array<std::string_view>({"flag", "refuse", "ignore"});
 constexpr auto export_types = std::to_array<std::string_view>({"none", "bf16", "f16"});
-constexpr auto modes = std::to_array<std::string_view>({"async", "sync"});
+constexpr auto modes = std::to_array<std::string_view>({"async", "sync", "overlap"});
 constexpr auto commit_modes = std::to_array<std::string_view>({"auto", "rename", "marker"});
 
 struct Key {

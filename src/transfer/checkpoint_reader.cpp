@@ -7,8 +7,8 @@
 #include "format/limits.hpp"
 #include "format/names.hpp"
 #include "store/catalog.hpp"
+#include "transfer/chunk_map.hpp"
 #include "transfer/parallel.hpp"
-#include "transfer/pipeline.hpp"
 
 namespace stepkeep {
 
@@ -61,7 +61,7 @@ void CheckpointReader::verify_files(std::vector<std::string> files, std::size_t 
   }
   std::ranges::sort(files, std::greater{},
                     [&](const std::string& name) { return entry_.manifest.files.at(name); });
-  parallel_for(files.size(), Pipeline::lanes_for(threads), [&](std::size_t index) {
+  parallel_for(files.size(), ChunkMap::lanes_for(threads), [&](std::size_t index) {
     const auto& name = files[index];
     const auto file = held_.contains(name) ? held_.at(name) : open(name);
     const auto digest = hash_file(*file, progress);

@@ -24,9 +24,14 @@ std::size_t staging_budget(const Settings& settings, std::size_t wanted, std::si
   return std::clamp<std::size_t>((spare_memory() + held) / 2, streaming_budget, wanted);
 }
 
+CheckpointPlan plan_for(std::vector<CapturedItem> items, const Settings& settings) {
+  return plan_files(std::move(items), settings.max_shard_bytes,
+                    ChunkMap::lanes_for(thread_count(settings.threads)));
+}
+
 Pipeline make_pipeline(std::vector<FilePlan> files, const Settings& settings,
                        StagingBuffer& buffer) {
-  const auto budget = staging_budget(settings, Pipeline::full_budget(files), buffer.capacity());
+  const auto budget = staging_budget(settings, ChunkMap::full_budget(files), buffer.capacity());
   return {std::move(files),
           buffer,
           {.threads = thread_count(settings.threads),
@@ -36,11 +41,20 @@ Pipeline make_pipeline(std::vector<FilePlan> files, const Settings& settings,
 
 }  // namespace
 
+StagingNeed staging_need(std::vector<CapturedItem> items, const Settings& settings) {
+  const auto files = plan_for(std::move(items), settings).files;
+  StagingNeed need{.bytes = staging_budget(settings, ChunkMap::full_budget(files), 0)};
+  for (const auto& file : files) {
+    const auto tensor = std::ranges::find_if(file.tensors, is_on_accelerator);
+    if (tensor != file.tensors.end()) need.device = tensor->device.index;
+  }
+  return need;
+}
+
 CheckpointWriter::CheckpointWriter(std::vector<CapturedItem> items, Manifest manifest,
                                    const Settings& settings, StagingBuffer& buffer)
-    : CheckpointWriter(plan_files(std::move(items), settings.max_shard_bytes,
-                                  Pipeline::lanes_for(thread_count(settings.threads))),
-                       std::move(manifest), settings, buffer) {}
+    : CheckpointWriter(plan_for(std::move(items), settings), std::move(manifest), settings,
+                       buffer) {}
 
 CheckpointWriter::CheckpointWriter(CheckpointPlan plan, Manifest manifest, const Settings& settings,
                                    StagingBuffer& buffer)

@@ -4,6 +4,8 @@
 #include <cstring>
 #include <vector>
 
+#include "transfer/chunk_map.hpp"
+#include "transfer/device_copies.hpp"
 #include "transfer/parallel.hpp"
 #include "transfer/tensor_bytes.hpp"
 
@@ -12,40 +14,61 @@ namespace {
 
 constexpr std::size_t block_bytes = std::size_t{4} << 20U;
 
-void copy_range(const Tensor& from, const Tensor& to, std::size_t begin, std::size_t end) {
-  if (is_plain_memory(to)) {
-    from.read(begin, {static_cast<std::byte*>(to.data) + begin, end - begin});
+struct Range {
+  const Tensor* from;
+  const Tensor* to;
+  std::size_t begin;
+  std::size_t end;
+};
+
+void copy_to_host(const Range& range) {
+  const auto& [from, to, begin, end] = range;
+  if (!to->access && is_packed(*to)) {
+    from->read(begin, {static_cast<std::byte*>(to->data) + begin, end - begin});
     return;
   }
   std::vector<std::byte> block;
   for (auto offset = begin; offset < end; offset += block_bytes) {
     block.resize(std::min(block_bytes, end - offset));
-    from.read(offset, block);
-    to.write(offset, block);
+    from->read(offset, block);
+    to->write(offset, block);
   }
+}
+
+/// Each lane has one pinned block. While it waits for the device, the others read.
+void copy_to_devices(const std::vector<Range>& ranges, std::size_t lanes, StagingBuffer& buffer) {
+  DeviceCopies copies;
+  for (const auto& range : ranges) copies.follow(*range.to);
+  if (copies.is_empty()) return;
+  const auto blocks = buffer.reserve(lanes * block_bytes);
+  buffer.pin(copies.any_device());
+  parallel_for(lanes, lanes, [&](std::size_t lane) {
+    for (auto index = lane; index < ranges.size(); index += lanes) {
+      const auto& [from, to, begin, end] = ranges[index];
+      const auto block = blocks.subspan(lane * block_bytes, end - begin);
+      from->read(begin, block);
+      copies.copy_in(*to, begin, block);
+      DeviceCopies::wait(copies.mark());
+    }
+  });
 }
 
 }  // namespace
 
-void copy_tensors(std::span<const TensorPair> pairs, std::size_t threads) {
-  struct Range {
-    const TensorPair* pair;
-    std::size_t begin;
-    std::size_t end;
-  };
-  std::vector<Range> ranges;
-  for (const auto& pair : pairs) {
-    const auto bytes = pair.second->bytes();
+void copy_tensors(std::span<const TensorPair> pairs, std::size_t threads, StagingBuffer& buffer) {
+  std::vector<Range> to_host;
+  std::vector<Range> to_devices;
+  for (const auto& [from, to] : pairs) {
+    const auto bytes = to->bytes();
     // A TensorAccess is promised that its writes never run side by side.
-    const auto stride = pair.second->access ? bytes : block_bytes;
+    const auto stride = to->access ? bytes : block_bytes;
     for (std::size_t begin = 0; begin < bytes; begin += stride) {
-      ranges.push_back({&pair, begin, std::min(begin + stride, bytes)});
+      (is_on_accelerator(*to) ? to_devices : to_host)
+          .push_back({from, to, begin, std::min(begin + stride, bytes)});
     }
   }
-  parallel_for(ranges.size(), threads, [&](std::size_t index) {
-    const auto& [pair, begin, end] = ranges[index];
-    copy_range(*pair->first, *pair->second, begin, end);
-  });
+  parallel_for(to_host.size(), threads, [&](std::size_t index) { copy_to_host(to_host[index]); });
+  copy_to_devices(to_devices, ChunkMap::lanes_for(threads), buffer);
 }
 
 void for_each_block(const Tensor& left, const Tensor& right, const BlockVisitor& visit) {

@@ -6,11 +6,13 @@
 #include <span>
 
 #include "policy/matching.hpp"
+#include "transfer/staging_buffer.hpp"
 
 namespace stepkeep {
 
 /// Copies each pair's first tensor into its second, which has the same dtype and shape.
-void copy_tensors(std::span<const TensorPair> pairs, std::size_t threads);
+/// What goes to a CUDA device passes through `buffer`.
+void copy_tensors(std::span<const TensorPair> pairs, std::size_t threads, StagingBuffer& buffer);
 
 using BlockVisitor = std::function<void(std::span<const std::byte>, std::span<const std::byte>)>;
 

@@ -2,110 +2,39 @@
 
 #include <algorithm>
 #include <cstring>
-#include <numeric>
-#include <thread>
 
 #include "fail.hpp"
 #include "format/checksums.hpp"
+#include "format/dtype.hpp"
 #include "transfer/health.hpp"
 #include "transfer/parallel.hpp"
+#include "transfer/stream_copy.hpp"
+#include "transfer/tensor_bytes.hpp"
 
 namespace stepkeep {
 namespace {
 
-/// Chunks start on these boundaries, in memory and in files, as direct I/O demands.
-constexpr std::size_t page = 4096;
-constexpr std::size_t largest_chunk = std::size_t{8} << 20U;
-
-std::uint64_t whole_pages(std::uint64_t bytes) { return (bytes + page - 1) / page * page; }
+/// Only the optimizer changes these, and their owner keeps them alive beyond the hook.
+bool can_be_deferred(const Tensor& tensor) {
+  return (is_parameter(tensor.role) || tensor.role == Role::optimizer_state) && tensor.owner;
+}
 
 }  // namespace
 
-std::size_t Pipeline::lanes_for(std::size_t threads) {
-  // Twice the threads, so that while one lane waits for the disk another has the core.
-  return std::min<std::size_t>(2 * threads, std::max<std::size_t>(threads, 16));
-}
-
-std::size_t Pipeline::full_budget(const std::vector<FilePlan>& files) {
-  std::size_t bytes = 0;
-  for (const auto& file : files) bytes += whole_pages(file.bytes());
-  return bytes;
-}
-
 Pipeline::Pipeline(std::vector<FilePlan> files, StagingBuffer& buffer, Options options)
-    : options_(options) {
-  const auto everything = full_budget(files);
-  for (auto& plan : files) {
-    std::vector<std::uint64_t> starts{plan.head.size()};
-    for (const auto& tensor : plan.tensors) starts.push_back(starts.back() + tensor.bytes());
-    outputs_.push_back({.plan = std::move(plan), .starts = std::move(starts), .chunks = {}});
+    : options_(options),
+      map_(std::move(files), options.threads, options.budget),
+      ring_(buffer.reserve(map_.ring_bytes)),
+      progress_(map_.chunks.size()),
+      hashing_deferred_(map_.holds_everything) {
+  for (const auto& file : map_.files) {
+    for (const auto& tensor : file.plan.tensors) devices_.follow(tensor);
   }
-  if (outputs_.empty()) return;
-  assign_lanes(std::min(outputs_.size(), lanes_for(options.threads)));
-
-  const bool fits = everything <= options.budget;
-  const auto ring_bytes = fits ? everything : options.budget / page * page;
-  const auto share = ring_bytes / (2 * lanes_.size()) / page * page;
-  cut_chunks(fits ? largest_chunk : std::clamp(share, page, largest_chunk), ring_bytes);
-  ring_ = buffer.reserve(ring_bytes);
-  hashing_deferred_ = fits;
+  if (!devices_.is_empty()) buffer.pin(devices_.any_device());
 }
 
-/// The largest file goes to the lane with the least to do, and so on.
-void Pipeline::assign_lanes(std::size_t count) {
-  std::vector<std::size_t> files(outputs_.size());
-  std::iota(files.begin(), files.end(), 0);
-  const auto bytes_of = [&](std::size_t file) { return outputs_[file].starts.back(); };
-  std::ranges::stable_sort(files, std::greater{}, bytes_of);
-  lanes_.resize(count);
-  std::vector<std::uint64_t> loads(count);
-  for (const auto file : files) {
-    const auto lane = static_cast<std::size_t>(std::ranges::min_element(loads) - loads.begin());
-    lanes_[lane].push_back(file);
-    loads[lane] += bytes_of(file);
-  }
-}
-
-/// Lanes take turns, so the oldest chunk in the ring is always one that its lane can write next.
-void Pipeline::cut_chunks(std::size_t chunk_bytes, std::size_t ring_bytes) {
-  std::vector<std::pair<std::size_t, Chunk>> turns;
-  for (const auto& lane : lanes_) {
-    std::size_t turn = 0;
-    for (const auto file : lane) {
-      const auto end = outputs_[file].starts.back();
-      for (std::uint64_t begin = 0; begin < end; begin += chunk_bytes) {
-        const auto size = std::min<std::uint64_t>(chunk_bytes, end - begin);
-        turns.emplace_back(turn++, Chunk{.file = file, .begin = begin, .size = size});
-      }
-    }
-  }
-  std::ranges::stable_sort(turns, {}, &std::pair<std::size_t, Chunk>::first);
-  std::uint64_t place = 0;
-  for (auto& [turn, chunk] : turns) {
-    const auto left_in_lap = ring_bytes - place % ring_bytes;
-    chunk.place = chunk.size <= left_in_lap ? place : place + left_in_lap;
-    place = chunk.place + whole_pages(chunk.size);
-    outputs_[chunk.file].chunks.push_back(chunks_.size());
-    chunks_.push_back(chunk);
-  }
-}
-
-std::span<std::byte> Pipeline::memory_of(const Chunk& chunk) const {
+std::span<std::byte> Pipeline::memory_of(const ChunkMap::Chunk& chunk) const {
   return ring_.subspan(chunk.place % ring_.size(), chunk.size);
-}
-
-/// Calls `visit(tensor, offset in the tensor, memory)` for each tensor that the chunk touches.
-template <class Visit>
-void Pipeline::for_each_piece(const Chunk& chunk, const Visit& visit) const {
-  const auto& [plan, starts, chunks] = outputs_[chunk.file];
-  const auto end = chunk.begin + chunk.size;
-  const auto after = std::ranges::upper_bound(starts, chunk.begin) - starts.begin();
-  for (auto i = static_cast<std::size_t>(std::max<std::ptrdiff_t>(after - 1, 0));
-       i < plan.tensors.size() && starts[i] < end; ++i) {
-    const auto from = std::max(starts[i], chunk.begin);
-    const auto size = std::min(starts[i + 1], end) - from;
-    visit(plan.tensors[i], from - starts[i], memory_of(chunk).subspan(from - chunk.begin, size));
-  }
 }
 
 template <class Ready>
@@ -118,7 +47,7 @@ void Pipeline::wait_until(std::condition_variable& changed, const Ready& ready) 
 void Pipeline::abort(std::exception_ptr failure) noexcept {
   const std::scoped_lock guard(mutex_);
   if (!failure_) failure_ = std::move(failure);
-  chunk_filled_.notify_all();
+  filled_.notify_all();
   room_made_.notify_all();
 }
 
@@ -131,59 +60,128 @@ void Pipeline::aborting_on_failure(const Work& work) noexcept {
   }
 }
 
+// The snapshot.
+
 void Pipeline::snapshot() noexcept {
+  fill_all(Pieces::all);
+  aborting_on_failure([&] { DeviceCopies::wait(devices_.mark()); });
+  end_snapshot();
+}
+
+void Pipeline::begin_overlap() noexcept {
+  // An urgent piece cannot wait for room behind a deferred one.
+  if (!map_.holds_everything) {
+    snapshot();
+    return;
+  }
+  fill_all(Pieces::urgent);
   aborting_on_failure([&] {
-    parallel_for(chunks_.size(), options_.threads,
-                 [&](std::size_t index) { aborting_on_failure([&] { fill(chunks_[index]); }); });
+    devices_.hold_back_trainer();
+    overlapping_copy_ = std::jthread([this] { fill_all(Pieces::deferred); });
   });
-  hashing_deferred_ = false;
-  // A framework may need its tensors to be let go on the thread that lent them.
-  for (auto& output : outputs_) {
-    for (auto& tensor : output.plan.tensors) {
-      tensor.owner.reset();
-      tensor.access.reset();
+}
+
+void Pipeline::end_overlap() noexcept {
+  if (snapshot_ended_) return;
+  if (overlapping_copy_.joinable()) overlapping_copy_.join();
+  aborting_on_failure([&] {
+    devices_.hold_back_trainer();
+    require_unchanged();
+  });
+  end_snapshot();
+}
+
+void Pipeline::fill_all(Pieces pieces) noexcept {
+  // An urgent pass is mostly a walk over tensors that it leaves alone.
+  const auto threads = pieces == Pieces::urgent ? 1 : options_.threads;
+  aborting_on_failure([&] {
+    parallel_for(map_.chunks.size(), threads,
+                 [&](std::size_t index) { aborting_on_failure([&] { fill(index, pieces); }); });
+  });
+  if (pieces != Pieces::urgent) hashing_deferred_ = false;
+}
+
+void Pipeline::fill(std::size_t index, Pieces pieces) {
+  const auto& chunk = map_.chunks[index];
+  wait_until(room_made_, [&] {
+    return chunk.place + chunk.size - map_.chunks[oldest_held_].place <= ring_.size();
+  });
+  const auto memory = memory_of(chunk);
+  map_.for_each_piece(chunk, [&](const Tensor& tensor, auto offset, auto place, auto bytes) {
+    if (pieces != Pieces::all && can_be_deferred(tensor) != (pieces == Pieces::deferred)) return;
+    with_context(tensor.name, ErrorCode::callback_failed,
+                 [&] { copy_piece(tensor, offset, memory.subspan(place, bytes)); });
+  });
+  if (pieces == Pieces::urgent) return;
+
+  const std::string_view head = map_.files[chunk.file].plan.head;
+  if (chunk.begin < head.size()) {
+    const auto part = head.substr(chunk.begin, chunk.size);
+    std::memcpy(memory.data(), part.data(), part.size());
+  }
+  auto arrival = devices_.mark();
+  const std::scoped_lock guard(mutex_);
+  progress_[index] = {.filled = true, .arrival = std::move(arrival)};
+  filled_.notify_all();
+}
+
+void Pipeline::copy_piece(const Tensor& tensor, std::size_t offset, std::span<std::byte> to) const {
+  if (is_on_accelerator(tensor)) {
+    devices_.copy_out(tensor, offset, to);
+  } else if (map_.holds_everything && !tensor.access && is_packed(tensor)) {
+    stream_copy(static_cast<const std::byte*>(tensor.data) + offset, to);
+  } else {
+    tensor.read(offset, to);
+  }
+}
+
+void Pipeline::require_unchanged() const {
+  for (const auto& file : map_.files) {
+    for (const auto& tensor : file.plan.tensors) {
+      if (!can_be_deferred(tensor) || !tensor.has_changed || !tensor.has_changed()) continue;
+      fail(ErrorCode::invalid_use, quote(tensor.name), " of ", file.plan.name, " changed before ",
+           "on_before_optimizer_step, while mode=overlap was copying it; use mode=async");
     }
   }
 }
 
-void Pipeline::fill(Chunk& chunk) {
-  wait_until(room_made_, [&] {
-    return chunk.place + chunk.size - chunks_[oldest_held_].place <= ring_.size();
-  });
-  const std::string_view head = outputs_[chunk.file].plan.head;
-  if (chunk.begin < head.size()) {
-    const auto part = head.substr(chunk.begin, chunk.size);
-    std::memcpy(memory_of(chunk).data(), part.data(), part.size());
+void Pipeline::end_snapshot() noexcept {
+  // A framework may need its tensors to be let go on the thread that lent them.
+  for (auto& file : map_.files) {
+    for (auto& tensor : file.plan.tensors) {
+      tensor.owner.reset();
+      tensor.access.reset();
+      tensor.has_changed = nullptr;
+    }
   }
-  for_each_piece(chunk, [](const Tensor& tensor, std::size_t offset, std::span<std::byte> memory) {
-    with_context(tensor.name, ErrorCode::callback_failed, [&] { tensor.read(offset, memory); });
-  });
   const std::scoped_lock guard(mutex_);
-  chunk.filled = true;
-  chunk_filled_.notify_all();
+  snapshot_ended_ = true;
+  filled_.notify_all();
 }
 
+// The writing.
+
 std::vector<Pipeline::Written> Pipeline::write(Disk disk, const Path& folder) {
-  std::vector<Written> written(outputs_.size());
+  std::vector<Written> written(map_.files.size());
   {
     // Every lane needs a thread of its own: one that waited its turn would block the ring.
     std::vector<std::jthread> threads;
     aborting_on_failure([&] {
-      for (const auto& lane : lanes_) {
+      for (const auto& lane : map_.lanes) {
         threads.emplace_back([&] {
           aborting_on_failure([&] {
-            for (const auto file : lane) written[file] = write_file(outputs_[file], disk, folder);
+            for (const auto file : lane) written[file] = write_file(map_.files[file], disk, folder);
           });
         });
       }
     });
   }
-  const std::scoped_lock guard(mutex_);
-  if (failure_) std::rethrow_exception(failure_);
+  wait_until(filled_, [&] { return snapshot_ended_; });
   return written;
 }
 
-Pipeline::Written Pipeline::write_file(const Output& output, Disk disk, const Path& folder) {
+Pipeline::Written Pipeline::write_file(const ChunkMap::File& output, Disk disk,
+                                       const Path& folder) {
   Written result{
       .name = output.plan.name, .bytes = output.starts.back(), .sha256 = {}, .unhealthy = {}};
   auto file = disk.create(folder / result.name, result.bytes);
@@ -191,17 +189,19 @@ Pipeline::Written Pipeline::write_file(const Output& output, Disk disk, const Pa
   std::size_t hashed = 0;
   const auto hash_up_to = [&](std::size_t count) {
     for (; hashed < count; ++hashed) {
-      auto& chunk = chunks_[output.chunks[hashed]];
+      const auto& chunk = map_.chunks[output.chunks[hashed]];
       hash.update(memory_of(chunk));
-      if (options_.check_health && result.unhealthy.empty())
+      if (options_.check_health && result.unhealthy.empty()) {
         result.unhealthy = find_unhealthy(chunk);
-      release(chunk);
+      }
+      release(output.chunks[hashed]);
     }
   };
   for (std::size_t i = 0; i < output.chunks.size(); ++i) {
-    const auto& chunk = chunks_[output.chunks[i]];
-    wait_until(chunk_filled_, [&] { return chunk.filled; });
-    file.write(memory_of(chunk));
+    const auto index = output.chunks[i];
+    wait_until(filled_, [&] { return progress_[index].filled; });
+    DeviceCopies::wait(progress_[index].arrival);
+    file.write(memory_of(map_.chunks[index]));
     // Catching up two chunks at a time keeps the disk busy meanwhile.
     if (!hashing_deferred_) hash_up_to(std::min(i + 1, hashed + 2));
   }
@@ -211,21 +211,22 @@ Pipeline::Written Pipeline::write_file(const Output& output, Disk disk, const Pa
   return result;
 }
 
-std::string Pipeline::find_unhealthy(const Chunk& chunk) const {
+std::string Pipeline::find_unhealthy(const ChunkMap::Chunk& chunk) const {
   std::string found;
-  for_each_piece(chunk, [&](const Tensor& tensor, std::size_t, std::span<std::byte> memory) {
-    if (!found.empty() || !is_unhealthy(tensor.dtype, tensor.role, memory)) return;
-    const bool has_nan = is_unhealthy(tensor.dtype, Role::buffer, memory);
+  map_.for_each_piece(chunk, [&](const Tensor& tensor, auto, auto place, auto bytes) {
+    const auto values = memory_of(chunk).subspan(place, bytes);
+    if (!found.empty() || !is_unhealthy(tensor.dtype, tensor.role, values)) return;
+    const bool has_nan = is_unhealthy(tensor.dtype, Role::buffer, values);
     found = cat(has_nan ? "NaN" : "infinity", " in ", quote(tensor.name), " of ",
-                outputs_[chunk.file].plan.name);
+                map_.files[chunk.file].plan.name);
   });
   return found;
 }
 
-void Pipeline::release(Chunk& chunk) {
+void Pipeline::release(std::size_t index) {
   const std::scoped_lock guard(mutex_);
-  chunk.released = true;
-  while (oldest_held_ + 1 < chunks_.size() && chunks_[oldest_held_].released) ++oldest_held_;
+  progress_[index].released = true;
+  while (oldest_held_ + 1 < progress_.size() && progress_[oldest_held_].released) ++oldest_held_;
   room_made_.notify_all();
 }
 

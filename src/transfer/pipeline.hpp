@@ -7,19 +7,21 @@
 #include <mutex>
 #include <span>
 #include <string>
+#include <thread>
 #include <vector>
 
-#include "format/layout.hpp"
 #include "store/disk.hpp"
+#include "transfer/chunk_map.hpp"
+#include "transfer/device_copies.hpp"
 #include "transfer/staging_buffer.hpp"
 
 namespace stepkeep {
 
 /// Carries live tensors to files through a ring of memory.
 ///
-/// The files are cut into chunks. `snapshot` fills the chunks in order, while `write`, on another
-/// thread, writes and hashes them, several files at a time. If the ring holds everything,
-/// `snapshot` returns as soon as it has copied; if not, it waits for room.
+/// The trainer's thread takes the snapshot, which fills the chunks in order. Meanwhile `write`, on
+/// another thread, writes and hashes them, several files at a time. If the ring cannot hold
+/// everything, the snapshot waits for room. Its failures are thrown by `write`.
 class Pipeline {
  public:
   struct Options {
@@ -35,63 +37,60 @@ class Pipeline {
     std::string unhealthy;  ///< What is wrong with its first unhealthy tensor, if any.
   };
 
-  /// How many files are written at once.
-  static std::size_t lanes_for(std::size_t threads);
-  /// The budget at which `snapshot` never waits.
-  static std::size_t full_budget(const std::vector<FilePlan>& files);
-
   Pipeline(std::vector<FilePlan> files, StagingBuffer& buffer, Options options);
 
-  /// Once this returns, the tensors are not touched again. Its failures are thrown by `write`.
+  /// Once this returns, the tensors are not touched again.
   void snapshot() noexcept;
-  /// Returns when the files' contents are durable in `folder`.
-  std::vector<Written> write(Disk disk, const Path& folder);
-  /// Makes both calls end early, and `write` throw `failure`.
+  /// As `snapshot`, but leaves parameters and optimizer state to other threads where it can.
+  /// `end_overlap` must follow, before those change.
+  void begin_overlap() noexcept;
+  void end_overlap() noexcept;
+  /// Makes the other calls end early, and `write` throw `failure`.
   void abort(std::exception_ptr failure) noexcept;
 
+  /// Returns when the snapshot has ended, and the files' contents are durable in `folder`.
+  std::vector<Written> write(Disk disk, const Path& folder);
+
  private:
-  struct Chunk {
-    std::size_t file = 0;
-    std::uint64_t begin = 0;  ///< In the file.
-    std::size_t size = 0;
-    std::uint64_t place = 0;  ///< In the ring, counting on through each lap.
+  enum class Pieces : std::uint8_t { all, urgent, deferred };
+
+  struct Progress {
     bool filled = false;
     bool released = false;
-  };
-  struct Output {
-    FilePlan plan;
-    std::vector<std::uint64_t> starts;  ///< Of each tensor in the file, and then the file's end.
-    std::vector<std::size_t> chunks;
+    DeviceCopies::Marks arrival;  ///< The bytes from devices are there only after this.
   };
 
-  void assign_lanes(std::size_t count);
-  void cut_chunks(std::size_t chunk_bytes, std::size_t ring_bytes);
-  [[nodiscard]] std::span<std::byte> memory_of(const Chunk& chunk) const;
-  template <class Visit>
-  void for_each_piece(const Chunk& chunk, const Visit& visit) const;
+  [[nodiscard]] std::span<std::byte> memory_of(const ChunkMap::Chunk& chunk) const;
   template <class Ready>
   void wait_until(std::condition_variable& changed, const Ready& ready);
   template <class Work>
   void aborting_on_failure(const Work& work) noexcept;
 
-  void fill(Chunk& chunk);
-  Written write_file(const Output& output, Disk disk, const Path& folder);
-  [[nodiscard]] std::string find_unhealthy(const Chunk& chunk) const;
-  void release(Chunk& chunk);
+  void fill_all(Pieces pieces) noexcept;
+  void fill(std::size_t index, Pieces pieces);
+  void copy_piece(const Tensor& tensor, std::size_t offset, std::span<std::byte> to) const;
+  void require_unchanged() const;
+  void end_snapshot() noexcept;
+
+  Written write_file(const ChunkMap::File& output, Disk disk, const Path& folder);
+  [[nodiscard]] std::string find_unhealthy(const ChunkMap::Chunk& chunk) const;
+  void release(std::size_t index);
 
   Options options_;
-  std::vector<Output> outputs_;
-  std::vector<std::vector<std::size_t>> lanes_;  ///< The files that each writing thread takes.
-  std::vector<Chunk> chunks_;                    ///< In the order of filling.
+  ChunkMap map_;
+  DeviceCopies devices_;
   std::span<std::byte> ring_;
 
   std::mutex mutex_;
-  std::condition_variable chunk_filled_;
+  std::condition_variable filled_;
   std::condition_variable room_made_;
+  std::vector<Progress> progress_;  ///< Of each chunk.
   std::size_t oldest_held_ = 0;
+  bool snapshot_ended_ = false;
   std::exception_ptr failure_;
-  /// While the caller is stalled by a copy that waits for nothing, hashing leaves it the cores.
-  std::atomic<bool> hashing_deferred_ = false;
+  /// While a copy runs that waits for nothing, hashing leaves it the cores.
+  std::atomic<bool> hashing_deferred_;
+  std::jthread overlapping_copy_;
 };
 
 }  // namespace stepkeep

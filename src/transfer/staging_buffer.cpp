@@ -5,10 +5,12 @@
 #include <cerrno>
 
 #include "fail.hpp"
+#include "transfer/accelerator.hpp"
 
 namespace stepkeep {
 
 StagingBuffer::~StagingBuffer() {
+  pinned_.reset();
   if (!memory_.empty()) ::munmap(memory_.data(), memory_.size());
 }
 
@@ -17,6 +19,7 @@ std::span<std::byte> StagingBuffer::reserve(std::size_t bytes) {
   // With room to spare, so that a JSON value that grows a little does not move the buffer.
   constexpr std::size_t granule = std::size_t{16} << 20U;
   const auto size = (bytes / granule + 2) * granule;
+  pinned_.reset();
   void* address = memory_.empty() ? ::mmap(nullptr, size, PROT_READ | PROT_WRITE,
                                            MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
                                   : ::mremap(memory_.data(), memory_.size(), size, MREMAP_MAYMOVE);
@@ -32,6 +35,20 @@ std::span<std::byte> StagingBuffer::reserve(std::size_t bytes) {
   ::madvise(address, size, MADV_DONTFORK);
   memory_ = {static_cast<std::byte*>(address), size};
   return memory_.first(bytes);
+}
+
+void StagingBuffer::warm(std::size_t bytes, const std::stop_token& stop) {
+  constexpr std::size_t page = 4096;
+  const auto memory = reserve(bytes);
+  for (std::size_t offset = 0; offset < bytes && !stop.stop_requested(); offset += page) {
+    memory[offset] = {};
+  }
+}
+
+void StagingBuffer::pin(int device) {
+  if (pinned_) return;
+  pinned_ = with_context(cat("cannot pin ", format_bytes(capacity()), "; lower max_staging_bytes"),
+                         ErrorCode::io, [&] { return accelerator()->pin(device, memory_); });
 }
 
 }  // namespace stepkeep

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "fail.hpp"
+#include "transfer/device_copies.hpp"
 
 namespace stepkeep {
 namespace {
@@ -105,6 +106,12 @@ void Tensor::read(std::size_t offset, std::span<std::byte> out) const {
   require_range(*this, offset, out.size());
   if (out.empty()) return;
   if (access) return access->read(offset, out);
+  if (is_on_accelerator(*this)) {
+    DeviceCopies copies;
+    copies.follow(*this);
+    copies.copy_out(*this, offset, out);
+    return DeviceCopies::wait(copies.mark());
+  }
   transfer(*this, offset, out.size(), [&](const std::byte* address, auto position, auto size) {
     std::memcpy(out.data() + position, address, size);
   });
@@ -114,13 +121,18 @@ void Tensor::write(std::size_t offset, std::span<const std::byte> in) const {
   require_range(*this, offset, in.size());
   if (in.empty()) return;
   if (access) return access->write(offset, in);
+  if (is_on_accelerator(*this)) {
+    DeviceCopies copies;
+    copies.follow(*this);
+    copies.copy_in(*this, offset, in);
+    return DeviceCopies::wait(copies.mark());
+  }
   transfer(*this, offset, in.size(), [&](std::byte* address, auto position, auto size) {
     std::memcpy(address, in.data() + position, size);
   });
 }
 
-bool is_plain_memory(const Tensor& tensor) {
-  if (tensor.access) return false;
+bool is_packed(const Tensor& tensor) {
   if (tensor.strides.empty()) return true;
   const Layout layout(tensor);
   return layout.sizes.size() == 1 && std::cmp_equal(layout.strides[0], element_size(tensor.dtype));

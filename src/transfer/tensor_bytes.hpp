@@ -4,7 +4,7 @@
 
 namespace stepkeep {
 
-/// Whether the tensor's row-major bytes simply lie at `data`.
-bool is_plain_memory(const Tensor& tensor);
+/// Whether the tensor's strides are row-major, without gaps.
+bool is_packed(const Tensor& tensor);
 
 }  // namespace stepkeep

@@ -70,7 +70,7 @@ TEST_F(Snapshots, AnyBudgetShardSizeAndThreadCountGiveTheSameValues) {
   for (int trial = 0; trial < 12; ++trial) {
     Job job({.dir = root / std::to_string(trial),
              .mode = trial % 3 == 0 ? Mode::sync : Mode::async,
-             .max_staging_bytes = pick(random, 1'000'000, 3'000'000),
+             .max_staging_bytes = pick(random, 1, 3) * (trial % 2 == 0 ? 1'000'001 : 50'000'000),
              .max_shard_bytes = pick(random, 1, 4'000'000),
              .threads = pick(random, 1, 5)});
     std::vector<std::vector<float>> expected;

@@ -102,9 +102,13 @@ typedef struct stepkeep_tensor {
    * The dtype has one lane, except for 4-bit floats, which come in pairs. */
   DLTensor view;
   int32_t role;
+  /* For a CUDA tensor without `read` and `write`: the stream on which you change it. It must have
+   * no gaps, and `stepkeep_can_copy_cuda` must be true. */
+  void* stream;
 
   /* The memory must stay valid until `release(owner)`, which is called exactly once, also after an
-   * error. Without `release`, it must stay valid until the checkpointer's call returns. */
+   * error. Without `release`, it must stay valid until the checkpointer's call returns, and
+   * `mode=overlap` copies it at once. */
   void* owner;
   void (*release)(void* owner);
 
@@ -114,6 +118,9 @@ typedef struct stepkeep_tensor {
   stepkeep_error* (*read)(void* owner, size_t offset, void* out, size_t bytes);
   stepkeep_error* (*write)(void* owner, size_t offset, const void* in, size_t bytes);
 } stepkeep_tensor;
+
+/* Whether the library was built for CUDA, and has found a driver. */
+bool stepkeep_can_copy_cuda(void);
 
 /* ---- Items ----------------------------------------------------------------------------------- */
 
@@ -199,7 +206,7 @@ typedef struct stepkeep_checkpointer stepkeep_checkpointer;
  * Touches nothing else on disk: the first call that writes creates and locks the run folder. */
 stepkeep_error* stepkeep_create(const char* settings_file, const char* settings,
                                 stepkeep_checkpointer** checkpoints);
-/* Finishes a save in flight. Starts none, and calls no callback. Accepts NULL. */
+/* Finishes a save in flight. Starts none, and calls no callback but `release`. Accepts NULL. */
 void stepkeep_destroy(stepkeep_checkpointer* checkpoints);
 
 /* A name is made of letters, digits, '_' and '-'. */
@@ -240,6 +247,7 @@ typedef struct stepkeep_start {
 
 /* Locks the run folder, and resumes as the settings say. */
 stepkeep_error* stepkeep_on_train_begin(stepkeep_checkpointer* checkpoints, stepkeep_start* start);
+/* With `mode=overlap`, parameters and optimizer state must not change before this. */
 stepkeep_error* stepkeep_on_before_optimizer_step(stepkeep_checkpointer* checkpoints);
 /* After the optimizer and scheduler calls of `step`. */
 stepkeep_error* stepkeep_on_step_end(stepkeep_checkpointer* checkpoints, int64_t step, bool* stop);

@@ -107,6 +107,7 @@ Tensor borrow(const stepkeep_tensor& given) {
   if (view.data != nullptr) tensor.data = static_cast<std::byte*>(view.data) + view.byte_offset;
   tensor.role = static_cast<Role>(given.role);
   tensor.device = device_of(view.device);
+  tensor.device.stream = given.stream;
   if (given.read != nullptr) tensor.access = std::make_shared<ThroughCallbacks>(given);
   return tensor;
 }
@@ -122,3 +123,5 @@ stepkeep_tensor describe(const Tensor& tensor) {
 }
 
 }  // namespace stepkeep::c
+
+bool stepkeep_can_copy_cuda() { return stepkeep::can_copy_cuda(); }

@@ -6,6 +6,7 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <algorithm>
+#include <optional>
 
 #include "dtype.hpp"
 #include "refuse.hpp"
@@ -52,12 +53,15 @@ void copy_in(const at::Tensor& piece, const at::Tensor& host) {
   target.copy_(source);
 }
 
+c10::Stream current_stream(const at::Tensor& tensor) {
+  return c10::impl::VirtualGuardImpl(tensor.device().type()).getStream(tensor.device());
+}
+
 /// Copies through torch, in line with the work on the stream that was current at construction.
 class TorchAccess final : public TensorAccess {
  public:
   explicit TorchAccess(const at::Tensor& tensor)
-      : tensor_(tensor.detach()),
-        stream_(c10::impl::VirtualGuardImpl(tensor.device().type()).getStream(tensor.device())) {}
+      : tensor_(tensor.detach()), stream_(current_stream(tensor)) {}
 
   void read(std::size_t offset, std::span<std::byte> out) const override {
     transfer(offset, out, copy_out);
@@ -98,10 +102,31 @@ DType storable_dtype(const std::string& name, const at::Tensor& tensor) {
          ", which safetensors lacks; track a view of it as another dtype, such as view_as_real()");
 }
 
-Device device_of(const at::Tensor& tensor) {
-  if (tensor.is_cpu()) return {};
-  return {.kind = tensor.is_cuda() ? Device::Kind::cuda : Device::Kind::other,
-          .index = static_cast<int>(tensor.get_device())};
+/// The stream as CUDA knows it. Older versions of torch tell that only through CUDA's headers.
+template <class Stream>
+std::optional<void*> native_handle(const Stream& stream) {
+  if constexpr (requires { stream.native_handle(); }) {
+    return stream.native_handle();
+  } else {
+    return std::nullopt;
+  }
+}
+
+/// Returns whether the core can reach the storage there without torch.
+bool describe_device(const at::Tensor& tensor, Device& device) {
+  if (tensor.is_cpu()) return true;
+  device.kind = tensor.is_cuda() ? Device::Kind::cuda : Device::Kind::other;
+  device.index = static_cast<int>(tensor.get_device());
+  if (!tensor.is_cuda() || !tensor.is_contiguous() || !can_copy_cuda()) return false;
+  const auto stream = native_handle(current_stream(tensor));
+  device.stream = stream.value_or(nullptr);
+  return stream.has_value();
+}
+
+/// torch counts in-place changes, except those through `data()` and by fused kernels.
+std::function<bool()> change_detector(const at::Tensor& tensor) {
+  if (tensor.is_inference()) return {};
+  return [tensor, version = tensor._version()] { return tensor._version() != version; };
 }
 
 class Weights final : public Stateful {
@@ -144,7 +169,8 @@ Tensor view(std::string name, const at::Tensor& tensor, Role role) {
   // A lazy conjugate or negation has other values than its memory, so it is no tie of the plain
   // tensor there. Its own address identifies it.
   const bool values_in_storage = tensor.has_storage() && !tensor.is_conj() && !tensor.is_neg();
-  const bool addressable = values_in_storage && tensor.is_cpu();
+  Device device;
+  const bool addressable = describe_device(tensor, device) && values_in_storage;
   // `set_data` takes the storage out of a tensor, so holding the tensor is not enough.
   auto owner = std::make_shared<std::pair<at::Tensor, c10::Storage>>(
       tensor, tensor.has_storage() ? tensor.storage() : c10::Storage());
@@ -154,9 +180,10 @@ Tensor view(std::string name, const at::Tensor& tensor, Role role) {
           .data = values_in_storage ? tensor.data_ptr() : tensor.unsafeGetTensorImpl(),
           .role = role,
           .strides = tensor.is_contiguous() ? Shape() : tensor.strides().vec(),
-          .device = device_of(tensor),
+          .device = device,
           .access = addressable ? nullptr : std::make_shared<TorchAccess>(tensor),
-          .owner = std::move(owner)};
+          .owner = std::move(owner),
+          .has_changed = change_detector(tensor)};
 }
 
 std::shared_ptr<Stateful> weights_state(TensorSource parameters, TensorSource buffers) {

@@ -47,6 +47,7 @@ pub struct Tensor {
     pub name: *const c_char,
     pub view: View,
     pub role: i32,
+    pub stream: *mut c_void,
     pub owner: *mut c_void,
     pub release: Option<unsafe extern "C" fn(*mut c_void)>,
     pub read: Option<unsafe extern "C" fn(*mut c_void, usize, *mut c_void, usize) -> *mut Error>,

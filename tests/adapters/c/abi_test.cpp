@@ -306,7 +306,7 @@ TEST_F(CInterface, StructsSayTheirSize) {
 }
 
 // Programs built against the first header must keep working: a later field needs a size check.
-static_assert(sizeof(stepkeep_tensor) == 104 && sizeof(stepkeep_item) == 48 &&
+static_assert(sizeof(stepkeep_tensor) == 112 && sizeof(stepkeep_item) == 48 &&
               sizeof(stepkeep_start) == 48 && sizeof(stepkeep_event) == 64);
 
 }  // namespace

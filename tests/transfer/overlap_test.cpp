@@ -1,0 +1,120 @@
+#include <cstring>
+#include <future>
+
+#include "support/core_test.hpp"
+
+namespace stepkeep::test {
+namespace {
+
+/// One float whose copy waits until the test lets it through.
+struct Gated : Stateful, TensorAccess {
+  mutable float value = 0;
+  Role role = Role::parameter;
+  bool changed = false;
+  std::promise<void> gate;
+  std::shared_future<void> opened = gate.get_future();
+
+  void read(std::size_t, std::span<std::byte> out) const override {
+    opened.wait();
+    std::memcpy(out.data(), &value, sizeof value);
+  }
+  void write(std::size_t, std::span<const std::byte> in) const override {
+    std::memcpy(&value, in.data(), sizeof value);
+  }
+  State capture() override {
+    const std::shared_ptr<Gated> self(this, [](Gated*) {});
+    return {
+        .tensors = {
+            {.name = "gated", .role = role, .access = self, .owner = self, .has_changed = [this] {
+               return changed;
+             }}}};
+  }
+};
+
+class Overlap : public InScratchFolder {
+ protected:
+  Gated gated;
+  Job job{{.dir = dir, .at_steps = {1}, .save_final = false, .mode = Mode::overlap}};
+
+  void SetUp() override {
+    job.checkpoints.track("gated", gated);
+    job.model.add("running_mean", {1}, Role::buffer, 5);
+    job.begin();
+  }
+};
+
+TEST_F(Overlap, BuffersAreCopiedAtOnceAndParametersByTheFence) {
+  gated.value = 1;
+  job.update();  // It would hang here if it waited for the parameter.
+  job.model["running_mean"][0] = 6;
+  const std::jthread opener([&] {
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    gated.gate.set_value();
+  });
+  job.checkpoints.on_before_optimizer_step();
+  gated.value = 2;
+  job.checkpoints.on_step_end(2);
+  job.checkpoints.restore(1);
+  EXPECT_EQ(gated.value, 1);
+  EXPECT_EQ(job.model["running_mean"][0], 5);
+}
+
+TEST_F(Overlap, LoopThatNeverCallsTheHookGetsAsync) {
+  gated.gate.set_value();
+  job.checkpoints.on_step_end(1);
+  gated.changed = true;
+  job.checkpoints.on_step_end(2);
+  EXPECT_THAT(job.committed(), ElementsAre(1));
+}
+
+TEST_F(Overlap, ExplicitSaveLetsTheStateChangeAtOnce) {
+  gated.gate.set_value();
+  job.train_to(2).checkpoints.save(2);
+  gated.changed = true;
+  EXPECT_THAT(job.committed(), ElementsAre(1, 2));
+}
+
+TEST_F(Overlap, MissedHookFailsThatSave) {
+  gated.gate.set_value();
+  job.update();
+  job.checkpoints.on_step_end(1);  // A micro-batch is no update.
+  EXPECT_ERROR((job.checkpoints.on_step_end(2), job.checkpoints.wait()), invalid_use, "step 1",
+               "on_before_optimizer_step");
+  EXPECT_THAT(names_in(dir), ElementsAre(".stepkeep-lock"));
+}
+
+TEST_F(Overlap, ChangeThatTheAdapterSeesFailsThatSave) {
+  gated.gate.set_value();
+  job.update();
+  gated.changed = true;
+  EXPECT_ERROR((job.update(), job.checkpoints.wait()), invalid_use, "'gated'", "mode=async");
+  EXPECT_THAT(job.kept(), IsEmpty());
+}
+
+TEST_F(Overlap, LeavingScopeBeforeTheFenceFinishesTheSave) {
+  gated.gate.set_value();
+  job.update();
+  job.checkpoints = Checkpointer({.dir = dir});
+  EXPECT_THAT(job.kept(), ElementsAre(1));
+}
+
+TEST_F(Overlap, EveryStepOfAStateOfAnySizeIsWhole) {
+  for (const std::int64_t budget : {1'000'000, 100'000'000}) {
+    Job large({.dir = root / std::to_string(budget),
+               .every_steps = 1,
+               .mode = Mode::overlap,
+               .max_staging_bytes = budget});
+    auto& values = large.model.add("large", {1'000'000});
+    for (large.begin(); large.step < 5; large.checkpoints.on_step_end(++large.step)) {
+      large.checkpoints.on_before_optimizer_step();
+      std::ranges::fill(values, static_cast<float>(large.step + 1));
+    }
+    for (const Step step : {5, 4, 3, 2, 1}) {
+      large.checkpoints.restore(step);
+      EXPECT_EQ(std::ranges::count(values, static_cast<float>(step)), values.size());
+    }
+  }
+}
+
+}  // namespace
+}  // namespace stepkeep::test
