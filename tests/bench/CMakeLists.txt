@@ -1,0 +1,6 @@
+add_library(bench_native MODULE native.cpp)
+stepkeep_warnings(bench_native)
+target_compile_options(bench_native PRIVATE -O0)  # It only calls into the libraries.
+target_link_libraries(bench_native PRIVATE stepkeep::libtorch)
+
+stepkeep_python_test(BenchmarkRuns test_bench.py $<TARGET_FILE:bench_native> safetensors torch)

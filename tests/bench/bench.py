@@ -1,0 +1,96 @@
+"""Measures stepkeep beside its peers and the machine's limits. Run it as ./dev bench."""
+
+import argparse
+import sys
+import warnings
+from collections import defaultdict
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+
+import measure
+import torch
+from contenders import OURS, PEERS
+from limits import measure_limits
+from machine import CORES, processor
+from report import NO_SAVES, SCALING, Report
+from workload import SIZES, Workload
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
+    parser.add_argument("--size", choices=SIZES, default="small", help="of GPT-2 (default: small)")
+    parser.add_argument("--device", default="cpu", help="such as cuda:0 (default: cpu)")
+    parser.add_argument("--dir", type=Path, default="build", help="on the disk to measure")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", nargs="+", default=[""], metavar="WORD", help="in rows' names")
+    parser.add_argument("--no-loop", action="store_true", help="leave out the training loop")
+    parser.add_argument("--chart", type=Path, metavar="FILE.svg")
+    return parser.parse_args()
+
+
+def run_round(work, options):
+    """Yields a row's name and figures, for each row in turn."""
+
+    @contextmanager
+    def scratch():
+        with TemporaryDirectory(prefix="bench-", dir=options.dir) as folder:
+            yield Path(folder).resolve()
+
+    def wanted(name):
+        return any(word in name for word in options.only)
+
+    for kind in OURS + PEERS:
+        if wanted(kind.name):
+            with scratch() as folder:
+                yield kind.name, measure.measure_contender(kind, work, folder, not options.no_loop)
+    with scratch() as folder:
+        measure.settle(work)
+        yield from measure_limits(work, folder).items()
+        if not options.no_loop:
+            yield NO_SAVES, measure.measure_plain_loop(work, folder)
+    if not wanted(SCALING):
+        return
+    with scratch() as folder:
+        yield SCALING, {"idle step": measure.measure_idle_step(folder)}
+    few = 100 if options.size == "tiny" else 10_000
+    for figure, count, elements in [
+        ("few bytes", 100, work.bytes // 4000),
+        ("many bytes", 100, work.bytes // 400),
+        ("few tensors", few, 16),
+        ("many tensors", 10 * few, 16),
+    ]:
+        with scratch() as folder:
+            yield SCALING, {figure: measure.measure_round_trip(folder, count, elements)}
+
+
+def main():
+    options = parse_arguments()
+    warnings.filterwarnings("ignore", module="torch.distributed")
+    work = Workload(SIZES[options.size], options.device)
+    samples = defaultdict(lambda: defaultdict(list))
+    for number in range(options.rounds):
+        for row, figures in run_round(work, options):
+            print(f"round {number + 1}: {row}", file=sys.stderr)
+            for figure, value in figures.items():
+                samples[row][figure].append(value)
+
+    report = Report(samples, work.bytes)
+    print(
+        f"GPT-2 {options.size} with Adam on {options.device}: {len(work.state)} tensors, "
+        f"{work.bytes / 1e9:.3g} GB. {CORES} cores of {processor()}, torch {torch.__version__}. "
+        f"Medians and ranges of {options.rounds} rounds."
+    )
+    if NO_SAVES in samples:
+        seconds = median(samples[NO_SAVES]["loop"])
+        print(
+            f"The loop is {measure.LOOP_STEPS} steps with one save. Without, it takes {seconds:.2f} s."
+        )
+    print("", report.figures(), "", report.targets(), sep="\n")
+    if options.chart:
+        options.chart.write_text(report.chart())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+"""Clocks, caches and memory, as Linux shows them."""
+
+import ctypes
+import gc
+import os
+import re
+import time
+from pathlib import Path
+
+CORES = len(os.sched_getaffinity(0))
+
+
+def timed(work, *arguments):
+    began = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - began
+
+
+def each_descriptor(folder):
+    for path in [*folder.rglob("*"), folder]:
+        descriptor = os.open(path, os.O_RDONLY)
+        yield descriptor
+        os.close(descriptor)
+
+
+def make_durable(folder):
+    for descriptor in each_descriptor(folder):
+        os.fsync(descriptor)
+
+
+def drop_from_cache(folder):
+    for descriptor in each_descriptor(folder):
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _status(field):
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def reset_peak_memory():
+    """Returns the resident bytes now."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    return _status("VmRSS")
+
+
+def peak_memory():
+    return _status("VmHWM")
+
+
+def processor():
+    found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return found[1] if found else os.uname().machine

@@ -1,0 +1,91 @@
+"""One round's measurements. Each returns figures by name, in seconds or bytes."""
+
+import os
+from contextlib import closing
+from types import SimpleNamespace
+
+import torch
+from contenders import Contender, Stepkeep, StepkeepSync
+from machine import drop_from_cache, peak_memory, reset_peak_memory, timed
+
+LOOP_STEPS = 4
+
+
+def train(work, contender, steps, save_first=False):
+    for step in range(steps):
+        work.backward()
+        contender.before_update()
+        work.update()
+        contender.end_step(save_first and step == 0)
+    contender.wait()
+    work.synchronize()
+
+
+def settle(work):
+    work.synchronize()
+    os.sync()
+
+
+def measure_save(work, contender, overlapping):
+    settle(work)
+    contender.before_update()
+    stall = timed(contender.end_step, True)
+    meanwhile = 0
+    if overlapping:
+        meanwhile = timed(work.backward)
+        stall += timed(contender.before_update)
+    return {"stall": stall, "durable": stall + meanwhile + timed(contender.wait)}
+
+
+def measure_restore(work, contender):
+    probes = [tensor.view(-1)[-1:] for tensor in work.state.values()]
+    expected = torch.cat(probes)
+    for probe in probes:
+        probe.fill_(7)
+    drop_from_cache(contender.root)
+    resident = reset_peak_memory()
+    seconds = timed(contender.restore)
+    assert torch.equal(torch.cat(probes), expected), f"{contender.name} restored other values"
+    return {"restore": seconds, "restore memory": peak_memory() - resident}
+
+
+def measure_contender(kind, work, folder, with_loop):
+    resident = reset_peak_memory()
+    with closing(kind(work, folder)) as contender:
+        contender.before_update()
+        contender.end_step(False)
+        if kind.warms_up:
+            work.backward()  # Training runs for a moment.
+        reset_peak_memory()
+        figures = measure_save(work, contender, overlapping=False)
+        figures["save memory"] = peak_memory() - resident
+        if kind.warms_up:
+            figures["first stall"] = figures["stall"]
+            figures |= measure_save(work, contender, kind.overlaps)
+        figures |= measure_restore(work, contender)
+        if with_loop:
+            settle(work)
+            figures["loop"] = timed(train, work, contender, LOOP_STEPS, True)
+    return figures
+
+
+def measure_plain_loop(work, folder):
+    return {"loop": timed(train, work, Contender(work, folder), LOOP_STEPS)}
+
+
+def synthetic(count, elements):
+    block = torch.rand(elements)
+    return SimpleNamespace(parameters={str(i): block.clone() for i in range(count)}, moments={})
+
+
+def measure_idle_step(folder):
+    triggers = {"every_seconds": "9d", "signals": "SIGUSR1", "stop_after_seconds": "9d"}
+    with closing(Stepkeep(synthetic(1, 1), folder, **triggers)) as contender:
+        return contender.idle_step_seconds()
+
+
+def measure_round_trip(folder, count, elements):
+    """The seconds to save durably, and then restore, `count` tensors of so many floats."""
+    with closing(StepkeepSync(synthetic(count, elements), folder)) as contender:
+        os.sync()
+        return timed(contender.end_step, True) + timed(contender.restore)

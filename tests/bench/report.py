@@ -1,0 +1,133 @@
+"""The figures as two Markdown tables and a chart."""
+
+from math import isnan
+from statistics import median
+
+from contenders import (
+    PEERS,
+    DcpAsyncSave,
+    SafetensorsWithSha256,
+    Stepkeep,
+    StepkeepOverlap,
+    StepkeepSync,
+)
+from limits import COPY, DISK, HASH
+
+MIB = 1 << 20
+NO_SAVES, SCALING = "no saves", "scaling"
+
+
+def table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(line) + " |" for line in lines)
+
+
+class Report:
+    """`samples[row][figure]` lists what each round measured."""
+
+    def __init__(self, samples, state_bytes):
+        self.samples, self.state_bytes = samples, state_bytes
+        self.rows = [row for row in samples if row not in (NO_SAVES, SCALING)]
+
+    def median(self, row, figure):
+        values = self.samples.get(row, {}).get(figure)
+        return median(values) if values else float("nan")
+
+    def cell(self, row, figure):
+        values = self.samples[row].get(figure)
+        if not values:
+            return ""
+        if figure.endswith("memory"):
+            return f"{max(median(values), 0) / MIB:.0f}"
+        if figure == "loop":
+            return f"{median(values) / self.median(NO_SAVES, 'loop') - 1:+.0%}"
+        digits = 3 if median(values) < 0.3 else 2
+        return f"{median(values):.{digits}f} ({min(values):.{digits}f}-{max(values):.{digits}f})"
+
+    def figures(self):
+        columns = {
+            "stall": "Stall, s",
+            "durable": "Until durable, s",
+            "restore": "Restore, s",
+            "save memory": "Save, MiB",
+            "restore memory": "Restore, MiB",
+            "loop": "Loop",
+        }
+        rows = [[row, *(self.cell(row, figure) for figure in columns)] for row in self.rows]
+        return table(["", *columns.values()], rows)
+
+    def targets(self):
+        of = self.median
+        ours, sync, rival = Stepkeep.name, StepkeepSync.name, of(DcpAsyncSave.name, "stall")
+        peers = [peer.name for peer in PEERS if peer.name in self.samples] or [None]
+        fastest = {key: min(of(peer, key) for peer in peers) for key in ("durable", "restore")}
+        slower_limit = max(of(DISK, "durable"), of(HASH, "durable"))
+        stall, first = of(ours, "stall"), of(ours, "first stall")
+        durable, restore = of(ours, "durable"), of(ours, "restore")
+        checks = [
+            ("Stall, `async` / warm copy", stall / of(COPY, "stall"), 1.25),
+            ("The same, first save", first / of(COPY, "stall"), 1.25),
+            ("Stall, `async` / `async_save`", stall / rival, 0.55),
+            ("The same, first save", first / rival, 0.55),
+            ("Stall, `overlap` / `async_save`", of(StepkeepOverlap.name, "stall") / rival, 0.05),
+            ("Until durable / fastest peer", durable / fastest["durable"], 0.75),
+            ("Until durable / slower of disk and hash", durable / slower_limit, 1.2),
+            (
+                "Restore / safetensors + SHA-256",
+                restore / of(SafetensorsWithSha256.name, "restore"),
+                0.7,
+            ),
+            ("Restore / fastest peer, unverified", restore / fastest["restore"], 1),
+            (
+                "MiB beyond one snapshot, `async`",
+                (of(ours, "save memory") - self.state_bytes) / MIB,
+                64,
+            ),
+            ("MiB, `sync`", of(sync, "save memory") / MIB, 128),
+            ("MiB, restore", of(sync, "restore memory") / MIB, 128),
+            ("Microseconds, a step that saves nothing", of(SCALING, "idle step") * 1e6, 1),
+            (
+                "Time for 10 times the bytes",
+                of(SCALING, "many bytes") / of(SCALING, "few bytes"),
+                11,
+            ),
+            (
+                "Time for 10 times the tensors",
+                of(SCALING, "many tensors") / of(SCALING, "few tensors"),
+                11,
+            ),
+        ]
+        rows = [
+            [name, f"{value:.3g}", f"{target:g}", "yes" if value <= target else "**no**"]
+            for name, value, target in checks
+            if not isnan(value)
+        ]
+        return table(["Figure", "Measured", "At most", "Met"], rows)
+
+    def chart(self):
+        """An SVG with a panel of bars for each of the three times."""
+        rows = [row for row in self.rows if not row.startswith("limit")]
+        panels = {"stall": "Stall", "durable": "Until durable", "restore": "Restore, cold cache"}
+        left, panel, line = 170, 230, 22
+        parts = ['<rect width="100%" height="100%" fill="white"/>']
+        for index, row in enumerate(rows):
+            parts.append(
+                f'<text x="{left - 10}" y="{48 + index * line}" text-anchor="end">{row}</text>'
+            )
+        for column, (figure, title) in enumerate(panels.items()):
+            x = left + column * panel
+            scale = (panel - 55) / max(self.median(row, figure) for row in rows)
+            parts.append(f'<text x="{x}" y="20" font-weight="bold">{title}, s</text>')
+            for index, row in enumerate(rows):
+                value, y = self.median(row, figure), 35 + index * line
+                width = max(value * scale, 1)
+                colour = "#1668b8" if row.startswith("stepkeep") else "#a9b0b8"
+                parts.append(
+                    f'<rect x="{x}" y="{y}" width="{width:.0f}" height="16" fill="{colour}"/>'
+                )
+                parts.append(
+                    f'<text x="{x + width + 5:.0f}" y="{y + 13}">{value:.{3 if value < 0.1 else 2}f}</text>'
+                )
+        size = f'width="{left + 3 * panel}" height="{45 + len(rows) * line}"'
+        opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
+        return "\n".join([opening, *parts, "</svg>\n"])
