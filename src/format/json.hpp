@@ -25,8 +25,8 @@ class JsonReader {
 
   /// A member of this object. An absent one reads as null.
   JsonReader operator[](std::string_view key) const;
-  /// The elements of this array.
-  [[nodiscard]] std::vector<JsonReader> elements() const;
+  /// The elements of this array, which has no more than `most`.
+  [[nodiscard]] std::vector<JsonReader> elements(std::size_t most) const;
 
   [[nodiscard]] const Json& value() const { return *value_; }
   [[nodiscard]] bool is_null() const { return value_->is_null(); }
@@ -38,6 +38,8 @@ class JsonReader {
   [[nodiscard]] bool flag() const;
   /// A whole number that is not negative.
   [[nodiscard]] std::int64_t count() const;
+  /// As `count`, with room to count on from it.
+  [[nodiscard]] std::int64_t counter() const;
   [[nodiscard]] double number() const;
 
   [[noreturn]] void refuse(std::string_view expected) const;

@@ -1,16 +1,21 @@
 #include "fail.hpp"
 #include "format/json.hpp"
+#include "format/limits.hpp"
 
 namespace stepkeep {
 
 JsonReader JsonReader::operator[](std::string_view key) const {
   static const Json null;
   const auto* member = object().if_contains(key);
-  return {member != nullptr ? *member : null, source_, cat(field_, field_.empty() ? "" : ".", key)};
+  // Every reader below this one copies the name, so a huge key must not go into it whole.
+  constexpr std::size_t longest_key = 256;
+  return {member != nullptr ? *member : null, source_,
+          cat(field_, field_.empty() ? "" : ".", key.substr(0, longest_key))};
 }
 
-std::vector<JsonReader> JsonReader::elements() const {
+std::vector<JsonReader> JsonReader::elements(std::size_t most) const {
   if (!value_->is_array()) refuse("an array");
+  if (value_->get_array().size() > most) refuse(cat("at most ", most, " elements"));
   std::vector<JsonReader> readers;
   for (const auto& element : value_->get_array()) readers.emplace_back(element, source_, field_);
   return readers;
@@ -34,6 +39,11 @@ bool JsonReader::flag() const {
 std::int64_t JsonReader::count() const {
   if (!value_->is_int64() || value_->get_int64() < 0) refuse("a whole number from 0 up");
   return value_->get_int64();
+}
+
+std::int64_t JsonReader::counter() const {
+  if (count() > limits::counter) refuse(cat("at most ", limits::counter));
+  return count();
 }
 
 double JsonReader::number() const {

@@ -3,6 +3,7 @@
 // What stepkeep refuses to read, and therefore refuses to write. docs/format.md lists them.
 
 #include <cstddef>
+#include <cstdint>
 
 namespace stepkeep::limits {
 
@@ -13,6 +14,10 @@ inline constexpr std::size_t typed_bytes = 1'000'000;
 inline constexpr std::size_t json_depth = 128;
 inline constexpr std::size_t tensors_per_item = 1'000'000;
 inline constexpr std::size_t dimensions = 64;
+/// Rollbacks and fallbacks in one journal.
+inline constexpr std::size_t forks = 1'000'000;
+/// A generation or an epoch.
+inline constexpr std::int64_t counter = std::int64_t{1} << 62U;
 inline constexpr std::size_t folder_depth = 32;
 /// An item's or a checkpoint's name. Prefixes and suffixes must still fit a 255-byte file name.
 inline constexpr std::size_t name_bytes = 200;

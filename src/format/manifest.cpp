@@ -126,9 +126,9 @@ Manifest parse_manifest(std::string_view text, std::string_view source) {
   require_known_format(root["format"], source);
   Manifest manifest{.id = root["id"].string(),
                     .run_id = root["run_id"].string(),
-                    .generation = root["generation"].count(),
+                    .generation = root["generation"].counter(),
                     .step = root["step"].count(),
-                    .epoch = root["epoch"].count(),
+                    .epoch = root["epoch"].counter(),
                     .folder = optional_entry_name(root["folder"]),
                     .tag = root["tag"].optional_string(),
                     .created_at = root["created_at"].string(),

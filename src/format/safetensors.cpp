@@ -31,11 +31,8 @@ Slot parse_slot(std::string_view name, const JsonReader& entry) {
   const auto dtype = parse_dtype(entry["dtype"].string());
   if (!dtype) entry["dtype"].refuse("a dtype that torch has");
   const auto dimensions = entry["shape"];
-  if (dimensions.value().is_array() && dimensions.value().get_array().size() > limits::dimensions) {
-    dimensions.refuse(cat("at most ", limits::dimensions, " dimensions"));
-  }
   Shape shape;
-  for (const auto& size : dimensions.elements()) shape.push_back(size.count());
+  for (const auto& size : dimensions.elements(limits::dimensions)) shape.push_back(size.count());
   if (dtype == DType::f4_x2) {
     if (shape.empty() || shape.back() % 2 != 0) dimensions.refuse("an even last dimension");
     shape.back() /= 2;
@@ -43,7 +40,7 @@ Slot parse_slot(std::string_view name, const JsonReader& entry) {
   const auto bytes = checked_bytes(*dtype, shape);
   if (!bytes) dimensions.refuse("a size that fits 63 bits");
 
-  const auto offsets = entry["data_offsets"].elements();
+  const auto offsets = entry["data_offsets"].elements(2);
   if (offsets.size() != 2 || !std::cmp_equal(offsets[1].count() - offsets[0].count(), *bytes)) {
     entry["data_offsets"].refuse(cat("two offsets ", *bytes, " bytes apart"));
   }
