@@ -43,6 +43,7 @@ std::string shard_file(std::string_view item, std::size_t index, std::size_t cou
 bool is_hidden(std::string_view name) { return name.starts_with('.') || name == "lost+found"; }
 
 std::string scratch() { return cat(scratch_prefix, random_id()); }
+std::string draft(std::string_view name) { return cat(scratch_prefix, name); }
 bool is_scratch(std::string_view name) { return name.starts_with(scratch_prefix); }
 
 std::string random_id() {

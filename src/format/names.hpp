@@ -36,6 +36,8 @@ inline constexpr std::string_view replaced_prefix = ".stepkeep-replaced-";
 bool is_hidden(std::string_view name);
 /// A new name for something half written or half deleted, which the next writer may remove.
 std::string scratch();
+/// The scratch name under which new contents for the file `name` are written.
+std::string draft(std::string_view name);
 bool is_scratch(std::string_view name);
 /// Sixteen random hex digits, drawn from no generator that training could be using.
 std::string random_id();

@@ -34,7 +34,7 @@ enum class Landing : std::uint8_t {
   add,
   skip,       ///< The checkpoint that has the name stands in for it.
   replace,    ///< The checkpoint that has the name is deleted once this one is committed.
-  supersede,  ///< The name is held by a partial save of the same step, which is set aside.
+  supersede,  ///< The name is held by a partial or failed save, which is set aside.
 };
 
 /// Throws Error{already_exists} or Error{behind} where `rule` forbids the save.

@@ -1,5 +1,6 @@
 #include "run/reporter.hpp"
 
+#include <algorithm>
 #include <cstdio>
 #include <utility>
 
@@ -56,6 +57,11 @@ std::exception_ptr Reporter::take_failure() {
 
 void Reporter::print_remaining() {
   const std::scoped_lock guard(mutex_);
+  // Without a listener, nobody has heard of a failure that was delivered but never thrown.
+  if (failure_ && listeners_.empty() &&
+      std::ranges::count(events_, Event::Kind::failed, &Event::kind) == 0) {
+    print_event({.kind = Event::Kind::failed, .message = message_of(failure_)});
+  }
   for (const auto& event : std::exchange(events_, {})) {
     if (!quiet_ || event.kind == Event::Kind::failed) print_event(event);
   }

@@ -40,12 +40,9 @@ RunWriter& Saver::folder() {
            "file system of ", settings_.dir, " cannot do");
     }
     owner_.emplace();
-  } else if (needs_recovery_) {
-    folder_->recover();
   } else {
     folder_->refresh();
   }
-  needs_recovery_ = false;
   return *folder_;
 }
 
@@ -124,15 +121,18 @@ Path Saver::save(SaveJob job) {
   auto& run = folder();
   auto& manifest = job.manifest;
   stamp(manifest);
-  const auto landing = decide_landing(run.history(), manifest, settings_.on_existing);
-  if (landing == Landing::skip) return stand_in(*find_named(run.history(), manifest.folder), job);
+  const auto* holder = find_named(run.history(), manifest.folder);
+  // A disk that fails a commit may also fail its undoing. The next try must not be refused for it.
+  const auto landing = holder != nullptr && holder->manifest.id == uncommitted_id_
+                           ? Landing::supersede
+                           : decide_landing(run.history(), manifest, settings_.on_existing);
+  if (landing == Landing::skip) return stand_in(*holder, job);
 
   const auto step = manifest.step;
   const auto destination = settings_.dir / manifest.folder;
   const bool complete = !manifest.partial;
   const auto began = environment_.now();
   reporter_.post({.kind = Event::Kind::started, .step = step, .path = destination});
-  needs_recovery_ = true;  // Until the job says otherwise.
   const auto flight = std::make_shared<Flight>(step, run.stage(manifest.folder, landing),
                                                destination, landing, job.prune, began);
   const Step held_before = held_step_;
@@ -178,7 +178,6 @@ bool Saver::attempt(Step step, const Path& path, const Work& work) noexcept {
     work();
     return true;
   } catch (...) {
-    needs_recovery_ = true;
     reporter_.post_failed(step, path);
     reporter_.keep_failure();
     return false;
@@ -186,7 +185,6 @@ bool Saver::attempt(Step step, const Path& path, const Work& work) noexcept {
 }
 
 bool Saver::finish(Flight& flight) noexcept {
-  needs_recovery_ = false;
   Event committed{.kind = Event::Kind::committed, .step = flight.step, .path = flight.destination};
   if (!attempt(flight.step, flight.destination, [&] { commit(flight, committed); })) return false;
 
@@ -206,7 +204,9 @@ void Saver::commit(Flight& flight, Event& committed) try {
   auto entry = flight.writer->write(environment_.disk, flight.staged, flight.destination);
   committed.bytes = entry.manifest.bytes();
   const auto unhealthy = entry.manifest.unhealthy;
+  uncommitted_id_ = entry.manifest.id;
   folder_->publish(flight.staged, std::move(entry), flight.landing);
+  uncommitted_id_.reset();
   unresolved_ = nullptr;
   if (unhealthy.empty()) return;
   reporter_.post({.kind = Event::Kind::warning,
@@ -216,7 +216,7 @@ void Saver::commit(Flight& flight, Event& committed) try {
 } catch (...) {
   unresolved_ = std::current_exception();
   best_effort([&] { folder_->commit().abandon(flight.staged); });
-  best_effort([&] { folder_->recover(); });
+  best_effort([&] { folder_->refresh(); });
   throw;
 }
 
@@ -232,7 +232,7 @@ void Saver::add_metrics(Step step, Metrics metrics) {
   if (!owner_) folder();
   background_.post([this, step, metrics = std::move(metrics)] {
     attempt(step, settings_.dir, [&] {
-      if (std::exchange(needs_recovery_, false)) folder_->recover();
+      folder_->refresh();
       const auto run_id = lineage_ ? lineage_->run_id : newest_lineage(*folder_).run_id;
       if (folder_->add_metrics(run_id, step, metrics)) {
         if (rules_.keep_best && !unresolved_) prune("");

@@ -87,7 +87,7 @@ class Saver {
   std::optional<RunWriter> folder_;
   std::optional<StagingBuffer> buffer_;
   std::optional<Lineage> lineage_;
-  bool needs_recovery_ = false;
+  std::optional<std::string> uncommitted_id_;  ///< Of the last save, if its commit failed.
   std::exception_ptr unresolved_;
 
   std::shared_ptr<Flight> overlapping_;

@@ -19,8 +19,13 @@ namespace {
 Weights read_weight_file(Disk disk, const Path& file, std::size_t threads) {
   const auto folder = file.parent_path();
   if (const auto entry = read_entry(disk, folder)) {
+    CheckpointReader reader(disk, *entry);
     for (const auto& [name, item] : entry->manifest.items) {
       if (item.tensors == file.filename()) return read_weights(disk, *entry, name, threads);
+    }
+    if (names::is_tensor_file(file.native()) &&
+        entry->checksums.contains(file.filename().native())) {
+      return {.source = file, .tensors = reader.verified_tensors(file.filename(), threads)};
     }
   }
   const auto open = [&](const std::string& name) {

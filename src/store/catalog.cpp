@@ -28,6 +28,8 @@ struct Text {
     if (damage) throw Error(*damage);
     return text;
   }
+
+  bool operator==(const Text& other) const { return text == other.text; }
 };
 
 void require_same_files(const Entry& entry) {
@@ -89,16 +91,26 @@ History read_history(Disk disk, const Path& dir, std::vector<std::string>& other
       others.push_back(name);
     }
   }
+  if (history.empty() && !others.empty() && disk.list(dir) != listing) {
+    // A live writer has pruned what was listed, so it has published something that was not.
+    others.clear();
+    return read_history(disk, dir, others);
+  }
   std::ranges::sort(history, is_older);
   return history;
 }
 
-Journal read_journal(Disk disk, const Path& path) {
+std::optional<Journal> try_read_journal(Disk disk, const Path& path) {
+  const auto text = disk.try_read_text(path, limits::text_bytes);
+  return text ? std::optional(parse_journal(*text, path.native())) : std::nullopt;
+}
+
+Journal read_journal(Disk disk, const Path& dir) {
   try {
-    const auto text = disk.try_read_text(path, limits::text_bytes);
-    return text ? parse_journal(*text, path.native()) : Journal{};
+    return try_read_journal(disk, dir / names::journal).value_or(Journal{});
   } catch (const Error& error) {
     if (!is_damage(error.code())) throw;
+    if (auto draft = try_read_journal(disk, dir / names::draft(names::journal))) return *draft;
     fail(error.code(), error.what(), ". It records rollbacks and metrics that came after a save; ",
          "delete it to go on without them");
   }
@@ -116,16 +128,24 @@ std::optional<Entry> read_entry(Disk disk, const Path& folder) {
     parse_into(entry, manifest, checksums);
     return entry;
   } catch (const Error& error) {
-    // A live writer may be creating or pruning it.
-    if (disk.exists(folder / names::unfinished) || !disk.exists(folder)) return std::nullopt;
+    if (is_damage(error.code()) && disk.exists(folder / names::unfinished)) return std::nullopt;
+    // A live writer may have finished, replaced or pruned it between the two reads.
+    const bool is_steady = Text(disk, folder / names::manifest) == manifest &&
+                           Text(disk, folder / names::checksums) == checksums;
+    if (!is_steady) return read_entry(disk, folder);
     return Entry{.path = folder, .name = name, .problem = error};
   }
+}
+
+bool is_still_there(Disk disk, const Entry& entry) {
+  const auto now = read_entry(disk, entry.path);
+  return now && (now->problem || now->manifest.id == entry.manifest.id);
 }
 
 Catalog read_catalog(Disk disk, const Path& dir) {
   Catalog catalog;
   auto found = read_history(disk, dir, catalog.others);
-  catalog.journal = read_journal(disk, dir / names::journal);
+  catalog.journal = read_journal(disk, dir);
   for (auto& entry : found) {
     const auto late = catalog.journal.late_metrics.find(entry.manifest.id);
     if (late != catalog.journal.late_metrics.end()) {

@@ -17,6 +17,9 @@ namespace stepkeep {
 /// pass is thrown.
 std::optional<Entry> read_entry(Disk disk, const Path& folder);
 
+/// Whether the entry's path still leads to that checkpoint, damaged or not.
+bool is_still_there(Disk disk, const Entry& entry);
+
 struct Catalog {
   History history;    ///< The live checkpoints, with their late metrics.
   History abandoned;  ///< Set aside by the journal, but not yet moved.

@@ -44,7 +44,7 @@ class ByRename final : public Commit {
       disk_.rename(folder, hidden.emplace_back(scratch_beside(folder)));
     }
     disk_.sync_folder(folders.front().parent_path());
-    for (const auto& folder : hidden) disk_.remove_tree(folder);
+    for (const auto& folder : hidden) disk_.remove_scratch(folder);
   }
 
   void move(const Path& from, const Path& to) const override {
@@ -114,7 +114,7 @@ class ByMarker final : public Commit {
 
  private:
   void flag(const Path& folder) const {
-    if (!disk_.exists(folder / names::unfinished)) disk_.write_file(folder / names::unfinished, "");
+    if (!disk_.exists(folder / names::unfinished)) disk_.create(folder / names::unfinished).close();
     disk_.sync_folder(folder);
   }
 

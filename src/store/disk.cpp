@@ -94,8 +94,12 @@ void OutputFile::write(std::span<const std::byte> bytes) {
   }
 }
 
-void OutputFile::finish() {
+void OutputFile::sync() {
   attempt("sync", path_, [&] { file_->sync(); }, Retries::none);
+}
+
+void OutputFile::finish() {
+  sync();
   close();
 }
 
@@ -177,21 +181,27 @@ OutputFile Disk::copy_file(const Path& from, const Path& to) const {
   return copy;
 }
 
+void Disk::overwrite_file(const Path& path, std::string_view text) const {
+  OutputFile file(
+      path, attempt("create", path, [&] { return files_->create(path, IfTaken::overwrite, 0); }));
+  file.write(text);
+  file.finish();
+}
+
 void Disk::replace_file(const Path& path, std::string_view text) const {
-  const auto draft = path.parent_path() / names::scratch();
+  const auto draft = path.parent_path() / names::draft(path.filename().native());
+  bool renamed = false;
   try {
     write_file(draft, text);
-    if (!succeeds([&] { rename(draft, path, IfTaken::overwrite); }, is_unsupported)) {
-      // A bucket mount that cannot rename swaps the whole object when the file is closed.
-      remove(draft);
-      OutputFile file(path, attempt("create", path,
-                                    [&] { return files_->create(path, IfTaken::overwrite, 0); }));
-      file.write(text);
-      file.finish();
-    }
+    renamed = succeeds([&] { rename(draft, path, IfTaken::overwrite); }, is_unsupported);
   } catch (...) {
     best_effort([&] { remove(draft); });
     throw;
+  }
+  if (!renamed) {
+    sync_folder(path.parent_path());
+    overwrite_file(path, text);
+    remove(draft);
   }
   sync_folder(path.parent_path());
 }
@@ -255,6 +265,14 @@ void Disk::remove_tree(const Path& path) const {
     for (const auto& name : list(path)) remove_tree(path / name);
   }
   remove(path);
+}
+
+void Disk::remove_scratch(const Path& path) const {
+  succeeds([&] { remove_tree(path); },
+           [](const Error& error) {
+             return error.cause() == std::errc::directory_not_empty ||
+                    error.cause() == std::errc::device_or_resource_busy;
+           });
 }
 
 OutputFile Disk::lock(const Path& path) const {

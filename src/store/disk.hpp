@@ -49,10 +49,12 @@ class OutputFile {
 
   void write(std::span<const std::byte> bytes);
   void write(std::string_view text) { write(std::as_bytes(std::span(text))); }
-  /// Makes the contents durable and closes the file. A failed sync is never retried: the system
-  /// may have dropped the data, and would report success the second time.
-  void finish();
+  /// Makes the contents durable. A failed sync is never retried: the system may have dropped the
+  /// data, and would report success the second time.
+  void sync();
   void close();
+  /// Syncs and closes.
+  void finish();
 
  private:
   Path path_;
@@ -89,7 +91,10 @@ class Disk {
   void write_file(const Path& path, std::string_view text) const;
   /// Returns the copy, still open.
   [[nodiscard]] OutputFile copy_file(const Path& from, const Path& to) const;
-  /// Gives a file new contents, durably. Readers see the old ones or the new.
+  /// Gives a file new contents in place, durably.
+  void overwrite_file(const Path& path, std::string_view text) const;
+  /// Gives a file new contents, durably. Readers see the old ones or the new. Where nothing can be
+  /// renamed they may see a torn file, but then its `names::draft` holds the new contents.
   void replace_file(const Path& path, std::string_view text) const;
 
   void make_folder(const Path& folder) const;
@@ -102,6 +107,8 @@ class Disk {
   void remove(const Path& path) const;
   /// Removes `path` with all that it holds, and follows no link.
   void remove_tree(const Path& path) const;
+  /// As `remove_tree`, but leaves for later what NFS keeps because a reader has it open.
+  void remove_scratch(const Path& path) const;
 
   /// See FileSystem::lock.
   [[nodiscard]] OutputFile lock(const Path& path) const;

@@ -1,5 +1,6 @@
 #include "store/recovery.hpp"
 
+#include "format/limits.hpp"
 #include "format/names.hpp"
 #include "store/catalog.hpp"
 #include "store/commit.hpp"
@@ -11,8 +12,22 @@ namespace {
 void settle_replacement(Disk disk, const Path& old, const Path& destination) {
   if (!disk.exists(destination)) {
     disk.rename(old, destination);
-  } else if (read_entry(disk, destination)) {
-    disk.remove_tree(old);
+  } else if (const auto successor = read_entry(disk, destination);
+             successor && !successor->problem) {
+    make_commit(disk, CommitMode::rename)->discard(std::span(&old, 1));
+  }
+}
+
+/// The draft is about to be removed, and a journal that was written in place may still need it.
+void settle_journal(Disk disk, const Path& journal, const Path& draft) {
+  if (!disk.exists(draft) || !disk.exists(journal)) return;
+  try {
+    const auto file = disk.open(journal);
+    parse_journal(file.read_all(limits::text_bytes), journal.native());
+    file.sync();
+  } catch (const Error& error) {
+    if (!is_damage(error.code())) throw;
+    disk.overwrite_file(journal, disk.read_text(draft, limits::text_bytes));
   }
 }
 
@@ -33,7 +48,7 @@ void clear_folder(Disk disk, const Path& folder) {
   for (const auto& name : disk.list(folder)) {
     const auto path = folder / name;
     if (names::is_scratch(name)) {
-      disk.remove_tree(path);
+      disk.remove_scratch(path);
     } else if (name.starts_with(names::replaced_prefix)) {
       settle_replacement(disk, path, folder / name.substr(names::replaced_prefix.size()));
     } else if (!names::is_hidden(name) && disk.kind(path) == FileKind::folder &&
@@ -50,6 +65,7 @@ Path replaced_path(const Path& dir, const std::string& name) {
 }
 
 void clear_leftovers(Disk disk, const Path& dir) {
+  settle_journal(disk, dir / names::journal, dir / names::draft(names::journal));
   clear_folder(disk, dir);
   for (const auto inner : {names::set_aside, names::exports}) {
     if (disk.kind(dir / inner) == FileKind::folder) clear_folder(disk, dir / inner);

@@ -20,7 +20,10 @@ bool is_out_of_space(const Error& error) {
 }  // namespace
 
 RunWriter::RunWriter(Disk disk, Path dir, CommitMode mode, Purpose purpose, Listener report)
-    : disk_(disk), dir_(std::move(dir)), report_(std::move(report)), mode_(CommitMode::rename) {
+    : disk_(disk),
+      dir_(std::move(dir)),
+      report_(std::move(report)),
+      mode_(mode == CommitMode::marker ? mode : CommitMode::rename) {
   disk_.ensure_folder(dir_);
   lock_ = lock_run_folder(disk_, dir_, report_);
   clear_leftovers(disk_, dir_);  // Before the probe, which may need the space.
@@ -33,9 +36,12 @@ RunWriter::RunWriter(Disk disk, Path dir, CommitMode mode, Purpose purpose, List
   read_folder();
 }
 
-void RunWriter::recover() {
-  clear_leftovers(disk_, dir_);
-  read_folder();
+/// Runs `change`, and leaves the folder marked for recovery if it throws.
+template <class Change>
+void RunWriter::changing(const Change& change) {
+  const bool before = std::exchange(is_half_done_, true);
+  change();
+  is_half_done_ = before;
 }
 
 void RunWriter::read_folder() {
@@ -49,11 +55,17 @@ void RunWriter::read_folder() {
 }
 
 void RunWriter::refresh() {
+  if (is_half_done_) {
+    clear_leftovers(disk_, dir_);
+    read_folder();
+    is_half_done_ = false;
+    return;
+  }
   std::set<std::string> known(catalog_.others.begin(), catalog_.others.end());
   for (const auto& entry : history()) known.insert(entry.name);
   auto present = disk_.list(dir_);
   std::erase_if(present, names::is_hidden);
-  if (!std::ranges::equal(present, known)) read_folder();
+  if (!std::ranges::equal(present, known)) changing([&] { read_folder(); });
 }
 
 std::int64_t RunWriter::generation() const {
@@ -62,9 +74,15 @@ std::int64_t RunWriter::generation() const {
                   forks.empty() ? 0 : forks.back().generation);
 }
 
+/// A user may have moved the checkpoint away, and left a link or another folder under its name.
+bool RunWriter::owns(const Entry& entry) const {
+  return disk_.kind(entry.path) == FileKind::folder && is_still_there(disk_, entry);
+}
+
 bool RunWriter::is_foreign(const std::string& name) const {
   const auto kind = disk_.kind(dir_ / name);
-  if (kind == FileKind::absent || find_named(history(), name) != nullptr) return false;
+  const auto* entry = find_named(history(), name);
+  if (kind == FileKind::absent || (entry != nullptr && owns(*entry))) return false;
   return kind != FileKind::folder || !disk_.list(dir_ / name).empty();
 }
 
@@ -74,25 +92,25 @@ Path RunWriter::stage(const std::string& name, Landing landing) {
          "move it, or use another name");
   }
   if (landing == Landing::supersede) set_aside(name, "a complete save of its step follows");
+  is_half_done_ = true;                                        // Until it is published.
   if (landing != Landing::replace) disk_.remove(dir_ / name);  // An empty folder, at most.
   return commit_->stage(dir_ / name);
 }
 
 void RunWriter::publish(const Path& staged, Entry entry, Landing landing) {
-  if (landing == Landing::replace) {
-    disk_.rename(entry.path, replaced_path(dir_, entry.name));
-    disk_.sync_folder(dir_);
-  }
+  if (landing == Landing::replace) disk_.rename(entry.path, replaced_path(dir_, entry.name));
   commit_->publish(staged, encode_checksums(entry.checksums), entry.path);
   auto& live = catalog_.history;
   std::erase_if(live, [&](const Entry& old) { return old.name == entry.name; });
   std::erase(catalog_.others, entry.name);
   const auto place = std::ranges::upper_bound(live, entry, is_older);
   live.insert(place, std::move(entry));
+  is_half_done_ = false;
 }
 
 void RunWriter::drop_replaced(const std::string& name) {
-  disk_.remove_tree(replaced_path(dir_, name));
+  const auto old = replaced_path(dir_, name);
+  changing([&] { commit_->discard(std::span(&old, 1)); });
 }
 
 void RunWriter::fork_at(const Entry& target, const std::map<std::string, std::string>& reasons) {
@@ -117,29 +135,40 @@ void RunWriter::set_aside(const std::string& name, const std::string& reason) {
   catalog_.history.erase(entry);
 }
 
-void RunWriter::move_aside(Entry entry, const std::string& reason) {
+Path RunWriter::free_place_aside(const std::string& name) const {
   const auto shelf = dir_ / names::set_aside;
   if (disk_.kind(shelf) == FileKind::link) {
     fail(ErrorCode::already_exists, shelf, " is a link, where stepkeep needs a folder; move it");
   }
   disk_.ensure_folder(shelf);
-  auto place = shelf / entry.name;
-  for (int copy = 2; disk_.exists(place); ++copy) place = shelf / cat(entry.name, '.', copy);
-  commit_->move(entry.path, place);
-  report_({.kind = Event::Kind::set_aside, .step = entry.step(), .path = place, .message = reason});
-  entry.path = place;
-  catalog_.set_aside.push_back(std::move(entry));
+  auto place = shelf / name;
+  for (int copy = 2; disk_.exists(place); ++copy) place = shelf / cat(name, '.', copy);
+  return place;
+}
+
+void RunWriter::move_aside(Entry entry, const std::string& reason) {
+  changing([&] {
+    if (!owns(entry)) return;
+    const auto place = free_place_aside(entry.name);
+    commit_->move(entry.path, place);
+    report_({Event::Kind::set_aside, entry.step(), place, reason});
+    entry.path = place;
+    catalog_.set_aside.push_back(std::move(entry));
+  });
 }
 
 void RunWriter::prune(const std::vector<const Entry*>& entries) {
+  std::set<Path> gone;
   std::vector<Path> folders;
-  folders.reserve(entries.size());
-  for (const auto* entry : entries) folders.push_back(entry->path);
-  commit_->discard(folders);
+  std::vector<Event> events;
   for (const auto* entry : entries) {
-    report_({.kind = Event::Kind::pruned, .step = entry->step(), .path = entry->path});
+    gone.insert(entry->path);
+    if (!owns(*entry)) continue;
+    folders.push_back(entry->path);
+    events.push_back({.kind = Event::Kind::pruned, .step = entry->step(), .path = entry->path});
   }
-  const std::set<Path> gone(folders.begin(), folders.end());
+  changing([&] { commit_->discard(folders); });
+  for (const auto& event : events) report_(event);
   for (auto* group : {&catalog_.history, &catalog_.set_aside}) {
     std::erase_if(*group, [&](const Entry& entry) { return gone.contains(entry.path); });
   }
@@ -170,7 +199,7 @@ bool RunWriter::add_metrics(const std::string& run_id, Step step, const Metrics&
 }
 
 void RunWriter::write_journal(Journal journal) {
-  disk_.replace_file(dir_ / names::journal, encode_journal(journal));
+  changing([&] { disk_.replace_file(dir_ / names::journal, encode_journal(journal)); });
   catalog_.journal = std::move(journal);
 }
 
@@ -181,7 +210,7 @@ void RunWriter::update_pointer(const std::string& pointer) {
   const auto text = encode_pointer(path, latest->name, latest->step());
   std::string old_text;
   best_effort([&] { old_text = disk_.read_text(path, limits::typed_bytes); });
-  if (old_text != text) disk_.replace_file(path, text);
+  if (old_text != text) changing([&] { disk_.replace_file(path, text); });
 }
 
 }  // namespace stepkeep

@@ -24,9 +24,8 @@ class RunWriter {
   /// Creates and locks `dir`, and recovers.
   RunWriter(Disk disk, Path dir, CommitMode mode, Purpose purpose, Listener report);
 
-  /// Finishes or undoes whatever a crash or a failed call has left half done, and reads the folder.
-  void recover();
-  /// Reads the folder again if others have added or removed anything.
+  /// Finishes or undoes whatever a failed call has left half done, and reads the folder again if
+  /// others have added or removed anything. It must come between a failed call and the next.
   void refresh();
 
   [[nodiscard]] const Catalog& catalog() const { return catalog_; }
@@ -42,7 +41,7 @@ class RunWriter {
   /// is foreign.
   Path stage(const std::string& name, Landing landing);
   /// Commits `entry`, whose files are durable in `staged`. Once this returns, it survives a power
-  /// cut. If this throws, `recover` must come next.
+  /// cut.
   void publish(const Path& staged, Entry entry, Landing landing);
   /// Deletes the checkpoint that `publish` has replaced, if any.
   void drop_replaced(const std::string& name);
@@ -60,7 +59,11 @@ class RunWriter {
   void update_pointer(const std::string& pointer);
 
  private:
+  template <class Change>
+  void changing(const Change& change);
   void read_folder();
+  [[nodiscard]] bool owns(const Entry& entry) const;
+  [[nodiscard]] Path free_place_aside(const std::string& name) const;
   void move_aside(Entry entry, const std::string& reason);
   void write_journal(Journal journal);
 
@@ -71,6 +74,7 @@ class RunWriter {
   CommitMode mode_;
   std::unique_ptr<Commit> commit_;
   Catalog catalog_;
+  bool is_half_done_ = false;
 };
 
 }  // namespace stepkeep

@@ -24,7 +24,10 @@ std::optional<OutputFile> lock_run_folder(Disk disk, const Path& dir, const List
   try {
     auto lock = disk.lock(path);
     // The note is a courtesy. On a full disk, pruning must still get the lock.
-    best_effort([&] { lock.write(this_process()); });
+    best_effort([&] {
+      lock.write(this_process());
+      lock.sync();  // NFS would keep it from other hosts.
+    });
     return lock;
   } catch (const Error& error) {
     if (error.cause() == std::errc::operation_would_block) {

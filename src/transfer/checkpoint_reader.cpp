@@ -53,6 +53,12 @@ State CheckpointReader::verified_item(const std::string& name, std::size_t threa
   return state;
 }
 
+std::vector<Tensor> CheckpointReader::verified_tensors(const std::string& file,
+                                                       std::size_t threads) {
+  verify_files({file}, threads, {});
+  return read_tensors(file, [&](const auto& name) { return held(name); });
+}
+
 void CheckpointReader::verify_files(std::vector<std::string> files, std::size_t threads,
                                     const Progress& progress) try {
   for (const auto& name : files) {
@@ -71,14 +77,19 @@ void CheckpointReader::verify_files(std::vector<std::string> files, std::size_t 
     }
   });
 } catch (const Error& error) {
-  if (!is_damage(error.code())) throw;
-  const auto now = read_entry(disk_, entry_.path);
-  if (now && (now->problem || now->manifest.id == entry_.manifest.id)) throw;
+  rule_out_a_race(error);
+  throw;
+}
+
+void CheckpointReader::rule_out_a_race(const Error& error) const {
+  // NFS calls a file stale once another host has deleted it.
+  const bool may_be_gone = is_damage(error.code()) || error.cause().value() == ESTALE;
+  if (!may_be_gone || is_still_there(disk_, entry_)) return;
   fail(ErrorCode::not_found, entry_.path, " was pruned or replaced while it was being read; ",
        "try again");
 }
 
-State CheckpointReader::item(const std::string& name) {
+State CheckpointReader::item(const std::string& name) try {
   const auto& record = entry_.manifest.items.at(name);
   State state;
   if (!record.tensors.empty()) {
@@ -89,6 +100,9 @@ State CheckpointReader::item(const std::string& name) {
     state.value = parse_json(file->read_all(limits::text_bytes), file->path().native());
   }
   return state;
+} catch (const Error& error) {
+  rule_out_a_race(error);
+  throw;
 }
 
 }  // namespace stepkeep

@@ -26,8 +26,12 @@ class CheckpointReader {
   State item(const std::string& name);
   /// As `item`, and verifies the files that it has used.
   State verified_item(const std::string& name, std::size_t threads);
+  /// The tensors of one safetensors file, such as a single shard.
+  std::vector<Tensor> verified_tensors(const std::string& file, std::size_t threads);
 
  private:
+  /// Throws Error{not_found} if `error` only shows that a live writer has taken the folder away.
+  void rule_out_a_race(const Error& error) const;
   [[nodiscard]] SharedFile open(const std::string& name) const;
   SharedFile held(const std::string& name);
   void verify_files(std::vector<std::string> files, std::size_t threads, const Progress& progress);
