@@ -42,6 +42,7 @@ target_include_directories(core_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_definitions(core_tests PRIVATE STEPKEEP_TESTS_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
 target_precompile_headers(core_tests PRIVATE support/core_test.hpp)
 
+add_subdirectory(fuzz)
 add_subdirectory(reliability)
 
 if(TARGET stepkeep::libtorch)
