@@ -7,9 +7,22 @@ namespace stepkeep {
 namespace {
 
 template <class Hook>
+void tell_all(const std::vector<Callback*>& callbacks, const Hook& hook) {
+  std::exception_ptr first_failure;
+  for (auto* callback : callbacks) {
+    try {
+      hook(*callback);
+    } catch (...) {
+      if (!first_failure) first_failure = std::current_exception();
+    }
+  }
+  if (first_failure) std::rethrow_exception(first_failure);
+}
+
+template <class Hook>
 Control ask_all(const std::vector<Callback*>& callbacks, const Hook& hook) {
   Control answer;
-  for (auto* callback : callbacks) answer.stop |= hook(*callback).stop;
+  tell_all(callbacks, [&](Callback& each) { answer.stop |= hook(each).stop; });
   return answer;
 }
 
@@ -27,7 +40,7 @@ Start CallbackList::on_train_begin() {
 }
 
 void CallbackList::on_before_optimizer_step() {
-  for (auto* callback : callbacks_) callback->on_before_optimizer_step();
+  tell_all(callbacks_, [](Callback& each) { each.on_before_optimizer_step(); });
 }
 
 Control CallbackList::on_step_end(Step step) {
@@ -42,16 +55,12 @@ Control CallbackList::on_epoch_end() {
   return ask_all(callbacks_, [](Callback& each) { return each.on_epoch_end(); });
 }
 
+Control CallbackList::poll() {
+  return ask_all(callbacks_, [](Callback& each) { return each.poll(); });
+}
+
 void CallbackList::on_train_end() {
-  std::exception_ptr first_failure;
-  for (auto* callback : callbacks_) {
-    try {
-      callback->on_train_end();
-    } catch (...) {
-      if (!first_failure) first_failure = std::current_exception();
-    }
-  }
-  if (first_failure) std::rethrow_exception(first_failure);
+  tell_all(callbacks_, [](Callback& each) { each.on_train_end(); });
 }
 
 void CallbackList::on_failure() noexcept {

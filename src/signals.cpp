@@ -70,7 +70,7 @@ SignalWatch::SignalWatch(const std::vector<std::string>& names) {
     if (!arrivals_at_start_.emplace(number, slot.arrivals).second || slot.watchers++ > 0) continue;
     struct sigaction action{};
     action.sa_handler = count_arrival;
-    action.sa_flags = SA_RESTART;
+    action.sa_flags = SA_RESTART | SA_ONSTACK;  // Go's runtime demands the latter.
     ::sigaction(number, &action, &slot.earlier);
   }
 }

@@ -42,8 +42,10 @@ class Callback {
   virtual Control on_step_end(Step /*step*/) { return {}; }
   /// With the metrics of the weights of `step`, before or after that step's `on_step_end`.
   virtual Control on_evaluation(Step /*step*/, const Metrics& /*metrics*/) { return {}; }
-  /// Last in an epoch, after its evaluation and any scheduler call.
+  /// After an epoch's evaluation and any scheduler call.
   virtual Control on_epoch_end() { return {}; }
+  /// Now and then in a long pause between two steps, such as an evaluation.
+  virtual Control poll() { return {}; }
   /// After the loop, whether it finished or was told to stop.
   virtual void on_train_end() {}
   /// In place of `on_train_end`, when the loop has thrown.
@@ -56,8 +58,8 @@ class Callback {
 };
 
 /// Calls several callbacks as one, in the order they were added. It answers "stop" if any does,
-/// and starts where the first callback that restored a checkpoint does. The closing hooks reach
-/// every callback, even if one throws.
+/// and starts where the first callback that restored a checkpoint does. If one throws, the others
+/// still hear of every hook but the first, and then the first failure is thrown.
 class CallbackList final : public Callback {
  public:
   /// `callback` must outlive the list.
@@ -68,6 +70,7 @@ class CallbackList final : public Callback {
   Control on_step_end(Step step) override;
   Control on_evaluation(Step step, const Metrics& metrics) override;
   Control on_epoch_end() override;
+  Control poll() override;
   void on_train_end() override;
   void on_failure() noexcept override;
 

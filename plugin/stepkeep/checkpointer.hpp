@@ -84,7 +84,7 @@ class Checkpointer final : public Callback {
   /// Finishes a save in flight, starts none, and unlocks the run folder.
   void on_failure() noexcept override;
   /// Acts on signals, time and requests between two steps, as in a long evaluation.
-  Control poll();
+  Control poll() override;
 
   // Explicit calls.
 

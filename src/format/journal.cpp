@@ -2,7 +2,6 @@
 
 #include "format/checksums.hpp"
 #include "format/json.hpp"
-#include "format/limits.hpp"
 #include "format/manifest.hpp"
 
 namespace stepkeep {
@@ -28,7 +27,7 @@ Journal parse_journal(std::string_view text, std::string_view source) {
     root["sha256"].refuse("the digest of the content");
   }
   Journal journal;
-  for (const auto& fork : content["forks"].elements(limits::forks)) {
+  for (const auto& fork : content["forks"].elements()) {
     journal.forks.push_back({.generation = fork["generation"].counter(),
                              .from_generation = fork["from_generation"].count(),
                              .from_step = fork["from_step"].count()});

@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "format/limits.hpp"
 #include "stepkeep/json.hpp"
 
 namespace stepkeep {
@@ -26,7 +27,7 @@ class JsonReader {
   /// A member of this object. An absent one reads as null.
   JsonReader operator[](std::string_view key) const;
   /// The elements of this array, which has no more than `most`.
-  [[nodiscard]] std::vector<JsonReader> elements(std::size_t most) const;
+  [[nodiscard]] std::vector<JsonReader> elements(std::size_t most = limits::list_entries) const;
 
   [[nodiscard]] const Json& value() const { return *value_; }
   [[nodiscard]] bool is_null() const { return value_->is_null(); }

@@ -1,6 +1,5 @@
 #include "fail.hpp"
 #include "format/json.hpp"
-#include "format/limits.hpp"
 
 namespace stepkeep {
 

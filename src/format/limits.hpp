@@ -14,8 +14,8 @@ inline constexpr std::size_t typed_bytes = 1'000'000;
 inline constexpr std::size_t json_depth = 128;
 inline constexpr std::size_t tensors_per_item = 1'000'000;
 inline constexpr std::size_t dimensions = 64;
-/// Rollbacks and fallbacks in one journal.
-inline constexpr std::size_t forks = 1'000'000;
+/// A list of stepkeep's own, such as the journal's forks.
+inline constexpr std::size_t list_entries = 1'000'000;
 /// A generation or an epoch.
 inline constexpr std::int64_t counter = std::int64_t{1} << 62U;
 inline constexpr std::size_t folder_depth = 32;

@@ -5,6 +5,7 @@
 #include <ctime>
 
 #include "fail.hpp"
+#include "format/limits.hpp"
 #include "format/names.hpp"
 
 namespace stepkeep {
@@ -93,26 +94,28 @@ std::string encode_manifest(const Manifest& manifest) {
   for (const auto& [name, item] : manifest.items) items[name] = encode_item(item);
   Object files;
   for (const auto& [name, size] : manifest.files) files[name] = size;
-  return dump_json_file({{"format", cat(format_prefix, format_version)},
-                         {"id", manifest.id},
-                         {"run_id", manifest.run_id},
-                         {"generation", manifest.generation},
-                         {"step", manifest.step},
-                         {"epoch", manifest.epoch},
-                         {"folder", manifest.folder},
-                         {"tag", or_null(manifest.tag)},
-                         {"created_at", manifest.created_at},
-                         {"world_size", manifest.world_size},
-                         {"partial", manifest.partial},
-                         {"unhealthy", or_null(manifest.unhealthy)},
-                         {"contract", manifest.contract},
-                         {"metadata", manifest.metadata},
-                         {"progress", manifest.progress},
-                         {"metrics", encode_metrics(manifest.metrics)},
-                         {"retention", encode_retention(manifest.retention)},
-                         {"pointer", or_null(manifest.pointer)},
-                         {"items", std::move(items)},
-                         {"files", std::move(files)}});
+  return dump_json_file(
+      {{"format", cat(format_prefix, format_version)},
+       {"id", manifest.id},
+       {"run_id", manifest.run_id},
+       {"generation", manifest.generation},
+       {"step", manifest.step},
+       {"epoch", manifest.epoch},
+       {"folder", manifest.folder},
+       {"tag", or_null(manifest.tag)},
+       {"created_at", manifest.created_at},
+       {"world_size", manifest.world_size},
+       {"partial", manifest.partial},
+       {"skipped", boost::json::array(manifest.skipped.begin(), manifest.skipped.end())},
+       {"unhealthy", or_null(manifest.unhealthy)},
+       {"contract", manifest.contract},
+       {"metadata", manifest.metadata},
+       {"progress", manifest.progress},
+       {"metrics", encode_metrics(manifest.metrics)},
+       {"retention", encode_retention(manifest.retention)},
+       {"pointer", or_null(manifest.pointer)},
+       {"items", std::move(items)},
+       {"files", std::move(files)}});
 }
 
 bool looks_like_manifest(std::string_view text) {
@@ -141,6 +144,7 @@ Manifest parse_manifest(std::string_view text, std::string_view source) {
                     .metrics = parse_metrics(root["metrics"]),
                     .retention = parse_retention(root["retention"]),
                     .pointer = optional_entry_name(root["pointer"])};
+  for (const auto& name : root["skipped"].elements()) manifest.skipped.push_back(name.string());
   const auto files = root["files"];
   for (const auto& file : files.object()) {
     if (!names::is_inner_path(file.key())) files[file.key()].refuse("a path inside the checkpoint");

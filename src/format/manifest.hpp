@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "format/json.hpp"
 #include "stepkeep/callback.hpp"
@@ -43,7 +44,8 @@ struct Manifest {
   std::string tag{};
   std::string created_at{};
   std::int64_t world_size = 1;
-  bool partial = false;  ///< It lacks something that the run which saved it needs.
+  bool partial = false;                ///< It lacks something that the run which saved it needs.
+  std::vector<std::string> skipped{};  ///< The names that this save was told to leave out.
   std::string unhealthy{};
   Json contract{};
   Json metadata{};

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
-#include <functional>
+#include <ranges>
 #include <tuple>
 
 namespace stepkeep {
@@ -35,9 +35,10 @@ const Entry* newest(const History& history) {
 }
 
 const Entry* newest_healthy(const History& history) {
-  const auto found =
-      std::find_if(history.rbegin(), history.rend(), std::mem_fn(&Entry::is_healthy));
-  return found == history.rend() ? nullptr : &*found;
+  for (const auto& entry : std::views::reverse(history)) {
+    if (entry.is_healthy()) return &entry;
+  }
+  return nullptr;
 }
 
 const Entry* find_named(const History& history, std::string_view name) {

@@ -63,11 +63,11 @@ std::vector<std::size_t> first_of_ties(std::span<const Tensor> tensors) {
   std::vector<std::size_t> result;
   for (const auto& tensor : tensors) {
     const void* address = tensor.data != nullptr ? tensor.data : tensor.access.get();
-    Identity identity(address, tensor.access != nullptr, tensor.device.kind, tensor.device.index,
-                      tensor.dtype, tensor.shape, significant_strides(tensor));
+    const Identity identity(address, tensor.access != nullptr, tensor.device.kind,
+                            tensor.device.index, tensor.dtype, tensor.shape,
+                            significant_strides(tensor));
     const auto own = result.size();
-    result.push_back(tensor.bytes() == 0 ? own
-                                         : firsts.emplace(std::move(identity), own).first->second);
+    result.push_back(tensor.bytes() == 0 ? own : firsts.emplace(identity, own).first->second);
   }
   return result;
 }

@@ -20,6 +20,10 @@ std::string lacking(const Manifest& manifest, const Needs& needs) {
       absent.push_back(cat("the frozen parameters of ", quote(name)));
     }
   }
+  for (const auto& name : needs.writers) {
+    if (std::ranges::count(manifest.skipped, name) > 0)
+      absent.push_back(cat("the files of ", quote(name)));
+  }
   return absent.empty() ? "" : cat("it lacks ", join(absent, " and "));
 }
 
@@ -35,6 +39,19 @@ bool goes_behind(const History& history, const Manifest& save) {
          last->step() > save.step;
 }
 
+void require_no_worse(const History& history, const Manifest& save) {
+  const auto* holder = find_named(history, save.folder);
+  if (holder == nullptr || !holder->is_healthy()) return;
+  if (!save.unhealthy.empty()) {
+    fail(ErrorCode::unhealthy, holder->path, " is healthy, and was not replaced: step ", save.step,
+         " has ", save.unhealthy);
+  }
+  if (save.partial && !holder->manifest.partial) {
+    fail(ErrorCode::already_exists, holder->path, " is complete, and a save that leaves something ",
+         "out does not replace it; give the save a tag or a folder of its own");
+  }
+}
+
 Landing decide_landing(const History& history, const Manifest& save, OnExisting rule) {
   const auto* holder = find_named(history, save.folder);
   if (holder == nullptr) {
@@ -44,7 +61,10 @@ Landing decide_landing(const History& history, const Manifest& save, OnExisting 
     }
     return Landing::add;
   }
-  if (rule == OnExisting::replace) return Landing::replace;
+  if (rule == OnExisting::replace) {
+    require_no_worse(history, save);
+    return Landing::replace;
+  }
   if (holder->manifest.partial && !save.partial && holder->step() == save.step) {
     return Landing::supersede;
   }

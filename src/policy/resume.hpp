@@ -21,6 +21,7 @@ struct Scope {
 struct Needs {
   std::vector<std::string> items{};
   bool trainable_only = false;
+  std::vector<std::string> writers{};  ///< Lacking only where a save has skipped them.
 };
 
 /// What of `needs` the checkpoint lacks, in words, or an empty string.
@@ -39,6 +40,10 @@ enum class Landing : std::uint8_t {
 
 /// Throws Error{already_exists} or Error{behind} where `rule` forbids the save.
 Landing decide_landing(const History& history, const Manifest& save, OnExisting rule);
+
+/// Throws unless the save is as fit to resume from as the checkpoint that it would replace. Its
+/// health is known only once it is written.
+void require_no_worse(const History& history, const Manifest& save);
 
 /// Whether the save lies behind the newest checkpoint, so that it cannot continue that history.
 bool goes_behind(const History& history, const Manifest& save);

@@ -21,7 +21,7 @@ void Schedule::start(Step step, std::int64_t epoch, double now) {
   epoch_ = epoch;
   phase_ = Phase::between_updates;
   standing_ = Standing::as_started;
-  due_ = false;
+  due_ = end_awaited_ = false;
   last_save_ = now;
 }
 
@@ -30,7 +30,7 @@ void Schedule::step_ended(Step step) {
     fail(ErrorCode::invalid_use, "step ", step, " was reported, but the run is at step ", step_,
          "; count on from the step that on_train_begin or restore returned");
   }
-  if (step == step_) {
+  if (!std::exchange(end_awaited_, false) && step == step_) {
     phase_ = Phase::accumulating;
     return;
   }
@@ -38,6 +38,15 @@ void Schedule::step_ended(Step step) {
   step_ = step;
   phase_ = Phase::between_updates;
   standing_ = Standing::trained;
+}
+
+void Schedule::step_saved(Step step) {
+  if (step <= step_) return;
+  // A loop that reports no steps may train on unseen, so its state is never saved unasked.
+  const auto standing = has_trained() ? Standing::trained : Standing::as_started;
+  step_ended(step);
+  standing_ = standing;
+  end_awaited_ = true;
 }
 
 /// A loop that reports only some steps still saves, at the first one past each trigger.

@@ -29,6 +29,8 @@ class Schedule {
   void update_began() { phase_ = Phase::updating; }
   /// Throws Error{invalid_use} if `step` goes backwards.
   void step_ended(Step step);
+  /// The caller has saved `step` itself, perhaps before that step's end or in place of it.
+  void step_saved(Step step);
   void epoch_ended();
   void request() { due_ = true; }
   void clock_reads(double now);
@@ -60,6 +62,7 @@ class Schedule {
   Phase phase_ = Phase::between_updates;
   Standing standing_ = Standing::as_started;
   bool due_ = false;
+  bool end_awaited_ = false;  ///< `step_saved` has reached the step before `step_ended` did.
   double last_save_ = 0;
 };
 

@@ -40,6 +40,16 @@ State capture_one(const std::string& name, Stateful& item) {
   });
 }
 
+/// Leaves those in `unique`, and adds the trainable ones to it. Returns whether any was left out.
+bool leave_out_frozen(std::vector<Tensor>& tensors, std::set<std::string>& unique) {
+  for (const auto& tensor : tensors) {
+    if (tensor.role == Role::parameter) unique.insert(tensor.name);
+  }
+  return std::erase_if(tensors, [&](const Tensor& tensor) {
+           return tensor.role == Role::frozen_parameter && !unique.contains(tensor.name);
+         }) > 0;
+}
+
 Json contract_of_one(const std::string& name, Stateful& item) {
   return with_context(item_label(name), ErrorCode::callback_failed,
                       [&] { return item.contract(); });
@@ -116,19 +126,21 @@ void Items::require_valid(const Scope& scope) const {
   }
 }
 
-std::vector<CapturedItem> Items::capture(const Scope& scope) const {
+std::vector<CapturedItem> Items::capture(const Scope& scope) {
   std::vector<CapturedItem> captured;
   for (const auto& [name, state, writer] : items_) {
     if (!state || !scope.covers(name)) continue;
     auto& item = captured.emplace_back(CapturedItem{.name = name,
                                                     .state = capture_one(name, *state),
                                                     .contract = contract_of_one(name, *state)});
-    item.trainable_only =
-        scope.trainable_only && std::erase_if(item.state.tensors, [](const Tensor& tensor) {
-                                  return tensor.role == Role::frozen_parameter;
-                                }) > 0;
+    if (scope.trainable_only)
+      item.trainable_only = leave_out_frozen(item.state.tensors, unique_[name]);
   }
   return captured;
+}
+
+void Items::note_restored(const std::string& name, const State& saved) {
+  for (const auto& tensor : saved.tensors) unique_[name].insert(tensor.name);
 }
 
 FileWriter Items::writers(const Scope& scope) const {
@@ -143,7 +155,7 @@ FileWriter Items::writers(const Scope& scope) const {
 Needs Items::needs(const Scope& scope) const {
   Needs needs{.trainable_only = scope.trainable_only};
   for (const auto& item : items_) {
-    if (item.state && scope.covers(item.name)) needs.items.push_back(item.name);
+    if (scope.covers(item.name)) (item.state ? needs.items : needs.writers).push_back(item.name);
   }
   return needs;
 }

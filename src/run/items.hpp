@@ -1,6 +1,8 @@
 #pragma once
 
+#include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -23,7 +25,9 @@ class Items {
   /// Throws Error{invalid_setting} if `scope` skips a name that is not tracked, or leaves nothing.
   void require_valid(const Scope& scope) const;
 
-  [[nodiscard]] std::vector<CapturedItem> capture(const Scope& scope) const;
+  [[nodiscard]] std::vector<CapturedItem> capture(const Scope& scope);
+  /// From now on, `trainable_only` keeps these tensors of the item even if they are frozen.
+  void note_restored(const std::string& name, const State& saved);
   /// One writer that runs all those in `scope`.
   [[nodiscard]] FileWriter writers(const Scope& scope) const;
   [[nodiscard]] Needs needs(const Scope& scope) const;
@@ -41,6 +45,8 @@ class Items {
   [[nodiscard]] std::string list_names() const;
 
   std::vector<Item> items_;
+  /// By item, the tensors that a new process would not have by itself: once trained, or restored.
+  std::map<std::string, std::set<std::string>> unique_;
 };
 
 /// Throws, naming the tensor, unless each can be stored and reached, and has a name of its own.

@@ -1,6 +1,7 @@
 #include "run/lineage.hpp"
 
 #include <algorithm>
+#include <ranges>
 
 #include "fail.hpp"
 #include "format/names.hpp"
@@ -72,14 +73,14 @@ Lineage new_lineage(const RunWriter& run) {
 
 Lineage continue_from(RunWriter& run, Disk disk, Origin origin, std::size_t threads) {
   if (!is_in(run.history(), origin.entry)) return continue_from_elsewhere(run, origin.entry);
-  for (auto entry = run.history().rbegin(); entry != run.history().rend(); ++entry) {
-    if (!is_ahead(*entry, origin.entry)) break;
-    auto& reason = origin.passed_over[entry->name];
-    if (reason.empty()) reason = why_unusable(disk, *entry, origin.needs, threads);
+  for (const auto& entry : std::views::reverse(run.history())) {
+    if (!is_ahead(entry, origin.entry)) break;
+    auto& reason = origin.passed_over[entry.name];
+    if (reason.empty()) reason = why_unusable(disk, entry, origin.needs, threads);
     if (reason.empty()) {
       fail(ErrorCode::behind, "going on from step ", origin.entry.step(), " would abandon ",
-           entry->path, ", which is newer and good. To do that, call rollback once or run ",
-           "`stepkeep rollback ", entry->path.parent_path(), " --to ", origin.entry.name,
+           entry.path, ", which is newer and good. To do that, call rollback once or run ",
+           "`stepkeep rollback ", entry.path.parent_path(), " --to ", origin.entry.name,
            "`, and then use resume=auto");
     }
   }

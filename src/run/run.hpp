@@ -72,6 +72,7 @@ class Checkpointer::Run {
   [[nodiscard]] Manifest describe_state(Step step) const;
   void require_savable(Step step) const;
   Path start_save(Step step, const SaveOptions& options, Occasion occasion);
+  [[nodiscard]] bool has_unsaved_step() const;
   /// Makes the current step durable, unless it is. Returns false if that cannot be done.
   bool secure_step(Occasion occasion);
 

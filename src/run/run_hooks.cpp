@@ -124,14 +124,14 @@ Control Checkpointer::Run::epoch_end() {
 
 Control Checkpointer::Run::poll() {
   require_training("poll");
+  saver.end_overlap_if_copied();
   if (save_requested && save_requested.exchange(false)) schedule_.request();
   if (settings.every_seconds) schedule_.clock_reads(environment.now());
   if (schedule_.take_due() && !saver.holds(schedule_.step())) {
     start_save(schedule_.step(), {}, Occasion::trigger);
   }
-  if (!stopped_ && schedule_.phase() == Phase::between_updates && must_stop()) {
-    stopped_ = secure_step(Occasion::call);
-  }
+  if (schedule_.phase() != Phase::between_updates || !(stopped_ || must_stop())) return {};
+  stopped_ = secure_step(Occasion::call);
   return {.stop = stopped_};
 }
 
@@ -174,6 +174,9 @@ void Checkpointer::Run::failure() {
 
 void Checkpointer::Run::close() {
   saver.release();
+  if (signals_ && signals_->received() && !stopped_) {
+    reporter.post({.message = "a signal to stop was caught, but no later hook could answer it"});
+  }
   signals_.reset();
   training_ = false;
   chosen_start_.reset();

@@ -33,6 +33,10 @@ Start Checkpointer::Run::resume() {
 }
 
 Start Checkpointer::Run::start_afresh(RunWriter& run) {
+  if (schedule_.step() > 0 || schedule_.phase() != Schedule::Phase::between_updates) {
+    fail(ErrorCode::invalid_use, "cannot start afresh: the live state has been trained already. ",
+         "Build it again, with a new Checkpointer");
+  }
   if (!run.catalog().is_empty() && settings.on_existing == OnExisting::refuse) {
     fail(ErrorCode::already_exists, settings.dir, " holds checkpoints, and resume=never. Use ",
          "resume=auto to go on from them, another dir, or on_existing=replace to overwrite them");
@@ -57,6 +61,7 @@ Start Checkpointer::Run::load(const Lookup& lookup, const Scope& wanted,
   std::vector<std::string> left_out;
   for (const auto& name : demands.needs.items) {
     const auto allowances = allowances_for({}, entry.manifest.items.at(name).trainable_only);
+    if (settings.trainable_only) items.note_restored(name, saved.at(name));
     const auto report =
         checked.add(name, items.at(name), std::move(saved.at(name)), allowances, entry.path);
     for (const auto& tensor : report.unused) left_out.push_back(cat(name, '.', tensor));
@@ -92,13 +97,19 @@ void Checkpointer::Run::apply(Load& checked) {
 
 void Checkpointer::Run::save_before_loading() {
   saver.wait();
-  if (!training_ || !settings.save_final || half_restored_) return;
-  if (schedule_.phase() == Schedule::Phase::updating) {
-    reporter.post({.kind = Event::Kind::skipped,
-                   .step = schedule_.step(),
-                   .message = "an update was half done when older weights were loaded"});
-  } else if (!secure_step(Occasion::before_loading)) {
-    saver.throw_unresolved();
+  if (!training_ || half_restored_ || !has_unsaved_step()) return;
+  if (!settings.save_final || schedule_.phase() == Schedule::Phase::updating) {
+    reporter.post(
+        {.kind = Event::Kind::skipped,
+         .step = schedule_.step(),
+         .message = cat("other weights are being loaded, and ",
+                        settings.save_final ? "an update is half done" : "save_final=false")});
+    return;
+  }
+  try {
+    if (!secure_step(Occasion::before_loading)) saver.throw_unresolved();
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::unhealthy) throw;  // NaN is a reason to load, not to wait.
   }
 }
 

@@ -7,11 +7,17 @@
 namespace stepkeep {
 namespace {
 
+bool is_keyword(const std::string& name) {
+  const auto word = lowercase(name);
+  return word == "latest" || word == "best" || word == "auto" || word == "never";
+}
+
 /// The folder that the caller has named, or an empty string.
 std::string chosen_folder(const SaveOptions& options, const Settings& settings) {
   for (const auto& name : {options.tag, options.folder}) {
     if (name.empty()) continue;
     auto problem = names::entry_name_problem(name);
+    if (is_keyword(name)) problem = "`restore` and `resume` give that word another meaning";
     if (name == settings.pointer) problem = "the pointer file has that name";
     if (!problem.empty()) {
       fail(ErrorCode::invalid_use, quote(name), " cannot name a checkpoint: ", problem);
@@ -20,9 +26,9 @@ std::string chosen_folder(const SaveOptions& options, const Settings& settings) 
   return options.folder.empty() ? options.tag : options.folder;
 }
 
-bool is_partial(const std::vector<CapturedItem>& captured, const Needs& needs) {
-  Manifest outline;
-  for (const auto& item : captured) outline.items[item.name].trainable_only = item.trainable_only;
+bool is_partial(const SaveJob& job, const Needs& needs) {
+  Manifest outline{.skipped = job.manifest.skipped};
+  for (const auto& item : job.items) outline.items[item.name].trainable_only = item.trainable_only;
   return !lacking(outline, needs).empty();
 }
 
@@ -63,7 +69,9 @@ Path Checkpointer::Run::save(Step step, const SaveOptions& options) {
   weights_reach(step);
   auto path = start_save(step, options, Occasion::call);
   chosen_start_.reset();
-  if (!training_) {
+  if (training_) {
+    schedule_.step_saved(step);
+  } else {
     schedule_.start(step, schedule_.epoch(), environment.now());
     metrics_.erase(metrics_.begin(), metrics_.lower_bound(step));
   }
@@ -84,7 +92,8 @@ Path Checkpointer::Run::start_save(Step step, const SaveOptions& options, Occasi
     job.manifest.folder = std::move(folder);
   }
   job.manifest.tag = options.tag;
-  job.manifest.partial = is_partial(job.items, items.needs(scope()));
+  job.manifest.skipped = wanted.skip;
+  job.manifest.partial = is_partial(job, items.needs(scope()));
   settle_origin();
   if (!job.manifest.partial) schedule_.save_began(environment.now());
   return saver.save(std::move(job));
@@ -93,9 +102,18 @@ Path Checkpointer::Run::start_save(Step step, const SaveOptions& options, Occasi
   throw;
 }
 
+bool Checkpointer::Run::has_unsaved_step() const {
+  return schedule_.has_trained() && !saver.holds(schedule_.step());
+}
+
 bool Checkpointer::Run::secure_step(Occasion occasion) {
   saver.wait();
-  if (!schedule_.has_trained() || saver.holds(schedule_.step())) return true;
+  if (!has_unsaved_step()) return true;
+  if (schedule_.phase() == Schedule::Phase::accumulating) {
+    reporter.post({.step = schedule_.step(),
+                   .message = "saving between two micro-batches: a resume will not repeat those "
+                              "that have come since this step"});
+  }
   start_save(schedule_.step(), {}, occasion);
   saver.wait();
   return saver.holds(schedule_.step());

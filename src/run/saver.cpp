@@ -20,7 +20,7 @@ struct Saver::Flight {
   Landing landing;
   bool prune;
   double began;
-  std::optional<CheckpointWriter> writer{};
+  std::unique_ptr<CheckpointWriter> writer{};
 };
 
 Saver::Saver(const Settings& settings, const Environment& environment, Reporter& reporter)
@@ -32,8 +32,8 @@ Saver::Saver(const Settings& settings, const Environment& environment, Reporter&
 RunWriter& Saver::folder() {
   wait();
   if (!folder_) {
-    folder_.emplace(environment_.disk, settings_.dir, settings_.commit, RunWriter::Purpose::train,
-                    reporter_.inbox());
+    folder_ = std::make_unique<RunWriter>(environment_.disk, settings_.dir, settings_.commit,
+                                          RunWriter::Purpose::train, reporter_.inbox());
     if (folder_->mode() == CommitMode::marker && settings_.on_existing == OnExisting::replace) {
       folder_.reset();
       fail(ErrorCode::invalid_setting, "on_existing=replace needs to rename folders, which the ",
@@ -65,6 +65,10 @@ void Saver::warm_up(std::vector<CapturedItem> items) {
 
 void Saver::end_overlap() {
   if (overlapping_) std::exchange(overlapping_, nullptr)->writer->pipeline().end_overlap();
+}
+
+void Saver::end_overlap_if_copied() {
+  if (overlapping_ && overlapping_->writer->pipeline().has_copied()) end_overlap();
 }
 
 void Saver::spoil_overlap() {
@@ -138,7 +142,8 @@ Path Saver::save(SaveJob job) {
   const Step held_before = held_step_;
   try {
     job.write_extra_files(flight->staged);
-    flight->writer.emplace(std::move(job.items), std::move(manifest), settings_, buffer());
+    flight->writer = std::make_unique<CheckpointWriter>(std::move(job.items), std::move(manifest),
+                                                        settings_, buffer());
     if (complete) held_step_ = step;
     background_.post([this, flight, held_before] {
       if (!finish(*flight)) held_step_ = held_before;
@@ -163,7 +168,8 @@ Path Saver::stand_in(const Entry& existing, const SaveJob& job) {
   CheckpointReader reader(environment_.disk, existing);
   require_contract(existing, {.pinned = job.manifest.contract}, settings_.accept_changes);
   reader.verify(thread_count(settings_.threads));
-  if (!job.manifest.partial) held_step_ = job.manifest.step;
+  if (existing.step() == job.manifest.step && !existing.manifest.partial)
+    held_step_ = existing.step();
   reporter_.post({.kind = Event::Kind::skipped,
                   .step = job.manifest.step,
                   .path = existing.path,
@@ -204,6 +210,7 @@ void Saver::commit(Flight& flight, Event& committed) try {
   auto entry = flight.writer->write(environment_.disk, flight.staged, flight.destination);
   committed.bytes = entry.manifest.bytes();
   const auto unhealthy = entry.manifest.unhealthy;
+  if (flight.landing == Landing::replace) require_no_worse(folder_->history(), entry.manifest);
   uncommitted_id_ = entry.manifest.id;
   folder_->publish(flight.staged, std::move(entry), flight.landing);
   uncommitted_id_.reset();

@@ -47,6 +47,8 @@ class Saver {
   void warm_up(std::vector<CapturedItem> items);
   /// Returns once the tensors that an overlapping save has deferred may change.
   void end_overlap();
+  /// The same, if that takes no waiting. The save can then be published before the next update.
+  void end_overlap_if_copied();
   /// Fails an overlapping save, because the optimizer has run without `end_overlap`.
   void spoil_overlap();
   void wait();
@@ -84,7 +86,7 @@ class Saver {
   Retention rules_;
 
   // A job under way has these to itself.
-  std::optional<RunWriter> folder_;
+  std::unique_ptr<RunWriter> folder_;
   std::optional<StagingBuffer> buffer_;
   std::optional<Lineage> lineage_;
   std::optional<std::string> uncommitted_id_;  ///< Of the last save, if its commit failed.

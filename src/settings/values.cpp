@@ -161,7 +161,8 @@ std::string text(const Json& value) {
 }
 
 std::size_t choice(const Json& value, std::span<const std::string_view> choices) {
-  const auto found = std::ranges::find(choices, value.is_null() ? "none" : word(value));
+  auto found = std::ranges::find(choices, word(value));
+  if (found == choices.end() && is_unset(value)) found = std::ranges::find(choices, "none");
   if (found == choices.end()) {
     expected(cat("one of ", join(std::vector<std::string>(choices.begin(), choices.end()))));
   }

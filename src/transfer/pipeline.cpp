@@ -19,14 +19,21 @@ bool can_be_deferred(const Tensor& tensor) {
   return (is_parameter(tensor.role) || tensor.role == Role::optimizer_state) && tensor.owner;
 }
 
+bool has_unowned_device_tensor(const ChunkMap& map) {
+  return std::ranges::any_of(map.files, [](const ChunkMap::File& file) {
+    return std::ranges::any_of(file.plan.tensors, [](const Tensor& tensor) {
+      return is_on_accelerator(tensor) && !tensor.owner;
+    });
+  });
+}
+
 }  // namespace
 
 Pipeline::Pipeline(std::vector<FilePlan> files, StagingBuffer& buffer, Options options)
     : options_(options),
       map_(std::move(files), options.threads, options.budget),
       ring_(buffer.reserve(map_.ring_bytes)),
-      progress_(map_.chunks.size()),
-      hashing_deferred_(map_.holds_everything) {
+      progress_(map_.chunks.size()) {
   for (const auto& file : map_.files) {
     for (const auto& tensor : file.plan.tensors) devices_.follow(tensor);
   }
@@ -77,6 +84,8 @@ void Pipeline::begin_overlap() noexcept {
   fill_all(Pieces::urgent);
   aborting_on_failure([&] {
     devices_.hold_back_trainer();
+    // A tensor without an owner is only lent until the hook returns.
+    if (has_unowned_device_tensor(map_)) DeviceCopies::wait(devices_.mark());
     overlapping_copy_ = std::jthread([this] { fill_all(Pieces::deferred); });
   });
 }
@@ -98,7 +107,7 @@ void Pipeline::fill_all(Pieces pieces) noexcept {
     parallel_for(map_.chunks.size(), threads,
                  [&](std::size_t index) { aborting_on_failure([&] { fill(index, pieces); }); });
   });
-  if (pieces != Pieces::urgent) hashing_deferred_ = false;
+  if (pieces != Pieces::urgent) copying_ = false;
 }
 
 void Pipeline::fill(std::size_t index, Pieces pieces) {
@@ -202,8 +211,9 @@ Pipeline::Written Pipeline::write_file(const ChunkMap::File& output, Disk disk,
     wait_until(filled_, [&] { return progress_[index].filled; });
     DeviceCopies::wait(progress_[index].arrival);
     file.write(memory_of(map_.chunks[index]));
-    // Catching up two chunks at a time keeps the disk busy meanwhile.
-    if (!hashing_deferred_) hash_up_to(std::min(i + 1, hashed + 2));
+    // Hashing leaves the cores to a copy that waits for nothing. It then catches up two chunks at a
+    // time, which keeps the disk busy.
+    if (!copying_ || !map_.holds_everything) hash_up_to(std::min(i + 1, hashed + 2));
   }
   hash_up_to(output.chunks.size());
   result.sha256 = hash.finish();

@@ -45,6 +45,8 @@ class Pipeline {
   /// `end_overlap` must follow, before those change.
   void begin_overlap() noexcept;
   void end_overlap() noexcept;
+  /// Whether `end_overlap` would return without waiting.
+  [[nodiscard]] bool has_copied() const { return !copying_; }
   /// Makes the other calls end early, and `write` throw `failure`.
   void abort(std::exception_ptr failure) noexcept;
 
@@ -88,8 +90,7 @@ class Pipeline {
   std::size_t oldest_held_ = 0;
   bool snapshot_ended_ = false;
   std::exception_ptr failure_;
-  /// While a copy runs that waits for nothing, hashing leaves it the cores.
-  std::atomic<bool> hashing_deferred_;
+  std::atomic<bool> copying_ = true;
   std::jthread overlapping_copy_;
 };
 

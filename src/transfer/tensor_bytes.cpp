@@ -85,6 +85,14 @@ void transfer(const Tensor& tensor, std::size_t offset, std::size_t bytes, const
   }
 }
 
+template <class Queue>
+void copy_and_wait(const Tensor& tensor, const Queue& queue) {
+  DeviceCopies copies;
+  copies.follow(tensor);
+  queue(copies);
+  DeviceCopies::wait(copies.mark());
+}
+
 void require_range(const Tensor& tensor, std::size_t offset, std::size_t bytes) {
   const auto element = element_size(tensor.dtype);
   const auto total = tensor.bytes();
@@ -105,31 +113,29 @@ std::size_t Tensor::bytes() const {
 void Tensor::read(std::size_t offset, std::span<std::byte> out) const {
   require_range(*this, offset, out.size());
   if (out.empty()) return;
-  if (access) return access->read(offset, out);
-  if (is_on_accelerator(*this)) {
-    DeviceCopies copies;
-    copies.follow(*this);
-    copies.copy_out(*this, offset, out);
-    return DeviceCopies::wait(copies.mark());
+  if (access) {
+    access->read(offset, out);
+  } else if (is_on_accelerator(*this)) {
+    copy_and_wait(*this, [&](const DeviceCopies& copies) { copies.copy_out(*this, offset, out); });
+  } else {
+    transfer(*this, offset, out.size(), [&](const std::byte* address, auto position, auto size) {
+      std::memcpy(out.data() + position, address, size);
+    });
   }
-  transfer(*this, offset, out.size(), [&](const std::byte* address, auto position, auto size) {
-    std::memcpy(out.data() + position, address, size);
-  });
 }
 
 void Tensor::write(std::size_t offset, std::span<const std::byte> in) const {
   require_range(*this, offset, in.size());
   if (in.empty()) return;
-  if (access) return access->write(offset, in);
-  if (is_on_accelerator(*this)) {
-    DeviceCopies copies;
-    copies.follow(*this);
-    copies.copy_in(*this, offset, in);
-    return DeviceCopies::wait(copies.mark());
+  if (access) {
+    access->write(offset, in);
+  } else if (is_on_accelerator(*this)) {
+    copy_and_wait(*this, [&](const DeviceCopies& copies) { copies.copy_in(*this, offset, in); });
+  } else {
+    transfer(*this, offset, in.size(), [&](std::byte* address, auto position, auto size) {
+      std::memcpy(address, in.data() + position, size);
+    });
   }
-  transfer(*this, offset, in.size(), [&](std::byte* address, auto position, auto size) {
-    std::memcpy(address, in.data() + position, size);
-  });
 }
 
 bool is_packed(const Tensor& tensor) {

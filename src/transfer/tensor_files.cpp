@@ -34,11 +34,11 @@ class Collection {
   std::vector<std::string> add_file(const SharedFile& file) {
     using safetensors::length_bytes;
     const auto& source = file->path().native();
-    const auto length = safetensors::parse_header_length(
+    const auto header_bytes = safetensors::parse_header_length(
         file->read_text(0, std::min<std::uint64_t>(length_bytes, file->size())), file->size(),
         source);
-    const auto data_start = length_bytes + length;
-    auto header = safetensors::parse_header(file->read_text(length_bytes, length),
+    const auto data_start = length_bytes + header_bytes;
+    auto header = safetensors::parse_header(file->read_text(length_bytes, header_bytes),
                                             file->size() - data_start, source);
     std::vector<std::string> stored;
     for (auto& [tensor, offset] : header.slots) {

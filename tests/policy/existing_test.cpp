@@ -62,6 +62,22 @@ TEST_F(Existing, FailedReplaceKeepsTheOldCheckpoint) {
   EXPECT_EQ(weight_at(20), 20);
 }
 
+TEST_F(Existing, GoodCheckpointIsNotReplacedByAWorseOne) {
+  Job job({.dir = dir, .on_existing = OnExisting::replace, .mode = Mode::sync});
+  EXPECT_ERROR(job.checkpoints.save(20, {.skip = {{"optimizer"}}}), already_exists, "is complete");
+  job.weight() = not_a_number;
+  EXPECT_ERROR(job.checkpoints.save(20), unhealthy, "was not replaced");
+  EXPECT_EQ(weight_at(20), 20);
+}
+
+TEST_F(Existing, SkippedFolderOfAnotherStepDoesNotStandInForTheFinalSave) {
+  Job job({.dir = dir, .on_existing = OnExisting::skip});
+  job.begin();
+  job.train_to(25).checkpoints.save(25, {.folder = "step-00000010"});
+  job.checkpoints.on_train_end();
+  EXPECT_THAT(job.kept(), ElementsAre(10, 20, 25));
+}
+
 TEST_F(Existing, NeverIsRefusedAtStartUpWithTheWayOut) {
   EXPECT_ERROR(Job({.dir = dir, .resume = "never"}).begin(), already_exists, "resume=auto",
                "on_existing=replace");

@@ -74,6 +74,14 @@ TEST_F(Keeping, MetricBeforeItsStepsEnd) {
   EXPECT_THAT(job.train_to(10).kept(), ElementsAre(3, 10));
 }
 
+TEST_F(Keeping, MetricAfterAnEpochsEndSavesThatEpochAsComplete) {
+  Job job(best_and_last);
+  job.begin();
+  job.train_to(3).checkpoints.on_epoch_end();
+  evaluate_at(job, 3, 0.5);
+  EXPECT_EQ(job.checkpoints.restore("best").epoch, 1);
+}
+
 TEST_F(Keeping, MetricOfTheFinalStepAfterTrainEnd) {
   Job job(best_and_last);
   job.begin();

@@ -75,6 +75,30 @@ TEST_F(Tracking, TrainableOnlyLeavesOutFrozenParametersAndKeepsBuffers) {
   EXPECT_THAT(job->model["mean"], ElementsAre(1));
 }
 
+TEST_F(Tracking, TrainableOnlyKeepsAParameterThatWasTrainedAndThenFrozen) {
+  const Settings settings{.dir = dir, .every_steps = 2, .trainable_only = true};
+  Job first(settings);
+  first.begin();
+  first.train_to(3).model.part("weight").role = Role::frozen_parameter;
+  first.checkpoints.on_train_end();
+  for (const Step step : {3, 4}) {
+    Job later(settings);
+    later.model.part("weight").role = Role::frozen_parameter;
+    EXPECT_EQ(later.run_to(step + 1).weight(), step + 1);
+  }
+}
+
+TEST_F(Tracking, SaveWithoutAnEnginesFilesIsNotResumedAndPushesNothingOut) {
+  Job job({.dir = dir, .keep_last = 1});
+  job.checkpoints.track_writer("engine",
+                               [](const fs::path& folder) { write_file(folder / "e", "e"); });
+  job.checkpoints.save(100);
+  job.checkpoints.save(150, {.skip = {{"engine"}}});
+  EXPECT_THAT(job.kept(), ElementsAre(100, 150));
+  EXPECT_EQ(job.begin(), 100);
+  EXPECT_THAT(job.log(), HasSubstr("lacks the files of 'engine'"));
+}
+
 TEST_F(Tracking, FilesAndFoldersAreCopiedAsTheyWereAtTheSave) {
   write_file(root / "blob", "vocabulary");
   write_file(root / "tokenizer/sub dir/empty", "");
@@ -126,7 +150,7 @@ TEST_F(Tracking, TagsNameTheFolderAndCannotLeaveTheRun) {
   EXPECT_EQ(job.checkpoints.save(4, {.tag = "après warm-up"}), dir / "après warm-up");
   EXPECT_EQ(read_file(dir / "newest.txt"), "après warm-up\n");
   EXPECT_EQ(job.checkpoints.restore("après warm-up").step, 4);
-  for (const auto* tag : {"a/b", "..", "exports", "newest.txt", "\x1b[2J"}) {
+  for (const auto* tag : {"a/b", "..", "exports", "Best", "newest.txt", "\x1b[2J"}) {
     EXPECT_ERROR(job.checkpoints.save(5, {.tag = tag}), invalid_use, "cannot name a checkpoint");
   }
 }

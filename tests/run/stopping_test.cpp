@@ -77,6 +77,46 @@ TEST_F(Stopping, FailureHookFinishesTheSaveInFlightAndPublishesNothingElse) {
   EXPECT_THAT(job.kept(), ElementsAre(2));
 }
 
+TEST_F(Stopping, StartingAgainOnTrainedStateWithoutACheckpointIsRefused) {
+  Job job({.dir = dir});
+  job.begin();
+  job.train_to(7).checkpoints.on_failure();
+  EXPECT_ERROR(job.begin(), invalid_use, "trained already");
+}
+
+TEST_F(Stopping, EveryAnswerToStopHasItsStepDurable) {
+  Job job(settings);
+  job.begin();
+  std::raise(SIGTERM);
+  EXPECT_TRUE(job.update().stop);
+  EXPECT_TRUE(job.update().stop);
+  EXPECT_THAT(steps_in(job.checkpoints), ElementsAre(1, 2));
+}
+
+TEST_F(Stopping, SignalAfterTheLastHookAndAnEndInMidAccumulationAreReported) {
+  Job job(settings);
+  job.begin();
+  job.train_to(3).checkpoints.on_step_end(3);
+  std::raise(SIGTERM);
+  job.checkpoints.on_train_end();
+  EXPECT_THAT(job.log(), HasSubstr("between two micro-batches"));
+  EXPECT_THAT(job.log(), HasSubstr("signal to stop was caught"));
+}
+
+TEST_F(Stopping, LoopThatSavesByItselfAndReportsNoStepsStillStopsAndFinishes) {
+  Job job(settings);
+  job.begin();
+  job.checkpoints.save(10);
+  job.checkpoints.on_train_end();
+  EXPECT_TRUE(fs::exists(dir / "exports/step-00000010-bf16"));
+  job.begin();
+  job.checkpoints.save(20);
+  std::raise(SIGTERM);
+  EXPECT_TRUE(job.checkpoints.poll().stop);
+  EXPECT_TRUE(job.checkpoints.on_step_end(20).stop) << "the step's first end is no micro-batch";
+  EXPECT_THAT(job.committed(), ElementsAre(10, 20));
+}
+
 TEST_F(Stopping, TrainEndInTheMiddleOfAnUpdateIsAnError) {
   Job job({.dir = dir});
   job.begin();

@@ -44,6 +44,7 @@ TEST_F(TypedSettings, ValuesOnACommandLine) {
   EXPECT_THAT(with({"skip=rng, optimizer"}).skip, ElementsAre("rng", "optimizer"));
   EXPECT_THAT(with({R"(skip=["rng"])"}).skip, ElementsAre("rng"));
   EXPECT_EQ(with({"dir=runs/lr=0.1"}).dir, "runs/lr=0.1");
+  EXPECT_EQ(with({"export=f16", "export=off"}).export_as, ExportType::none);
   EXPECT_EQ(with({"pointer=none"}).pointer, "");
 }
 

@@ -41,6 +41,15 @@ TEST_F(Health, RefuseFailsTheSaveAndIgnoreDoesNotLook) {
   EXPECT_EQ(ignoring.run_to(1).checkpoints.list()[0].unhealthy, "");
 }
 
+TEST_F(Health, RefusedStateDoesNotStandInTheWayOfARestore) {
+  Job job({.dir = dir, .every_steps = 2, .on_nan = OnNan::refuse});
+  job.begin();
+  job.train_to(3).weight() = not_a_number;
+  job.step = job.checkpoints.restore().step;
+  EXPECT_EQ(job.train_to(4).weight(), 4);
+  EXPECT_THAT(job.steps_of(Kind::failed), ElementsAre(3));
+}
+
 TEST(HealthOfBits, EveryFloatTypeInEveryRole) {
   struct Case {
     DType dtype;

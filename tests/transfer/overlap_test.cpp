@@ -59,6 +59,14 @@ TEST_F(Overlap, BuffersAreCopiedAtOnceAndParametersByTheFence) {
   EXPECT_EQ(job.model["running_mean"][0], 5);
 }
 
+TEST_F(Overlap, PollsInALongEvaluationLetTheSaveBePublished) {
+  job.update();
+  job.checkpoints.poll();  // It does not wait for the copy either.
+  gated.gate.set_value();
+  while (steps_in(job.checkpoints).empty()) job.checkpoints.poll();
+  EXPECT_THAT(job.committed(), ElementsAre(1));
+}
+
 TEST_F(Overlap, LoopThatNeverCallsTheHookGetsAsync) {
   gated.gate.set_value();
   job.checkpoints.on_step_end(1);
