@@ -44,10 +44,10 @@ std::string weights_sha256(const LanguageModel& model) {
   return sha256(weights.data_ptr(), weights.nbytes());
 }
 
-void train(const Arguments& arguments) {
+void train(const std::filesystem::path& data, const Arguments& arguments) {
   at::set_num_threads(1);  // Sums depend on the thread count, and this model is too small for more.
   torch::manual_seed(0);
-  const auto corpus = read_corpus(arguments.data, model_size.context);
+  const auto corpus = read_corpus(data, model_size.context);
   LanguageModel model(model_size);
   torch::optim::AdamW optimizer(model.parameters(), torch::optim::AdamWOptions(3e-3));
   torch::optim::StepLR scheduler(optimizer, /*step_size=*/60, /*gamma=*/0.9);
@@ -85,9 +85,12 @@ void train(const Arguments& arguments) {
 }  // namespace
 
 int main(int argc, char** argv) try {
-  const auto arguments = parse_arguments(argc, argv, default_settings());
+  std::filesystem::path data;
+  const auto arguments =
+      parse_arguments(argc, argv, "Trains a small language model on the bytes of a file.",
+                      {{"--data", "Any text file", &data}}, default_settings());
   std::cout << std::unitbuf << std::fixed << std::setprecision(4);
-  train(arguments);
+  train(data, arguments);
   return 0;
 } catch (const std::exception& error) {
   std::cerr << "train_lm: " << error.what() << '\n';

@@ -55,6 +55,8 @@ def test_every_component_and_the_command_work_from_a_moved_package(prefix, tmp_p
     assert json.loads(run(prefix / "bin/stepkeep", "ls", "--json", tmp_path / "run")) == listing
     if list(BUILD.glob("lib/libstepkeep_libtorch.*")):
         run(build / "sample")
+    if list(BUILD.glob("lib/libstepkeep_torchscript.*")):
+        run(build / "script")
     for file in [*prefix.rglob("*.cmake"), *prefix.rglob("*.pc")]:
         assert str(SOURCE) not in file.read_text(), file
 
