@@ -69,8 +69,10 @@ void Crashes::crash_recovery(const Moment& crash) {
 Crashes::Counts Crashes::run(const Scenario& scenario) {
   const auto is_due = [](int number, int one_in) { return one_in > 0 && number % one_in == 0; };
   std::vector<Moment> to_recover;
+  int calls = 0;
   int cuts = 0;
   for (const auto& moment : record(scenario.prepare(), scenario.act)) {
+    if (!is_due(++calls, depth_.points)) continue;
     const Moment kill{cat("kill ", moment.name), moment.world};
     audit(kill);
     if (is_due(++counts_.points, depth_.kills)) to_recover.push_back(kill);

@@ -12,10 +12,11 @@ struct BrokenPromise : std::runtime_error {
 /// power cuts. It audits every state that this leaves, and crashes the next process likewise.
 class Crashes {
  public:
-  /// The next process is crashed after one in so many kills and power cuts. Zero means never.
+  /// Each is "one in so many". Zero means none.
   struct Depth {
-    int kills = 0;
-    int cuts = 0;
+    int points = 1;  ///< The calls at which the scenario crashes.
+    int kills = 0;   ///< The kills after which the next process crashes too.
+    int cuts = 0;    ///< The same for power cuts.
   };
   struct Moment {
     std::string name;
