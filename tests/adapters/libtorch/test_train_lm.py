@@ -6,54 +6,30 @@ import random
 import re
 import shutil
 import signal
-import subprocess
-import time
 
 import pytest
+from support.trainer import attempt, ending, finish, first_step, interrupt, saved_steps
 
 STEPS = 100
 
 
 class Run:
     def __init__(self, data, folder):
+        self.data = data
         self.folder = folder
-        self.command = [os.environ["PROGRAM"], "--data", data, "--dir", folder]
+
+    def command(self, *arguments, steps=STEPS):
+        places = ["--data", self.data, "--dir", self.folder]
+        return [os.environ["PROGRAM"], *places, "--steps", str(steps), *arguments]
 
     def attempt(self, *arguments, steps=STEPS):
-        command = [*self.command, "--steps", str(steps), *arguments]
-        return subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
+        return attempt(self.command(*arguments, steps=steps))
 
     def train(self, *arguments, steps=STEPS):
-        result = self.attempt(*arguments, steps=steps)
-        assert result.returncode == 0, result.stderr
-        return result
+        return finish(self.command(*arguments, steps=steps))
 
     def interrupt(self, signal_number):
-        """Sends the signal once step 25 is saved. Returns the exit status and the output."""
-        command = [*self.command, "--steps", "1000000"]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-            try:
-                deadline = time.monotonic() + 120
-                while not self.saved_steps():
-                    assert process.poll() is None and time.monotonic() < deadline
-                    time.sleep(0.005)
-                process.send_signal(signal_number)
-                output, _ = process.communicate(timeout=120)
-            finally:
-                process.kill()
-        return process.returncode, output
-
-    def saved_steps(self):
-        return sorted(int(path.name.removeprefix("step-")) for path in self.folder.glob("step-*"))
-
-
-def first_step(output):
-    return int(re.match(r"starting after step (\d+)", output)[1])
-
-
-def ending(output):
-    step, weights = re.search(r"step (\d+) weights ([0-9a-f]{64})\n\Z", output).groups()
-    return int(step), weights
+        return interrupt(self.command(steps=1_000_000), self.folder, signal_number)
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +63,7 @@ def test_after_sigkill_it_ends_with_the_same_weights(run, unbroken):
 def test_on_sigterm_it_saves_the_step_it_is_at_and_later_goes_on_from_there(run, unbroken):
     status, output = run.interrupt(signal.SIGTERM)
     stopped_at = ending(output)[0]
-    assert (status, run.saved_steps()[-1]) == (0, stopped_at)
+    assert (status, saved_steps(run.folder)[-1]) == (0, stopped_at)
     output = run.train().stdout
     assert first_step(output) == stopped_at < STEPS
     assert ending(output) == ending(unbroken.output)
@@ -103,13 +79,14 @@ def test_a_finished_run_can_be_taken_further(run, unbroken):
 def test_a_finished_run_started_again_trains_no_more(unbroken):
     output = unbroken.train().stdout
     assert (first_step(output), ending(output)) == (STEPS, ending(unbroken.output))
+    assert len(ending(output)[1]) == 64
 
 
 def test_the_best_step_is_kept_beside_the_newest(unbroken):
     reports = re.findall(r"step (\d+) loss \S+ val_loss (\S+)", unbroken.output)
     best = int(min(reports, key=lambda report: float(report[1]))[0])
     assert best < 75
-    assert unbroken.saved_steps() == [best, 75, 100]
+    assert saved_steps(unbroken.folder) == [best, 75, 100]
 
 
 def test_a_damaged_newest_checkpoint_is_reported_and_passed_over(run, unbroken):
@@ -127,7 +104,7 @@ def test_set_wins_over_config_which_wins_over_the_defaults(run, tmp_path):
     config = tmp_path / "settings.json"
     config.write_text(json.dumps({"dir": str(tmp_path / "no"), "every_steps": 2, "keep_last": 9}))
     run.train("--set", "every_steps=1", "--config", config, steps=5)
-    assert run.saved_steps() == [1, 2, 3, 4, 5]
+    assert saved_steps(run.folder) == [1, 2, 3, 4, 5]
 
 
 def test_other_data_is_refused(data, unbroken, tmp_path):
