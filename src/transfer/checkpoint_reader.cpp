@@ -67,7 +67,7 @@ void CheckpointReader::verify_files(std::vector<std::string> files, std::size_t 
   }
   std::ranges::sort(files, std::greater{},
                     [&](const std::string& name) { return entry_.manifest.files.at(name); });
-  parallel_for(files.size(), ChunkMap::lanes_for(threads), [&](std::size_t index) {
+  parallel_for(files.size(), ChunkMap::files_at_once(threads), [&](std::size_t index) {
     const auto& name = files[index];
     const auto file = held_.contains(name) ? held_.at(name) : open(name);
     const auto digest = hash_file(*file, progress);

@@ -73,7 +73,7 @@ ChunkMap::ChunkMap(std::vector<FilePlan> plans, std::size_t threads, std::size_t
     files.push_back({.plan = std::move(plan), .starts = std::move(starts)});
   }
   if (files.empty()) return;
-  assign_lanes(*this, std::min(files.size(), lanes_for(threads)));
+  assign_lanes(*this, std::min(files.size(), files_at_once(threads)));
   const auto share = ring_bytes / (2 * lanes.size()) / page * page;
   cut_chunks(*this, holds_everything ? largest_chunk : std::clamp(share, page, largest_chunk));
 }

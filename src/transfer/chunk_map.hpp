@@ -23,8 +23,10 @@ struct ChunkMap {
     std::vector<std::size_t> chunks{};
   };
 
-  /// How many files are written, or read, at once.
+  /// How many files it takes to keep the threads and the disk busy.
   static std::size_t lanes_for(std::size_t threads);
+  /// More, because each item's share of shards is rounded up, and none should be left for last.
+  static std::size_t files_at_once(std::size_t threads) { return 2 * lanes_for(threads); }
   /// The budget at which the ring holds every chunk at once.
   static std::size_t full_budget(const std::vector<FilePlan>& plans);
 

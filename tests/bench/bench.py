@@ -49,6 +49,7 @@ def run_round(work, options):
         measure.settle(work)
         yield from measure_limits(work, folder).items()
         if not options.no_loop:
+            measure.settle(work)
             yield NO_SAVES, measure.measure_plain_loop(work, folder)
     if not wanted(SCALING):
         return

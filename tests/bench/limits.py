@@ -7,7 +7,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
-from machine import CORES, timed
+from machine import CORES, timed, warm_memory
 
 BLOCK = 8 << 20
 FILES = 4
@@ -75,9 +75,7 @@ def direct_io(folder, memory, writing):
 
 
 def measure_limits(work, folder):
-    memory = mmap.mmap(-1, work.bytes, flags=mmap.MAP_PRIVATE)
-    memory.madvise(mmap.MADV_HUGEPAGE)
-    memory[:: mmap.PAGESIZE] = bytes(len(range(0, work.bytes, mmap.PAGESIZE)))
+    memory = warm_memory(work.bytes)
     copy_state = copy(work, memory)
     copy_state()
     copying = timed(copy_state)

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import mmap
 import os
 import re
 import time
@@ -31,6 +32,14 @@ def make_durable(folder):
 def drop_from_cache(folder):
     for descriptor in each_descriptor(folder):
         os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def warm_memory(size):
+    """Returns memory whose every page has been touched."""
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    memory.madvise(mmap.MADV_HUGEPAGE)
+    memory[:: mmap.PAGESIZE] = bytes(len(range(0, size, mmap.PAGESIZE)))
+    return memory
 
 
 def _status(field):

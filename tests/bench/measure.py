@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import torch
 from contenders import Contender, Stepkeep, StepkeepSync
-from machine import drop_from_cache, peak_memory, reset_peak_memory, timed
+from machine import drop_from_cache, peak_memory, reset_peak_memory, timed, warm_memory
 
 LOOP_STEPS = 4
 
@@ -22,8 +22,13 @@ def train(work, contender, steps, save_first=False):
 
 
 def settle(work):
+    """Gives every contender the same start, and returns the resident bytes."""
     work.synchronize()
     os.sync()
+    # A virtual machine hands free pages back to its host, and touching those again is slow. Without
+    # this, a contender's time would depend on what happened to be freed just before.
+    warm_memory(2 * work.bytes).close()
+    return reset_peak_memory()
 
 
 def measure_save(work, contender, overlapping):
@@ -43,7 +48,7 @@ def measure_restore(work, contender):
     for probe in probes:
         probe.fill_(7)
     drop_from_cache(contender.root)
-    resident = reset_peak_memory()
+    resident = settle(work)
     seconds = timed(contender.restore)
     assert torch.equal(torch.cat(probes), expected), f"{contender.name} restored other values"
     return {"restore": seconds, "restore memory": peak_memory() - resident}
@@ -56,11 +61,15 @@ def measure_contender(kind, work, folder, with_loop):
         contender.end_step(False)
         if kind.warms_up:
             work.backward()  # Training runs for a moment.
-        reset_peak_memory()
         figures = measure_save(work, contender, overlapping=False)
         figures["save memory"] = peak_memory() - resident
         if kind.warms_up:
             figures["first stall"] = figures["stall"]
+            for file in folder.glob(
+                "*/**/*"
+            ):  # The others find no earlier save on the disk either.
+                if file.is_file():
+                    file.unlink()
             figures |= measure_save(work, contender, kind.overlaps)
         figures |= measure_restore(work, contender)
         if with_loop:
