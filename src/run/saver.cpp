@@ -130,7 +130,7 @@ Path Saver::save(SaveJob job) {
   const auto landing = holder != nullptr && holder->manifest.id == uncommitted_id_
                            ? Landing::supersede
                            : decide_landing(run.history(), manifest, settings_.on_existing);
-  if (landing == Landing::skip) return stand_in(*holder, job);
+  if (holder != nullptr && landing == Landing::skip) return stand_in(*holder, job);
 
   const auto step = manifest.step;
   const auto destination = settings_.dir / manifest.folder;

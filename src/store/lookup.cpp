@@ -1,6 +1,7 @@
 #include "store/lookup.hpp"
 
 #include <algorithm>
+#include <ranges>
 
 #include "fail.hpp"
 #include "format/limits.hpp"
@@ -33,8 +34,8 @@ const Entry* find_step(const History& history, Step step) {
 
 [[noreturn]] void fail_to_find(const Path& dir, const History& history, const std::string& which) {
   std::vector<std::string> present;
-  for (auto entry = history.rbegin(); entry != history.rend(); ++entry) {
-    present.push_back(cat(entry->name, entry->problem ? " (damaged)" : ""));
+  for (const auto& entry : std::views::reverse(history)) {
+    present.push_back(cat(entry.name, entry.problem ? " (damaged)" : ""));
   }
   fail(ErrorCode::not_found, quote(which), " is no step, tag or folder in ", dir,
        ", and no path. The run holds ",
@@ -81,11 +82,11 @@ Lookup look_up_path(Disk disk, const Path& path) {
   fail(ErrorCode::not_found, "the pointer ", path, " names ", folder, ", which is no checkpoint");
 }
 
-Entry without_fallback(Lookup lookup) {
+Entry without_fallback(const Lookup& lookup) {
   // An entry that cannot be read has no known place, so it may be the newest.
   if (const auto& problem = lookup.candidates.front().problem) throw Error(*problem);
   const auto* latest = newest_healthy(lookup.candidates);
-  return latest != nullptr ? *latest : std::move(lookup.candidates.back());
+  return latest != nullptr ? *latest : lookup.candidates.back();
 }
 
 }  // namespace stepkeep

@@ -24,6 +24,6 @@ Lookup look_up(Disk disk, const Path& dir, const Catalog& catalog, const std::st
 Lookup look_up_path(Disk disk, const Path& path);
 
 /// The one checkpoint that is meant, with no fallback. Throws its `problem`.
-Entry without_fallback(Lookup lookup);
+Entry without_fallback(const Lookup& lookup);
 
 }  // namespace stepkeep

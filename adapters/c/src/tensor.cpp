@@ -113,6 +113,7 @@ Tensor borrow(const stepkeep_tensor& given) {
 }
 
 stepkeep_tensor describe(const Tensor& tensor) {
+  // NOLINTNEXTLINE(bugprone-invalid-enum-default-initialization): the device is set below.
   stepkeep_tensor described{};
   described.name = tensor.name.c_str();
   described.view.device.device_type = kDLCPU;

@@ -52,7 +52,7 @@ TEST_F(CInterface, HooksSaveKeepTheBestAndResume) {
       &committed));
   ok(stepkeep_set_progress(checkpoints, R"({"shard": 3})"));
   ok(stepkeep_set_metadata(checkpoints, R"("note")"));
-  stepkeep_start start = sized<stepkeep_start>();
+  auto start = sized<stepkeep_start>();
   ok(stepkeep_on_train_begin(checkpoints, &start));
   EXPECT_STREQ(start.path, "");
   bool stop = true;
@@ -196,7 +196,7 @@ TEST_F(CInterface, ErrorsCarryTheCoresCodes) {
 }
 
 TEST_F(CInterface, SettingsComeFromAFileAndFromJson) {
-  write_file(root / "settings.json", "{\"dir\": \"elsewhere\", \"name\": \"c{step}\", /* c */ }");
+  write_file(root / "settings.json", R"({"dir": "elsewhere", "name": "c{step}", /* c */ })");
   stepkeep_checkpointer* made = nullptr;
   ok(stepkeep_create((root / "settings.json").c_str(),
                      dump_json(boost::json::object{{"dir", dir.string()}}).c_str(), &made));

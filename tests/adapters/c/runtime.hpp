@@ -37,7 +37,7 @@ inline void ok(stepkeep_error* error) {
 
 template <class Struct>
 Struct sized() {
-  Struct result{};
+  Struct result{};  // NOLINT(bugprone-invalid-enum-default-initialization): as C callers do.
   result.struct_size = sizeof result;
   return result;
 }
