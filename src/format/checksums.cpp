@@ -19,10 +19,16 @@ void require(bool succeeded) {
   if (!succeeded) fail(ErrorCode::io, "OpenSSL could not compute a SHA-256 digest");
 }
 
+/// Fetched once, where `EVP_sha256` would search OpenSSL's tables for every file.
+const EVP_MD* algorithm() {
+  static const EVP_MD* const fetched = EVP_MD_fetch(nullptr, "SHA256", nullptr);
+  return fetched;
+}
+
 }  // namespace
 
 Sha256::Sha256() : context_(EVP_MD_CTX_new(), EVP_MD_CTX_free) {
-  require(context_ && EVP_DigestInit_ex(context_.get(), EVP_sha256(), nullptr) == 1);
+  require(context_ && EVP_DigestInit_ex(context_.get(), algorithm(), nullptr) == 1);
 }
 
 void Sha256::update(std::span<const std::byte> bytes) {

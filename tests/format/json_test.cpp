@@ -8,7 +8,7 @@ namespace {
 TEST(JsonText, EveryDoubleComesBackWithItsBits) {
   std::mt19937_64 random(5);
   std::vector<double> values{0.0, -0.0, 1.0,      5e-324,   1.7976931348623157e308,
-                             0.1, 1e22, infinity, -infinity};
+                             0.1, 1e22, HUGE_VAL, -HUGE_VAL};
   while (values.size() < 20000) values.push_back(std::bit_cast<double>(random()));
   for (const double value : values) {
     const auto back = parse_json(dump_json(value), "test").as_double();
