@@ -7,7 +7,7 @@ using Tracking = InScratchFolder;
 
 TEST_F(Tracking, PlainValuesProgressAndMetadataComeBack) {
   std::uint64_t tokens = std::numeric_limits<std::uint64_t>::max();
-  double best = infinity;
+  double best = HUGE_VAL;
   std::map<std::string, std::vector<double>> history{{"größe", {0.1, 1e-300}}};
   Checkpointer checkpoints({.dir = dir, .mode = Mode::sync, .quiet = true});
   checkpoints.track("tokens", tokens);
@@ -162,6 +162,7 @@ TEST_F(Tracking, EventsComeInOrderOnTheCallersThread) {
   });
   job.run_to(2);
   std::vector<Kind> kinds;
+  kinds.reserve(job.events.size());
   for (const auto& event : job.events) kinds.push_back(event.kind);
   ASSERT_THAT(kinds, ElementsAre(Kind::started, Kind::committed, Kind::started, Kind::committed,
                                  Kind::pruned));

@@ -97,6 +97,7 @@ TEST(StridedTensors, AnyRangeOfAnyLayoutIsReadAndWrittenInRowMajorOrder) {
         .data = &storage[1000],
         .strides = {pick(random, -16, 16), pick(random, -4, 4), pick(random, -1, 2)}};
     std::vector<std::int16_t> places;
+    places.reserve(tensor.bytes() / 2);
     for (int i = 0; i < tensor.shape[0] * tensor.shape[1] * tensor.shape[2]; ++i) {
       places.push_back(static_cast<std::int16_t>(
           1000 + i / tensor.shape[2] / tensor.shape[1] * tensor.strides[0] +
