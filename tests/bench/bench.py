@@ -25,12 +25,12 @@ def parse_arguments():
     parser.add_argument("--dir", type=Path, default="build", help="on the disk to measure")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", nargs="+", default=[""], metavar="WORD", help="in rows' names")
-    parser.add_argument("--no-loop", action="store_true", help="leave out the training loop")
+    parser.add_argument("--loop-rounds", type=int, default=5, help="those that also time training")
     parser.add_argument("--chart", type=Path, metavar="FILE.svg")
     return parser.parse_args()
 
 
-def run_round(work, options):
+def run_round(work, options, with_loop):
     """Yields a row's name and figures, for each row in turn."""
 
     @contextmanager
@@ -44,11 +44,11 @@ def run_round(work, options):
     for kind in OURS + PEERS:
         if wanted(kind.name):
             with scratch() as folder:
-                yield kind.name, measure.measure_contender(kind, work, folder, not options.no_loop)
+                yield kind.name, measure.measure_contender(kind, work, folder, with_loop)
     with scratch() as folder:
         measure.settle(work)
         yield from measure_limits(work, folder).items()
-        if not options.no_loop:
+        if with_loop:
             measure.settle(work)
             yield NO_SAVES, measure.measure_plain_loop(work, folder)
     if not wanted(SCALING):
@@ -72,7 +72,7 @@ def main():
     work = Workload(SIZES[options.size], options.device)
     samples = defaultdict(lambda: defaultdict(list))
     for number in range(options.rounds):
-        for row, figures in run_round(work, options):
+        for row, figures in run_round(work, options, number < options.loop_rounds):
             print(f"round {number + 1}: {row}", file=sys.stderr)
             for figure, value in figures.items():
                 samples[row][figure].append(value)
@@ -84,9 +84,10 @@ def main():
         f"Medians and ranges of {options.rounds} rounds."
     )
     if NO_SAVES in samples:
-        seconds = median(samples[NO_SAVES]["loop"])
+        loops = samples[NO_SAVES]["loop"]
         print(
-            f"The loop is {measure.LOOP_STEPS} steps with one save. Without, it takes {seconds:.2f} s."
+            f"The loop is {measure.LOOP_STEPS} steps with one save, timed in {len(loops)} of them. "
+            f"Without the save it takes {median(loops):.2f} s."
         )
     print("", report.figures(), "", report.targets(), sep="\n")
     if options.chart:
