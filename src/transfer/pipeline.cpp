@@ -55,6 +55,7 @@ void Pipeline::abort(std::exception_ptr failure) noexcept {
   const std::scoped_lock guard(mutex_);
   if (!failure_) failure_ = std::move(failure);
   filled_.notify_all();
+  copied_.notify_all();
   room_made_.notify_all();
 }
 
@@ -107,7 +108,10 @@ void Pipeline::fill_all(Pieces pieces) noexcept {
     parallel_for(map_.chunks.size(), threads,
                  [&](std::size_t index) { aborting_on_failure([&] { fill(index, pieces); }); });
   });
-  if (pieces != Pieces::urgent) copying_ = false;
+  if (pieces == Pieces::urgent) return;
+  const std::scoped_lock guard(mutex_);
+  copying_ = false;
+  copied_.notify_all();
 }
 
 void Pipeline::fill(std::size_t index, Pieces pieces) {
@@ -173,15 +177,17 @@ void Pipeline::end_snapshot() noexcept {
 std::vector<Pipeline::Written> Pipeline::write(Disk disk, const Path& folder) {
   std::vector<Written> written(map_.files.size());
   {
-    // Every lane needs a thread of its own: one that waited its turn would block the ring.
+    // Every lane needs threads of its own: one that waited its turn would block the ring. There are
+    // two, so that neither a write nor a sync ever waits for a hash.
     std::vector<std::jthread> threads;
+    const auto start = [&](const std::vector<std::size_t>& lane, auto work) {
+      threads.emplace_back(
+          [this, &lane, work] { aborting_on_failure([&] { std::ranges::for_each(lane, work); }); });
+    };
     aborting_on_failure([&] {
       for (const auto& lane : map_.lanes) {
-        threads.emplace_back([&] {
-          aborting_on_failure([&] {
-            for (const auto file : lane) written[file] = write_file(map_.files[file], disk, folder);
-          });
-        });
+        start(lane, [&](std::size_t file) { write_file(map_.files[file], disk, folder); });
+        start(lane, [&](std::size_t file) { written[file] = inspect(map_.files[file]); });
       }
     });
   }
@@ -189,35 +195,32 @@ std::vector<Pipeline::Written> Pipeline::write(Disk disk, const Path& folder) {
   return written;
 }
 
-Pipeline::Written Pipeline::write_file(const ChunkMap::File& output, Disk disk,
-                                       const Path& folder) {
-  Written result{
-      .name = output.plan.name, .bytes = output.starts.back(), .sha256 = {}, .unhealthy = {}};
-  auto file = disk.create(folder / result.name, result.bytes);
-  Sha256 hash;
-  std::size_t hashed = 0;
-  const auto hash_up_to = [&](std::size_t count) {
-    for (; hashed < count; ++hashed) {
-      const auto& chunk = map_.chunks[output.chunks[hashed]];
-      hash.update(memory_of(chunk));
-      if (options_.check_health && result.unhealthy.empty()) {
-        result.unhealthy = find_unhealthy(chunk);
-      }
-      release(output.chunks[hashed]);
-    }
-  };
-  for (std::size_t i = 0; i < output.chunks.size(); ++i) {
-    const auto index = output.chunks[i];
+template <class Use>
+void Pipeline::consume(const ChunkMap::File& file, const Use& use) {
+  for (const auto index : file.chunks) {
     wait_until(filled_, [&] { return progress_[index].filled; });
     DeviceCopies::wait(progress_[index].arrival);
-    file.write(memory_of(map_.chunks[index]));
-    // Hashing leaves the cores to a copy that waits for nothing. It then catches up two chunks at a
-    // time, which keeps the disk busy.
-    if (!copying_ || !map_.holds_everything) hash_up_to(std::min(i + 1, hashed + 2));
+    use(map_.chunks[index]);
+    release(index);
   }
-  hash_up_to(output.chunks.size());
-  result.sha256 = hash.finish();
+}
+
+void Pipeline::write_file(const ChunkMap::File& output, Disk disk, const Path& folder) {
+  auto file = disk.create(folder / output.plan.name, output.starts.back());
+  consume(output, [&](const auto& chunk) { file.write(memory_of(chunk)); });
   file.finish();
+}
+
+Pipeline::Written Pipeline::inspect(const ChunkMap::File& file) {
+  // Hashing leaves the cores to a copy that waits for nothing.
+  if (map_.holds_everything) wait_until(copied_, [&] { return !copying_; });
+  Written result{.name = file.plan.name, .bytes = file.starts.back()};
+  Sha256 hash;
+  consume(file, [&](const auto& chunk) {
+    hash.update(memory_of(chunk));
+    if (options_.check_health && result.unhealthy.empty()) result.unhealthy = find_unhealthy(chunk);
+  });
+  result.sha256 = hash.finish();
   return result;
 }
 
@@ -235,8 +238,8 @@ std::string Pipeline::find_unhealthy(const ChunkMap::Chunk& chunk) const {
 
 void Pipeline::release(std::size_t index) {
   const std::scoped_lock guard(mutex_);
-  progress_[index].released = true;
-  while (oldest_held_ + 1 < progress_.size() && progress_[oldest_held_].released) ++oldest_held_;
+  --progress_[index].users;
+  while (oldest_held_ + 1 < progress_.size() && progress_[oldest_held_].users == 0) ++oldest_held_;
   room_made_.notify_all();
 }
 

@@ -33,8 +33,8 @@ class Pipeline {
   struct Written {
     std::string name;
     std::uint64_t bytes = 0;
-    std::string sha256;
-    std::string unhealthy;  ///< What is wrong with its first unhealthy tensor, if any.
+    std::string sha256{};
+    std::string unhealthy{};  ///< What is wrong with its first unhealthy tensor, if any.
   };
 
   Pipeline(std::vector<FilePlan> files, StagingBuffer& buffer, Options options);
@@ -58,7 +58,7 @@ class Pipeline {
 
   struct Progress {
     bool filled = false;
-    bool released = false;
+    int users = 2;                ///< Its file's writing and hashing threads.
     DeviceCopies::Marks arrival;  ///< The bytes from devices are there only after this.
   };
 
@@ -74,7 +74,10 @@ class Pipeline {
   void require_unchanged() const;
   void end_snapshot() noexcept;
 
-  Written write_file(const ChunkMap::File& output, Disk disk, const Path& folder);
+  template <class Use>
+  void consume(const ChunkMap::File& file, const Use& use);
+  void write_file(const ChunkMap::File& output, Disk disk, const Path& folder);
+  Written inspect(const ChunkMap::File& file);
   [[nodiscard]] std::string find_unhealthy(const ChunkMap::Chunk& chunk) const;
   void release(std::size_t index);
 
@@ -85,6 +88,7 @@ class Pipeline {
 
   std::mutex mutex_;
   std::condition_variable filled_;
+  std::condition_variable copied_;
   std::condition_variable room_made_;
   std::vector<Progress> progress_;  ///< Of each chunk.
   std::size_t oldest_held_ = 0;
