@@ -13,13 +13,19 @@ dependencies:
   - openssl=3.6
   - pytorch=2.13=cpu*
   # To test
+  - accelerate=1.13
   - gmock=1.17
   - gtest=1.17
+  - lightning=2.6
   - numpy=2.5
+  - peft=0.18
+  - pip
   - pkg-config=0.29
   - pytest=9.1
   - python=3.12
   - safetensors=0.8
+  - scikit-build-core=1.1
+  - transformers=5.17
   # To lint
   - clang-22=22.1  # For the compiler's own headers, which clang-tidy needs
   - clang-format=22.1
