@@ -1,0 +1,293 @@
+"""ResumableLoader gives the batches of an unbroken run, wherever that run is cut."""
+
+import copy
+import itertools
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch.utils import data
+
+import stepkeep
+from stepkeep.loader import ResumableLoader
+
+pytestmark = pytest.mark.filterwarnings("error:the loader", "error:persistent workers")
+
+SIZE, EPOCHS = 14, 3
+
+
+def seed(number):
+    torch.manual_seed(number)
+    random.seed(number)
+    np.random.seed(number)
+
+
+def draws():
+    return torch.rand(()).item(), random.random(), np.random.rand()
+
+
+class Augmented(data.Dataset):
+    def __len__(self):
+        return SIZE
+
+    def __getitem__(self, index):
+        return torch.tensor([index, *draws()])
+
+
+class OwnNoise(Augmented):
+    def __init__(self):
+        self.noise = np.random.default_rng(1)
+
+    def __getitem__(self, index):
+        return torch.tensor([index, self.noise.random()])
+
+
+class Stream(data.IterableDataset):
+    """Draws for each example, as a shuffle buffer does."""
+
+    def __iter__(self):
+        worker = data.get_worker_info()
+        left = list(range(SIZE))[worker.id :: worker.num_workers] if worker else list(range(SIZE))
+        while left:
+            yield torch.tensor([left.pop(random.randrange(len(left))), *draws()])
+
+
+class Buckets:
+    """A batch sampler that draws as it goes, from a generator that training uses too."""
+
+    def __iter__(self):
+        for start in range(0, SIZE, 4):
+            yield (start + torch.randperm(min(4, SIZE - start))).tolist()
+
+
+class CountsItsEpochs:
+    epoch = 0
+
+    def __iter__(self):
+        self.epoch += 1
+        return iter(random.Random(self.epoch).sample(range(SIZE), SIZE))
+
+
+def generator():
+    return torch.Generator().manual_seed(5)
+
+
+def loader(dataset=None, **options):
+    return data.DataLoader(dataset or Augmented(), **{"batch_size": 4} | options)
+
+
+LOADERS = {
+    "in order": lambda: loader(),
+    "shuffled": lambda: loader(shuffle=True),
+    "own generator": lambda: loader(shuffle=True, generator=generator(), drop_last=True),
+    "sampler's generator": lambda: loader(
+        sampler=data.RandomSampler(range(SIZE), True, 70, generator()), batch_size=20
+    ),
+    "weighted": lambda: loader(sampler=data.WeightedRandomSampler(range(SIZE), SIZE)),
+    "distributed": lambda: loader(sampler=data.DistributedSampler(range(SIZE), 2, 1), batch_size=2),
+    "self-counting sampler": lambda: loader(sampler=CountsItsEpochs()),
+    "unbatched": lambda: loader(sampler=data.SubsetRandomSampler([1, 5, 7]), batch_size=None),
+    "dataset's generator": lambda: loader(OwnNoise(), shuffle=True),
+}
+DRAWING_AS_THEY_GO = {
+    "batch sampler": lambda: data.DataLoader(Augmented(), batch_sampler=Buckets()),
+    "stream": lambda: loader(Stream()),
+}
+WITH_WORKERS = {
+    "workers": lambda: loader(shuffle=True, num_workers=2, prefetch_factor=1),
+    "persistent": lambda: loader(shuffle=True, num_workers=2, persistent_workers=True),
+    "persistent, own generator": lambda: loader(
+        shuffle=True, generator=generator(), num_workers=1, persistent_workers=True
+    ),
+    "batch sampler in workers": lambda: data.DataLoader(
+        Augmented(), batch_sampler=Buckets(), num_workers=1, prefetch_factor=1
+    ),
+    "stream in workers": lambda: loader(Stream(), num_workers=2),
+}
+
+
+def train(batches, first_epoch=0):
+    """Yields at each point where a save can be: the epoch to resume, and what just happened."""
+    for epoch in range(first_epoch, EPOCHS):
+        if hasattr(batches.sampler, "set_epoch"):
+            batches.sampler.set_epoch(epoch)
+        for batch in batches:
+            yield epoch, (batch.tolist(), draws())
+        yield epoch + 1, ("evaluation", draws())
+
+
+def snapshot(batches):
+    generators = torch.get_rng_state(), random.getstate(), np.random.get_state()
+    return copy.deepcopy(batches.state_dict()), generators
+
+
+def resumed(make, saved, **options):
+    seed(99)
+    batches = ResumableLoader(make(), **options)
+    state, generators = saved
+    batches.load_state_dict(state)
+    torch.set_rng_state(generators[0])
+    random.setstate(generators[1])
+    np.random.set_state(generators[2])
+    return batches
+
+
+def unbroken(make, **options):
+    seed(0)
+    batches = ResumableLoader(make(), **options)
+    return zip(*[(point, snapshot(batches)) for point in train(batches)], strict=True)
+
+
+def check_every_cut(make, **options):
+    history, saves = unbroken(make, **options)
+    assert len(history) >= 4 * EPOCHS
+    for cut, ((epoch, _), saved) in enumerate(zip(history, saves, strict=True), 1):
+        assert tuple(train(resumed(make, saved, **options), epoch)) == history[cut:], cut
+
+
+@pytest.mark.parametrize("kind", LOADERS | DRAWING_AS_THEY_GO | WITH_WORKERS)
+def test_a_run_cut_anywhere_goes_on_with_the_same_batches_and_draws(kind):
+    check_every_cut((LOADERS | DRAWING_AS_THEY_GO | WITH_WORKERS)[kind])
+
+
+def test_replay_restores_what_a_dataset_keeps_in_its_workers():
+    check_every_cut(lambda: loader(OwnNoise(), num_workers=1), replay=True)
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+def test_wrapping_changes_no_batch_and_no_draw(kind):
+    history, _ = unbroken(LOADERS[kind])
+    seed(0)
+    assert tuple(train(LOADERS[kind]())) == history
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_wrapping_keeps_the_order_and_the_trainers_draws_with_workers(persistent):
+    def make():
+        return loader(range(SIZE), shuffle=True, num_workers=2, persistent_workers=persistent)
+
+    history, _ = unbroken(make)
+    seed(0)
+    assert tuple(train(make())) == history
+
+
+def test_no_two_examples_get_the_same_augmentation_from_persistent_workers():
+    seed(0)
+    batches = ResumableLoader(loader(num_workers=2, persistent_workers=True))
+    noise = torch.cat([batch[:, 1:] for _ in range(EPOCHS) for batch in batches])
+    assert noise.unique().numel() == EPOCHS * SIZE * 3
+
+
+@pytest.mark.parametrize("kind", ["shuffled", "own generator", "stream", "persistent"])
+@pytest.mark.parametrize("batches_between", [0, 1])
+def test_a_run_killed_again_and_again_soon_after_each_resume(kind, batches_between):
+    make = (LOADERS | DRAWING_AS_THEY_GO | WITH_WORKERS)[kind]
+    history, saves = unbroken(make)
+    cut, saved = 1, saves[0]
+    for _ in range(7):
+        batches = resumed(make, saved)
+        points = tuple(itertools.islice(train(batches, history[cut - 1][0]), batches_between))
+        assert points == history[cut : cut + batches_between]
+        cut, saved = cut + batches_between, snapshot(batches)
+    assert tuple(train(resumed(make, saved), history[cut - 1][0])) == history[cut:]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_used_examples_are_not_loaded_again(workers):
+    loads = torch.zeros(SIZE, dtype=torch.int32).share_memory_()
+
+    class Counted(Augmented):
+        def __getitem__(self, index):
+            loads[index] += 1
+            return super().__getitem__(index)
+
+    def make():
+        return loader(Counted(), num_workers=workers)
+
+    _, saves = unbroken(make)
+    loads.zero_()
+    list(resumed(make, saves[1]))
+    assert loads.tolist() == [0] * 8 + [1] * 6
+
+
+def test_another_count_of_workers_gives_the_same_batches():
+    history, saves = unbroken(WITH_WORKERS["workers"])
+    batches = resumed(lambda: loader(shuffle=True, num_workers=1), saves[0])
+    assert tuple(train(batches)) == history[1:]
+
+
+def test_an_epoch_that_the_loop_cuts_short_ends_with_end_epoch():
+    batches = ResumableLoader(loader(range(SIZE)))
+    next(iter(batches))
+    assert len(list(resumed(lambda: loader(range(SIZE)), snapshot(batches)))) == 3
+    batches.end_epoch()
+    assert len(list(resumed(lambda: loader(range(SIZE)), snapshot(batches)))) == 4
+
+
+def test_an_order_that_does_not_repeat_is_reported():
+    def make():
+        return loader(sampler=random.SystemRandom().sample(range(10**6), SIZE))
+
+    _, saves = unbroken(make)
+    with pytest.warns(UserWarning, match="did not repeat"):
+        list(resumed(make, saves[1]))
+
+
+def test_a_stream_that_has_become_shorter_is_reported():
+    class Shorter(Stream):
+        def __iter__(self):
+            return itertools.islice(super().__iter__(), 4)
+
+    _, saves = unbroken(lambda: loader(Stream()))
+    with pytest.warns(UserWarning, match="did not repeat"):
+        list(resumed(lambda: loader(Shorter()), saves[2]))
+
+
+def test_a_stream_in_persistent_workers_is_exact_in_its_first_epoch_and_warns_later():
+    def make():
+        return loader(Stream(), num_workers=1, persistent_workers=True)
+
+    history, saves = unbroken(make)
+    assert tuple(train(resumed(make, saves[1]))) == history[2:]
+    with pytest.warns(UserWarning, match="persistent_workers=False"):
+        list(resumed(make, saves[6]))
+
+
+@pytest.mark.parametrize(
+    "other", [lambda: loader(batch_size=5), lambda: loader(range(SIZE + 1))], ids=["batch", "data"]
+)
+def test_another_layout_is_refused_in_mid_epoch_and_fine_between_epochs(other):
+    _, saves = unbroken(loader)
+    with pytest.raises(ValueError, match="'batch_size': 4, 'examples': 14"):
+        resumed(other, saves[1])
+    assert len(list(resumed(other, saves[4]))) == len(other())
+
+
+def test_what_cannot_resume_is_refused_when_it_is_wrapped():
+    class OwnIteration(data.DataLoader):
+        def __iter__(self):
+            yield from super().__iter__()
+
+    with pytest.raises(TypeError, match="got list"):
+        ResumableLoader([1, 2])
+    with pytest.raises(TypeError, match="got OwnIteration"):
+        ResumableLoader(OwnIteration(range(4)))
+    with pytest.raises(ValueError, match="in_order=False"):
+        ResumableLoader(loader(num_workers=2, in_order=False))
+
+
+@pytest.mark.parametrize("kind", ["own generator", "dataset's generator", "persistent"])
+def test_a_checkpointer_resumes_it_after_every_step(kind, tmp_path):
+    make = (LOADERS | WITH_WORKERS)[kind]
+    history, _ = unbroken(make)
+    seen = []
+    for attempt in range(len(history)):
+        seed(attempt)
+        batches = stepkeep.ResumableLoader(make())
+        with stepkeep.Checkpointer(tmp_path, every_steps=1, keep_last=1) as checkpoints:
+            checkpoints.track(loader=batches)
+            step = checkpoints.on_train_begin().step
+            seen.append(next(train(batches, seen[-1][0] if seen else 0)))
+            checkpoints.on_step_end(step + 1)
+    assert tuple(seen) == history
