@@ -109,6 +109,11 @@ void Checkpointer::add_listener(Listener listener) {
   run_->reporter.add_listener(std::move(listener));
 }
 
+void Checkpointer::set_interrupt(std::function<void()> check) {
+  if (!check) fail(ErrorCode::invalid_use, "the interrupt's check is null");
+  run_->interrupt.check = std::move(check);
+}
+
 Start Checkpointer::on_train_begin() {
   return reporting<Failures::leave>(*run_, [&] { return run_->train_begin(); });
 }

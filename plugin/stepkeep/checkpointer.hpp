@@ -68,6 +68,9 @@ class Checkpointer final : public Callback {
   /// Sets the loop's own record of where it stands, which a restore returns.
   void set_progress(Json progress);
   void add_listener(Listener listener);
+  /// Has `check` called on the caller's thread about every 50 ms while a call waits for a save or
+  /// verifies a checkpoint. If it throws, so does that call, and the save goes on by itself.
+  void set_interrupt(std::function<void()> check);
 
   // The hooks.
 

@@ -12,14 +12,14 @@ constexpr std::string_view way_around_lacking =
     "To do without, name the item in skip, or set trainable_only";
 
 Choice open_verified(Disk disk, const Entry& entry, const Demands& demands, std::size_t threads,
-                     const Listener& report) {
+                     const Listener& report, const Progress& progress) {
   CheckpointReader reader(disk, entry);
   const auto accepted = require_contract(entry, demands.contract, demands.accept_changes);
   if (const auto absent = lacking(entry.manifest, demands.needs); !absent.empty()) {
     fail(ErrorCode::state_mismatch, "cannot restore ", entry.path, ": ", absent, ". ",
          way_around_lacking);
   }
-  reader.verify(threads);
+  reader.verify(threads, progress);
   Choice choice{.origin = {.entry = entry, .needs = demands.needs, .passed_over = {}}, .saved = {}};
   for (const auto& name : demands.needs.items) choice.saved.emplace(name, reader.item(name));
 
@@ -34,9 +34,10 @@ Choice open_verified(Disk disk, const Entry& entry, const Demands& demands, std:
 }  // namespace
 
 Choice choose(Disk disk, const Lookup& lookup, const Demands& demands, std::size_t threads,
-              const Listener& report) {
+              const Listener& report, const Progress& progress) {
   const auto& candidates = lookup.candidates;
-  if (!lookup.means_latest) return open_verified(disk, candidates.back(), demands, threads, report);
+  if (!lookup.means_latest)
+    return open_verified(disk, candidates.back(), demands, threads, report, progress);
 
   Reasons reasons;
   std::vector<std::string> summary;
@@ -62,7 +63,7 @@ Choice choose(Disk disk, const Lookup& lookup, const Demands& demands, std::size
       continue;
     }
     try {
-      auto choice = open_verified(disk, *entry, demands, threads, report);
+      auto choice = open_verified(disk, *entry, demands, threads, report, progress);
       choice.origin.passed_over = std::move(reasons);
       return choice;
     } catch (const Error& error) {

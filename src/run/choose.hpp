@@ -10,6 +10,7 @@
 #include "stepkeep/event.hpp"
 #include "stepkeep/stateful.hpp"
 #include "store/lookup.hpp"
+#include "transfer/hash_file.hpp"
 
 namespace stepkeep {
 
@@ -27,6 +28,6 @@ struct Choice {
 /// Damage, bad health and missing items are reasons to fall back. Anything else, such as another
 /// contract or an error that may pass, is thrown. Nothing on disk changes.
 Choice choose(Disk disk, const Lookup& lookup, const Demands& demands, std::size_t threads,
-              const Listener& report);
+              const Listener& report, const Progress& progress);
 
 }  // namespace stepkeep

@@ -26,6 +26,7 @@ class Checkpointer::Run {
   const Settings settings;
   const Environment environment;
   Reporter reporter;
+  Interrupt interrupt;
   Items items;
   Json contract;
   Json metadata;

@@ -10,7 +10,7 @@ Checkpointer::Run::Run(Settings given, Environment outside)
     : settings(validated(std::move(given))),
       environment(std::move(outside)),
       reporter(settings.quiet),
-      saver(settings, environment, reporter),
+      saver(settings, environment, reporter, interrupt),
       schedule_(settings) {
   if (settings.stop_after_seconds) {
     deadline_.emplace(environment.now(), *settings.stop_after_seconds);
@@ -146,7 +146,7 @@ void Checkpointer::Run::train_end() {
   try {
     finish();
   } catch (...) {
-    close();
+    if (saver.is_idle()) close();  // If not, the caller has interrupted the wait.
     throw;
   }
   close();

@@ -54,7 +54,8 @@ Start Checkpointer::Run::load(const Lookup& lookup, const Scope& wanted,
   const Demands demands{.needs = items.needs(wanted),
                         .contract = {.pinned = contract, .items = items.contracts(wanted)},
                         .accept_changes = settings.accept_changes};
-  auto [origin, saved] = choose(environment.disk, lookup, demands, threads(), reporter.inbox());
+  auto [origin, saved] = choose(environment.disk, lookup, demands, threads(), reporter.inbox(),
+                                interrupt.while_reading());
   const auto& entry = origin.entry;
 
   Load checked;
@@ -167,7 +168,7 @@ std::vector<CheckpointInfo> Checkpointer::Run::list() const {
 void Checkpointer::Run::verify(const std::string& which) const {
   const auto entry = without_fallback(find(read_catalog(environment.disk, settings.dir), which));
   if (!contract.is_null()) require_contract(entry, {.pinned = contract}, settings.accept_changes);
-  CheckpointReader(environment.disk, entry).verify(threads());
+  CheckpointReader(environment.disk, entry).verify(threads(), interrupt.while_reading());
 }
 
 }  // namespace stepkeep

@@ -23,10 +23,12 @@ struct Saver::Flight {
   std::unique_ptr<CheckpointWriter> writer{};
 };
 
-Saver::Saver(const Settings& settings, const Environment& environment, Reporter& reporter)
+Saver::Saver(const Settings& settings, const Environment& environment, Reporter& reporter,
+             const Interrupt& interrupt)
     : settings_(settings),
       environment_(environment),
       reporter_(reporter),
+      interrupt_(interrupt),
       rules_(retention_of(settings)) {}
 
 RunWriter& Saver::folder() {
@@ -83,6 +85,7 @@ void Saver::spoil_overlap() {
 void Saver::wait() {
   warming_.request_stop();
   end_overlap();
+  while (!background_.is_idle(Interrupt::interval)) interrupt_.check();
   background_.drain();
 }
 
@@ -94,7 +97,9 @@ void Saver::follow(Lineage lineage) {
 }
 
 void Saver::release() {
-  wait();
+  warming_.request_stop();
+  end_overlap();
+  background_.drain();
   folder_.reset();
   buffer_.reset();
   owner_.reset();

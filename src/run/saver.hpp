@@ -8,6 +8,7 @@
 
 #include "environment.hpp"
 #include "process_mark.hpp"
+#include "run/interrupt.hpp"
 #include "run/lineage.hpp"
 #include "run/reporter.hpp"
 #include "stepkeep/checkpointer.hpp"
@@ -29,7 +30,8 @@ struct SaveJob {
 /// in the background, one job at a time, and failures there go to the Reporter.
 class Saver {
  public:
-  Saver(const Settings& settings, const Environment& environment, Reporter& reporter);
+  Saver(const Settings& settings, const Environment& environment, Reporter& reporter,
+        const Interrupt& interrupt);
 
   /// The run folder, locked, with no job under way.
   RunWriter& folder();
@@ -51,7 +53,9 @@ class Saver {
   void end_overlap_if_copied();
   /// Fails an overlapping save, because the optimizer has run without `end_overlap`.
   void spoil_overlap();
+  /// The caller can interrupt this, and every call that waits but `release`.
   void wait();
+  [[nodiscard]] bool is_idle() { return background_.is_idle(); }
   /// The snapshot's memory, with no job under way.
   StagingBuffer& buffer();
   /// Waits, and gives up the lock and the snapshot memory until they are needed again.
@@ -83,6 +87,7 @@ class Saver {
   const Settings& settings_;
   const Environment& environment_;
   Reporter& reporter_;
+  const Interrupt& interrupt_;
   Retention rules_;
 
   // A job under way has these to itself.

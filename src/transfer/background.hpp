@@ -1,5 +1,7 @@
 #pragma once
 
+#include <chrono>
+#include <condition_variable>
 #include <deque>
 #include <functional>
 #include <mutex>
@@ -17,11 +19,14 @@ class Background {
   void post(std::function<void()> job);
   /// Returns when every job has run.
   void drain();
+  /// Whether every job has run, after waiting for that no longer than `patience`.
+  bool is_idle(std::chrono::milliseconds patience = {});
 
  private:
   void run();
 
   std::mutex mutex_;
+  std::condition_variable became_idle_;
   std::deque<std::function<void()>> jobs_;
   bool running_ = false;
   std::thread thread_;

@@ -118,6 +118,10 @@ typedef struct stepkeep_tensor {
    * time. */
   stepkeep_error* (*read)(void* owner, size_t offset, void* out, size_t bytes);
   stepkeep_error* (*write)(void* owner, size_t offset, const void* in, size_t bytes);
+
+  /* For `mode=overlap`: whether the values are known to have changed since `capture`, which fails
+   * the save. Called before `release`. May be NULL. */
+  bool (*has_changed)(void* owner);
 } stepkeep_tensor;
 
 /* Whether the library was built for CUDA, and has found a driver. */
@@ -228,6 +232,10 @@ stepkeep_error* stepkeep_set_progress(stepkeep_checkpointer* checkpoints, const 
 
 stepkeep_error* stepkeep_add_listener(stepkeep_checkpointer* checkpoints,
                                       stepkeep_listener listener, void* user);
+/* Has `check` called about every 50 ms while a call waits for a save or verifies a checkpoint. If
+ * it returns an error, so does that call, and the save goes on by itself. */
+stepkeep_error* stepkeep_set_interrupt(stepkeep_checkpointer* checkpoints,
+                                       stepkeep_error* (*check)(void* user), void* user);
 
 /* ---- The hooks ------------------------------------------------------------------------------- */
 

@@ -138,6 +138,14 @@ stepkeep_error* stepkeep_add_listener(stepkeep_checkpointer* checkpoints,
   });
 }
 
+stepkeep_error* stepkeep_set_interrupt(stepkeep_checkpointer* checkpoints,
+                                       stepkeep_error* (*check)(void* user), void* user) {
+  return with(checkpoints, [&](Checkpointer& core) {
+    required(check, "check");
+    core.set_interrupt([check, user] { throw_if_error(check(user)); });
+  });
+}
+
 stepkeep_error* stepkeep_on_train_begin(stepkeep_checkpointer* checkpoints, stepkeep_start* start) {
   return with_start(checkpoints, start, [](auto& core) { return core.on_train_begin(); });
 }

@@ -109,6 +109,8 @@ Tensor borrow(const stepkeep_tensor& given) {
   tensor.device = device_of(view.device);
   tensor.device.stream = given.stream;
   if (given.read != nullptr) tensor.access = std::make_shared<ThroughCallbacks>(given);
+  if (given.has_changed != nullptr)
+    tensor.has_changed = std::bind_front(given.has_changed, given.owner);
   return tensor;
 }
 

@@ -52,6 +52,7 @@ pub struct Tensor {
     pub release: Option<unsafe extern "C" fn(*mut c_void)>,
     pub read: Option<unsafe extern "C" fn(*mut c_void, usize, *mut c_void, usize) -> *mut Error>,
     pub write: Option<unsafe extern "C" fn(*mut c_void, usize, *const c_void, usize) -> *mut Error>,
+    pub has_changed: Option<unsafe extern "C" fn(*mut c_void) -> bool>,
 }
 
 pub type Capture = unsafe extern "C" fn(*mut c_void, *mut State) -> *mut Error;

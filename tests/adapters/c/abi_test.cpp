@@ -153,6 +153,21 @@ TEST_F(CInterface, DeviceMemoryIsReachedThroughCallbacks) {
   EXPECT_THAT(device, ElementsAre(1, 2));
 }
 
+TEST_F(CInterface, AChangeThatTheRuntimeSeesFailsAnOverlappingSave) {
+  handle = open(R"("mode": "overlap", "every_steps": 1)");
+  checkpoints = handle.get();
+  float value = 1;
+  auto tensor = float_tensor("w", &value, {});
+  tensor.owner = &value;
+  tensor.release = [](void*) {};
+  tensor.has_changed = [](void* owner) { return *static_cast<float*>(owner) == 1; };
+  ok(track_tensor("more", tensor));
+  ok(stepkeep_on_train_begin(checkpoints, nullptr));
+  ok(stepkeep_on_before_optimizer_step(checkpoints));
+  ok(stepkeep_on_step_end(checkpoints, 1, nullptr));
+  EXPECT_C_ERROR(stepkeep_wait(checkpoints), INVALID_USE, "'w'", "changed before");
+}
+
 TEST_F(CInterface, OptionsFilesExportsAndWarmStarts) {
   write_file(root / "vocab.txt", "words");
   ok(stepkeep_track_files(checkpoints, "tokenizer", (root / "vocab.txt").c_str()));
@@ -306,7 +321,7 @@ TEST_F(CInterface, StructsSayTheirSize) {
 }
 
 // Programs built against the first header must keep working: a later field needs a size check.
-static_assert(sizeof(stepkeep_tensor) == 112 && sizeof(stepkeep_item) == 48 &&
+static_assert(sizeof(stepkeep_tensor) == 120 && sizeof(stepkeep_item) == 48 &&
               sizeof(stepkeep_start) == 48 && sizeof(stepkeep_event) == 64);
 
 }  // namespace
