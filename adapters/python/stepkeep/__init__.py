@@ -1,0 +1,71 @@
+"""Checkpoints for training loops: written in the background, verified, and resumed bit for bit."""
+
+from typing import TYPE_CHECKING
+
+from . import _abi
+from ._checkpointer import Checkpointer
+from ._errors import (
+    AlreadyExistsError,
+    BehindError,
+    CallbackFailedError,
+    ChecksumMismatchError,
+    ContractMismatchError,
+    Error,
+    FileListMismatchError,
+    InvalidSettingError,
+    InvalidUseError,
+    IoError,
+    LockedError,
+    MalformedError,
+    NewerFormatError,
+    NoneUsableError,
+    NotFoundError,
+    StateMismatchError,
+    UnhealthyError,
+    UnsupportedError,
+)
+from ._events import Event
+from ._results import CheckpointInfo, Control, LoadReport, Start
+from ._settings import Settings
+
+__version__: str = _abi.version().decode()
+
+# ResumableLoader is left out, so that `import *` needs no torch.
+__all__ = [
+    "AlreadyExistsError",
+    "BehindError",
+    "CallbackFailedError",
+    "CheckpointInfo",
+    "Checkpointer",
+    "ChecksumMismatchError",
+    "ContractMismatchError",
+    "Control",
+    "Error",
+    "Event",
+    "FileListMismatchError",
+    "InvalidSettingError",
+    "InvalidUseError",
+    "IoError",
+    "LoadReport",
+    "LockedError",
+    "MalformedError",
+    "NewerFormatError",
+    "NoneUsableError",
+    "NotFoundError",
+    "Settings",
+    "Start",
+    "StateMismatchError",
+    "UnhealthyError",
+    "UnsupportedError",
+]
+
+if TYPE_CHECKING:
+    from .loader import ResumableLoader as ResumableLoader
+else:
+
+    def __getattr__(name: str) -> object:
+        if name != "ResumableLoader":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from .loader import ResumableLoader
+
+        return ResumableLoader

@@ -1,0 +1,292 @@
+"""The public calls. Each translates its arguments, and leaves the deciding to the library."""
+
+from __future__ import annotations
+
+import builtins
+import json
+import os
+from collections.abc import Callable, Iterable, Mapping
+from ctypes import c_bool, c_char_p, c_double, sizeof, string_at
+from dataclasses import fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, SupportsFloat
+
+from . import _abi, _arguments, _items
+from ._arguments import Which, options, text
+from ._errors import Error, InvalidSettingError, InvalidUseError
+from ._events import Event, log_event, read_event
+from ._generators import DefaultGenerators
+from ._overlap import hook_step
+from ._results import CheckpointInfo, Control, LoadReport, Start
+from ._session import Session
+from ._settings import Settings, StrPath
+from ._state import Item, dump
+from ._tree import decode, encode_value, plain
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
+
+_GENERATORS = "rng"
+
+
+class Checkpointer:
+    """One run's checkpoints. A step is the count of completed optimizer updates.
+
+    One thread at a time may use it, and its callbacks must not; only `request_save` is exempt.
+    Leaving a `with` block calls `on_train_end`, or `on_failure` after an exception, and `close`.
+    """
+
+    def __init__(
+        self,
+        dir: StrPath,
+        *,
+        contract: Any = None,
+        metadata: Any = None,
+        **settings: Unpack[Settings],
+    ) -> None:
+        """Checks the settings. The first call that writes creates and locks the run folder."""
+        quiet = settings.get("quiet", False)
+        if not isinstance(quiet, bool):
+            raise InvalidSettingError(f"quiet = {quiet!r}: expected True or False")
+        self._overlap = str(plain(settings.get("mode"))).strip().lower() == "overlap"
+        given = options({**settings, "dir": dir, "quiet": True}, "settings", InvalidSettingError)
+        self._session = Session(self, given, overlap=self._overlap)
+        self._items: dict[str, Item] = {}
+        self._hooks: builtins.list[Any] = []
+        self._training = False
+        self._step = 0
+        self._hook_has_fired = False
+        if not quiet:
+            self.add_listener(log_event)
+        self.pin_contract(contract)
+        self.set_metadata(metadata)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if not self._session.is_open:
+            return
+        if kind is not None:
+            self.on_failure()
+            self._release()
+            return
+        self._closing(self.on_train_end if self._training else self.wait)
+
+    def close(self) -> None:
+        """Finishes a save in flight, starts none, and unlocks the run folder."""
+        if self._session.is_open:
+            self._closing(self.wait)
+
+    # Tracking
+
+    def track(self, /, **items: Any) -> None:
+        """Tracks modules, optimizers, generators, dicts, arrays, and whatever has `state_dict`
+        and `load_state_dict`. The default generators come along as the item "rng"."""
+        for name, value in sorted(items.items(), key=lambda item: _items.rank(item[1])):
+            try:
+                if name == _GENERATORS and not isinstance(value, DefaultGenerators):
+                    raise InvalidUseError("the default generators have that name; choose another")
+                item = _items.make_item(value, self._items)
+            except InvalidUseError as refusal:
+                raise InvalidUseError(f"cannot track {name!r}: {refusal}") from None
+            self._session.track(text(name, "the name"), item)
+            self._items[name] = item
+            if self._overlap and (optimizer := _items.optimizer_in(value)):
+                self._hooks.append(hook_step(optimizer, self._before_hooked_step))
+
+    def track_files(self, name: str, path: StrPath) -> None:
+        """Copies a file, or a folder's contents, into `assets/<name>/` at every save."""
+        self._session.call(_abi.track_files, text(name, "the name"), text(path, "the path"))
+
+    def track_writer(self, name: str, writer: Callable[[Path], object]) -> None:
+        """Calls `writer` in every save, to put files into the folder before it is published."""
+        write = self._session.callback(lambda folder: writer(Path(os.fsdecode(string_at(folder)))))
+        self._session.call(_abi.track_writer, text(name, "the name"), write, None)
+
+    def pin_contract(self, contract: Any) -> None:
+        """Sets what must be equal on resume."""
+        self._session.call(_abi.pin_contract, dump(encode_value(plain(contract), "contract")))
+
+    def set_metadata(self, metadata: Any) -> None:
+        """Sets what is recorded, and returned on resume."""
+        self._session.call(_abi.set_metadata, dump(encode_value(metadata, "metadata")))
+
+    def set_progress(self, progress: Any) -> None:
+        """The same, for what changes as training goes on."""
+        self._session.call(_abi.set_progress, dump(encode_value(progress, "progress")))
+
+    def add_listener(self, listener: Callable[[Event], object]) -> None:
+        """`listener` runs on your thread, inside your calls."""
+        listen = self._session.callback(lambda event: listener(read_event(event)))
+        self._session.call(_abi.add_listener, listen, None)
+
+    # The hooks
+
+    def on_train_begin(self) -> Start:
+        """Locks the run folder, and resumes as the settings say."""
+        start = self._start(_abi.on_train_begin)
+        self._training, self._hook_has_fired = True, False
+        return start
+
+    def on_before_optimizer_step(self) -> None:
+        """With `mode="overlap"`, parameters and optimizer state must not change before this.
+        A tracked torch optimizer calls it by itself."""
+        self._session.call(_abi.on_before_optimizer_step)
+
+    def on_step_end(self, step: int) -> Control:
+        """After the optimizer and scheduler calls of `step`."""
+        return self._control(_abi.on_step_end, self._reach(step))
+
+    def on_evaluation(self, step: int, metrics: Mapping[str, SupportsFloat]) -> Control:
+        """With the metrics of the weights of `step`, before or after that step's end."""
+        numbers = _arguments.metrics(metrics)
+        count = len(numbers)
+        names, values = (c_char_p * count)(*numbers), (c_double * count)(*numbers.values())
+        return self._control(_abi.on_evaluation, self._reach(step), names, values, count)
+
+    def on_epoch_end(self) -> Control:
+        """After an epoch's evaluation."""
+        return self._control(_abi.on_epoch_end)
+
+    def poll(self) -> Control:
+        """Acts on signals, time and requests between two steps, as in a long evaluation."""
+        return self._control(_abi.poll)
+
+    def on_train_end(self) -> None:
+        """Saves the final step unless it is saved, exports, waits, and unlocks the run folder."""
+        self._training = False
+        self._session.call(_abi.on_train_end)
+
+    def on_failure(self) -> None:
+        """In place of `on_train_end`: finishes a save in flight, and starts none."""
+        self._training = False
+        self._session.call(_abi.on_failure)
+
+    # Explicit calls. `which` is "latest", "best", a step, a tag, or the path of a checkpoint, a run
+    # folder or a pointer file. `skip` and `trainable_only` take the place of those settings.
+
+    def save(
+        self,
+        step: int,
+        *,
+        tag: str | None = None,
+        folder: str | None = None,
+        skip: Iterable[str] | None = None,
+        trainable_only: bool | None = None,
+    ) -> Path:
+        """The state may change once this returns. It is durable once `wait` does.
+        `tag` and `folder` name the folder, and a tag exempts it from retention."""
+        self._track_generators()
+        given = {"tag": tag, "folder": folder, "skip": skip, "trainable_only": trainable_only}
+        return Path(self._text(_abi.save, self._reach(step), options(given, "options")))
+
+    def request_save(self) -> None:
+        """Asks for a save at the next hook. Safe from any thread and in a signal handler."""
+        self._session.request_save()
+
+    def wait(self) -> None:
+        """Returns once every save is durable, or raises its failure."""
+        self._session.call(_abi.wait)
+
+    def restore(
+        self,
+        which: Which = "latest",
+        *,
+        skip: Iterable[str] | None = None,
+        trainable_only: bool | None = None,
+    ) -> Start:
+        """After loading anything but the newest checkpoint, saving is refused."""
+        given = options({"skip": skip, "trainable_only": trainable_only}, "options")
+        return self._start(_abi.restore, _arguments.which(which), given)
+
+    def rollback(self, which: Which) -> Start:
+        """Restores a checkpoint of this run, and sets every newer one aside."""
+        return self._start(_abi.rollback, _arguments.which(which))
+
+    def load_weights(
+        self,
+        which: Which,
+        *,
+        item: str = "model",
+        from_item: str | None = None,
+        rename: Mapping[str, str] | None = None,
+        exclude: Iterable[str] | None = None,
+        convert: bool = False,
+    ) -> LoadReport:
+        """Fills `item` alone, from a checkpoint or a safetensors file. `rename` replaces prefixes
+        of saved names, `exclude` has shell patterns, and `convert` allows other float dtypes."""
+        given = {"item": item, "from_item": from_item, "rename": rename, "exclude": exclude}
+        encoded = options({**given, "convert": convert}, "options")
+        report = json.loads(self._text(_abi.load_weights, _arguments.which(which), encoded))
+        return LoadReport(report["missing"], report["unused"])
+
+    def export_weights(
+        self, *, module: str | None = None, dtype: Literal["bf16", "f16", "none"] | None = None
+    ) -> Path:
+        """Publishes weights alone under `exports/`. `module` is like "model.encoder"."""
+        given = options({"module": module, "dtype": dtype}, "options")
+        return Path(self._text(_abi.export_weights, given))
+
+    def list(self) -> builtins.list[CheckpointInfo]:
+        """The run's checkpoints, oldest first."""
+        rows = decode(json.loads(self._text(_abi.list_checkpoints)))
+        known = [{field.name: row[field.name] for field in fields(CheckpointInfo)} for row in rows]
+        return [CheckpointInfo(**row | {"path": Path(row["path"])}) for row in known]
+
+    def verify(self, which: Which = "latest") -> None:
+        """Checks every byte, and the contract if one is pinned."""
+        self._session.call(_abi.verify, _arguments.which(which))
+
+    def _track_generators(self) -> None:
+        """As late as can be, so that they are restored after whatever might draw from them."""
+        if self._items and _GENERATORS not in self._items:
+            self.track(rng=DefaultGenerators())
+
+    def _before_hooked_step(self) -> None:
+        if self._training:
+            self._hook_has_fired = True
+            self.on_before_optimizer_step()
+
+    def _reach(self, step: int) -> int:
+        """A GradScaler may have skipped the optimizer, and with it the fence that ends an overlap."""
+        step = _arguments.step(step)
+        if step > self._step:
+            self._step = step
+            if self._hook_has_fired and self._training:
+                self.on_before_optimizer_step()
+        return step
+
+    def _control(self, function: Any, *arguments: object) -> Control:
+        stop = c_bool()
+        self._session.call(function, *arguments, stop)
+        return Control(stop.value)
+
+    def _text(self, function: Any, *arguments: object) -> str:
+        result = c_char_p()
+        self._session.call(function, *arguments, result)
+        return os.fsdecode(result.value or b"")
+
+    def _start(self, function: Any, *arguments: object) -> Start:
+        self._track_generators()
+        start = _abi.Start(sizeof(_abi.Start))
+        self._session.call(function, *arguments, start)
+        self._step = start.step
+        path = Path(os.fsdecode(start.path)) if start.path else None
+        progress, metadata = decode(json.loads(start.progress)), decode(json.loads(start.metadata))
+        return Start(start.step, start.epoch, path, progress, metadata)
+
+    def _closing(self, last_call: Callable[[], None]) -> None:
+        """After Ctrl-C it stays open, as closing would wait. The save then ends at exit."""
+        try:
+            last_call()
+        except Error:
+            self._release()
+            raise
+        self._release()
+
+    def _release(self) -> None:
+        self._session.close()
+        self._training = False
+        while self._hooks:
+            self._hooks.pop().remove()

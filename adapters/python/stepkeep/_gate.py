@@ -1,0 +1,102 @@
+"""The one way from the library back into Python.
+
+If a ctypes callback raises, the exception is lost and C reads an undefined result. A `try` in the
+callback is not enough: Python raises for a pending signal, such as Ctrl-C, as a function is
+entered, before its `try`. So no function is entered. The callback is made of C callables alone,
+which note the arguments and resume a generator that is already inside its `try`.
+"""
+
+from collections.abc import Callable, Iterator
+from ctypes import CFUNCTYPE, c_void_p, cast
+from functools import partial
+from itertools import chain, repeat
+from operator import attrgetter
+from typing import Any
+
+from . import _abi
+from ._errors import CallbackFailedError, Error, take_error
+
+_INTERRUPTED = b"it was interrupted"
+
+
+class Gate:
+    """Serves the callbacks of one checkpointer, on one thread at a time."""
+
+    def __init__(self) -> None:
+        self._callbacks: list[object] = []
+        self._request = BaseException()  # Its __init__ is C code that stores any arguments.
+        self._raised: BaseException | None = None
+        self._open()
+
+    def callback(
+        self, function: Callable[..., int | None], arity: int, result: Any = c_void_p
+    ) -> int | None:
+        """A C function of `arity` pointers. If `function` raises, it returns an error."""
+        pointers = [c_void_p] * arity
+        note = CFUNCTYPE(None, *pointers)(partial(self._request.__init__, function))  # type: ignore[misc]
+        # ctypes calls a `restype` that is no C type after the call, and returns what that returns.
+        note.restype = partial(next, map(next, map(attrgetter("_answers"), repeat(self))))
+        callback = CFUNCTYPE(result, *pointers)(note)
+        self._callbacks.append(callback)
+        return cast(callback, c_void_p).value
+
+    def check_interrupt(self, _user: int) -> int | None:
+        """The callback that ends a wait, once there is an exception to raise."""
+        if self._raised is None:
+            return None
+        error: int = _abi.error_create(CallbackFailedError.code, _INTERRUPTED)
+        return error
+
+    def call(self, function: Callable[..., int | None], *arguments: object) -> None:
+        """Calls the library. Raises what Python raised meanwhile, or else the library's error."""
+        try:
+            pointer = function(*arguments)
+        finally:
+            raised, self._raised = self._raised, None
+            if not self._is_open:
+                self._open()
+        error = take_error(pointer) if pointer else None
+        if raised is not None:
+            # A failure of the library's own is not to be hidden behind the exception.
+            if error is not None and not isinstance(error, CallbackFailedError):
+                raised.__context__ = raised.__context__ or error
+            raise raised
+        if error is not None:
+            raise error
+
+    def _open(self) -> None:
+        server = self._serve()
+        next(server)
+        refusals = map(_abi.error_create, repeat(CallbackFailedError.code), repeat(_INTERRUPTED))
+        self._answers = chain(server, refusals)
+        self._is_open = True
+
+    def _serve(self) -> Iterator[int | None]:
+        # The last handler has no call and no loop, which are where Python looks for signals.
+        answer = None
+        try:
+            while True:
+                try:
+                    yield answer
+                except GeneratorExit:
+                    return
+                except BaseException as exception:  # A signal came while the library ran.
+                    if self._raised is None:
+                        self._raised = exception
+                answer = self._answer(*self._request.args)
+        except BaseException as exception:
+            self._is_open = False
+            if self._raised is None:
+                self._raised = exception
+
+    def _answer(self, function: Callable[..., int | None], *arguments: int) -> int | None:
+        try:
+            return function(*arguments)
+        except Error as refusal:  # The library adds the item and the checkpoint to the message.
+            code, message = refusal.code, str(refusal)
+        except BaseException as exception:
+            if self._raised is None:
+                self._raised = exception
+            code, message = CallbackFailedError.code, repr(exception)
+        error: int = _abi.error_create(code, message.encode(errors="backslashreplace"))
+        return error

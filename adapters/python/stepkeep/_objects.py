@@ -1,0 +1,92 @@
+"""Items whose state is any tree: objects with a `state_dict`, dicts, and single arrays."""
+
+from collections.abc import Callable, MutableMapping
+from typing import Any
+
+from ._abi import Role
+from ._arrays import is_tensor
+from ._errors import InvalidUseError, StateMismatchError
+from ._state import Item, Saved, State
+from ._targets import Targets
+from ._tree import Encoder, decode
+
+
+def _role(array: Any) -> Role:
+    is_parameter = is_tensor(array) and array.requires_grad and array.is_leaf
+    return Role.PARAMETER if is_parameter else Role.OTHER
+
+
+class TreeItem(Item):
+    """State that `get` returns and `put` takes back. The saved tree may differ from the live one."""
+
+    def __init__(self, get: Callable[[], Any], put: Callable[[Any], object]) -> None:
+        self._get = get
+        self._put = put
+
+    def capture(self, state: State) -> None:
+        encoder = Encoder()
+        state.set_value(encoder.encode(self._get()))
+        for name, array in encoder.arrays.items():
+            state.add(name, array, _role(array))
+
+    def check(self, saved: Saved, targets: State) -> Callable[[], object]:
+        tree = self._get()
+        encoder = Encoder()
+        encoder.encode(tree)
+        if saved.weights_only:
+            for name, array in encoder.arrays.items():
+                targets.add(name, array, _role(array))
+        else:
+            tree = decode(saved.value, Targets(saved, targets, encoder.arrays).resolve)
+            self.check_tree(tree)
+        return lambda: self._put(tree)
+
+    def check_tree(self, tree: Any) -> None:
+        """Refuses a saved tree that `put` could not take. Its arrays are not filled yet."""
+
+    def parameters(self) -> dict[str, Any]:
+        encoder = Encoder()
+        encoder.encode(self._get())
+        return encoder.arrays
+
+
+class DictItem(TreeItem):
+    def __init__(self, members: MutableMapping[Any, Any]) -> None:
+        def put(saved: dict[Any, Any]) -> None:
+            members.clear()
+            for key, value in saved.items():
+                members[key] = value
+
+        super().__init__(lambda: dict(members), put)
+
+    def check_tree(self, tree: Any) -> None:
+        if not isinstance(tree, dict):
+            raise StateMismatchError(f"a dict is live, but a {type(tree).__name__} was saved")
+
+
+class ArrayItem(Item):
+    """One array, which a restore fills in place."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = array
+
+    def capture(self, state: State) -> None:
+        state.add("value", self._array, _role(self._array))
+
+    def check(self, saved: Saved, targets: State) -> Callable[[], object]:
+        self.capture(targets)
+        return lambda: None
+
+    def parameters(self) -> dict[str, Any]:
+        return {"value": self._array}
+
+
+def stateful_item(value: Any) -> TreeItem:
+    if isinstance(value, type) or not (
+        hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+    ):
+        raise InvalidUseError(
+            f"a {type(value).__name__} cannot be restored in place; "
+            "put it into a dict, or give it state_dict and load_state_dict"
+        )
+    return TreeItem(lambda: value.state_dict(), lambda tree: value.load_state_dict(tree))

@@ -1,0 +1,63 @@
+"""What a Checkpointer's calls return."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where training stands."""
+
+    step: int
+    """The next update is `step + 1`."""
+    epoch: int
+    """The count of completed epochs."""
+    path: Path | None
+    """The checkpoint restored, or None on a fresh start."""
+    progress: Any
+    metadata: Any
+
+
+@dataclass(frozen=True)
+class Control:
+    """A hook's answer. It is true if `stop` is."""
+
+    stop: bool
+    """The step is durable: leave the loop, and call `on_train_end`."""
+
+    def __bool__(self) -> bool:
+        return self.stop
+
+
+@dataclass(frozen=True)
+class LoadReport:
+    """What a partial load left."""
+
+    missing: list[str]
+    """Live tensors that kept their values."""
+    unused: list[str]
+    """Saved tensors that went nowhere."""
+
+
+@dataclass(frozen=True)
+class CheckpointInfo:
+    """One checkpoint, as its manifest describes it."""
+
+    path: Path
+    step: int | None
+    """None if the manifest is damaged."""
+    generation: int
+    tag: str | None
+    created_at: str | None
+    """ISO 8601, in UTC."""
+    bytes: int
+    metrics: dict[str, float]
+    items: list[str]
+    unhealthy: str | None
+    """Why it is unhealthy."""
+    damage: str | None
+    """What is wrong with its manifest. `verify` looks deeper."""
+    latest: bool
+    best: bool
+    set_aside: bool

@@ -1,0 +1,104 @@
+"""One checkpointer of the library: its lifetime, and the callbacks that lead to its items."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from ctypes import byref, c_void_p, sizeof
+from typing import Any
+
+from . import _abi
+from ._errors import InvalidUseError, raise_if
+from ._gate import Gate
+from ._overlap import Loans
+from ._state import Item, Saved, State, dump
+
+
+def _destroy(handle: c_void_p, lock: threading.Lock, process: int) -> None:
+    if os.getpid() != process:  # A forked worker, in which the lock may be held for ever.
+        return
+    with lock:
+        pointer, handle.value = handle.value, None
+        _abi.destroy(pointer)
+
+
+class Session:
+    """It ends with `close`, with its owner, or with the interpreter. Each finishes a save."""
+
+    def __init__(self, owner: object, settings: bytes, *, overlap: bool) -> None:
+        self._handle = c_void_p()
+        self._lock = threading.Lock()
+        self._gate = Gate()
+        self._loans = Loans(self._gate) if overlap else None
+        # What the library borrows, and each item's second phase, until the call returns.
+        self._borrowed: list[State] = []
+        self._pending: dict[Item, tuple[State, Callable[[], object]]] = {}
+        self._weights_only = False
+        raise_if(_abi.create(None, settings, byref(self._handle)))
+        self._finalize = weakref.finalize(owner, _destroy, self._handle, self._lock, os.getpid())
+        self.call(_abi.set_interrupt, self._gate.callback(self._gate.check_interrupt, 1), None)
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._handle)
+
+    def call(self, function: Callable[..., int | None], *arguments: object) -> None:
+        self._require_idle()
+        with self._lock:
+            if not self._handle:
+                raise InvalidUseError("the Checkpointer is closed")
+            self._weights_only = function is _abi.load_weights
+            try:
+                self._gate.call(function, self._handle, *arguments)
+            finally:
+                self._borrowed.clear()
+                self._pending.clear()
+
+    def request_save(self) -> None:
+        if not self._handle:
+            raise InvalidUseError("the Checkpointer is closed")
+        raise_if(_abi.request_save(self._handle))  # It keeps the GIL, so `close` cannot cut in.
+
+    def close(self) -> None:
+        self._require_idle()
+        self._finalize()
+
+    def _require_idle(self) -> None:
+        if self._lock.locked():
+            raise InvalidUseError(
+                "the Checkpointer is in use, by another thread or around this callback; "
+                "only request_save may be called now"
+            )
+
+    def callback(self, function: Callable[[int], object]) -> int | None:
+        """For a listener or a writer, which get one pointer."""
+
+        def run(_user: int, pointer: int) -> None:
+            function(pointer)
+
+        return self._gate.callback(run, 2)
+
+    def track(self, name: bytes, item: Item) -> None:
+        def capture(_user: Any, pointer: int) -> None:
+            self._borrowed.append(State(pointer, restoring=False, loans=self._loans))
+            item.capture(self._borrowed[-1])
+
+        def check(_user: Any, saved: int, pointer: int) -> None:
+            targets = State(pointer, restoring=True)
+            self._borrowed.append(targets)
+            finish = item.check(Saved(saved, weights_only=self._weights_only), targets)
+            self._pending[item] = (targets, finish)
+
+        def apply(_user: Any, _saved: int) -> None:
+            targets, finish = self._pending.pop(item)
+            targets.write_back()
+            finish()
+
+        described = _abi.Item(
+            struct_size=sizeof(_abi.Item),
+            capture=self._gate.callback(capture, 2),
+            check=self._gate.callback(check, 3),
+            apply=self._gate.callback(apply, 2),
+            contract=None if item.contract is None else dump(item.contract),
+        )
+        self.call(_abi.track, name, described)

@@ -1,0 +1,50 @@
+"""The settings as keywords. The library defines and checks them."""
+
+import os
+from collections.abc import Iterable
+from datetime import timedelta
+from signal import Signals
+from typing import Literal, TypedDict
+
+StrPath = str | os.PathLike[str]
+
+
+class Settings(TypedDict, total=False):
+    """Every key but `dir`. docs/settings.md explains each. None turns a setting off."""
+
+    # When to save.
+    every_steps: int | None
+    every_epochs: int | None
+    every_seconds: float | str | timedelta | None
+    at_steps: Iterable[int] | None
+    total_steps: int | None
+    save_final: bool
+    signals: Iterable[str | Signals] | None
+    stop_after_seconds: float | str | timedelta | None
+
+    # What to keep.
+    keep_last: int | None
+    keep_best: int | None
+    keep_every_steps: int | None
+    best_metric: str | None
+    best_mode: Literal["min", "max"]
+    on_existing: Literal["refuse", "skip", "replace"]
+    on_nan: Literal["flag", "refuse", "ignore"]
+
+    # Where to start.
+    resume: int | StrPath
+    init_from: StrPath | None
+    accept_changes: Iterable[str] | None
+
+    # What to write, and how.
+    skip: Iterable[str] | None
+    trainable_only: bool
+    export: Literal["bf16", "f16", "none"] | None
+    name: str
+    pointer: str | None
+    mode: Literal["async", "sync", "overlap"]
+    max_staging_bytes: int | str | None
+    max_shard_bytes: int | str
+    threads: int | None
+    commit: Literal["auto", "rename", "marker"]
+    quiet: bool

@@ -1,0 +1,80 @@
+"""What the Lightning and Hugging Face adapters share."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from . import Checkpointer
+from .loader import ResumableLoader
+
+
+@contextmanager
+def wrapped(holder: object, method: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Turns calls of one object's `method` into `wrapper(original, *arguments)`."""
+    own = vars(holder).get(method)
+    setattr(holder, method, partial(wrapper, getattr(holder, method)))
+    try:
+        yield
+    finally:
+        if own is None:
+            delattr(holder, method)
+        else:
+            setattr(holder, method, own)
+
+
+def do_nothing(*_: object, **__: object) -> None:
+    """A wrapper that turns its method off."""
+
+
+class Pauses:
+    """Calls the hooks where a trainer has evaluated, scheduled, and not yet drawn its next batch.
+
+    Whatever happened since the last pause is reported at once, in the order that lets a single save
+    record all of it.
+    """
+
+    def __init__(self, checkpoints: Checkpointer, step: int) -> None:
+        self.stopped = False
+        self._checkpoints = checkpoints
+        self.step = step
+
+    def report(
+        self, step: int, metrics: Mapping[str, float], *, trained: bool, ends_epoch: bool
+    ) -> None:
+        """`trained` says that a batch was used, whether or not it completed an update."""
+        checkpoints = self._checkpoints
+        answers = []
+        if step > self.step:
+            if metrics or ends_epoch:
+                checkpoints.on_evaluation(step, metrics)  # Holds saves back until the step's end.
+            if ends_epoch:
+                checkpoints.on_epoch_end()
+            answers.append(checkpoints.on_step_end(step))
+        else:
+            if trained:
+                answers.append(checkpoints.on_step_end(step))
+            if ends_epoch:
+                answers.append(checkpoints.on_epoch_end())
+            if metrics:
+                answers.append(checkpoints.on_evaluation(step, metrics))
+        self.step = step
+        self.stopped |= any(answer.stop for answer in answers)
+
+
+def end_pass(loader: Any, batches: Iterator[Any], is_used_up: bool) -> None:
+    """Tells a stateful loader that its epoch is over. Trainers stop short of its StopIteration, so
+    it would resume into an empty epoch."""
+    if isinstance(loader, ResumableLoader):
+        loader.end_epoch()
+    elif is_used_up:
+        next(batches, None)
+
+
+def warn_of_loader(problem: str) -> None:
+    warnings.warn(
+        f"{problem}, so a resumed run will not see the batches of an unbroken one. "
+        "Wrap the training DataLoader in stepkeep.ResumableLoader",
+        stacklevel=2,
+    )
