@@ -18,7 +18,8 @@ find_package(Python3 COMPONENTS Interpreter)
 set(python_modules "")
 if(Python3_FOUND)
   execute_process(OUTPUT_VARIABLE python_modules COMMAND ${Python3_EXECUTABLE} -c
-    "from importlib.util import find_spec; print(*filter(find_spec, ['pytest', 'safetensors', 'torch']), sep=';', end='')")
+    "import sys; from importlib.util import find_spec; print(*filter(find_spec, sys.argv[1:]), sep=';', end='')"
+    accelerate lightning numpy peft pip pytest safetensors scikit_build_core torch transformers)
 endif()
 
 # Runs a pytest file, which finds `program` in the environment variable PROGRAM.
@@ -54,6 +55,7 @@ if(TARGET stepkeep::torchscript)
 endif()
 if(TARGET stepkeep::c)
   add_subdirectory(adapters/c)
+  add_subdirectory(adapters/python)
   if(STEPKEEP_INSTALL AND STEPKEEP_CLI AND PROJECT_IS_TOP_LEVEL)
     add_subdirectory(install)
   endif()

@@ -9,22 +9,19 @@ from collections.abc import Callable, Iterable, Mapping
 from ctypes import c_bool, c_char_p, c_double, sizeof, string_at
 from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, SupportsFloat
+from typing import Any, Literal, Self, SupportsFloat, Unpack
 
 from . import _abi, _arguments, _items
 from ._arguments import Which, options, text
 from ._errors import Error, InvalidSettingError, InvalidUseError
 from ._events import Event, log_event, read_event
 from ._generators import DefaultGenerators
-from ._overlap import hook_step
+from ._overlap import Fences
 from ._results import CheckpointInfo, Control, LoadReport, Start
 from ._session import Session
 from ._settings import Settings, StrPath
 from ._state import Item, dump
 from ._tree import decode, encode_value, plain
-
-if TYPE_CHECKING:
-    from typing_extensions import Self, Unpack
 
 _GENERATORS = "rng"
 
@@ -52,10 +49,8 @@ class Checkpointer:
         given = options({**settings, "dir": dir, "quiet": True}, "settings", InvalidSettingError)
         self._session = Session(self, given, overlap=self._overlap)
         self._items: dict[str, Item] = {}
-        self._hooks: builtins.list[Any] = []
+        self._fences = Fences(self._fence)
         self._training = False
-        self._step = 0
-        self._hook_has_fired = False
         if not quiet:
             self.add_listener(log_event)
         self.pin_contract(contract)
@@ -93,7 +88,7 @@ class Checkpointer:
             self._session.track(text(name, "the name"), item)
             self._items[name] = item
             if self._overlap and (optimizer := _items.optimizer_in(value)):
-                self._hooks.append(hook_step(optimizer, self._before_hooked_step))
+                self._fences.hook(optimizer)
 
     def track_files(self, name: str, path: StrPath) -> None:
         """Copies a file, or a folder's contents, into `assets/<name>/` at every save."""
@@ -126,12 +121,13 @@ class Checkpointer:
     def on_train_begin(self) -> Start:
         """Locks the run folder, and resumes as the settings say."""
         start = self._start(_abi.on_train_begin)
-        self._training, self._hook_has_fired = True, False
+        self._training = True
         return start
 
     def on_before_optimizer_step(self) -> None:
         """With `mode="overlap"`, parameters and optimizer state must not change before this.
         A tracked torch optimizer calls it by itself."""
+        self._fences.loop_has_its_own = True
         self._session.call(_abi.on_before_optimizer_step)
 
     def on_step_end(self, step: int) -> Control:
@@ -243,18 +239,13 @@ class Checkpointer:
         if self._items and _GENERATORS not in self._items:
             self.track(rng=DefaultGenerators())
 
-    def _before_hooked_step(self) -> None:
+    def _fence(self) -> None:
         if self._training:
-            self._hook_has_fired = True
-            self.on_before_optimizer_step()
+            self._session.call(_abi.on_before_optimizer_step)
 
     def _reach(self, step: int) -> int:
-        """A GradScaler may have skipped the optimizer, and with it the fence that ends an overlap."""
         step = _arguments.step(step)
-        if step > self._step:
-            self._step = step
-            if self._hook_has_fired and self._training:
-                self.on_before_optimizer_step()
+        self._fences.reach(step)
         return step
 
     def _control(self, function: Any, *arguments: object) -> Control:
@@ -271,7 +262,7 @@ class Checkpointer:
         self._track_generators()
         start = _abi.Start(sizeof(_abi.Start))
         self._session.call(function, *arguments, start)
-        self._step = start.step
+        self._fences.start_at(start.step)
         path = Path(os.fsdecode(start.path)) if start.path else None
         progress, metadata = decode(json.loads(start.progress)), decode(json.loads(start.metadata))
         return Start(start.step, start.epoch, path, progress, metadata)
@@ -288,5 +279,4 @@ class Checkpointer:
     def _release(self) -> None:
         self._session.close()
         self._training = False
-        while self._hooks:
-            self._hooks.pop().remove()
+        self._fences.unhook()

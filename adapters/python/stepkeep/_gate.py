@@ -6,6 +6,8 @@ entered, before its `try`. So no function is entered. The callback is made of C 
 which note the arguments and resume a generator that is already inside its `try`.
 """
 
+# ruff: noqa: BLE001
+
 from collections.abc import Callable, Iterator
 from ctypes import CFUNCTYPE, c_void_p, cast
 from functools import partial

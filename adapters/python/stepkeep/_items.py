@@ -5,7 +5,7 @@ from typing import Any
 
 from ._arrays import is_array, is_instance
 from ._generators import generator_item
-from ._objects import ArrayItem, DictItem, stateful_item
+from ._objects import ArrayItem, dict_item, stateful_item
 from ._state import Item
 
 
@@ -44,11 +44,11 @@ def make_item(value: Any, tracked: Mapping[str, Item]) -> Item:
 
         return OptimizerItem(value, optimizer, tracked)
     if _is_scheduler(value):
-        from ._schedulers import SchedulerItem
+        from ._schedulers import scheduler_item
 
-        return SchedulerItem(value)
+        return scheduler_item(value)
     if is_array(value):
         return ArrayItem(value)
     if isinstance(value, MutableMapping) and not hasattr(type(value), "load_state_dict"):
-        return DictItem(value)
+        return dict_item(value)
     return generator_item(value) or stateful_item(value)

@@ -4,7 +4,7 @@ from collections.abc import Callable, MutableMapping
 from typing import Any
 
 from ._abi import Role
-from ._arrays import is_tensor
+from ._arrays import is_instance, is_tensor
 from ._errors import InvalidUseError, StateMismatchError
 from ._state import Item, Saved, State
 from ._targets import Targets
@@ -17,11 +17,18 @@ def _role(array: Any) -> Role:
 
 
 class TreeItem(Item):
-    """State that `get` returns and `put` takes back. The saved tree may differ from the live one."""
+    """State that `get` returns and `put` takes back. The saved tree may differ from the live one.
+    `vet` raises for one that `put` could not take, before its arrays are filled."""
 
-    def __init__(self, get: Callable[[], Any], put: Callable[[Any], object]) -> None:
+    def __init__(
+        self,
+        get: Callable[[], Any],
+        put: Callable[[Any], object],
+        vet: Callable[[Any], object] = lambda _: None,
+    ) -> None:
         self._get = get
         self._put = put
+        self._vet = vet
 
     def capture(self, state: State) -> None:
         encoder = Encoder()
@@ -38,11 +45,8 @@ class TreeItem(Item):
                 targets.add(name, array, _role(array))
         else:
             tree = decode(saved.value, Targets(saved, targets, encoder.arrays).resolve)
-            self.check_tree(tree)
+            self._vet(tree)
         return lambda: self._put(tree)
-
-    def check_tree(self, tree: Any) -> None:
-        """Refuses a saved tree that `put` could not take. Its arrays are not filled yet."""
 
     def parameters(self) -> dict[str, Any]:
         encoder = Encoder()
@@ -50,18 +54,18 @@ class TreeItem(Item):
         return encoder.arrays
 
 
-class DictItem(TreeItem):
-    def __init__(self, members: MutableMapping[Any, Any]) -> None:
-        def put(saved: dict[Any, Any]) -> None:
-            members.clear()
-            for key, value in saved.items():
-                members[key] = value
+def require_dict(tree: Any) -> None:
+    if not isinstance(tree, dict):
+        raise StateMismatchError(f"a dict is live, but a {type(tree).__name__} was saved")
 
-        super().__init__(lambda: dict(members), put)
 
-    def check_tree(self, tree: Any) -> None:
-        if not isinstance(tree, dict):
-            raise StateMismatchError(f"a dict is live, but a {type(tree).__name__} was saved")
+def dict_item(members: MutableMapping[Any, Any]) -> Item:
+    def put(saved: dict[Any, Any]) -> None:
+        members.clear()
+        for key, value in saved.items():
+            members[key] = value
+
+    return TreeItem(lambda: dict(members), put, require_dict)
 
 
 class ArrayItem(Item):
@@ -81,7 +85,7 @@ class ArrayItem(Item):
         return {"value": self._array}
 
 
-def stateful_item(value: Any) -> TreeItem:
+def stateful_item(value: Any) -> Item:
     if isinstance(value, type) or not (
         hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
     ):
@@ -89,4 +93,6 @@ def stateful_item(value: Any) -> TreeItem:
             f"a {type(value).__name__} cannot be restored in place; "
             "put it into a dict, or give it state_dict and load_state_dict"
         )
-    return TreeItem(lambda: value.state_dict(), lambda tree: value.load_state_dict(tree))
+    if is_instance(value, "stepkeep.loader", "ResumableLoader"):
+        return TreeItem(value.state_dict, value.load_state_dict, value._check_state)
+    return TreeItem(value.state_dict, value.load_state_dict)

@@ -25,9 +25,9 @@ Resolve = Callable[[Json], Any]
 def is_shaped_like(entry: Any, parameter: torch.Tensor) -> bool:
     """Whether each tensor among its fields is a scalar, or has the parameter's dtype and shape."""
     for field in entry.values() if isinstance(entry, dict) else ():
-        if isinstance(field, torch.Tensor) and (shape := field.shape):
-            if shape != parameter.shape or field.dtype is not parameter.dtype:
-                return False
+        shape = isinstance(field, torch.Tensor) and field.shape
+        if shape and (shape != parameter.shape or field.dtype is not parameter.dtype):
+            return False
     return True
 
 

@@ -1,69 +1,59 @@
-"""What `mode=overlap` needs: tensors that outlive the call, and a fence before each update."""
+"""Calls `on_before_optimizer_step` for the loop, as `mode=overlap` needs before each update."""
 
-import itertools
 import weakref
 from collections.abc import Callable
-from ctypes import CFUNCTYPE, c_bool, c_void_p, cast
 from typing import Any
 
-from ._abi import Role
-from ._gate import Gate
 
-_DEFERRED = (Role.PARAMETER, Role.FROZEN_PARAMETER, Role.OPTIMIZER_STATE)
+class Fences:
+    def __init__(self, fence: Callable[[], None]) -> None:
+        """`fence` is a method, whose object the optimizers must not keep alive."""
+        self._fence = weakref.WeakMethod(fence)
+        self._handles: list[Any] = []
+        self._step = 0
+        self._has_seen_update = False
+        self.loop_has_its_own = False
 
-# The tensors that the library holds, with their versions. It may release them on any thread and at
-# any time, so that callback is C code alone, and never freed.
-_lent: dict[int, tuple[Any, int]] = {}
-_release = CFUNCTYPE(None, c_void_p)(_lent.pop)
-_RELEASE = cast(_release, c_void_p).value
-_owners = itertools.count(1)
+    def hook(self, optimizer: Any) -> None:
+        import torch
 
+        fence = torch.compiler.disable(self._before_update)  # type: ignore[no-untyped-call]
+        is_stock = type(optimizer).__module__.startswith("torch.optim.")
 
-def _has_changed(owner: int) -> bool:
-    tensor, version = _lent[owner]
-    return bool(tensor._version != version)
+        def before_step(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            closure = args[1] if len(args) > 1 else kwargs.get("closure")
+            # torch's own optimizers change nothing until their closure returns. Others, such as
+            # SAM, may, unless the loop shows that it knows when.
+            if closure is None or not (is_stock or self.loop_has_its_own):
+                fence()
+                return None
 
+            def closure_then_fence(*arguments: Any, **keywords: Any) -> Any:
+                loss = closure(*arguments, **keywords)
+                fence()
+                return loss
 
-class Loans:
-    """Lets the library copy torch's parameters and optimizer state after the call has returned."""
+            if len(args) > 1:
+                return (args[0], closure_then_fence, *args[2:]), kwargs
+            return args, kwargs | {"closure": closure_then_fence}
 
-    def __init__(self, gate: Gate) -> None:
-        self._has_changed = gate.callback(_has_changed, 1, c_bool)
+        self._handles.append(optimizer.register_step_pre_hook(before_step))
 
-    def lend(self, tensor: Any, role: Role) -> tuple[int | None, int | None, int | None]:
-        """Returns a tensor's `owner`, `release` and `has_changed`."""
-        if role not in _DEFERRED or not hasattr(tensor, "is_inference") or tensor.is_inference():
-            return None, None, None
-        owner = next(_owners)
-        # An alias keeps the memory even if `.data` is assigned, and shares the version counter.
-        _lent[owner] = (tensor.detach(), tensor._version)
-        return owner, _RELEASE, self._has_changed
+    def unhook(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
 
+    def start_at(self, step: int) -> None:
+        self._step, self._has_seen_update = step, False
 
-def hook_step(optimizer: Any, fence: Callable[[], None]) -> Any:
-    """Has the method `fence` called before `optimizer` changes anything. Returns torch's handle."""
-    import torch
+    def reach(self, step: int) -> None:
+        """A GradScaler may have skipped this step's update, and with it the hook."""
+        if step > self._step:
+            self._step = step
+            if self._has_seen_update:
+                self._before_update()
 
-    weak_fence = weakref.WeakMethod(fence)
-    # torch's own optimizers change nothing until their closure returns. Others, such as SAM, may.
-    closure_comes_first = type(optimizer).__module__.startswith("torch.optim.")
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def fence_now() -> None:
-        if method := weak_fence():
-            method()
-
-    def before_step(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if closure is None or not closure_comes_first:
-            fence_now()
-            return None
-
-        def closure_then_fence() -> Any:
-            loss = closure()
-            fence_now()
-            return loss
-
-        return args[:1], kwargs | {"closure": closure_then_fence}
-
-    return optimizer.register_step_pre_hook(before_step)
+    def _before_update(self) -> None:
+        self._has_seen_update = True
+        if fence := self._fence():
+            fence()

@@ -10,7 +10,7 @@ from typing import Any
 from . import _abi
 from ._errors import InvalidUseError, raise_if
 from ._gate import Gate
-from ._overlap import Loans
+from ._loans import Loans
 from ._state import Item, Saved, State, dump
 
 

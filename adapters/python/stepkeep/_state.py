@@ -13,7 +13,7 @@ from ._errors import StateMismatchError, UnsupportedError, raise_if
 from ._views import DTYPES, Spec, Unstorable, View, spec_of
 
 if TYPE_CHECKING:
-    from ._overlap import Loans
+    from ._loans import Loans
     from ._torch_tensors import TorchViews
 
 Json = Any
