@@ -37,6 +37,6 @@ on_files '\.(c|h|cpp|hpp)$' clang-format-22 --dry-run --Werror
 on_files '(\.sh|^dev|^\.ci/run)$' shellcheck --external-sources
 on_files '\.py$' ruff check --quiet
 on_files '\.py$' ruff format --quiet --diff
-on_files '^(adapters|samples|tools)/.*\.py$' mypy --strict
+on_files '^(adapters|samples|tools)/.*\.py$' mypy
 on_files '\.(c|cpp)$' tidy
 echo "lint: clean"

@@ -1,0 +1,10 @@
+# Gives the wheel's own install rules the programs in BUILT, so that a test need not compile them.
+cmake_minimum_required(VERSION 3.25)
+project(prebuilt LANGUAGES NONE)
+
+add_executable(stepkeep_cli IMPORTED)
+set_target_properties(stepkeep_cli PROPERTIES IMPORTED_LOCATION ${BUILT}/bin/stepkeep)
+file(REAL_PATH ${BUILT}/lib/libstepkeep.so library)
+add_library(stepkeep_c UNKNOWN IMPORTED)
+set_target_properties(stepkeep_c PROPERTIES IMPORTED_LOCATION ${library})
+include(../../../cmake/StepkeepWheel.cmake)
