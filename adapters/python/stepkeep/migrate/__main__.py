@@ -1,0 +1,50 @@
+"""python -m stepkeep.migrate OLD NEW"""
+
+import argparse
+import sys
+from pathlib import Path
+
+from .. import AlreadyExistsError, Error, InvalidUseError, NotFoundError
+
+
+def _printable(text: str) -> str:
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def _say(line: str) -> None:
+    print(_printable(line), flush=True)
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m stepkeep.migrate",
+        description="Converts the checkpoints of a hand-written routine into a run that resumes.",
+    )
+    parser.add_argument("old", metavar="OLD", type=_path, help="a checkpoint or a run folder")
+    parser.add_argument("new", metavar="NEW", type=_path, help="the run folder to make")
+    parser.add_argument(
+        "--step", type=int, help="the count of updates in the newest, where its files leave it open"
+    )
+    parser.add_argument(
+        "--trainable-only", action="store_true", help="the old files lack the frozen parameters"
+    )
+    arguments = parser.parse_args(argv)
+    try:
+        from ._convert import migrate  # Late, because it loads torch.
+    except ModuleNotFoundError as error:
+        parser.error(f"it needs torch and safetensors: {error}")
+
+    try:
+        migrate(arguments.old, arguments.new, arguments.step, arguments.trainable_only, _say)
+    except (Error, OSError) as error:
+        print(f"stepkeep.migrate: {_printable(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, AlreadyExistsError | InvalidUseError | NotFoundError) else 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

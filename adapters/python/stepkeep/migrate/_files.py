@@ -1,0 +1,165 @@
+"""Reads old files. Each is checked first, and no code from one is run."""
+
+import argparse
+import hashlib
+import json
+import pickle
+import re
+import zipfile
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PosixPath
+from typing import Any
+
+import numpy as np
+import safetensors
+import torch
+
+from .. import ChecksumMismatchError, FileListMismatchError, MalformedError, UnsupportedError
+
+_CHUNK = 1 << 20
+_TEXT_LIMIT = 100_000_000
+_NUMPY_MAKERS = (np.zeros(1).__reduce__()[0], np.float64().__reduce__()[0])
+_NUMPY_DTYPES = ("bool", "uint8", "int32", "uint32", "int64", "uint64", "float32", "float64")
+
+# Beyond torch's own list: NumPy's generator state and numbers, and what configs often hold.
+_ALLOWED: list[Any] = [
+    argparse.Namespace,
+    (PosixPath, "pathlib.PosixPath"),
+    (PosixPath, "pathlib._local.PosixPath"),
+    np.dtype,
+    np.ndarray,
+    *(type(np.dtype(name)) for name in _NUMPY_DTYPES),
+    *(
+        (maker, f"numpy.{core}.multiarray.{getattr(maker, '__name__', '')}")
+        for maker in _NUMPY_MAKERS
+        for core in ("core", "_core")
+    ),
+]
+
+
+class Record:
+    """A dict from an old file, whose faults name that file."""
+
+    def __init__(self, path: Path, fields: object) -> None:
+        if not isinstance(fields, dict):
+            raise MalformedError(f"{path} holds a {type(fields).__name__} where a dict belongs")
+        self.path = path
+        self.fields: dict[Any, Any] = fields
+
+    def get(self, key: str, kind: type = object) -> Any:
+        """None if it is absent."""
+        value = self.fields.get(key)
+        if value is not None and not isinstance(value, kind):
+            raise MalformedError(
+                f"{self.path} has a {type(value).__name__} as {key!r}, not a {kind.__name__}"
+            )
+        return value
+
+    def need(self, key: str, kind: type = object) -> Any:
+        if (value := self.get(key, kind)) is None:
+            raise MalformedError(f"{self.path} lacks {key!r}")
+        return value
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    """Parsers raise errors of many kinds, few of which name the file."""
+    if not path.is_file():
+        raise FileListMismatchError(f"{path} is missing")
+    try:
+        yield
+    except (PermissionError, ChecksumMismatchError, UnsupportedError):
+        raise
+    except Exception as error:
+        raise MalformedError(f"{path} is damaged: {error or type(error).__name__}") from error
+
+
+def read_text(path: Path) -> str:
+    with _reading(path):
+        if path.stat().st_size > _TEXT_LIMIT:
+            raise ValueError(f"it has more than {_TEXT_LIMIT:,} bytes")
+        return path.read_text("utf-8-sig").strip()
+
+
+def read_json(path: Path) -> Any:
+    text = read_text(path)
+    with _reading(path):
+        return json.loads(text)
+
+
+def read_pickle(path: Path) -> Record:
+    with _reading(path), torch.serialization.safe_globals(_ALLOWED):
+        if is_archive := zipfile.is_zipfile(path):
+            _check_archive(path)
+        try:
+            fields = torch.load(path, map_location="cpu", weights_only=True, mmap=is_archive)
+        except pickle.UnpicklingError as error:
+            # torch's own text advises weights_only=False.
+            if (named := re.search(r"GLOBAL (\S+)", str(error))) is None:
+                raise ValueError("it is no pickle of plain data and tensors") from error
+            raise UnsupportedError(
+                f"{path} was not loaded, as it would run {named[1]}. If you trust the file, load "
+                "it in your own program, and save a copy with plain values in that object's place"
+            ) from error
+    return Record(path, fields)
+
+
+def _check_archive(path: Path) -> None:
+    """torch.save records a CRC for each part, unless told not to, and torch.load ignores it."""
+    with zipfile.ZipFile(path) as archive:
+        for entry in archive.infolist():
+            if entry.CRC != 0:
+                with archive.open(entry) as part:
+                    while part.read(_CHUNK):
+                        pass
+
+
+def check_size(path: Path, recorded: int) -> None:
+    with _reading(path):
+        size = path.stat().st_size
+    if size != recorded:
+        raise ChecksumMismatchError(f"{path} has {size} bytes, but was saved with {recorded}")
+
+
+def check_sha256(path: Path, recorded: object) -> None:
+    sha256 = hashlib.sha256()
+    with _reading(path), path.open("rb") as file:
+        while chunk := file.read(_CHUNK):
+            sha256.update(chunk)
+    if (digest := sha256.hexdigest()) != str(recorded).lower():
+        raise ChecksumMismatchError(f"{path} has SHA-256 {digest}, but was saved with {recorded}")
+
+
+def inside(folder: Path, name: object, listed_by: Path) -> Path:
+    path = Path(str(name))
+    if path.is_absolute() or ".." in path.parts:
+        raise MalformedError(f"{listed_by} lists {name!r}, which lies outside its folder")
+    return folder / path
+
+
+def read_weights(path: Path) -> dict[str, Any]:
+    """From a safetensors file, a pickled state dict, or an index of either."""
+    if path.suffix == ".json":
+        return _read_shards(path)
+    if path.suffix != ".safetensors":
+        return read_pickle(path).fields
+    with _reading(path), safetensors.safe_open(path, "pt") as file:
+        weights = {name: file.get_tensor(name) for name in file.offset_keys()}
+        # save_model stores a tied tensor once, and maps its other names to that one.
+        ties = (file.metadata() or {}).items()
+    return weights | {name: weights[stored] for name, stored in ties if stored in weights}
+
+
+def _read_shards(index: Path) -> dict[str, Any]:
+    names_by_shard = defaultdict(list)
+    for name, shard in Record(index, read_json(index)).need("weight_map", dict).items():
+        names_by_shard[inside(index.parent, shard, index)].append(name)
+    weights: dict[str, Any] = {}
+    for shard, names in names_by_shard.items():
+        if shard.suffix == ".json":
+            raise MalformedError(f"{index} lists {shard.name}, which is no shard")
+        record = Record(shard, read_weights(shard))
+        weights |= {name: record.need(name) for name in names}
+    return weights

@@ -1,0 +1,72 @@
+"""Old state in the forms that a Checkpointer tracks."""
+
+import argparse
+import re
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import MalformedError, UnsupportedError
+from .._generators import DefaultGenerators, GeneratorStates
+from ._layouts import Old
+
+_DEEPEST_CONFIG = 64
+
+
+class Weights(torch.nn.Module):
+    """Shows an old state dict as its module would, without the prefixes of wrappers."""
+
+    def __init__(self, old: Old, trainable_only: bool) -> None:
+        super().__init__()
+        weights = old.weights()
+        if not weights or not all(isinstance(name, str) for name in weights):
+            raise MalformedError(f"the model in {old.folder} is no state dict")
+        weights = {re.sub(r"(?<![^.])_orig_mod\.", "", name): w for name, w in weights.items()}
+        while all(name.startswith("module.") for name in weights):
+            weights = {name.removeprefix("module."): w for name, w in weights.items()}
+        for name, tensor in weights.items():
+            if _seems_trained(tensor):
+                self._parameters[name] = torch.nn.Parameter(tensor)
+        if trainable_only:
+            # Stands for those that the old routine left out. The save drops it, and records that.
+            frozen = torch.nn.Parameter(torch.zeros(1), requires_grad=False)
+            weights["<frozen>"] = self._parameters["<frozen>"] = frozen
+        self._weights = weights
+
+    def state_dict(self, *_: Any, **__: Any) -> Any:
+        return self._weights
+
+
+def _seems_trained(value: object) -> bool:
+    """The files do not tell parameters from buffers, and only a buffer may hold infinity."""
+    if not isinstance(value, torch.Tensor) or not value.is_floating_point():
+        return False
+    return value.element_size() == 1 or not value.isinf().any()
+
+
+def generators_item(states: dict[str, Any]) -> DefaultGenerators:
+    devices = states.get("cuda", [])
+    devices = [devices] if isinstance(devices, torch.Tensor) else devices
+    by_device = {"cpu": states["torch"]} if "torch" in states else {}
+    by_device |= {f"cuda:{index}": state for index, state in enumerate(devices)}
+    saved = GeneratorStates(states.get("python"), states.get("numpy"), by_device)
+    return DefaultGenerators(lambda: saved)
+
+
+def as_json(value: Any, depth: int = 0) -> Any:
+    """A config as metadata. What JSON has no form for, such as a path or a dtype, becomes text."""
+    if depth > _DEEPEST_CONFIG:
+        raise UnsupportedError(f"the old config is nested deeper than {_DEEPEST_CONFIG} levels")
+    match value:
+        case argparse.Namespace():
+            return as_json(vars(value), depth)
+        case dict():
+            return {key: as_json(member, depth + 1) for key, member in value.items()}
+        case list() | tuple():
+            return [as_json(member, depth + 1) for member in value]
+        case torch.Tensor() | np.ndarray() | np.generic():
+            return as_json(value.tolist(), depth + 1)
+        case None | int() | float() | str():
+            return value
+    return str(value)
