@@ -3,10 +3,15 @@
 import copy
 import itertools
 import random
+import signal
+import subprocess
+import sys
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
+import train_with_workers
 from torch.utils import data
 
 import stepkeep
@@ -217,6 +222,40 @@ def test_another_count_of_workers_gives_the_same_batches():
     assert tuple(train(batches)) == history[1:]
 
 
+def test_workers_see_the_dataset_itself_and_run_the_users_init():
+    class Marked(Augmented):
+        def __getitem__(self, index):
+            return self.mark
+
+    def mark(worker):
+        data.get_worker_info().dataset.mark = worker + 5
+
+    batches = ResumableLoader(loader(Marked(), num_workers=2, worker_init_fn=mark))
+    assert [batch[0].item() for batch in batches] == [5, 6, 5, 6]
+
+
+def test_spawned_workers_give_the_same_batches_as_forked_ones():
+    def batches(start):
+        seed(0)
+        plain = loader(train_with_workers.Noisy(), num_workers=1, multiprocessing_context=start)
+        return [batch.tolist() for batch in ResumableLoader(plain)]
+
+    assert batches("spawn") == batches("fork")
+
+
+@pytest.mark.parametrize("made_in_hook", [False, True])
+def test_lightning_can_give_it_a_distributed_sampler(made_in_hook):
+    utilities = pytest.importorskip("lightning.pytorch.utilities.data")
+    from lightning.fabric.utilities.data import _replace_dunder_methods
+
+    with _replace_dunder_methods(data.DataLoader, "dataset") if made_in_hook else nullcontext():
+        batches = ResumableLoader(loader(range(SIZE), shuffle=True), replay=True)
+    share = data.DistributedSampler(range(SIZE), 2, 1, shuffle=False)
+    remade = utilities._update_dataloader(batches, share)
+    assert isinstance(remade, ResumableLoader) and remade.replay
+    assert [batch.tolist() for batch in remade] == [[1, 3, 5, 7], [9, 11, 13]]
+
+
 def test_an_epoch_that_the_loop_cuts_short_ends_with_end_epoch():
     batches = ResumableLoader(loader(range(SIZE)))
     next(iter(batches))
@@ -259,7 +298,7 @@ def test_a_stream_in_persistent_workers_is_exact_in_its_first_epoch_and_warns_la
 )
 def test_another_layout_is_refused_in_mid_epoch_and_fine_between_epochs(other):
     _, saves = unbroken(loader)
-    with pytest.raises(ValueError, match="'batch_size': 4, 'examples': 14"):
+    with pytest.raises(stepkeep.StateMismatchError, match="'batch_size': 4, 'examples': 14"):
         resumed(other, saves[1])
     assert len(list(resumed(other, saves[4]))) == len(other())
 
@@ -277,7 +316,7 @@ def test_what_cannot_resume_is_refused_when_it_is_wrapped():
         ResumableLoader(loader(num_workers=2, in_order=False))
 
 
-@pytest.mark.parametrize("kind", ["own generator", "dataset's generator", "persistent"])
+@pytest.mark.parametrize("kind", ["own generator", "dataset's generator", "workers"])
 def test_a_checkpointer_resumes_it_after_every_step(kind, tmp_path):
     make = (LOADERS | WITH_WORKERS)[kind]
     history, _ = unbroken(make)
@@ -291,3 +330,37 @@ def test_a_checkpointer_resumes_it_after_every_step(kind, tmp_path):
             seen.append(next(train(batches, seen[-1][0] if seen else 0)))
             checkpoints.on_step_end(step + 1)
     assert tuple(seen) == history
+
+
+@pytest.mark.parametrize(
+    ("name", "target", "status", "step"),
+    [
+        ("SIGTERM", "group", 0, 4),
+        ("SIGUSR1", "group", 0, 4),
+        ("SIGKILL", "trainer", -signal.SIGKILL, 2),
+    ],
+)
+def test_a_job_with_workers_is_signalled_and_restarted_at_once(
+    name, target, status, step, tmp_path
+):
+    command = [sys.executable, train_with_workers.__file__, tmp_path / "run", name, target]
+    assert subprocess.call(command, start_new_session=True, timeout=120) == status
+    assert (tmp_path / f"run/step-{step:08d}").is_dir()
+    resumed_batches, _ = train_with_workers.train(tmp_path / "run")
+    assert resumed_batches == train_with_workers.train(tmp_path / "unbroken")[0]
+
+
+def test_another_batch_size_is_refused_before_any_item_is_restored(tmp_path):
+    def begin(batch_size, counter):
+        batches = ResumableLoader(loader(batch_size=batch_size))
+        with stepkeep.Checkpointer(tmp_path) as checkpoints:
+            checkpoints.track(counter=counter, loader=batches)
+            checkpoints.on_train_begin()
+            next(iter(batches))
+            checkpoints.on_step_end(1)
+
+    begin(4, {"count": 1})
+    counter = {"count": 0}
+    with pytest.raises(stepkeep.StateMismatchError, match="mid-epoch"):
+        begin(5, counter)
+    assert counter == {"count": 0}

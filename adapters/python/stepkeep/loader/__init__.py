@@ -3,13 +3,16 @@
 import inspect
 import warnings
 from collections.abc import Iterator, Mapping, Sized
+from functools import partial
 from itertools import islice
 from typing import Any, TypedDict, TypeVar
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from .._errors import StateMismatchError
 from . import _chance
 from ._order import Order
+from ._workers import start_worker
 
 __all__ = ["ResumableLoader"]
 
@@ -64,11 +67,7 @@ class ResumableLoader(DataLoader[T]):
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state["position"] is not None and state["layout"] != self._layout():
-            raise ValueError(
-                f"the loader was saved in mid-epoch with {state['layout']}, but now has "
-                f"{self._layout()}; skip its item to start the epoch afresh"
-            )
+        self._check_state(state)
         self._passes, self._position = state["passes"], state["position"]
         self._is_restored = self._position is not None
         self._persistent = None
@@ -92,6 +91,15 @@ class ResumableLoader(DataLoader[T]):
             yield batch
         if not self._is_restored:
             self.end_epoch()
+
+    def _check_state(self, state: Mapping[str, Any]) -> None:
+        if not isinstance(state, Mapping) or state.keys() != self.state_dict().keys():
+            raise StateMismatchError("a ResumableLoader is live, but something else was saved")
+        if state["position"] is not None and state["layout"] != self._layout():
+            raise StateMismatchError(
+                f"the loader was saved in mid-epoch with {state['layout']}, but now has "
+                f"{self._layout()}; skip its item to start the epoch afresh"
+            )
 
     def _layout(self) -> dict[str, int | None]:
         """What must be equal for a count of batches to mean the same examples."""
@@ -134,6 +142,7 @@ class ResumableLoader(DataLoader[T]):
     def _make_feed(self, number: int) -> tuple[DataLoader[T], Order]:
         """The plain loader that does the work, over an order that can skip."""
         arguments = _arguments_of(self)
+        arguments["worker_init_fn"] = partial(start_worker, self.worker_init_fn)
         sampler = self.sampler if self.batch_sampler is None else self.batch_sampler
         order = Order(sampler, for_workers=self.num_workers > 0)
         if self.batch_sampler is not None and not self._is_stream:

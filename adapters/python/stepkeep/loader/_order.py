@@ -7,7 +7,17 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from torch.utils import data
+
 from . import _chance
+
+_DRAWING_AT_ONCE = (
+    data.DistributedSampler,
+    data.RandomSampler,
+    data.SequentialSampler,
+    data.SubsetRandomSampler,
+    data.WeightedRandomSampler,
+)
 
 
 class Order:
@@ -41,7 +51,9 @@ class Order:
         if self._seed is None:
             return iter(())
         # Not a generator itself: a sampler may draw in iter(), and must do so when torch asks.
-        self._indices = _chance.drawing_apart(iter(self._sampler), self._seed)
+        self._indices = iter(self._sampler)
+        if _may_draw_as_it_goes(self._sampler):
+            self._indices = _chance.drawing_apart(self._indices, self._seed)
         return self._issue(self._seed)
 
     def _issue(self, seed: int) -> Iterator[Any]:
@@ -51,6 +63,13 @@ class Order:
             checksum = _extended(checksum, index)
             self._in_flight.append(checksum)
             yield _Task(index, seed + checksum) if self._for_workers else index
+
+
+def _may_draw_as_it_goes(sampler: object) -> bool:
+    """torch's samplers are done with the global generator by their first index."""
+    if type(sampler) is data.BatchSampler:
+        return _may_draw_as_it_goes(sampler.sampler)
+    return type(sampler) not in _DRAWING_AT_ONCE
 
 
 def _extended(checksum: int, index: object) -> int:
