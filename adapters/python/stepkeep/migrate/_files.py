@@ -18,7 +18,6 @@ import torch
 
 from .. import ChecksumMismatchError, FileListMismatchError, MalformedError, UnsupportedError
 
-_CHUNK = 1 << 20
 _TEXT_LIMIT = 100_000_000
 _NUMPY_MAKERS = (np.zeros(1).__reduce__()[0], np.float64().__reduce__()[0])
 _NUMPY_DTYPES = ("bool", "uint8", "int32", "uint32", "int64", "uint64", "float32", "float64")
@@ -112,7 +111,7 @@ def _check_archive(path: Path) -> None:
         for entry in archive.infolist():
             if entry.CRC != 0:
                 with archive.open(entry) as part:
-                    while part.read(_CHUNK):
+                    while part.read(1 << 20):
                         pass
 
 
@@ -124,11 +123,9 @@ def check_size(path: Path, recorded: int) -> None:
 
 
 def check_sha256(path: Path, recorded: object) -> None:
-    sha256 = hashlib.sha256()
     with _reading(path), path.open("rb") as file:
-        while chunk := file.read(_CHUNK):
-            sha256.update(chunk)
-    if (digest := sha256.hexdigest()) != str(recorded).lower():
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    if digest != str(recorded).lower():
         raise ChecksumMismatchError(f"{path} has SHA-256 {digest}, but was saved with {recorded}")
 
 
