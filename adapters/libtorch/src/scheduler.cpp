@@ -31,19 +31,58 @@ struct PlateauMembers {
 template struct PlateauMembers<&Plateau::mode, &Plateau::best, &Plateau::num_bad_epochs,
                                &Plateau::cooldown_counter, &Plateau::last_epoch>;
 
+/// Python also saves a scheduler's arguments and its last rates. They are passed over.
+class CountersOnly final : public Stateful {
+ public:
+  explicit CountersOnly(std::shared_ptr<Stateful> counters) : counters_(std::move(counters)) {}
+
+  State capture() override { return counters_->capture(); }
+  Json contract() override { return counters_->contract(); }
+  void apply(const State& saved) override { counters_->apply(counters_of(saved)); }
+
+  RestorePlan check(const State& saved) override {
+    auto plan = counters_->check(counters_of(saved));
+    if (!is_from_python(saved)) return plan;
+    for (const auto& rate : saved.tensors) plan.ignored.push_back(rate.name);
+    return plan;
+  }
+
+ private:
+  static bool is_from_python(const State& saved) {
+    return saved.value.is_object() && saved.value.get_object().contains("_last_lr");
+  }
+
+  static State counters_of(const State& saved) {
+    if (!is_from_python(saved)) return saved;
+    boost::json::object counters;
+    for (const auto* name : {"last_epoch", "best", "num_bad_epochs", "cooldown_counter"}) {
+      if (const auto* value = saved.value.get_object().if_contains(name)) counters[name] = *value;
+    }
+    return {.value = std::move(counters)};
+  }
+
+  std::shared_ptr<Stateful> counters_;
+};
+
 }  // namespace
 
+/// As Python's `last_epoch`: the count for which the current rates were computed. A drop of the
+/// rate is then neither lost nor repeated when a run changes languages.
 void detail::visit_step_count(Fields& fields, LRScheduler& scheduler) {
-  fields("step_count", StepCount::of(scheduler));
+  auto last_epoch = std::int64_t{StepCount::of(scheduler)} - 1;
+  fields("last_epoch", last_epoch);
+  StepCount::of(scheduler) = static_cast<unsigned>(last_epoch) + 1;
 }
 
 std::shared_ptr<Stateful> scheduler_state(LRScheduler& scheduler) {
-  return fields_state([&](Fields& fields) { detail::visit_step_count(fields, scheduler); });
+  return std::make_shared<CountersOnly>(
+      fields_state([&](Fields& fields) { detail::visit_step_count(fields, scheduler); }));
 }
 
 std::shared_ptr<Stateful> scheduler_state(Plateau& scheduler) {
-  return fields_state([&](Fields& fields) { visit_plateau(fields, scheduler); },
-                      boost::json::object{{"mode", is_minimising(scheduler) ? "min" : "max"}});
+  return std::make_shared<CountersOnly>(
+      fields_state([&](Fields& fields) { visit_plateau(fields, scheduler); },
+                   boost::json::object{{"mode", is_minimising(scheduler) ? "min" : "max"}}));
 }
 
 }  // namespace stepkeep::libtorch

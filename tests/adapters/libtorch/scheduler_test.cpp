@@ -106,7 +106,7 @@ TEST_F(TorchScheduler, AnotherKindOrDirectionIsRefused) {
   Plateau maximising(optimizer, Plateau::max);
   optim::StepLR stepwise(optimizer, 10);
   EXPECT_ERROR(restore(model, optimizer, maximising), contract_mismatch, "mode");
-  EXPECT_ERROR(restore(model, optimizer, stepwise), state_mismatch, "step_count");
+  EXPECT_ERROR(restore(model, optimizer, stepwise), state_mismatch, "best");
 }
 
 TEST_F(TorchScheduler, NoFieldChangesIfALaterOneDoesNotFit) {

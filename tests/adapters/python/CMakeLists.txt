@@ -1,4 +1,4 @@
-# One test for each file. All need torch, and a file named after another module needs that too.
+# One test for each file. All need torch, and those of a trainer need its modules too.
 set(needs_of_test_lightning lightning)
 set(needs_of_test_transformers transformers accelerate peft)
 
@@ -10,6 +10,15 @@ foreach(file IN LISTS files)
   stepkeep_python_test(Python.${name} ${file} ""
     numpy safetensors torch ${needs_of_${subject}})
 endforeach()
+
+if(TARGET libtorch_tests)
+  stepkeep_program(continue_runs continue_runs.cpp)
+  target_compile_options(continue_runs PRIVATE -O0)
+  target_link_libraries(continue_runs PRIVATE stepkeep::libtorch stepkeep_test_support)
+  target_precompile_headers(continue_runs REUSE_FROM libtorch_tests)
+  stepkeep_python_test(Python.test_across_languages test_across_languages.py
+    $<TARGET_FILE:continue_runs> numpy safetensors torch)
+endif()
 
 # The package loads this build's library.
 get_directory_property(tests TESTS)
