@@ -22,6 +22,11 @@ def text(value: Any, what: str) -> bytes:
     return encoded
 
 
+def require_callable(value: object, what: str) -> None:
+    if not callable(value):
+        raise InvalidUseError(f"{what} must be callable, not {value!r}")
+
+
 def step(value: SupportsIndex) -> int:
     try:
         number = operator.index(value)

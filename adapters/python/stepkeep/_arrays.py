@@ -43,7 +43,7 @@ def describe(array: Any) -> View:
         raise Unstorable(f"does not lend its memory: {error}") from error
     layout = _abi.DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
     spec_of(layout)
-    return View(layout, layout.data, capsule, stream)
+    return View(layout, layout.data or 0, capsule, stream)
 
 
 def _describe_numpy(array: Any) -> View:

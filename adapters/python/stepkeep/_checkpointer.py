@@ -7,21 +7,20 @@ import json
 import os
 from collections.abc import Callable, Iterable, Mapping
 from ctypes import c_bool, c_char_p, c_double, sizeof, string_at
-from dataclasses import fields
 from pathlib import Path
 from typing import Any, Literal, Self, SupportsFloat, Unpack
 
 from . import _abi, _arguments, _items
 from ._arguments import Which, options, text
-from ._errors import Error, InvalidSettingError, InvalidUseError
+from ._errors import InvalidSettingError, InvalidUseError
 from ._events import Event, log_event, read_event
 from ._generators import DefaultGenerators
 from ._overlap import Fences
-from ._results import CheckpointInfo, Control, LoadReport, Start
+from ._results import CheckpointInfo, Control, LoadReport, Start, read_info, read_start
 from ._session import Session
 from ._settings import Settings, StrPath
 from ._state import Item, dump
-from ._tree import decode, encode_value, plain
+from ._tree import encode_value, plain
 
 _GENERATORS = "rng"
 
@@ -48,7 +47,7 @@ class Checkpointer:
         self._overlap = str(plain(settings.get("mode"))).strip().lower() == "overlap"
         given = options({**settings, "dir": dir, "quiet": True}, "settings", InvalidSettingError)
         self._session = Session(self, given, overlap=self._overlap)
-        self._items: dict[str, Item] = {}
+        self._holders: dict[str, Item] = {}  # The items but for optimizers, which refer to them.
         self._fences = Fences(self._fence)
         self._training = False
         if not quiet:
@@ -82,12 +81,14 @@ class Checkpointer:
             try:
                 if name == _GENERATORS and not isinstance(value, DefaultGenerators):
                     raise InvalidUseError("the default generators have that name; choose another")
-                item = _items.make_item(value, self._items)
+                item = _items.make_item(value, self._holders)
             except InvalidUseError as refusal:
                 raise InvalidUseError(f"cannot track {name!r}: {refusal}") from None
             self._session.track(text(name, "the name"), item)
-            self._items[name] = item
-            if self._overlap and (optimizer := _items.optimizer_in(value)):
+            optimizer = _items.optimizer_in(value)
+            if optimizer is None:
+                self._holders[name] = item
+            elif self._overlap:
                 self._fences.hook(optimizer)
 
     def track_files(self, name: str, path: StrPath) -> None:
@@ -96,6 +97,7 @@ class Checkpointer:
 
     def track_writer(self, name: str, writer: Callable[[Path], object]) -> None:
         """Calls `writer` in every save, to put files into the folder before it is published."""
+        _arguments.require_callable(writer, "the writer")
         write = self._session.callback(lambda folder: writer(Path(os.fsdecode(string_at(folder)))))
         self._session.call(_abi.track_writer, text(name, "the name"), write, None)
 
@@ -113,6 +115,7 @@ class Checkpointer:
 
     def add_listener(self, listener: Callable[[Event], object]) -> None:
         """`listener` runs on your thread, inside your calls."""
+        _arguments.require_callable(listener, "the listener")
         listen = self._session.callback(lambda event: listener(read_event(event)))
         self._session.call(_abi.add_listener, listen, None)
 
@@ -226,9 +229,7 @@ class Checkpointer:
 
     def list(self) -> builtins.list[CheckpointInfo]:
         """The run's checkpoints, oldest first."""
-        rows = decode(json.loads(self._text(_abi.list_checkpoints)))
-        known = [{field.name: row[field.name] for field in fields(CheckpointInfo)} for row in rows]
-        return [CheckpointInfo(**row | {"path": Path(row["path"])}) for row in known]
+        return [read_info(row) for row in json.loads(self._text(_abi.list_checkpoints))]
 
     def verify(self, which: Which = "latest") -> None:
         """Checks every byte, and the contract if one is pinned."""
@@ -236,7 +237,7 @@ class Checkpointer:
 
     def _track_generators(self) -> None:
         """As late as can be, so that they are restored after whatever might draw from them."""
-        if self._items and _GENERATORS not in self._items:
+        if self._holders and _GENERATORS not in self._holders:
             self.track(rng=DefaultGenerators())
 
     def _fence(self) -> None:
@@ -263,15 +264,13 @@ class Checkpointer:
         start = _abi.Start(sizeof(_abi.Start))
         self._session.call(function, *arguments, start)
         self._fences.start_at(start.step)
-        path = Path(os.fsdecode(start.path)) if start.path else None
-        progress, metadata = decode(json.loads(start.progress)), decode(json.loads(start.metadata))
-        return Start(start.step, start.epoch, path, progress, metadata)
+        return read_start(start)
 
     def _closing(self, last_call: Callable[[], None]) -> None:
         """After Ctrl-C it stays open, as closing would wait. The save then ends at exit."""
         try:
             last_call()
-        except Error:
+        except Exception:
             self._release()
             raise
         self._release()
@@ -280,3 +279,4 @@ class Checkpointer:
         self._session.close()
         self._training = False
         self._fences.unhook()
+        self._holders.clear()

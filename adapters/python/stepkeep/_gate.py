@@ -28,7 +28,7 @@ class Gate:
         self._callbacks: list[object] = []
         self._request = BaseException()  # Its __init__ is C code that stores any arguments.
         self._raised: BaseException | None = None
-        self._open()
+        self._is_open = False
 
     def callback(
         self, function: Callable[..., int | None], arity: int, result: Any = c_void_p
@@ -52,11 +52,11 @@ class Gate:
     def call(self, function: Callable[..., int | None], *arguments: object) -> None:
         """Calls the library. Raises what Python raised meanwhile, or else the library's error."""
         try:
+            if not self._is_open:
+                self._open()
             pointer = function(*arguments)
         finally:
             raised, self._raised = self._raised, None
-            if not self._is_open:
-                self._open()
         error = take_error(pointer) if pointer else None
         if raised is not None:
             # A failure of the library's own is not to be hidden behind the exception.
@@ -66,17 +66,23 @@ class Gate:
         if error is not None:
             raise error
 
+    def close(self) -> None:
+        """Lets go of the callbacks, and so of all that they refer to, without waiting for `gc`."""
+        self._callbacks.clear()
+        self._request.args = ()
+
     def _open(self) -> None:
+        """If the server ends, every later callback of the same call fails."""
         server = self._serve()
-        next(server)
         refusals = map(_abi.error_create, repeat(CallbackFailedError.code), repeat(_INTERRUPTED))
         self._answers = chain(server, refusals)
-        self._is_open = True
+        next(server, None)
 
     def _serve(self) -> Iterator[int | None]:
         # The last handler has no call and no loop, which are where Python looks for signals.
         answer = None
         try:
+            self._is_open = True
             while True:
                 try:
                     yield answer

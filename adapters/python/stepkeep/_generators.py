@@ -82,7 +82,7 @@ class DefaultGenerators(Item):
             import numpy
 
             state = tuple(state) if isinstance(state, list) else state
-            spare = numpy.random.RandomState(type(numpy.random.get_bit_generator())(0))  # type: ignore[no-untyped-call]
+            spare = numpy.random.RandomState(type(numpy.random.get_bit_generator())(0))
             _try_state("numpy", lambda: spare.set_state(state))
             steps.append(lambda: numpy.random.set_state(state))
         return lambda: [step() for step in steps]
@@ -135,12 +135,17 @@ def _torch_generators(saved_names: list[str]) -> dict[str, Any]:
 def generator_item(value: Any) -> Item | None:
     """The item for a generator of your own, if `value` is one."""
     if isinstance(value, random.Random):
-        return TreeItem(value.getstate, value.setstate)
-    if is_instance(value, "numpy.random", "RandomState"):
-        return TreeItem(lambda: value.get_state(legacy=False), value.set_state)
-    if is_instance(value, "numpy.random", "Generator"):
+        item, kind = TreeItem(value.getstate, value.setstate), "Random"
+    elif is_instance(value, "numpy.random", "RandomState"):
+        get = partial(value.get_state, legacy=False)
+        item, kind = TreeItem(get, value.set_state), get()["bit_generator"]
+    elif is_instance(value, "numpy.random", "Generator"):
         bits = value.bit_generator
-        return TreeItem(lambda: bits.state, partial(setattr, bits, "state"))
-    if is_instance(value, "torch", "Generator"):
-        return TreeItem(value.get_state, value.set_state)
-    return None
+        item = TreeItem(lambda: bits.state, partial(setattr, bits, "state"))
+        kind = type(bits).__name__
+    elif is_instance(value, "torch", "Generator"):
+        item, kind = TreeItem(value.get_state, value.set_state), value.device.type
+    else:
+        return None
+    item.contract = {"type": kind}
+    return item

@@ -28,7 +28,9 @@ _OWN_KEYS = ("state", "param_groups", PARAMETER_TYPES, _SHARED_STATE)
 
 class OptimizerItem(Item):
     def __init__(self, tracked: Any, optimizer: Optimizer, items: Mapping[str, Item]) -> None:
-        self._tracked = tracked
+        # Lightning's wrapper inherits the method, which would load into the wrapper itself.
+        inherits = getattr(type(tracked), "load_state_dict", 0) is type(optimizer).load_state_dict
+        self._tracked = optimizer if inherits else tracked
         self._optimizer = optimizer
         self._names = ParameterNames(items)
         self.contract = {"type": type(optimizer).__name__}
@@ -104,7 +106,7 @@ class OptimizerItem(Item):
             return given | {"state": {}}
 
         def put(_: Optimizer) -> None:
-            parameters = {}
+            parameters: dict[int, torch.Tensor] = {}
             for group, packed in zip(groups, held["param_groups"], strict=True):
                 parameters.update(zip(packed["params"], group["params"], strict=True))
                 _assign(group, packed)

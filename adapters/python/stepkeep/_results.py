@@ -1,8 +1,13 @@
 """What a Checkpointer's calls return."""
 
-from dataclasses import dataclass
+import json
+import os
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
+
+from . import _abi
+from ._tree import decode
 
 
 @dataclass(frozen=True)
@@ -61,3 +66,16 @@ class CheckpointInfo:
     latest: bool
     best: bool
     set_aside: bool
+
+
+def read_start(start: _abi.Start) -> Start:
+    path = Path(os.fsdecode(start.path)) if start.path else None
+    progress, metadata = decode(json.loads(start.progress)), decode(json.loads(start.metadata))
+    return Start(start.step, start.epoch, path, progress, metadata)
+
+
+def read_info(row: dict[str, Any]) -> CheckpointInfo:
+    known = {field.name: row[field.name] for field in fields(CheckpointInfo)}
+    known["path"] = Path(row["path"])
+    known["metrics"] = {name: decode(value) for name, value in row["metrics"].items()}
+    return CheckpointInfo(**known)

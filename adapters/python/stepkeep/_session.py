@@ -14,12 +14,15 @@ from ._loans import Loans
 from ._state import Item, Saved, State, dump
 
 
-def _destroy(handle: c_void_p, lock: threading.Lock, process: int) -> None:
+def _destroy(handle: c_void_p, lock: threading.Lock, process: int, gate: weakref.ref[Gate]) -> None:
+    """The gate is held weakly, as a listener may lead from it to the session's owner."""
     if os.getpid() != process:  # A forked worker, in which the lock may be held for ever.
         return
     with lock:
         pointer, handle.value = handle.value, None
         _abi.destroy(pointer)
+    if alive := gate():
+        alive.close()
 
 
 class Session:
@@ -35,7 +38,9 @@ class Session:
         self._pending: dict[Item, tuple[State, Callable[[], object]]] = {}
         self._weights_only = False
         raise_if(_abi.create(None, settings, byref(self._handle)))
-        self._finalize = weakref.finalize(owner, _destroy, self._handle, self._lock, os.getpid())
+        self._finalize = weakref.finalize(
+            owner, _destroy, self._handle, self._lock, os.getpid(), weakref.ref(self._gate)
+        )
         self.call(_abi.set_interrupt, self._gate.callback(self._gate.check_interrupt, 1), None)
 
     @property

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from . import _abi, _arrays
 from ._abi import Role
 from ._errors import StateMismatchError, UnsupportedError, raise_if
-from ._views import DTYPES, Spec, Unstorable, View, spec_of
+from ._views import Spec, Unstorable, View, spec_of
 
 if TYPE_CHECKING:
     from ._loans import Loans
@@ -102,10 +102,7 @@ class Saved:
         return self.specs[name]
 
     def read(self, name: str) -> bytes:
-        dtype, shape = self.spec(name)
-        size = DTYPES[dtype][1] * DTYPES[dtype][2] // 8
-        for length in shape:
-            size *= length
+        size = self.spec(name).bytes
         out = create_string_buffer(size)
         raise_if(_abi.saved_read(self._pointer, list(self.specs).index(name), 0, out, size))
         return out.raw

@@ -1,12 +1,13 @@
 """Chooses where each saved array of a tree goes: into its live self if it can, else a new one."""
 
+import bisect
 from collections.abc import Mapping
 from typing import Any
 
 from . import _arrays
 from ._errors import StateMismatchError
 from ._state import Json, Saved, State
-from ._views import Spec, Unstorable, spec_of
+from ._views import Spec, Unstorable, span_of, spec_of
 
 
 class Targets:
@@ -15,7 +16,7 @@ class Targets:
         self._state = state
         self._live = live
         self._chosen: dict[str, Any] = {}
-        self._claimed: set[object] = set()
+        self._claimed: list[tuple[int, int]] = []  # Ranges of addresses, in order.
 
     def resolve(self, reference: Json, like: Any = None, device: object = None) -> Any:
         """The array for a reference in the saved tree. A new tensor is put on `device`, and laid
@@ -38,11 +39,15 @@ class Targets:
             return False
         if is_tensor and live.requires_grad:
             return False
-        strides = view.layout.strides[: len(saved.shape)] if view.layout.strides else ()
-        # Arrays that share memory now need not have done so when they were saved.
-        if 0 in strides or view.address in self._claimed:
+        # Elements that share memory now need not have done so when they were saved.
+        span = span_of(view)
+        if span is None:
             return False
-        self._claimed.add(view.address)
+        place = bisect.bisect(self._claimed, span)
+        neighbours = self._claimed[max(place - 1, 0) : place + 1]
+        if any(start < span[1] and span[0] < end for start, end in neighbours):
+            return False
+        self._claimed.insert(place, span)
         return True
 
 

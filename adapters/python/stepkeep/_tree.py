@@ -9,7 +9,7 @@ import os
 import re
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from datetime import timedelta
 from enum import Enum
 from pathlib import PosixPath
@@ -22,9 +22,10 @@ from ._state import Json
 Path = tuple[object, ...]
 
 _DEEPEST = 128
+_SMALL = range(-(2**63), 2**64)
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_SEQUENCES = {tuple: "$tuple", set: "$set", frozenset: "$frozenset"}
-_MAPPINGS = {OrderedDict: "$ordered_dict", Counter: "$counter"}
+_SEQUENCES: dict[type, str] = {tuple: "$tuple", set: "$set", frozenset: "$frozenset"}
+_MAPPINGS: dict[type, str] = {OrderedDict: "$ordered_dict", Counter: "$counter"}
 _FACTORIES = {kind.__name__: kind for kind in (int, float, str, list, dict, set)}
 
 
@@ -40,6 +41,11 @@ def _is_plain_key(key: object) -> bool:
     return type(key) is str and not key.startswith("$") and not _SURROGATE.search(key)
 
 
+def _are_small_integers(values: Collection[Any]) -> bool:
+    """A generator's state is hundreds of them, which are not worth a call each."""
+    return set(map(type, values)) == {int} and min(values) in _SMALL and max(values) in _SMALL
+
+
 class Encoder:
     """Turns values into JSON, and collects their arrays under names made from their paths."""
 
@@ -53,7 +59,7 @@ class Encoder:
         if value is None or kind is bool:
             return value
         if kind is int:
-            return value if -(2**63) <= value < 2**64 else {"$int": hex(value)}
+            return value if value in _SMALL else {"$int": hex(value)}
         if kind is float:
             return value if math.isfinite(value) else {"$float": str(value)}
         if kind is str:
@@ -82,7 +88,9 @@ class Encoder:
         ]
         return {"$dict": pairs}
 
-    def _elements(self, values: Iterable[Any], path: Path) -> list[Json]:
+    def _elements(self, values: Collection[Any], path: Path) -> list[Json]:
+        if _are_small_integers(values):
+            return list(values)
         return [self.encode(value, (*path, index)) for index, value in enumerate(values)]
 
     def _encode_rare(self, value: Any, path: Path) -> Json:
@@ -133,22 +141,22 @@ def _no_arrays(reference: Json) -> None:
 
 def decode(value: Json, resolve: Callable[[Json], Any] = _no_arrays) -> Any:
     """`resolve` is given each `{"$tensor": name}` and `{"$array": name}`."""
-
-    def walk(node: Json) -> Any:
-        if type(node) is list:
-            return [walk(element) for element in node]
-        if type(node) is not dict:
-            return node
-        if "$tensor" in node or "$array" in node:
-            return resolve(node)
-        if len(node) == 1 and (tag := next(iter(node))) in _DECODERS:
-            return _DECODERS[tag](walk(node[tag]))
-        return {key: walk(member) for key, member in node.items()}
-
     try:
-        return walk(value)
+        return _decode(value, resolve)
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         raise StateMismatchError(f"a saved value cannot be read: {error!r}") from error
+
+
+def _decode(node: Json, resolve: Callable[[Json], Any]) -> Any:
+    if type(node) is list:
+        return [_decode(element, resolve) for element in node]
+    if type(node) is not dict:
+        return node
+    if "$tensor" in node or "$array" in node:
+        return resolve(node)
+    if len(node) == 1 and (tag := next(iter(node))) in _DECODERS:
+        return _DECODERS[tag](_decode(node[tag], resolve))
+    return {key: _decode(member, resolve) for key, member in node.items()}
 
 
 def _module(name: str) -> Any:
@@ -194,6 +202,8 @@ def encode_value(value: Any, subject: str) -> Json:
 
 def plain(value: Any, depth: int = 0) -> Any:
     """For settings and contracts, where only the meaning counts: a tuple is a list, a path is text."""
+    if isinstance(value, tuple | list) and _are_small_integers(value):
+        return list(value)
     if isinstance(value, Enum):
         return value.name
     if isinstance(value, os.PathLike):

@@ -1,5 +1,6 @@
 """An array of any framework, as the library needs to see it."""
 
+import math
 from ctypes import c_int64
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -37,6 +38,15 @@ class Spec(NamedTuple):
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
 
+    @property
+    def element_bytes(self) -> int:
+        _, bits, lanes = DTYPES[self.dtype]
+        return bits * lanes // 8
+
+    @property
+    def bytes(self) -> int:
+        return self.element_bytes * math.prod(self.shape)
+
 
 class View(NamedTuple):
     layout: _abi.DLTensor
@@ -53,6 +63,21 @@ def spec_of(layout: _abi.DLTensor) -> Spec:
     if name is None:
         raise Unstorable(f"has a dtype of {dtype.bits} bits that safetensors lacks")
     return Spec(name, tuple(layout.shape[: layout.ndim]))
+
+
+def span_of(view: View) -> tuple[int, int] | None:
+    """The addresses that a view lies between, or None if its elements may lie on each other."""
+    spec, start = spec_of(view.layout), view.address + view.layout.byte_offset
+    if not view.layout.strides or spec.bytes == 0:
+        return start, start + spec.bytes
+    size = spec.element_bytes
+    strides = [stride * size for stride in view.layout.strides[: len(spec.shape)]]
+    for stride, length in sorted(zip(strides, spec.shape, strict=True), key=lambda d: abs(d[0])):
+        if length > 1 and abs(stride) < size:
+            return None
+        size += abs(stride) * (length - 1)
+        start += min(stride, 0) * (length - 1)
+    return start, start + size
 
 
 @lru_cache(maxsize=4096)

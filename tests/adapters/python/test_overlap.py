@@ -1,0 +1,139 @@
+"""With mode="overlap", a loop that never calls the fence still gets each step's own values."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from round_trips import assert_same, snapshot
+from safetensors.torch import load_file
+from torch import nn, optim
+
+import stepkeep
+
+
+@pytest.fixture
+def model():
+    return nn.Sequential(nn.Linear(512, 512), nn.BatchNorm1d(512))
+
+
+def begin(folder, model, optimizer, **items):
+    checkpoints = stepkeep.Checkpointer(folder, mode="Overlap", every_steps=1)
+    checkpoints.track(model=model, optimizer=optimizer, **items)
+    checkpoints.on_train_begin()
+    return checkpoints
+
+
+def backward(model, scale=lambda loss: loss):
+    model.zero_grad()
+    loss = model(torch.randn(4, 512)).pow(3).mean()
+    scale(loss).backward()
+    return loss
+
+
+def expect_each_step_saved(checkpoints, model, update):
+    expected = []
+    with checkpoints:
+        for step in range(1, 6):
+            update(step)
+            expected.append(dict(snapshot(model)))
+            checkpoints.on_step_end(step)
+        checkpoints.wait()
+        assert_same(
+            [load_file(each.path / "model.safetensors") for each in checkpoints.list()], expected
+        )
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_plain_step_waits_for_the_copy(tmp_path, model, fused):
+    optimizer = optim.Adam(model.parameters(), fused=fused)
+    checkpoints = begin(tmp_path, model, optimizer)
+    expect_each_step_saved(checkpoints, model, lambda _: (backward(model), optimizer.step()))
+
+
+class Perturbing(optim.SGD):
+    """Changes the weights before it calls its closure, as SAM does."""
+
+    @torch.no_grad()
+    def step(self, closure):
+        self.param_groups[0]["params"][0].add_(0.01)
+        super().step(torch.enable_grad()(closure))
+
+
+@pytest.mark.parametrize("make", [optim.Adam, lambda each: optim.LBFGS(each, 0.01, 2), Perturbing])
+def test_a_step_with_a_closure_waits_for_the_copy(tmp_path, model, make):
+    optimizer = make(model.parameters())
+
+    def update(step):
+        if step % 2:
+            optimizer.step(lambda: backward(model))
+        else:
+            optimizer.step(closure=lambda: backward(model))
+
+    expect_each_step_saved(begin(tmp_path, model, optimizer), model, update)
+
+
+def test_a_step_that_the_scaler_skips_costs_no_checkpoint(tmp_path, model):
+    optimizer, scaler = optim.Adam(model.parameters()), torch.amp.GradScaler("cpu", 16)
+
+    def update(step):
+        backward(model, scaler.scale)
+        if step in (2, 3):
+            model[0].bias.grad.fill_(float("inf"))
+        scaler.step(optimizer)
+        scaler.update()
+
+    expect_each_step_saved(begin(tmp_path, model, optimizer, scaler=scaler), model, update)
+    assert scaler.get_scale() == 4
+
+
+def test_storage_that_is_replaced_meanwhile_is_kept_until_it_is_copied(tmp_path, model):
+    optimizer = optim.SGD(model.parameters())
+
+    def update(step):
+        model[0].weight.data = torch.full((512, 512), float(step))
+        optimizer.step()
+
+    expect_each_step_saved(begin(tmp_path, model, optimizer), model, update)
+
+
+def test_a_change_behind_the_optimizers_back_fails_that_save(tmp_path, model):
+    optimizer = optim.SGD(model.parameters())
+    checkpoints = begin(tmp_path, model, optimizer)
+    optimizer.step()
+    checkpoints.on_step_end(1)
+    with torch.no_grad():
+        model[0].weight.clamp_(0, 1)
+    optimizer.step()
+    with pytest.raises(stepkeep.InvalidUseError, match="0.weight"):
+        checkpoints.wait()
+    assert checkpoints.list() == []
+    checkpoints.close()
+
+
+def test_a_scheduler_may_change_a_tensor_rate_meanwhile(tmp_path, model):
+    optimizer = optim.Adam(model.parameters(), lr=torch.tensor(0.1))
+    scheduler = optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+    def update(step):
+        if step > 1:
+            scheduler.step()
+        optimizer.step()
+
+    expect_each_step_saved(begin(tmp_path, model, optimizer), model, update)
+
+
+def test_nothing_is_left_hooked_or_held(tmp_path):
+    model = nn.Linear(2, 2)
+    optimizer = optim.SGD(model.parameters())
+    checkpoints = begin(tmp_path, model, optimizer)
+    optimizer.step()
+    checkpoints.on_step_end(1)
+    del checkpoints  # In mid-overlap.
+    assert (tmp_path / "step-00000001/SHA256SUMS").exists()
+    optimizer.step()
+
+    storage = weakref.ref(model.weight.untyped_storage())
+    del model, optimizer
+    gc.collect()
+    assert storage() is None

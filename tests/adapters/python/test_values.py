@@ -1,0 +1,228 @@
+"""Plain values, arrays and generators come back as they were, or are refused."""
+
+import collections
+import enum
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from round_trips import Box, assert_same, restore, save
+from safetensors.numpy import load_file
+
+import stepkeep
+
+LEAVES = [
+    *(None, True, 0, -(2**63), 2**64 - 1, 2**64, -(2**127), 1.0, -0.0, 5e-324, 0.1 + 0.2, 1e22),
+    *(float("inf"), float("-inf"), float("nan"), 1 - 2j, range(1, 9, 2), Path("a/b")),
+    *("", "a\0b", "é😀\x1b", "\udcff", "\ud83d\ude00", b"\0\xff", bytearray(b"a")),
+    *(np.float32(0.1), np.float64("inf"), np.int8(-3), np.bool_(True)),
+    *(torch.bfloat16, torch.device("cuda:1"), torch.Size([2, 3])),
+    *({1, 2}, frozenset({3}), (), (1, 2**70, True), {"$float": "nan"}, {"$tensor": "a"}),
+    collections.Counter([3, 3, 6]),
+    collections.OrderedDict(b=1, a=2),
+    collections.deque([1], maxlen=4),
+    collections.defaultdict(list, a=[1]),
+]
+KEYS = ["a", "a.b", "b", "", "1", 1, 1.5, None, (1, "a"), "$dict", "\0", "\udcff", "__metadata__"]
+
+
+def random_tree(chance, depth):
+    kind = chance.choice(["leaf", "tensor", "array"] + ["list", "tuple", "dict"] * depth)
+    if kind == "leaf":
+        return chance.choice(LEAVES)
+    if kind in ("tensor", "array"):
+        array = np.full([chance.randrange(3) for _ in range(chance.randrange(3))], chance.random())
+        return torch.from_numpy(array) if kind == "tensor" else array
+    children = [random_tree(chance, depth - 1) for _ in range(chance.randrange(5))]
+    if kind == "dict":
+        return dict(zip(chance.sample(KEYS, len(children)), children, strict=True))
+    return children if kind == "list" else tuple(children)
+
+
+def test_every_kind_of_value_comes_back_with_its_type(tmp_path):
+    save(tmp_path, box=Box(LEAVES))
+    restore(tmp_path, box=(box := Box()))
+    assert_same(box.state, LEAVES)
+
+
+def test_any_tree_comes_back_over_any_other(tmp_path):
+    def boxes(seed):
+        return {f"box{n}": Box(random_tree(random.Random(seed + n), 3)) for n in range(200)}
+
+    save(tmp_path, **boxes(0))
+    for seed in (0, 1000):
+        restore(tmp_path, **(live := boxes(seed)))
+        for name, expected in boxes(0).items():
+            assert_same(live[name].state, expected.state)
+
+
+def test_metadata_and_progress_come_back_as_they_were(tmp_path):
+    with stepkeep.Checkpointer(tmp_path, metadata={1: (2, 2**100)}) as checkpoints:
+        checkpoints.track(box=Box())
+        checkpoints.set_progress(LEAVES)
+        checkpoints.save(1)
+        with pytest.raises(stepkeep.UnsupportedError, match="progress holds the array 'loss'"):
+            checkpoints.set_progress({"loss": torch.ones(())})
+    start = restore(tmp_path, box=Box())
+    assert_same((start.metadata, start.progress), ({1: (2, 2**100)}, LEAVES))
+
+
+def holds_itself():
+    loop = []
+    loop += [loop, loop]
+    return loop
+
+
+@pytest.mark.parametrize(
+    "value, cause",
+    [
+        (object(), r"state\['a'\]\[1\] is a builtins.object"),
+        (len, r"state\['a'\]\[1\] is a builtins.builtin_function"),
+        (enum.IntEnum("Phase", "fit").fit, "Phase"),
+        (collections.namedtuple("Pair", "a b")(1, 2), "Pair"),
+        (collections.defaultdict(lambda: 3), "defaultdict"),
+        (torch.nn.Linear(1, 1), "Linear.*an item of its own"),
+        (np.ndarray, "is a builtins.type"),
+        (holds_itself(), "nested deeper than 128"),
+        (np.array([None]), "'a.1' has the dtype object"),
+        (np.zeros(1, complex), "'a.1' has the dtype complex128"),
+        (np.zeros(1, ">f4"), "'a.1' is in the other byte order"),
+        (np.zeros(3, "i1, f4")["f1"], "'a.1' has strides"),
+        (np.ma.masked_equal([1, 2], 1), "'a.1' is masked"),
+    ],
+)
+def test_what_cannot_be_stored_is_refused_at_start_up_with_its_path(tmp_path, value, cause):
+    checkpoints = stepkeep.Checkpointer(tmp_path / "run")
+    with pytest.raises(stepkeep.UnsupportedError, match=f"log.*{cause}"):
+        checkpoints.track(log={"a": [0, value]})
+    assert not (tmp_path / "run").exists()
+
+
+def test_what_turns_up_later_fails_that_save_alone(tmp_path):
+    with stepkeep.Checkpointer(tmp_path) as checkpoints:
+        checkpoints.track(log=(log := {}))
+        log["file"] = object()
+        with pytest.raises(stepkeep.UnsupportedError, match=r"state\['file'\]"):
+            checkpoints.save(1)
+        log.clear()
+        checkpoints.save(2)
+        checkpoints.wait()
+        assert [info.step for info in checkpoints.list()] == [2]
+
+
+@pytest.mark.parametrize("value", [3, "text", [1], None, Box], ids=repr)
+def test_what_cannot_be_restored_in_place_is_refused(tmp_path, value):
+    with pytest.raises(stepkeep.InvalidUseError, match="cannot track 'count'.*into a dict"):
+        stepkeep.Checkpointer(tmp_path).track(count=value)
+
+
+def test_a_dict_and_its_arrays_are_restored_in_place(tmp_path):
+    save(tmp_path, log={"sum": np.arange(3), "mean": torch.ones(2), "grown": np.ones(2)})
+    log = {"sum": np.zeros(3, int), "mean": torch.zeros(2), "grown": np.ones(1), "stale": 1}
+    total, mean = log["sum"], log["mean"]
+    restore(tmp_path, log=log)
+    assert log["sum"] is total and log["mean"] is mean
+    assert_same(log, {"sum": np.arange(3), "mean": torch.ones(2), "grown": np.ones(2)})
+
+
+def test_live_arrays_that_overlap_or_are_read_only_are_not_written_to(tmp_path):
+    def saved():
+        arrays = {name: np.arange(4.0) * (n + 1) for n, name in enumerate("abcde")}
+        return arrays | {"f": torch.arange(4.0), "g": torch.ones(4)}
+
+    save(tmp_path, log=saved())
+    block, frozen = np.zeros(6), np.frombuffer(bytes(32))
+    log = {"a": block[:4], "b": block[2:], "c": block[3::-1], "d": block[:4], "e": frozen}
+    log |= {"f": torch.zeros(()).expand(4), "g": torch.zeros(4, requires_grad=True) * 2}
+    restore(tmp_path, log=log)
+    assert_same(log, saved())
+    assert not frozen.any()
+
+
+def test_a_parameter_in_a_dict_is_never_replaced(tmp_path):
+    save(tmp_path, weights={"w": torch.ones(2)})
+    with pytest.raises(stepkeep.StateMismatchError, match=r"w was saved as .*\[2\].*\[3\]"):
+        restore(tmp_path, weights={"w": torch.zeros(3, requires_grad=True)})
+
+
+class Foreign:
+    """An array of a library that the package has never heard of."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, Foreign, torch.from_numpy])
+@pytest.mark.parametrize("dtype", ["?", "u1", "i2", "u8", "f2", "f4", "f8", "c8"])
+def test_an_array_is_filled_in_place_through_its_strides(tmp_path, wrap, dtype):
+    block = np.arange(24).reshape(4, 6).astype(dtype)
+    path = save(tmp_path, table=wrap(block[1:, ::2].T))
+    assert (load_file(path / "table.safetensors")["value"] == block[1:, ::2].T).all()
+    live = np.zeros_like(block)
+    restore(tmp_path, table=wrap(live[1:, ::2].T))
+    assert (live[1:, ::2] == block[1:, ::2]).all() and not live[:, 1::2].any()
+
+
+def test_a_read_only_array_is_saved_but_not_restored(tmp_path):
+    save(tmp_path, table=np.frombuffer(bytes(8)))
+    with pytest.raises(stepkeep.StateMismatchError, match="read-only"):
+        restore(tmp_path, table=np.frombuffer(bytes(8)))
+
+
+def test_generators_go_on_from_the_save_which_draws_nothing(tmp_path):
+    def generators(seed):
+        for seed_default in (random.seed, np.random.seed, torch.manual_seed):
+            seed_default(seed)
+        own = {"a": random.Random(seed), "b": np.random.RandomState(seed)}
+        return own | {"c": np.random.default_rng(seed), "d": torch.Generator().manual_seed(seed)}
+
+    def draw(own):
+        normals = [each.standard_normal() for each in (np.random, own["b"], own["c"])]
+        tensors = [torch.randn(3, generator=each) for each in (None, own["d"])]
+        return [random.gauss(), own["a"].gauss(), normals, tensors]
+
+    draw(own := generators(1))  # A normal draw leaves a second one in store.
+    expected = draw(own)
+    draw(own := generators(1))
+    save(tmp_path, **own)
+    assert_same(draw(own), expected)
+    restore(tmp_path, **(own := generators(2)))
+    assert_same(draw(own), expected)
+
+
+def test_a_generator_of_another_kind_is_refused_before_anything_changes(tmp_path):
+    save(tmp_path, log={"a": 1}, noise=np.random.Generator(np.random.Philox(1)))
+    with pytest.raises(stepkeep.ContractMismatchError, match="Philox.*PCG64"):
+        restore(tmp_path, log=(log := {}), noise=np.random.default_rng())
+    assert not log
+
+
+def test_a_generator_of_your_own_cannot_displace_the_default_ones(tmp_path):
+    with pytest.raises(stepkeep.InvalidUseError, match="'rng'.*choose another"):
+        stepkeep.Checkpointer(tmp_path).track(rng=np.random.default_rng())
+
+
+def test_a_contract_compares_meanings_and_not_python_types(tmp_path):
+    contract = {"shape": (np.int64(2), 3.0), "data": Path("a/b"), "splits": {"y", "x"}}
+    with stepkeep.Checkpointer(tmp_path, contract=contract) as checkpoints:
+        checkpoints.track(log={})
+        path = checkpoints.save(1)
+        checkpoints.wait()
+        plain = {"data": "a/b", "shape": [2, 3], "splits": ["x", "y"]}
+        assert json.loads((path / "manifest.json").read_text())["contract"] == plain
+        checkpoints.pin_contract(plain)
+        checkpoints.restore()
+        checkpoints.pin_contract(plain | {"shape": [2, 4]})
+        with pytest.raises(
+            stepkeep.ContractMismatchError, match=r"shape\[1\] was 3.0 and is now 4"
+        ):
+            checkpoints.restore()
