@@ -1,0 +1,153 @@
+"""A Lightning callback that takes the place of ModelCheckpoint, and resumes by itself."""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, Unpack
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import BatchSizeFinder, Checkpoint, LearningRateFinder
+from torch.optim import Optimizer
+
+from .. import Checkpointer, CheckpointInfo, InvalidUseError, Settings
+from .._trainers import wrapped
+from ._fit import Fit
+from ._state import TrainerState
+
+__all__ = ["StepkeepCheckpoint"]
+
+
+class StepkeepCheckpoint(Checkpoint):
+    """Saves and resumes `Trainer.fit`. It takes the arguments of `stepkeep.Checkpointer`."""
+
+    save_top_k = -1  # Loggers read it in `after_save_checkpoint`.
+
+    def __init__(
+        self,
+        dir: str | os.PathLike[str],
+        *,
+        contract: Any = None,
+        metadata: Any = None,
+        **settings: Unpack[Settings],
+    ) -> None:
+        self._open = partial(Checkpointer, dir, contract=contract, metadata=metadata, **settings)
+        self._best_metric = settings.get("best_metric")
+        self._fit: Fit | None = None
+        self._stopped = False
+        self._cleanup = ExitStack()
+
+    @property
+    def stopped(self) -> bool:
+        """Whether the last `fit` returned because of `signals` or `stop_after_seconds`."""
+        return self._fit.stopped if self._fit else self._stopped
+
+    @property
+    def last_model_path(self) -> str:
+        """The newest checkpoint's folder, or "" if there is none."""
+        return next((str(found.path) for found in self._list() if found.latest), "")
+
+    @property
+    def best_model_path(self) -> str:
+        """What `ckpt_path="best"` loads: the best by `best_metric`, or without one the newest."""
+        if not self._best_metric:
+            return self.last_model_path
+        return next((str(found.path) for found in self._list() if found.best), "")
+
+    @best_model_path.setter
+    def best_model_path(self, _: str) -> None:
+        """Lightning assigns what its spawned workers found, which the run folder says too."""
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage != "fit":
+            self._wrap(trainer.strategy, "load_checkpoint", partial(self._load, trainer))
+        elif not _is_rehearsal(trainer):
+            _refuse_conflicts(trainer, self)
+            self._wrap(trainer.strategy, "load_checkpoint", _refuse_folder)
+            self._wrap(trainer.strategy, "setup", self._begin)
+
+    def on_before_optimizer_step(
+        self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
+    ) -> None:
+        if self._fit:
+            self._fit.checkpoints.on_before_optimizer_step()
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        self._release(exception)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._release(None)
+
+    def _wrap(self, holder: object, method: str, wrapper: Callable[..., Any]) -> None:
+        self._cleanup.enter_context(wrapped(holder, method, wrapper))
+
+    def _begin(self, set_up_strategy: Callable[[Trainer], None], trainer: Trainer) -> None:
+        """Resumes once the optimizers exist, and before any `on_fit_start` looks at the state."""
+        set_up_strategy(trainer)
+        checkpoints = self._cleanup.enter_context(self._open())
+        self._fit = Fit(trainer, self, checkpoints, self._best_metric, self._cleanup)
+
+    def _release(self, error: BaseException | None) -> None:
+        self._stopped, self._fit = self.stopped, None
+        if error is None:
+            self._cleanup.close()
+        else:
+            self._cleanup.__exit__(type(error), error, error.__traceback__)
+
+    def _list(self) -> list[CheckpointInfo]:
+        if self._fit:
+            return self._fit.checkpoints.list()
+        with self._open() as checkpoints:
+            return checkpoints.list()
+
+    def _load(
+        self, trainer: Trainer, load_file: Callable[..., Any], path: str, **options: Any
+    ) -> Any:
+        """Lets `ckpt_path` name a checkpoint's folder."""
+        if not os.path.isdir(path):
+            return load_file(path, **options)
+        state = TrainerState(trainer)
+        with self._open() as checkpoints:
+            checkpoints.track(model=trainer.lightning_module, trainer=state)
+            checkpoints.restore(os.path.abspath(path), skip=["rng"])
+        return state.take_checkpoint()
+
+
+def _is_rehearsal(trainer: Trainer) -> bool:
+    """Whether this `fit` is a `fast_dev_run` or a Tuner's search, which must leave no trace."""
+    is_tuning = any(getattr(callback, "_early_exit", False) for callback in _callbacks(trainer))
+    return is_tuning or bool(getattr(trainer, "fast_dev_run", False))
+
+
+def _callbacks(trainer: Any) -> list[object]:
+    return list(trainer.callbacks)
+
+
+def _refuse_conflicts(trainer: Trainer, own: Checkpoint) -> None:
+    if trainer.strategy.restore_checkpoint_after_setup:
+        raise InvalidUseError(
+            f"StepkeepCheckpoint cannot save the shards of {type(trainer.strategy).__name__}"
+        )
+    for callback in _callbacks(trainer):
+        name = type(callback).__name__
+        if isinstance(callback, Checkpoint) and callback is not own:
+            raise InvalidUseError(
+                f"{name} and StepkeepCheckpoint would both save this run. Give the Trainer's "
+                "`callbacks` one StepkeepCheckpoint, and no other checkpoint callback"
+            )
+        if isinstance(callback, BatchSizeFinder | LearningRateFinder):
+            raise InvalidUseError(
+                f"{name} would search again in every resumed run, and replace its optimizers. "
+                "Call Lightning's Tuner before `fit` instead"
+            )
+
+
+def _refuse_folder(load_file: Callable[..., Any], path: str, **options: Any) -> Any:
+    if os.path.isdir(path):
+        raise InvalidUseError(
+            f"fit cannot take the folder {str(path)!r} as ckpt_path. StepkeepCheckpoint resumes by "
+            "itself; to choose from where, set its `resume` or `init_from`"
+        )
+    return load_file(path, **options)

@@ -1,0 +1,204 @@
+"""One call of `Trainer.fit`.
+
+No callback hook lies after a step's validation and plateau schedulers and before the next batch is
+drawn, which is the only place where a run can be cut exactly. So the loops' own methods are wrapped
+for as long as `fit` lasts.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+from weakref import proxy
+
+from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, GradientAccumulationScheduler
+from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
+from lightning.pytorch.utilities.seed import isolate_rng
+
+from .. import Checkpointer, Event
+from .._trainers import Pauses, do_nothing, wrapped
+from ._loaders import Loaders
+from ._logged import Logged
+from ._requeue import Requeue
+from ._state import TrainerState
+
+
+class Fit:
+    """Begins or resumes the run at once. `cleanup` takes whatever must be undone after `fit`."""
+
+    def __init__(
+        self,
+        trainer: Any,
+        callback: Checkpoint,
+        checkpoints: Checkpointer,
+        best_metric: str | None,
+        cleanup: ExitStack,
+    ) -> None:
+        self.checkpoints = checkpoints
+        self._trainer, self._callback = trainer, callback
+        self._loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+        self._best_metric = best_metric
+        self._cleanup = cleanup
+        self._state = TrainerState(trainer)
+        self._loaders = Loaders(trainer)
+        self._logged = Logged(trainer)
+        self._requeue = Requeue(trainer, checkpoints)
+        self._events: list[Event] = []
+        self._restored_generators = cleanup.enter_context(ExitStack())
+        self._trained = self._validated = self._ended = False
+
+        self._track()
+        self._let_lightning_take_its_signals()
+        start = checkpoints.on_train_begin()
+        self._pauses = Pauses(checkpoints, start.step)
+        self._is_resumed = start.step > 0
+        if self._is_resumed:
+            self._restore()
+
+        self._wrap(self._loop, "run", self._run)
+        self._wrap(self._loop, "on_run_start", self._start_training)
+        self._wrap(self._epoch_loop, "advance", self._train_on_batch)
+        self._wrap(self._epoch_loop.val_loop, "on_run_end", self._end_validation)
+        self._wrap(self._epoch_loop, "on_advance_end", self._end_batch)
+        self._wrap(self._loop, "on_advance_end", self._end_epoch)
+        self._wrap(self._loop, "on_run_end", self._end_training)
+
+    @property
+    def stopped(self) -> bool:
+        return self._pauses.stopped
+
+    @property
+    def _is_in_mid_epoch(self) -> bool:
+        epochs = self._loop.epoch_progress.total
+        return bool(epochs.started > epochs.processed)
+
+    def _wrap(self, holder: object, method: str, wrapper: Callable[..., Any]) -> None:
+        self._cleanup.enter_context(wrapped(holder, method, wrapper))
+
+    def _track(self) -> None:
+        optimizers = {
+            f"optimizer_{index}" if index else "optimizer": optimizer
+            for index, optimizer in enumerate(self._trainer.optimizers)
+        }
+        self.checkpoints.track(model=self._trainer.lightning_module, **optimizers)
+        self.checkpoints.track(trainer=self._state, loader=self._loaders, logged=self._logged)
+        self.checkpoints.add_listener(self._events.append)
+
+    def _let_lightning_take_its_signals(self) -> None:
+        """Now and not later, so that those named in `signals` end up as stepkeep's alone."""
+        signals = self._trainer._signal_connector
+        self._wrap(signals, "_slurm_sigusr_handler_fn", self._requeue.on_signal)
+        signals.register_signal_handlers()
+        self._wrap(signals, "register_signal_handlers", do_nothing)
+
+    def _restore(self) -> None:
+        """Hands the rest to Lightning, which takes loops and schedulers after `on_fit_start`."""
+        trainer = self._trainer
+        self._restored_generators.enter_context(isolate_rng())
+        connector = trainer._checkpoint_connector
+        connector._loaded_checkpoint = self._state.take_checkpoint()
+        connector.restore_model()
+        connector.restore_datamodule()
+        connector.restore_callbacks()
+        if not self._state.has_other_options(connector._loaded_checkpoint):
+            self._wrap(connector, "restore_optimizers", do_nothing)
+        trainer.should_stop = any(
+            callback.stopping_reason != EarlyStoppingReason.NOT_STOPPED
+            for callback in trainer.callbacks
+            if isinstance(callback, EarlyStopping)
+        )
+        self._wrap(trainer, "_run_sanity_check", do_nothing)
+
+    def _run(self, run: Callable[[], None]) -> None:
+        run()
+        self._end()  # A finished run calls none of the other methods.
+
+    def _start_training(self, start: Callable[[], None]) -> None:
+        start()
+        self._state.is_training = True
+        if not self._is_resumed:
+            return
+        self._loaders.resume(self._is_in_mid_epoch)
+        # Lightning's restart logic is for saves that cut a batch or an epoch's end in two. Here it
+        # would repeat or leave out a plateau scheduler's step.
+        self._epoch_loop.on_iteration_done()
+        self._epoch_loop.val_loop.on_iteration_done()
+        if self._is_in_mid_epoch:
+            self._loop._restarting = False  # Its restart stage stays, and skips the epoch's start.
+            self._reenter_epoch()
+        else:
+            self._loop.on_iteration_done()
+        self._restored_generators.close()
+
+    def _reenter_epoch(self) -> None:
+        trainer, loop = self._trainer, self._loop
+        for callback in trainer.callbacks:
+            if isinstance(callback, GradientAccumulationScheduler):
+                callback.on_train_epoch_start(trainer)  # It has no state but what this sets.
+        self._wrap(self._epoch_loop, "reset", lambda reset: loop.is_resuming or reset())
+        self._wrap(self._epoch_loop._results, "update_metrics", self._logged.add_up)
+
+    def _train_on_batch(self, advance: Callable[[Any], None], fetcher: Any) -> None:
+        self._loaders.before_batch()
+        advance(fetcher)
+        self._trained = True
+
+    def _end_validation(self, end: Callable[[], Any]) -> Any:
+        self._validated = not self._trainer.sanity_checking
+        return end()
+
+    def _end_batch(self, validate_and_schedule: Callable[[Any], None], fetcher: Any) -> None:
+        validate_and_schedule(fetcher)
+        if self._epoch_loop._num_ready_batches_reached():
+            return  # An epoch's last step is complete only with the epoch's end.
+        self._pause(ends_epoch=False)
+        if self.stopped:
+            raise StopIteration
+        if self._epoch_loop.done:
+            self._end()  # Before Lightning closes the epoch, which a longer run will go on with.
+
+    def _end_epoch(self, end: Callable[[], None]) -> None:
+        if not self.stopped:
+            end()
+            if not self._ended:
+                self._loaders.end_epoch()
+                self._logged.end_epoch()
+                self._pause(ends_epoch=True)
+        if self.stopped:
+            raise StopIteration
+
+    def _end_training(self, end: Callable[[], None]) -> None:
+        self._end()  # First, as `on_train_end` hooks may swap in averaged weights.
+        end()
+
+    def _pause(self, ends_epoch: bool) -> None:
+        # Reading a value waits for its device, so an ordinary step reports only what ranks it.
+        report_all = ends_epoch or self._validated
+        stepped = self._trainer.global_step > self._pauses.step
+        metrics = {
+            name: float(value)
+            for name, value in self._logged.take_new().items()
+            if value.numel() == 1 and (report_all or (stepped and name == self._best_metric))
+        }
+        trained, self._trained, self._validated = self._trained, False, False
+        self._pauses.report(
+            self._trainer.global_step, metrics, trained=trained, ends_epoch=ends_epoch
+        )
+        self._announce_saves()
+
+    def _end(self) -> None:
+        if not self._ended:
+            self._ended = True
+            self.checkpoints.on_train_end()
+            self._announce_saves()
+
+    def _announce_saves(self) -> None:
+        while self._events:
+            event = self._events.pop(0)
+            if event.kind == "started" and event.step:
+                self._loaders.warn_if_inexact(self._is_in_mid_epoch)
+            elif event.kind == "committed" and event.step is not None:
+                figures = {"checkpoint/bytes": event.bytes, "checkpoint/seconds": event.seconds}
+                for logger in self._trainer.loggers:
+                    logger.log_metrics(figures, step=event.step)
+                    logger.after_save_checkpoint(proxy(self._callback))
+                self._requeue.on_commit(event.step)

@@ -1,0 +1,90 @@
+"""The part of Lightning's checkpoint dictionary that is not the model or an optimizer."""
+
+from typing import Any
+
+import lightning
+import torch
+
+from .. import InvalidUseError
+
+# Hyperparameters may be any object, and a resumed program makes them again.
+_NOT_SAVED = (
+    "optimizer_states",
+    "hparams_name",
+    "hparams_type",
+    "hyper_parameters",
+    "datamodule_hparams_name",
+    "datamodule_hparams_type",
+    "datamodule_hyper_parameters",
+)
+
+
+class TrainerState:
+    """Loops, schedulers, callbacks, datamodule, precision, and what `on_save_checkpoint` adds."""
+
+    def __init__(self, trainer: Any) -> None:
+        self.is_training = False  # Until then the user's hooks may lack what they would save.
+        self._trainer = trainer
+        self._optimizers = list(trainer.optimizers)
+        self._saved: dict[str, Any] = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        if not self.is_training:
+            return {}
+        trainer = self._trainer
+        if trainer.optimizers != self._optimizers:
+            raise InvalidUseError(
+                "the trainer's optimizers were replaced during `fit`, which a resume cannot repeat"
+            )
+        state: dict[str, Any] = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+        for key in _NOT_SAVED:
+            state.pop(key, None)
+        state["loops"]["fit_loop"]["state_dict"].pop("combined_loader", None)
+
+        # Weights are kept here only if a hook, such as WeightAveraging's, has put in other ones.
+        live = trainer.lightning_module.state_dict()
+        weights = state.pop("state_dict", live)
+        changed = {
+            name: None if _is_same(value, live.get(name)) else value
+            for name, value in weights.items()
+        }
+        if changed.keys() != live.keys() or any(value is not None for value in changed.values()):
+            state["state_dict"] = changed
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._saved = state
+
+    def take_checkpoint(self) -> dict[str, Any]:
+        """The whole dictionary, as Lightning would have loaded it, once every item is restored."""
+        saved, self._saved = self._saved, {}
+        module = self._trainer.lightning_module
+        weights = module.state_dict()
+        if "state_dict" in saved:
+            live = dict(weights)
+            weights.clear()  # It keeps the modules' versions, which a new dictionary would lack.
+            for name, value in saved["state_dict"].items():
+                weights[name] = live.get(name) if value is None else value
+        return {
+            "pytorch-lightning_version": lightning.__version__,
+            "hyper_parameters": dict(module.hparams),
+            "lr_schedulers": [],
+            **saved,
+            "state_dict": weights,
+            "optimizer_states": [optimizer.state_dict() for optimizer in self._optimizers],
+        }
+
+    def has_other_options(self, checkpoint: dict[str, Any]) -> bool:
+        """Whether an `on_load_checkpoint` hook has changed an optimizer's groups, such as a rate."""
+        live = [optimizer.state_dict()["param_groups"] for optimizer in self._optimizers]
+        return live != [state["param_groups"] for state in checkpoint["optimizer_states"]]
+
+
+def _is_same(value: object, live: object) -> bool:
+    if isinstance(value, torch.Tensor) and isinstance(live, torch.Tensor):
+        return _view(value) == _view(live)
+    return value is live
+
+
+def _view(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()

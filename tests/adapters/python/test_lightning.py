@@ -1,0 +1,549 @@
+"""StepkeepCheckpoint under the real Lightning Trainer."""
+
+import csv
+import functools
+import logging
+import operator
+import pickle
+import random
+import signal
+
+import lightning.pytorch as pl
+import pytest
+import torch
+from lightning.pytorch import callbacks as stock
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.tuner import Tuner
+from torch import nn
+from torch.optim import lr_scheduler
+from torch.utils import data
+from trainer_runs import (
+    checkpoints,
+    damage,
+    end_workers,
+    exit_code_of,
+    files_in,
+    same_weights,
+    saved_steps,
+    send,
+)
+
+import stepkeep
+from stepkeep.lightning import StepkeepCheckpoint
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore", "error:.*ResumableLoader", "error:the loader", "error:You're resuming"
+)
+logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+
+# Five batches, of which two make an update: each epoch has three steps, and the last is short.
+ROWS = torch.randn(18, 4, generator=torch.Generator().manual_seed(0))
+
+
+def loader(**options):
+    return stepkeep.ResumableLoader(data.DataLoader(ROWS, batch_size=4, shuffle=True, **options))
+
+
+class Model(pl.LightningModule):
+    """Its training and its validation both draw random numbers, and every loss moves a plateau."""
+
+    monitor, plateau_interval = "val_loss", "epoch"
+
+    def __init__(self, activation=None):
+        super().__init__()
+        self.save_hyperparameters(logger=False)
+        self.net = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.3), nn.Linear(8, 4))
+        self.losses, self.noise, self.epochs_begun = [], 0.0, 0
+
+    def loss(self, batch):
+        return (self.net(batch) - batch).square().mean() + self.noise
+
+    def training_step(self, batch):
+        loss = self.loss(batch)
+        self.losses.append(loss.item())
+        self.log("train_loss", loss, on_epoch=True)
+        return loss
+
+    def validation_step(self, batch):
+        self.log("val_loss", self.loss(batch) + torch.rand(()))
+
+    def val_dataloader(self):
+        return data.DataLoader(ROWS, batch_size=9)
+
+    def train_dataloader(self):
+        return loader()
+
+    def on_train_start(self):
+        torch.rand(())
+
+    def on_train_epoch_start(self):
+        self.epochs_begun += 1
+        self.noise = random.random()
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["own"] = self.noise, self.epochs_begun
+
+    def on_load_checkpoint(self, checkpoint):
+        self.noise, self.epochs_begun = checkpoint["own"]
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), lr=0.05)
+        plateau = lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0, threshold=0.9)
+        return [optimizer], [
+            {"scheduler": lr_scheduler.MultiStepLR(optimizer, [2, 5], 0.9), "interval": "step"},
+            {"scheduler": lr_scheduler.ExponentialLR(optimizer, 0.9), "interval": "epoch"},
+            {"scheduler": plateau, "monitor": self.monitor, "interval": self.plateau_interval},
+        ]
+
+
+class StepPlateau(Model):
+    monitor, plateau_interval = "train_loss", "step"
+
+
+class EpochMeanPlateau(Model):
+    def on_train_epoch_end(self):
+        self.optimizers().param_groups[0]["lr"] *= self.trainer.callback_metrics[
+            "train_loss"
+        ].item()
+
+
+class OneCycle(Model):
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), lr=0.05, momentum=0.9)
+        steps = self.trainer.estimated_stepping_batches  # Builds the loader before the restore.
+        scheduler = lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=steps)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+
+class TwoOptimizers(Model):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch):
+        for optimizer in self.optimizers():
+            optimizer.zero_grad()
+            self.manual_backward(super().training_step(batch))
+            optimizer.step()
+
+    def configure_optimizers(self):
+        first, _, last = self.net
+        return torch.optim.Adam(first.parameters()), torch.optim.RMSprop(last.parameters())
+
+
+class Stream(data.IterableDataset):
+    def __iter__(self):
+        return iter(ROWS[torch.randperm(len(ROWS))])
+
+
+class Streaming(Model):
+    def train_dataloader(self):
+        return stepkeep.ResumableLoader(data.DataLoader(Stream(), batch_size=4))
+
+
+class PersistentWorkers(Model):
+    def train_dataloader(self):
+        return loader(num_workers=1, persistent_workers=True)
+
+    def val_dataloader(self):
+        return data.DataLoader(ROWS, batch_size=9, num_workers=1, persistent_workers=True)
+
+
+class Counting:
+    """A stateful loader of a user's own, which rewinds only when it is exhausted."""
+
+    index = 0
+
+    def __len__(self):
+        return 5
+
+    def __iter__(self):
+        while self.index < len(self):
+            self.index += 1
+            yield ROWS[self.index : self.index + 4]
+        self.index = 0
+
+    def state_dict(self):
+        return {"index": self.index}
+
+    def load_state_dict(self, state):
+        self.index = state["index"]
+
+
+class OwnLoader(Model):
+    def train_dataloader(self):
+        return Counting()
+
+
+class PlainLoader(Model):
+    def train_dataloader(self):
+        return data.DataLoader(ROWS, batch_size=4, shuffle=True)
+
+
+SCORES = {3: 0.9, 6: 0.2, 9: 0.5, 12: 0.7}  # The loss that Scripted reports at each step.
+
+
+class Scripted(Model):
+    def validation_step(self, batch):
+        self.log("val_loss", SCORES.get(self.global_step, 1.0))
+
+    def test_step(self, batch):
+        self.log("weight", self.net[0].weight[0, 0])
+
+    test_dataloader = Model.val_dataloader
+
+
+class Act(pl.Callback):
+    """Calls `action` in the `count`th call of `hook`."""
+
+    def __init__(self, hook, count, action):
+        self.left = count
+
+        def counted(*_, **__):
+            self.left -= 1
+            if self.left == 0:
+                action()
+
+        setattr(self, hook, counted)
+
+
+def make_trainer(callbacks, **options):
+    defaults = {
+        "max_epochs": 3,
+        "accumulate_grad_batches": 2,
+        "logger": False,
+        "accelerator": "cpu",
+    }
+    quiet = {"enable_progress_bar": False, "enable_model_summary": False}
+    return pl.Trainer(callbacks=list(callbacks), **defaults | quiet | options)
+
+
+def fit(*callbacks, model=Model, seed=0, datamodule=None, **options):
+    pl.seed_everything(seed, verbose=False)
+    module = model()
+    make_trainer(callbacks, **options).fit(module, datamodule=datamodule)
+    end_workers()
+    return module
+
+
+@pytest.fixture(scope="module")
+def unbroken():
+    return fit(enable_checkpointing=False)
+
+
+def assert_continues(resumed, unbroken):
+    assert resumed.losses == unbroken.losses[len(unbroken.losses) - len(resumed.losses) :]
+    assert same_weights(resumed, unbroken)
+    assert resumed.epochs_begun == unbroken.epochs_begun
+    ours, theirs = resumed.trainer, unbroken.trainer
+    assert (ours.global_step, ours.current_epoch) == (theirs.global_step, theirs.current_epoch)
+    assert ours.optimizers[0].param_groups[0]["lr"] == theirs.optimizers[0].param_groups[0]["lr"]
+
+
+def scaled():
+    return {"plugins": [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 2.0**18))]}
+
+
+SITUATIONS = {
+    "validation at each epoch's end": dict,
+    "validation in mid-epoch and in mid-update": lambda: {"val_check_interval": 3},
+    "validation every other epoch": lambda: {"model": StepPlateau, "check_val_every_n_epoch": 2},
+    "a plateau at every step": lambda: {"model": StepPlateau, "val_check_interval": 2},
+    "a rate that follows the epoch's mean loss": lambda: {"model": EpochMeanPlateau},
+    "a limit in steps": lambda: {"max_steps": 9, "max_epochs": None},
+    "epochs cut short": lambda: {"limit_train_batches": 3},
+    "loaders that are built anew": lambda: {"reload_dataloaders_every_n_epochs": 1},
+    "a schedule from the estimated steps": lambda: {"model": OneCycle},
+    "two optimizers": lambda: {
+        "model": TwoOptimizers,
+        "accumulate_grad_batches": 1,
+        "max_epochs": 2,
+    },
+    "a loader without a length": lambda: {"model": Streaming},
+    "persistent workers": lambda: {"model": PersistentWorkers},
+    "a stateful loader of the user's": lambda: {"model": OwnLoader},
+    "a gradient scaler that skips steps": scaled,
+    "averaged weights": lambda: {"others": [stock.WeightAveraging()]},
+    "scheduled accumulation": lambda: {
+        "others": [stock.GradientAccumulationScheduler({0: 3, 1: 2})],
+        "accumulate_grad_batches": 1,
+    },
+}
+
+
+@pytest.mark.parametrize("situation", SITUATIONS)
+def test_a_resume_from_any_step_gives_the_bits_of_an_unbroken_run(tmp_path, situation):
+    def run(callback, seed):
+        options = SITUATIONS[situation]()
+        return fit(callback, *options.pop("others", []), seed=seed, **options)
+
+    whole = run(StepkeepCheckpoint(tmp_path / "whole", every_steps=1), seed=0)
+    *earlier, _ = checkpoints(tmp_path / "whole")
+    assert len(earlier) >= 5
+    for found in earlier:
+        resumed = run(StepkeepCheckpoint(tmp_path / str(found.step), init_from=found.path), seed=1)
+        assert 0 < len(resumed.losses) < len(whole.losses)
+        assert_continues(resumed, whole)
+
+
+@pytest.mark.parametrize("mode", ["async", "sync", "overlap"])
+def test_saving_changes_nothing_and_writes_no_pickle(tmp_path, unbroken, mode):
+    run = tmp_path / "run"
+    saving = StepkeepCheckpoint(run, every_steps=2, at_steps=[0], mode=mode)
+    assert_continues(fit(saving, default_root_dir=tmp_path), unbroken)
+    assert saved_steps(run) == [0, 2, 4, 6, 8, 9]
+    assert {path.suffix for path in files_in(tmp_path)} == {".json", ".safetensors", ""}
+    for step in (0, 4):
+        again = StepkeepCheckpoint(tmp_path / str(step), init_from=run / f"step-{step:08d}")
+        assert_continues(fit(again, seed=1), unbroken)
+
+
+@pytest.mark.parametrize(
+    ("hook", "count", "last_saved"),
+    [
+        ("on_train_batch_end", 8, 4),  # In mid-epoch, between two micro-batches.
+        ("on_train_batch_end", 10, 5),  # After an epoch's last update.
+        ("on_validation_batch_end", 5, 5),
+        ("on_train_epoch_end", 2, 5),
+        ("on_train_epoch_start", 3, 6),
+    ],
+)
+def test_a_killed_run_resumes(tmp_path, unbroken, hook, count, last_saved):
+    saving = StepkeepCheckpoint(tmp_path, every_steps=1, keep_last=2, mode="sync")
+    kill = Act(hook, count, send(signal.SIGKILL))
+    assert exit_code_of(lambda: fit(saving, kill)) == -signal.SIGKILL
+    assert saved_steps(tmp_path) == [last_saved - 1, last_saved]
+    assert_continues(fit(saving, seed=1), unbroken)
+
+
+@pytest.mark.parametrize(
+    ("hook", "count", "stops_at"),
+    [("on_train_batch_start", 6, 4), ("on_validation_batch_end", 5, 6)],
+)
+def test_sigterm_stops_at_the_end_of_the_step_and_is_no_finish(
+    tmp_path, unbroken, hook, count, stops_at
+):
+    saving = StepkeepCheckpoint(tmp_path, signals=["SIGTERM"], export="bf16")
+
+    def preempted():
+        model = fit(saving, Act(hook, count, send(signal.SIGTERM)), min_epochs=3)
+        assert saving.stopped and model.global_step == stops_at
+        assert not model.trainer.received_sigterm
+        send(signal.SIGTERM)()
+
+    assert exit_code_of(preempted) == -signal.SIGTERM  # The default handler is back.
+    assert saved_steps(tmp_path) == [stops_at]
+    assert not (tmp_path / "exports").exists()
+    assert_continues(fit(saving, seed=1), unbroken)
+    assert not saving.stopped and (tmp_path / "exports").exists()
+
+
+def test_sigterm_stays_lightnings_unless_it_is_named(tmp_path):
+    saving = StepkeepCheckpoint(tmp_path, every_steps=2)
+    with pytest.raises(SystemExit):
+        fit(saving, Act("on_train_batch_start", 6, send(signal.SIGTERM)))
+    assert saved_steps(tmp_path) == [2]
+
+
+def test_a_run_that_is_always_out_of_time_advances_by_a_step_each_time(tmp_path, unbroken):
+    saving = StepkeepCheckpoint(tmp_path, stop_after_seconds=1e-6)
+    runs = [fit(saving, seed=seed) for seed in range(9)]
+    assert [model.global_step for model in runs] == list(range(1, 10))
+    assert functools.reduce(operator.iadd, (model.losses for model in runs), []) == unbroken.losses
+
+
+def test_slurms_warning_requeues_after_a_stepkeep_save(tmp_path, monkeypatch):
+    run, scontrol = tmp_path / "run", tmp_path / "scontrol"
+    scontrol.write_text('#!/bin/sh\ncd "${0%/*}" && echo "$@" run/step-* >> requeued\n')
+    scontrol.chmod(0o755)
+    job = {
+        "SLURM_NTASKS": 1,
+        "SLURM_JOB_NAME": "j",
+        "SLURM_JOB_ID": 7,
+        "SLURM_PROCID": 0,
+        "SLURM_LOCALID": 0,
+    }
+    for name, value in (job | {"SLURM_NODEID": 0, "PATH": tmp_path}).items():
+        monkeypatch.setenv(name, str(value))
+    warn = Act("on_train_batch_start", 6, send(signal.SIGUSR1))
+    fit(StepkeepCheckpoint(run, mode="sync"), warn, default_root_dir=tmp_path)
+    assert (tmp_path / "requeued").read_text() == "requeue 7 run/step-00000004\n"
+    assert not list(tmp_path.rglob("*.ckpt"))
+
+
+def test_a_damaged_checkpoint_is_passed_over(tmp_path, unbroken):
+    saving = StepkeepCheckpoint(tmp_path, every_steps=4)
+    fit(saving, max_steps=8)
+    damage(tmp_path / "step-00000008")
+    resumed = fit(saving, seed=1)
+    assert len(resumed.losses) == 8
+    assert_continues(resumed, unbroken)
+
+
+@pytest.mark.parametrize("limit", [{"max_epochs": 2}, {"max_steps": 4}])
+def test_a_finished_run_does_nothing_until_it_is_given_longer(tmp_path, unbroken, limit):
+    saving = StepkeepCheckpoint(tmp_path)
+    finished = fit(saving, **limit)
+    files = files_in(tmp_path)
+    again = fit(saving, seed=1, **limit)
+    assert again.losses == [] and same_weights(again, finished) and files_in(tmp_path) == files
+    assert_continues(fit(saving, seed=1), unbroken)
+
+
+def test_early_stopping_keeps_its_patience_and_its_verdict(tmp_path):
+    def run(**options):
+        early = stock.EarlyStopping("val_loss", patience=2)
+        return fit(StepkeepCheckpoint(tmp_path), early, model=Scripted, **options)
+
+    run(max_epochs=3)
+    assert run(max_epochs=9).global_step == 12
+    assert run(max_epochs=9).losses == []
+
+
+def test_the_best_is_saved_though_not_due_and_ckpt_path_loads_it(tmp_path):
+    saving = StepkeepCheckpoint(
+        tmp_path, every_steps=4, keep_last=1, keep_best=1, best_metric="val_loss"
+    )
+    model = fit(saving, model=Scripted, max_epochs=4)
+    best, last = checkpoints(tmp_path)
+    assert (best.step, last.step) == (6, 12)
+    assert (saving.best_model_path, saving.last_model_path) == (str(best.path), str(last.path))
+
+    at_six = fit(model=Scripted, max_epochs=2, enable_checkpointing=False)
+    model.trainer.test(ckpt_path="best", verbose=False)
+    assert same_weights(model, at_six) and model.epochs_begun == 2
+    (scores,) = make_trainer([saving]).test(Scripted(), ckpt_path="best", verbose=False)
+    assert scores["weight"] == pytest.approx(at_six.net[0].weight[0, 0].item())
+
+
+def test_a_metric_belongs_only_to_the_step_that_logged_it(tmp_path):
+    class Occasional(Model):
+        def training_step(self, batch, batch_idx):
+            if (self.current_epoch, batch_idx) == (1, 1):
+                self.log("rare", 1.0)
+            return super().training_step(batch)
+
+    fit(StepkeepCheckpoint(tmp_path, every_steps=1, best_metric="rare"), model=Occasional)
+    saved = checkpoints(tmp_path)
+    assert [found.step for found in saved if "rare" in found.metrics] == [4]
+    assert [found.step for found in saved if "val_loss" in found.metrics] == [3, 6, 9]
+
+
+def test_every_epochs_keeps_count_across_a_resume(tmp_path):
+    for epochs in (1, 5):
+        saving = StepkeepCheckpoint(tmp_path, every_epochs=2)
+        fit(saving, model=PlainLoader, max_epochs=epochs)
+    assert saved_steps(tmp_path) == [3, 6, 12, 15]
+
+
+def test_a_plain_loader_is_warned_of_only_if_a_save_cuts_its_epoch(tmp_path):
+    fit(StepkeepCheckpoint(tmp_path / "epochs"), model=PlainLoader, max_epochs=1)
+    resumed = fit(StepkeepCheckpoint(tmp_path / "epochs"), model=PlainLoader, seed=1)
+    assert_continues(resumed, fit(model=PlainLoader, enable_checkpointing=False))
+    for steps in (4, 6):  # When it saves, and when it resumes.
+        with pytest.warns(UserWarning, match="stepkeep.ResumableLoader"):
+            fit(StepkeepCheckpoint(tmp_path / "steps"), model=PlainLoader, max_steps=steps)
+
+
+def test_the_datamodule_is_restored_before_it_builds_its_loader(tmp_path):
+    class Data(pl.LightningDataModule):
+        def __init__(self, size):
+            super().__init__()
+            self.size = size
+
+        def train_dataloader(self):
+            return data.DataLoader(ROWS[: self.size], batch_size=4)
+
+        def val_dataloader(self):
+            return data.DataLoader(ROWS)
+
+        def state_dict(self):
+            return {"size": self.size}
+
+        def load_state_dict(self, state):
+            self.size = state["size"]
+
+    fit(StepkeepCheckpoint(tmp_path), datamodule=Data(8), max_epochs=1)
+    assert len(fit(StepkeepCheckpoint(tmp_path), datamodule=Data(16), max_epochs=2).losses) == 2
+
+
+def test_on_load_checkpoint_can_change_the_rate(tmp_path):
+    class Frozen(Model):
+        def on_load_checkpoint(self, checkpoint):
+            checkpoint["optimizer_states"][0]["param_groups"][0]["lr"] = 0.0
+
+    first = fit(StepkeepCheckpoint(tmp_path), max_epochs=1)
+    resumed = fit(StepkeepCheckpoint(tmp_path), model=Frozen)
+    assert resumed.global_step == 9 and same_weights(resumed, first)
+
+
+def test_saves_are_reported_to_the_logger(tmp_path):
+    class Logger(CSVLogger):
+        def after_save_checkpoint(self, callback):
+            paths.append(callback.last_model_path)
+
+    paths, logger = [], Logger(tmp_path)
+    saving = StepkeepCheckpoint(tmp_path / "run", every_steps=4, mode="sync")
+    fit(saving, logger=logger, enable_progress_bar=True)
+    with open(f"{logger.log_dir}/metrics.csv") as file:
+        rows = [row for row in csv.DictReader(file) if row["checkpoint/bytes"]]
+    assert [int(row["step"]) for row in rows] == [4, 8, 9]
+    assert paths == [str(found.path) for found in checkpoints(tmp_path / "run")]
+
+
+def test_a_run_goes_on_from_a_ckpt_file_only_until_it_has_a_checkpoint(tmp_path):
+    old = tmp_path / "old.ckpt"
+    fit(model=PlainLoader, max_epochs=1, enable_checkpointing=False).trainer.save_checkpoint(old)
+    for epochs in (2, 3):
+        model = PlainLoader()
+        trainer = make_trainer([StepkeepCheckpoint(tmp_path / "run")], max_epochs=epochs)
+        trainer.fit(model, ckpt_path=old)
+        assert len(model.losses) == 5
+    assert saved_steps(tmp_path / "run") == [6, 9]
+
+
+def test_a_failure_saves_nothing_and_leaves_the_callback_as_it_was(tmp_path, unbroken):
+    saving = StepkeepCheckpoint(tmp_path, every_steps=2)
+    with pytest.raises(ZeroDivisionError) as failure:
+        fit(saving, Act("on_train_batch_end", 9, lambda: 1 / 0))
+    assert failure.traceback[-1].name == "<lambda>"
+    assert saved_steps(tmp_path) == [2, 4]
+    assert_continues(fit(saving, seed=1), unbroken)
+
+
+def test_a_worker_process_gets_the_callback_and_its_parent_finds_the_checkpoints(tmp_path):
+    def run(steps):
+        saving = pickle.loads(pickle.dumps(StepkeepCheckpoint(tmp_path)))
+        model = fit(saving, strategy="ddp_fork", devices=1, max_steps=steps)
+        assert saving.best_model_path == str(tmp_path / f"step-{steps:08d}")
+        return model
+
+    run(4)
+    whole = fit(strategy="ddp_fork", devices=1, max_steps=8, enable_checkpointing=False)
+    assert same_weights(run(8), whole)
+
+
+def test_rehearsals_leave_no_checkpoint(tmp_path):
+    saving = StepkeepCheckpoint(tmp_path / "run", every_steps=1)
+    fit(saving, fast_dev_run=3, accumulate_grad_batches=1)
+    tuner = Tuner(make_trainer([saving], default_root_dir=tmp_path))
+    tuner.lr_find(OneCycle(), num_training=5, update_attr=False)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("other", [stock.ModelCheckpoint, stock.LearningRateFinder])
+def test_a_callback_that_would_save_or_search_too_is_refused(tmp_path, other):
+    with pytest.raises(stepkeep.InvalidUseError, match=other.__name__):
+        fit(StepkeepCheckpoint(tmp_path), other(), default_root_dir=tmp_path)
+
+
+def test_fit_refuses_a_folder_as_ckpt_path(tmp_path):
+    with pytest.raises(stepkeep.InvalidUseError, match="init_from"):
+        make_trainer([StepkeepCheckpoint(tmp_path)]).fit(Model(), ckpt_path=tmp_path)
+
+
+def test_another_contract_is_refused(tmp_path):
+    fit(StepkeepCheckpoint(tmp_path, contract={"batch": 4}), max_epochs=1)
+    with pytest.raises(stepkeep.ContractMismatchError, match="batch"):
+        fit(StepkeepCheckpoint(tmp_path, contract={"batch": 8}))

@@ -1,0 +1,55 @@
+"""What the tests of the two trainers share."""
+
+import multiprocessing
+import os
+
+import torch
+
+import stepkeep
+
+torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
+
+
+def checkpoints(folder):
+    with stepkeep.Checkpointer(folder) as reader:
+        return [found for found in reader.list() if not found.set_aside]
+
+
+def saved_steps(folder):
+    return [found.step for found in checkpoints(folder)]
+
+
+def same_weights(one, other):
+    ours, theirs = one.state_dict(), other.state_dict()
+    return ours.keys() == theirs.keys() and all(torch.equal(ours[k], theirs[k]) for k in ours)
+
+
+def exit_code_of(work):
+    """Runs `work` in a process of its own, which need not import the frameworks again."""
+    process = multiprocessing.get_context("fork").Process(target=work)
+    process.start()
+    process.join()
+    return process.exitcode
+
+
+def end_workers():
+    """Persistent ones that are left to the garbage collector take five seconds each."""
+    for worker in multiprocessing.active_children():
+        worker.terminate()
+        worker.join()
+
+
+def send(number):
+    return lambda: os.kill(os.getpid(), number)
+
+
+def damage(checkpoint):
+    weights = checkpoint / "model.safetensors"
+    content = bytearray(weights.read_bytes())
+    content[-1] ^= 1
+    weights.write_bytes(content)
+
+
+def files_in(folder):
+    visible = (path for path in folder.rglob("*") if path.is_file() and path.name[0] != ".")
+    return {path: path.stat().st_mtime_ns for path in visible}
