@@ -1,0 +1,130 @@
+"""A Hugging Face Trainer that saves through stepkeep, and resumes by itself."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from typing import Any, Unpack
+
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+from transformers import Trainer
+from transformers.trainer_utils import TrainOutput
+
+from .. import Checkpointer, InvalidUseError, Settings
+from ._arguments import refuse_conflicts, settings_for
+from ._run import Run, Stop
+
+__all__ = ["StepkeepTrainer"]
+
+
+class StepkeepTrainer(Trainer):
+    """Stands in for `Trainer`. As a mixin it goes first: `class T(StepkeepTrainer, SFTTrainer)`."""
+
+    stopped = False
+    """Whether the last `train` returned because of `signals` or `stop_after_seconds`."""
+
+    # Prefixed, as any subclass of Trainer shares this namespace.
+    _stepkeep_arguments: tuple[Any, Any, Any, Settings] = (None, None, None, {})
+    _stepkeep: Run | None = None
+
+    def configure_checkpoints(
+        self,
+        dir: str | os.PathLike[str] | None = None,
+        *,
+        contract: Any = None,
+        metadata: Any = None,
+        **settings: Unpack[Settings],
+    ) -> None:
+        """Takes the arguments of `stepkeep.Checkpointer`, for every later `train`.
+
+        What is left out follows the TrainingArguments, and `dir` is their `output_dir`.
+        """
+        self._stepkeep_arguments = dir, contract, metadata, settings
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> TrainOutput:
+        if resume_from_checkpoint:
+            raise InvalidUseError(
+                "StepkeepTrainer resumes by itself, so leave out resume_from_checkpoint. To choose "
+                "from where, give `resume` or `init_from` to configure_checkpoints"
+            )
+        refuse_conflicts(self)
+        return super().train(None, *args, **kwargs)
+
+    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> TrainOutput:
+        dir, contract, metadata, given = self._stepkeep_arguments
+        trial = kwargs.get("trial")
+        if dir is not None and trial is not None:
+            raise InvalidUseError(
+                "the trials of a search would resume from each other. Leave `dir` out of "
+                "configure_checkpoints, and each gets a folder under output_dir"
+            )
+        dir = self._get_output_dir(trial) if dir is None else dir
+        settings = settings_for(self, given)
+        with ExitStack() as cleanup:
+            checkpoints = Checkpointer(dir, contract=contract, metadata=metadata, **settings)
+            cleanup.enter_context(checkpoints)
+            cleanup.callback(setattr, self, "_stepkeep", None)
+            self.stopped = False
+            self._stepkeep = Run(self, checkpoints, settings, cleanup)
+            return super()._inner_training_loop(*args, **kwargs)
+
+    @property
+    def _stepkeep_run(self) -> Run:
+        if self._stepkeep is None:
+            raise InvalidUseError("StepkeepTrainer saves only inside its own training loop")
+        return self._stepkeep
+
+    def set_initial_training_values(self, args: Any, dataloader: DataLoader[Any]) -> Any:
+        if self._stepkeep:
+            self._stepkeep.batches.loader = dataloader
+        return super().set_initial_training_values(args, dataloader)
+
+    def _init_training_state(self, max_steps: int, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        """The Trainer fixes its first epoch here, so the optimizer is built ahead of its turn."""
+        super()._init_training_state(max_steps, *args, **kwargs)
+        return self._stepkeep_run.begin(max_steps), 0
+
+    def _run_epoch(self, **arguments: Any) -> None:  # type: ignore[override]
+        run = self._stepkeep_run
+        epoch = arguments["epoch"]
+        if used := run.batches.begin_epoch(epoch):
+            # The Trainer counts on from `used`, but `get_batch_samples` has the batches.
+            nothing = DataLoader(TensorDataset(torch.empty(0)), generator=torch.Generator())
+            arguments |= {
+                "resume_from_checkpoint": "stepkeep",
+                "epochs_trained": epoch,
+                "steps_trained_in_current_epoch": used,
+                "train_dataloader": nothing,
+            }
+        with suppress(Stop):
+            super()._run_epoch(**arguments)  # type: ignore[no-untyped-call]
+            run.end_epoch()
+        if run.stopped:
+            self.stopped = self.control.should_training_stop = True
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
+        if self._stepkeep:
+            self._stepkeep.before_batches()
+            epoch_iterator = self._stepkeep.batches.draw_from(epoch_iterator)
+        return super().get_batch_samples(epoch_iterator, *args, **kwargs)
+
+    def _evaluate(
+        self, trial: Any, ignore_keys_for_eval: Any, skip_scheduler: bool = False
+    ) -> dict[str, float]:
+        run = self._stepkeep
+        if run and run.is_resumed and skip_scheduler:
+            return {}  # That of `eval_on_start`, which the run has had.
+        metrics = super()._evaluate(trial, ignore_keys_for_eval, skip_scheduler)
+        if run:
+            run.note(metrics)
+        return metrics
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        self._stepkeep_run.request_save()
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        """The generators came back with the checkpoint."""
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        self._stepkeep_run.end()
+        return super()._finalize_training(*args, **kwargs)  # type: ignore[no-untyped-call]

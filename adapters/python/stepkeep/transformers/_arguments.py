@@ -1,0 +1,64 @@
+"""What the TrainingArguments say about saving, in stepkeep's terms."""
+
+import warnings
+from typing import Any
+
+from transformers import TrainingArguments
+
+from .. import InvalidUseError, Settings
+from ._model import has_adapter
+
+_TRIGGERS = {"every_steps", "every_epochs", "every_seconds", "at_steps"}
+_RETENTION = {"keep_last", "keep_best", "keep_every_steps"}
+
+
+def settings_for(trainer: Any, given: Settings) -> Settings:
+    args = trainer.args
+    implied = Settings()
+    if has_adapter(trainer.model):
+        implied["trainable_only"] = True
+    if args.save_total_limit:
+        implied["keep_last"] = args.save_total_limit
+    if (metric := args.metric_for_best_model) and "best_metric" not in given:
+        implied["best_metric"] = metric if metric.startswith("eval_") else f"eval_{metric}"
+        implied["best_mode"] = "max" if args.greater_is_better else "min"
+    settings = implied | given
+    prunes = any(settings.get(key) for key in _RETENTION)
+    if settings.get("best_metric") and "keep_best" not in settings:
+        if prunes:
+            settings["keep_best"] = 1
+        elif args.load_best_model_at_end:
+            settings |= Settings(keep_best=1, keep_every_steps=1)  # Saves the best, prunes nothing.
+    return settings
+
+
+def overrides_default_interval(args: Any, settings: Settings) -> bool:
+    """Whether the user has chosen when to save, and `save_steps` still has its default."""
+    return args.save_steps == TrainingArguments.save_steps and not _TRIGGERS.isdisjoint(settings)
+
+
+def refuse_conflicts(trainer: Any) -> None:
+    args = trainer.args
+    if trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled or trainer.is_deepspeed_enabled:
+        raise InvalidUseError("StepkeepTrainer cannot save the shards of FSDP or DeepSpeed")
+    if args.enable_jit_checkpoint:
+        raise InvalidUseError(
+            "enable_jit_checkpoint would have the Trainer answer SIGTERM with a save of its own. "
+            'Turn it off, and give signals=["SIGTERM"] to configure_checkpoints'
+        )
+    if args.save_only_model:
+        raise InvalidUseError(
+            "save_only_model makes checkpoints that cannot resume. Turn it off; to leave out the "
+            'optimizer all the same, give skip=["optimizer"] to configure_checkpoints'
+        )
+    if args.push_to_hub and args.hub_strategy != "end":
+        warnings.warn(
+            'StepkeepTrainer pushes no checkpoints to the Hub, as with hub_strategy="end"',
+            stacklevel=3,
+        )
+    for callback in trainer.callback_handler.callbacks:
+        if not callback.on_save.__module__.startswith("transformers."):
+            warnings.warn(
+                f"{type(callback).__name__}.on_save will not be called: the Trainer saves nothing",
+                stacklevel=3,
+            )

@@ -1,0 +1,148 @@
+"""One call of `Trainer.train`."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from numbers import Real
+from typing import Any
+
+from transformers import EarlyStoppingCallback, TrainerCallback
+
+from .. import Checkpointer, InvalidUseError, Settings
+from .._trainers import Pauses, wrapped
+from . import _generators
+from ._arguments import overrides_default_interval
+from ._batches import Batches
+from ._model import track_model
+from ._state import RunningTotals, SharedState
+
+
+class Stop(Exception):
+    """Leaves an epoch without the evaluation at its end, which is the resumed run's to do."""
+
+
+class Run(TrainerCallback):
+    """A step is reported just before the next batches are drawn, or else after its epoch's end. By
+    then the Trainer has evaluated it and stepped every scheduler."""
+
+    def __init__(
+        self, trainer: Any, checkpoints: Checkpointer, settings: Settings, cleanup: ExitStack
+    ) -> None:
+        self.batches = Batches(trainer)
+        self.is_resumed = False
+        self._trainer, self._checkpoints = trainer, checkpoints
+        self._settings, self._cleanup = settings, cleanup
+        self._totals = RunningTotals(trainer)
+        self._pauses = Pauses(checkpoints, 0)
+        self._restored_generators = cleanup.enter_context(ExitStack())
+        self._metrics: dict[str, float] = {}
+        self._trained = False
+        self._weights_item = ""
+        self._best_path: str | None = None
+
+    @property
+    def stopped(self) -> bool:
+        return self._pauses.stopped
+
+    def begin(self, max_steps: int) -> int:
+        """Builds the optimizer, and resumes. Returns the first epoch to run."""
+        trainer, cleanup = self._trainer, self._cleanup
+        prepared = trainer._prepare_for_training(max_steps, self.batches.loader, None)
+        cleanup.enter_context(wrapped(trainer, "_prepare_for_training", lambda *_: prepared))
+        self.batches.loader = prepared[1]
+        self.batches.warn_if_inexact()
+
+        trainer.add_callback(self)
+        cleanup.callback(trainer.remove_callback, self)
+        cleanup.enter_context(wrapped(trainer.callback_handler, "on_save", _without_on_save))
+        if overrides_default_interval(trainer.args, self._settings):
+            trainer.state.save_steps = 0
+
+        self._track()
+        step = self._pauses.step = self._checkpoints.on_train_begin().step
+        self.is_resumed = step > 0
+        if not self.is_resumed:
+            return 0
+        self._restored_generators.enter_context(_generators.preserved())
+        trainer.state.global_step = step
+        is_finished = step >= max_steps or any(
+            callback.early_stopping_patience_counter >= max(callback.early_stopping_patience, 1)
+            for callback in trainer.callback_handler.callbacks
+            if isinstance(callback, EarlyStoppingCallback)
+        )
+        return int(trainer.state.num_train_epochs) if is_finished else self.batches.epoch
+
+    def _track(self) -> None:
+        trainer, checkpoints = self._trainer, self._checkpoints
+        self._weights_item = track_model(checkpoints, trainer)
+        checkpoints.track(optimizer=trainer.optimizer, scheduler=trainer.lr_scheduler)
+        if trainer.accelerator.scaler is not None:
+            checkpoints.track(scaler=trainer.accelerator.scaler)
+        checkpoints.track(
+            trainer_state=SharedState(trainer), loader=self.batches, logged=self._totals
+        )
+
+    def note(self, values: Mapping[str, object]) -> None:
+        if self._trainer.state.global_step > 0:
+            self._metrics |= {
+                name: float(value) for name, value in values.items() if isinstance(value, Real)
+            }
+
+    def request_save(self) -> None:
+        state = self._trainer.state
+        if state.save_steps or state.global_step < state.max_steps:  # Else `save_final` decides.
+            self._checkpoints.request_save()
+
+    def before_batches(self) -> None:
+        if not self._weights_item:
+            raise InvalidUseError(
+                "StepkeepTrainer needs the training loop of transformers 5.17, but this Trainer "
+                "has another: it never called _init_training_state"
+            )
+        self._pause(ends_epoch=False)
+        if self.stopped:
+            raise Stop
+
+    def end_epoch(self) -> None:
+        # If training ends in mid-epoch, a longer run will go on with that epoch.
+        is_over = self.batches.is_used_up() or not self._trainer.control.should_training_stop
+        if is_over:
+            self.batches.end_epoch()
+        self._pause(ends_epoch=is_over)
+
+    def _pause(self, ends_epoch: bool) -> None:
+        metrics, self._metrics = self._metrics, {}
+        trained, self._trained = self._trained, False
+        step = self._trainer.state.global_step
+        self._pauses.report(step, metrics, trained=trained, ends_epoch=ends_epoch)
+
+    def end(self) -> None:
+        checkpoints = self._checkpoints
+        checkpoints.on_train_end()
+        self._best_path = next((str(one.path) for one in checkpoints.list() if one.best), None)
+        if self._best_path and self._trainer.args.load_best_model_at_end and not self.stopped:
+            checkpoints.load_weights("best", item=self._weights_item)
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        if self.is_resumed:
+            self._totals.resume()
+        self._restored_generators.close()
+
+    def on_substep_end(self, *_: Any, **__: Any) -> None:
+        self._trained = True
+
+    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        self._trained = True
+        self._checkpoints.on_before_optimizer_step()
+
+    def on_log(self, *_: Any, **arguments: Any) -> None:
+        self.note(arguments["logs"])
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        # No sooner, or the Trainer would load and delete folders as if they were its own.
+        self._trainer.state.best_model_checkpoint = self._best_path
+
+
+def _without_on_save(_on_save: object, _args: object, _state: object, control: Any) -> Any:
+    """Callbacks would look for a folder of the Trainer's, which is never written."""
+    control.should_save = False
+    return control

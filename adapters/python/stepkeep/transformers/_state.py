@@ -1,0 +1,68 @@
+"""The Trainer's own counters, history and callbacks."""
+
+from dataclasses import asdict
+from typing import Any
+
+from transformers import TrainerState
+from transformers.trainer_callback import ExportableState
+
+# The other fields follow from the arguments, which a resumed run may have changed.
+_PROGRESS = (
+    "epoch",
+    "global_step",
+    "num_input_tokens_seen",
+    "total_flos",
+    "log_history",
+    "best_metric",
+    "best_global_step",
+)
+
+
+class SharedState:
+    """`TrainerState`, with the present state of each callback that exports one."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+
+    def state_dict(self) -> dict[str, Any]:
+        callbacks: Any = self._callbacks()
+        exported = TrainerState(stateful_callbacks=callbacks).stateful_callbacks
+        return asdict(self._trainer.state) | {"stateful_callbacks": exported}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for field in _PROGRESS:
+            setattr(self._trainer.state, field, state[field])
+        unclaimed = {
+            name: list(saved) if isinstance(saved, list) else [saved]
+            for name, saved in state["stateful_callbacks"].items()
+        }
+        for callback in self._callbacks():
+            # In place, so that the callbacks keep their order, and the user's references hold.
+            if states := unclaimed.get(type(callback).__name__):
+                saved = {"args": {}, "attributes": {}} | states.pop(0)
+                vars(callback).update(vars(callback.from_state(saved)))
+
+    def _callbacks(self) -> list[Any]:
+        callbacks = self._trainer.callback_handler.callbacks
+        return [callback for callback in callbacks if isinstance(callback, ExportableState)]
+
+
+class RunningTotals:
+    """What one process has added up for its next log line, and for `train_loss`."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._saved: dict[str, Any] = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        names = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "current_flos")
+        return {name: value for name, value in vars(self._trainer).items() if name in names}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._saved = state
+
+    def resume(self) -> None:
+        """To be called after the Trainer has zeroed them."""
+        if self._saved:
+            vars(self._trainer).update(self._saved)
+            self._trainer._tr_loss = self._trainer._tr_loss.to(self._trainer.args.device)

@@ -1,0 +1,446 @@
+"""StepkeepTrainer with the real Hugging Face Trainer, on tiny models that are built here."""
+
+import gc
+import random
+import signal
+
+import peft
+import pytest
+import tokenizers
+import torch
+import transformers as hf
+from torch.utils import data
+from trainer_runs import (
+    checkpoints,
+    damage,
+    end_workers,
+    exit_code_of,
+    files_in,
+    same_weights,
+    saved_steps,
+    send,
+)
+
+import stepkeep
+from stepkeep.transformers import StepkeepTrainer
+
+pytestmark = pytest.mark.filterwarnings("ignore", "error:.*ResumableLoader", "error:the loader")
+hf.logging.disable_progress_bar()
+gc.freeze()  # Every `train` collects garbage, which would walk all of the imports.
+
+WORDS = ["[PAD]", "[MASK]", *"abcdefghijklmn"]
+# Nine batches, of which two make an update: each epoch has five steps, and the last is short.
+ROWS = [
+    {"input_ids": random.Random(row).choices(range(2, len(WORDS)), k=4 + row % 3)}
+    for row in range(17)
+]
+
+
+def make_tokenizer():
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(WORDS)}))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return hf.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="[PAD]", mask_token="[MASK]")
+
+
+TOKENIZER = make_tokenizer()
+CAUSAL = hf.DataCollatorForLanguageModeling(TOKENIZER, mlm=False)
+MASKING = hf.DataCollatorForLanguageModeling(TOKENIZER, mlm_probability=0.7)
+
+
+def gpt2():
+    sizes = {"vocab_size": len(WORDS), "n_positions": 16, "n_embd": 8, "n_layer": 1, "n_head": 2}
+    return hf.GPT2LMHeadModel(hf.GPT2Config(**sizes, bos_token_id=None, eos_token_id=None))
+
+
+def bert():
+    sizes = {
+        "hidden_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "intermediate_size": 8,
+    }
+    return hf.BertForMaskedLM(hf.BertConfig(vocab_size=len(WORDS), **sizes))
+
+
+def t5():
+    sizes = {
+        "vocab_size": len(WORDS),
+        "d_model": 8,
+        "d_kv": 4,
+        "d_ff": 8,
+        "num_layers": 1,
+        "num_heads": 2,
+    }
+    return hf.T5ForConditionalGeneration(hf.T5Config(**sizes, decoder_start_token_id=0))
+
+
+def base_model():
+    with torch.random.fork_rng():
+        torch.manual_seed(7)
+        return gpt2()
+
+
+def lora():
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, lora_dropout=0.1, modules_to_save=["ln_f"])
+    return peft.get_peft_model(base_model(), config)
+
+
+def p_tuning():
+    config = peft.PromptEncoderConfig(
+        task_type="CAUSAL_LM", num_virtual_tokens=2, encoder_hidden_size=4
+    )
+    return peft.get_peft_model(base_model(), config)
+
+
+class Stream(data.IterableDataset):
+    def __iter__(self):
+        return iter(ROWS[:16])
+
+
+class Seq2Seq(StepkeepTrainer, hf.Seq2SeqTrainer):
+    pass
+
+
+class OwnGenerator(StepkeepTrainer):
+    def get_train_dataloader(self):
+        generator = torch.Generator().manual_seed(3)
+        return data.DataLoader(ROWS, 2, shuffle=True, collate_fn=CAUSAL, generator=generator)
+
+
+class Wrapped(OwnGenerator):
+    def get_train_dataloader(self):
+        return stepkeep.ResumableLoader(super().get_train_dataloader())
+
+
+SCORES = {2: 0.9, 4: 0.2, 6: 0.5, 8: 0.7}  # The loss that Scripted reports at each step.
+
+
+class Scripted(StepkeepTrainer):
+    def evaluation_loop(self, *args, **kwargs):
+        output = super().evaluation_loop(*args, **kwargs)
+        output.metrics["eval_loss"] = SCORES.get(self.state.global_step, 1.0)
+        return output
+
+
+class Act(hf.TrainerCallback):
+    """Calls `action` in the `count`th call of `hook`."""
+
+    def __init__(self, hook, count, action):
+        self.left = count
+
+        def counted(*_, **__):
+            self.left -= 1
+            if self.left == 0:
+                action()
+
+        setattr(self, hook, counted)
+
+
+class Watcher(hf.TrainerCallback):
+    steps = 0
+
+    def on_train_begin(self, *_, **__):
+        torch.rand(())
+
+    def on_step_end(self, *_, **__):
+        self.steps += 1
+
+
+def make(
+    folder, *callbacks, kind=StepkeepTrainer, model=gpt2, collator=CAUSAL, rows=ROWS, init=0, **args
+):
+    defaults = {
+        "num_train_epochs": 2,
+        "per_device_train_batch_size": 2,
+        "gradient_accumulation_steps": 2,
+        "learning_rate": 0.02,
+        "eval_strategy": "epoch",
+        "logging_steps": 3,
+        "use_cpu": True,
+        "disable_tqdm": True,
+    }
+    hf.set_seed(init)
+    trainer = kind(
+        model=model(),
+        args=hf.Seq2SeqTrainingArguments(str(folder), **defaults | args),
+        data_collator=collator,
+        train_dataset=rows,
+        eval_dataset=ROWS[:4],
+        processing_class=TOKENIZER,
+        callbacks=[watcher := Watcher(), *callbacks],
+    )
+    trainer.remove_callback(hf.PrinterCallback)
+    trainer.watcher = watcher
+    return trainer
+
+
+def train(folder, settings, *callbacks, **options):
+    trainer = make(folder, *callbacks, **options)
+    trainer.configure_checkpoints(**settings)
+    trainer.train()
+    end_workers()
+    return trainer
+
+
+def history(trainer):
+    keys = ("step", "epoch", "loss", "eval_loss", "learning_rate", "train_loss", "total_flos")
+    return [[line.get(key) for key in keys] for line in trainer.state.log_history]
+
+
+def assert_continues(resumed, unbroken):
+    assert same_weights(resumed.model, unbroken.model)
+    assert history(resumed) == history(unbroken)
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    trainer = make(tmp_path_factory.mktemp("stock"), kind=hf.Trainer, save_strategy="no")
+    trainer.train()
+    return trainer
+
+
+PLATEAU = {
+    "lr_scheduler_type": "reduce_lr_on_plateau",
+    "lr_scheduler_kwargs": {"patience": 0, "threshold": 0.9},
+}
+SITUATIONS = {
+    "a plateau at each epoch's end": dict(PLATEAU, eval_on_start=True),
+    "a plateau in mid-epoch": dict(PLATEAU, eval_strategy="steps", eval_steps=2),
+    "a collator that masks at random": {"model": bert, "collator": MASKING},
+    "workers that mask at random": {
+        "model": bert,
+        "collator": MASKING,
+        "dataloader_num_workers": 1,
+        "eval_strategy": "no",
+    },
+    "persistent workers": {"dataloader_num_workers": 1, "dataloader_persistent_workers": True},
+    "batches grouped by length": {"train_sampling_strategy": "group_by_length"},
+    "a stream that runs out": {"rows": Stream(), "max_steps": 10},
+    "a ResumableLoader": {"kind": Wrapped},
+    "a Seq2SeqTrainer": {"kind": Seq2Seq, "model": t5, "predict_with_generate": True},
+    "LoRA": {"model": lora},
+    "a prompt encoder": {"model": p_tuning},
+}
+
+
+@pytest.mark.parametrize("situation", SITUATIONS)
+def test_a_resume_from_any_step_gives_the_bits_of_an_unbroken_run(tmp_path, situation):
+    options = SITUATIONS[situation]
+    whole = train(tmp_path / "whole", {"every_steps": 1}, **options)
+    assert saved_steps(tmp_path / "whole") == list(range(1, 11))
+    for found in checkpoints(tmp_path / "whole")[:7]:
+        resumed = train(tmp_path / str(found.step), {"init_from": found.path}, init=1, **options)
+        assert resumed.watcher.steps == 10 - found.step
+        assert_continues(resumed, whole)
+
+
+@pytest.mark.parametrize("mode", ["async", "sync", "overlap"])
+def test_saving_changes_nothing_and_writes_no_pickle(tmp_path, unbroken, mode):
+    run = tmp_path / "run"
+    assert_continues(train(run, {"every_steps": 3, "at_steps": [0], "mode": mode}), unbroken)
+    assert saved_steps(run) == [0, 3, 6, 9, 10]
+    assert {path.suffix for path in files_in(run)} == {".json", ".safetensors", ""}
+    for step in (0, 6):
+        settings = {"init_from": run / f"step-{step:08d}"}
+        assert_continues(train(tmp_path / str(step), settings, init=1), unbroken)
+
+
+@pytest.mark.parametrize(
+    ("hook", "count", "last_saved"),
+    [
+        ("on_substep_end", 6, 6),  # In mid-epoch, between two micro-batches.
+        ("on_step_end", 5, 4),  # After an epoch's last update.
+        ("on_prediction_step", 1, 4),
+        ("on_evaluate", 1, 4),
+        ("on_epoch_begin", 2, 5),
+    ],
+)
+def test_a_killed_run_resumes(tmp_path, unbroken, hook, count, last_saved):
+    settings = {"every_steps": 1, "keep_last": 2, "mode": "sync"}
+    kill = Act(hook, count, send(signal.SIGKILL))
+    assert exit_code_of(lambda: train(tmp_path, settings, kill)) == -signal.SIGKILL
+    assert saved_steps(tmp_path) == [last_saved - 1, last_saved]
+    assert_continues(train(tmp_path, settings, init=1), unbroken)
+
+
+@pytest.mark.parametrize(
+    ("hook", "count", "stops_at"), [("on_substep_end", 3, 3), ("on_prediction_step", 1, 5)]
+)
+def test_sigterm_stops_at_the_end_of_the_step_and_is_no_finish(
+    tmp_path, unbroken, hook, count, stops_at
+):
+    settings = {"signals": ["SIGTERM"], "export": "bf16"}
+
+    def preempted():
+        trainer = train(tmp_path, settings, Act(hook, count, send(signal.SIGTERM)))
+        assert trainer.stopped and trainer.state.global_step == stops_at
+        send(signal.SIGTERM)()
+
+    assert exit_code_of(preempted) == -signal.SIGTERM  # The default handler is back.
+    assert saved_steps(tmp_path) == [stops_at]
+    assert not (tmp_path / "exports").exists()
+    resumed = train(tmp_path, settings, init=1)
+    assert_continues(resumed, unbroken)
+    assert not resumed.stopped and (tmp_path / "exports").exists()
+
+
+def test_a_run_that_is_always_out_of_time_advances_by_a_step_each_time(tmp_path, unbroken):
+    trainer = make(tmp_path)
+    trainer.configure_checkpoints(stop_after_seconds=1e-6)
+    assert [trainer.train().global_step for _ in range(10)] == list(range(1, 11))
+    assert_continues(trainer, unbroken)
+
+
+def test_a_damaged_checkpoint_is_passed_over(tmp_path, unbroken):
+    with pytest.raises(ZeroDivisionError):
+        train(tmp_path, {"every_steps": 3}, Act("on_step_end", 8, lambda: 1 / 0))
+    assert saved_steps(tmp_path) == [3, 6]
+    damage(tmp_path / "step-00000006")
+    resumed = train(tmp_path, {}, init=1)
+    assert resumed.watcher.steps == 7
+    assert_continues(resumed, unbroken)
+
+
+def test_a_finished_run_does_nothing_until_it_is_given_longer(tmp_path):
+    options = {"lr_scheduler_type": "constant", "eval_strategy": "no"}
+    finished = train(tmp_path / "run", {}, max_steps=7, **options)
+    files = files_in(tmp_path)
+    again = train(tmp_path / "run", {}, max_steps=7, init=1, **options)
+    assert again.watcher.steps == 0 and files_in(tmp_path) == files
+    assert_continues(again, finished)
+    longer = train(tmp_path / "run", {}, max_steps=12, init=1, **options)
+    assert_continues(longer, train(tmp_path / "whole", {}, max_steps=12, **options))
+
+
+EVERY_OTHER = {"kind": Scripted, "eval_strategy": "steps", "eval_steps": 2}
+
+
+def test_early_stopping_keeps_its_patience_and_its_verdict(tmp_path):
+    def run(steps):
+        early = hf.EarlyStoppingCallback(early_stopping_patience=2)
+        return train(
+            tmp_path, {}, early, max_steps=steps, metric_for_best_model="loss", **EVERY_OTHER
+        )
+
+    run(6)
+    assert run(20).state.global_step == 8
+    assert run(20).watcher.steps == 0
+
+
+@pytest.mark.parametrize("model", [gpt2, lora])
+def test_the_best_is_saved_though_not_due_and_loaded_at_the_end(tmp_path, model):
+    options = dict(model=model, lr_scheduler_type="constant", **EVERY_OTHER)
+    at_four = train(tmp_path / "four", {}, max_steps=4, **options)
+    run, settings = tmp_path / "run", {"every_steps": 3, "name": "checkpoint-{step}"}
+    for _ in range(2):  # The second time, the run has finished.
+        trainer = train(run, settings, load_best_model_at_end=True, save_total_limit=1, **options)
+        assert saved_steps(run) == [4, 10]
+        assert same_weights(trainer.model, at_four.model)
+        assert trainer.state.best_model_checkpoint == str(run / "checkpoint-4")
+
+
+def test_a_stopped_run_keeps_its_last_weights(tmp_path):
+    stop = Act("on_step_end", 7, send(signal.SIGUSR1))
+    options = dict(lr_scheduler_type="constant", **EVERY_OTHER)
+    stopped = train(
+        tmp_path, {"signals": ["SIGUSR1"]}, stop, load_best_model_at_end=True, **options
+    )
+    assert saved_steps(tmp_path) == [2, 4, 7]
+    assert same_weights(stopped.model, train(tmp_path / "7", {}, max_steps=7, **options).model)
+
+
+def test_a_metric_belongs_only_to_the_step_that_logged_it(tmp_path):
+    train(tmp_path, {"every_steps": 1})
+    saved = checkpoints(tmp_path)
+    assert [found.step for found in saved if "eval_loss" in found.metrics] == [5, 10]
+    assert [found.step for found in saved if "loss" in found.metrics] == [3, 6, 9]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "settings", "steps"),
+    [
+        ({"save_steps": 3, "save_total_limit": 3}, {}, [6, 9, 10]),
+        ({"save_strategy": "epoch"}, {"at_steps": [2]}, [2, 5, 10]),
+        (dict(save_strategy="best", metric_for_best_model="loss", **EVERY_OTHER), {}, [2, 4, 10]),
+        ({"save_strategy": "no"}, {"every_epochs": 1}, [5, 10]),
+        ({}, {"every_steps": 4, "save_final": False}, [4, 8]),
+    ],
+)
+def test_what_the_arguments_ask_for_is_saved_by_stepkeep(tmp_path, arguments, settings, steps):
+    train(tmp_path, settings, **arguments)
+    folders = sorted(path.name for path in tmp_path.iterdir() if path.is_dir())
+    assert folders == [f"step-{step:08d}" for step in steps]
+
+
+@pytest.mark.parametrize("shard", ["2GB", 1000])
+@pytest.mark.parametrize(
+    ("model", "auto"),
+    [(gpt2, "AutoModelForCausalLM"), (bert, "AutoModelForMaskedLM"), (t5, "AutoModelForSeq2SeqLM")],
+)
+def test_from_pretrained_opens_a_checkpoint_with_tied_weights(tmp_path, model, auto, shard):
+    trainer = train(tmp_path, {"max_shard_bytes": shard}, model=model, max_steps=2)
+    folder = tmp_path / "step-00000002"
+    assert (folder / "model.safetensors.index.json").exists() == (shard == 1000)
+    opened, report = getattr(hf, auto).from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values())
+    assert same_weights(opened, trainer.model)
+    assert opened.get_output_embeddings().weight is opened.get_input_embeddings().weight
+    assert opened.config.architectures == [type(opened).__name__]
+    assert hf.AutoTokenizer.from_pretrained(folder)("a c")["input_ids"] == [2, 4]
+
+
+@pytest.mark.parametrize("model", [lora, p_tuning])
+def test_peft_opens_the_adapter_and_the_base_is_not_saved(tmp_path, model):
+    trained = train(tmp_path, {"max_shard_bytes": 64}, model=model, max_steps=2).model.eval()
+    folder = tmp_path / "step-00000002"
+    opened = peft.PeftModel.from_pretrained(base_model(), folder)
+    tokens = torch.tensor([[2, 3, 4]])
+    assert torch.equal(opened(input_ids=tokens).logits, trained(input_ids=tokens).logits)
+    assert b"wte" not in b"".join(path.read_bytes() for path in folder.glob("*.safetensors"))
+
+
+def test_a_loader_with_a_generator_of_its_own_is_warned_of(tmp_path):
+    with pytest.warns(UserWarning, match="stepkeep.ResumableLoader"):
+        train(tmp_path, {}, kind=OwnGenerator, max_steps=1)
+
+
+def test_a_loader_that_gives_other_batches_is_warned_of(tmp_path):
+    train(tmp_path, {}, max_steps=3)
+    with pytest.warns(UserWarning, match="did not repeat.*stepkeep.ResumableLoader"):
+        train(tmp_path, {}, max_steps=4, data_seed=1)
+
+
+def test_a_loss_that_changes_its_batch_in_place_is_no_cause_for_warning(tmp_path):
+    class Changing(StepkeepTrainer):
+        def compute_loss(self, model, inputs, **options):
+            inputs["labels"][:, 1] = -100
+            return super().compute_loss(model, inputs, **options)
+
+    train(tmp_path, {}, kind=Changing, max_steps=3)
+    assert train(tmp_path, {}, kind=Changing, max_steps=4).watcher.steps == 1
+
+
+def test_a_callback_that_waits_for_on_save_is_warned_of(tmp_path):
+    class Uploader(hf.TrainerCallback):
+        def on_save(self, *_, **__):
+            raise AssertionError
+
+    with pytest.warns(UserWarning, match="Uploader.on_save"):
+        train(tmp_path, {}, Uploader(), max_steps=1)
+
+
+@pytest.mark.parametrize("argument", ["enable_jit_checkpoint", "save_only_model"])
+def test_the_trainers_other_ways_to_save_are_refused(tmp_path, argument):
+    with pytest.raises(stepkeep.InvalidUseError, match=argument):
+        train(tmp_path, {}, **{argument: True})
+
+
+def test_resume_from_checkpoint_is_refused(tmp_path):
+    with pytest.raises(stepkeep.InvalidUseError, match="resumes by itself"):
+        make(tmp_path).train(resume_from_checkpoint=True)
+
+
+def test_another_contract_is_refused(tmp_path):
+    train(tmp_path, {"dir": tmp_path / "run", "contract": {"batch": 4}}, max_steps=1)
+    with pytest.raises(stepkeep.ContractMismatchError, match="batch"):
+        train(tmp_path, {"dir": tmp_path / "run", "contract": {"batch": 8}})
