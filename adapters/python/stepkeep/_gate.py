@@ -9,7 +9,7 @@ which note the arguments and resume a generator that is already inside its `try`
 # ruff: noqa: BLE001
 
 from collections.abc import Callable, Iterator
-from ctypes import CFUNCTYPE, c_void_p, cast
+from ctypes import CFUNCTYPE, c_void_p
 from functools import partial
 from itertools import chain, repeat
 from operator import attrgetter
@@ -40,7 +40,7 @@ class Gate:
         note.restype = partial(next, map(next, map(attrgetter("_answers"), repeat(self))))
         callback = CFUNCTYPE(result, *pointers)(note)
         self._callbacks.append(callback)
-        return cast(callback, c_void_p).value
+        return c_void_p.from_buffer(callback).value  # `cast` would make a reference cycle.
 
     def check_interrupt(self, _user: int) -> int | None:
         """The callback that ends a wait, once there is an exception to raise."""

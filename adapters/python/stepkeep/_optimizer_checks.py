@@ -24,9 +24,10 @@ Resolve = Callable[[Json], Any]
 
 def is_shaped_like(entry: Any, parameter: torch.Tensor) -> bool:
     """Whether each tensor among its fields is a scalar, or has the parameter's dtype and shape."""
+    shape, dtype = parameter.shape, parameter.dtype
     for field in entry.values() if isinstance(entry, dict) else ():
-        shape = isinstance(field, torch.Tensor) and field.shape
-        if shape and (shape != parameter.shape or field.dtype is not parameter.dtype):
+        is_array = isinstance(field, torch.Tensor) and field.ndim
+        if is_array and (field.shape != shape or field.dtype is not dtype):
             return False
     return True
 

@@ -8,6 +8,8 @@ A state dict that was saved with its positions is bound to the live names when i
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from functools import lru_cache
+from itertools import chain, repeat
 from typing import Any
 
 import torch
@@ -39,8 +41,9 @@ class OptimizerItem(Item):
         value, arrays, of_parameters = self._encode(self._tracked.state_dict())
         state.set_value(value)
         # A scheduler changes a tensor rate at any time, so `overlap` must not defer that.
-        for index, (name, array) in enumerate(arrays.items()):
-            state.add(name, array, Role.OPTIMIZER_STATE if index < of_parameters else Role.OTHER)
+        roles = chain(repeat(Role.OPTIMIZER_STATE, of_parameters), repeat(Role.OTHER))
+        for (name, array), role in zip(arrays.items(), roles, strict=False):
+            state.add(name, array, role)
 
     def _encode(self, state_dict: dict[str, Any]) -> tuple[Json, dict[str, Any], int]:
         """Returns the value, its arrays, and how many of those, from the first, are of parameters."""
@@ -57,7 +60,7 @@ class OptimizerItem(Item):
             ):
                 if position in entries:
                     entry = entries.pop(position)
-                    value["state"][name] = encoder.encode(entry, (name,))
+                    value["state"][name] = _encode_entry(encoder, name, entry)
                     if not is_shaped_like(entry, parameter):
                         value.setdefault(PARAMETER_TYPES, {})[name] = str(spec(parameter))
         of_parameters = len(encoder.arrays)
@@ -119,6 +122,23 @@ class OptimizerItem(Item):
             optimizer.register_load_state_dict_post_hook(put, prepend=True),
         ):
             self._tracked.load_state_dict(state_dict)
+
+
+def _encode_entry(encoder: Encoder, name: str, entry: Any) -> Json:
+    """As `encoder.encode`, but quicker for the usual dict of tensors."""
+    if type(entry) is not dict or not all(map(_is_field_name, entry)):
+        return encoder.encode(entry, (name,))
+    return {
+        key: encoder.refer(field, f"{name}.{key}")
+        if type(field) is torch.Tensor
+        else encoder.encode(field, (name, key))
+        for key, field in entry.items()
+    }
+
+
+@lru_cache(maxsize=256)
+def _is_field_name(key: object) -> bool:
+    return type(key) is str and key.isidentifier()
 
 
 def _is_flat(optimizer: Optimizer) -> bool:

@@ -11,7 +11,7 @@ from . import _abi
 from ._errors import InvalidUseError, raise_if
 from ._gate import Gate
 from ._loans import Loans
-from ._state import Item, Saved, State, dump
+from ._state import Descriptions, Item, Saved, State, dump
 
 
 def _destroy(handle: c_void_p, lock: threading.Lock, process: int, gate: weakref.ref[Gate]) -> None:
@@ -84,9 +84,14 @@ class Session:
         return self._gate.callback(run, 2)
 
     def track(self, name: bytes, item: Item) -> None:
+        earlier: Descriptions = {}
+
         def capture(_user: Any, pointer: int) -> None:
-            self._borrowed.append(State(pointer, restoring=False, loans=self._loans))
-            item.capture(self._borrowed[-1])
+            nonlocal earlier
+            state = State(pointer, earlier=earlier, loans=self._loans)
+            self._borrowed.append(state)
+            item.capture(state)
+            earlier = state.descriptions
 
         def check(_user: Any, saved: int, pointer: int) -> None:
             targets = State(pointer, restoring=True)

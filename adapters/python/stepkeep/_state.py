@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import _abi, _arrays
 from ._abi import Role
-from ._errors import StateMismatchError, UnsupportedError, raise_if
+from ._errors import StateMismatchError, UnsupportedError, raise_if, take_error
 from ._views import Spec, Unstorable, View, spec_of
 
 if TYPE_CHECKING:
@@ -23,47 +23,73 @@ def dump(value: Json) -> bytes:
     return json.dumps(value, separators=(",", ":"), allow_nan=False, check_circular=False).encode()
 
 
+Descriptions = dict[str, tuple[object, _abi.Tensor, int | None]]
+"""By name: a tensor's fingerprint, its struct, and its CUDA device. Filling in a struct takes
+several times as long as seeing that the last save's is still right."""
+
+
 class State:
     """Collects an item's tensors: the live ones in a capture, the targets in a restore. It keeps
     their memory valid for as long as it lives."""
 
-    def __init__(self, pointer: int, *, restoring: bool, loans: "Loans | None" = None) -> None:
+    def __init__(
+        self,
+        pointer: int,
+        *,
+        restoring: bool = False,
+        earlier: Descriptions | None = None,
+        loans: "Loans | None" = None,
+    ) -> None:
+        self.descriptions: Descriptions = {}
+        self._earlier = earlier or {}
         self._pointer = pointer
         self._restoring = restoring
         self._loans = loans
-        self._views: list[View] = []
-        self._torch: TorchViews | None = None
-        self._tensor = _abi.Tensor(sizeof(_abi.Tensor))
-        self._layout = self._tensor.view
+        self._owners: list[object] = []
+
+    @cached_property
+    def _torch(self) -> "TorchViews":
+        from ._torch_tensors import TorchViews
+
+        return TorchViews()
 
     def describe(self, name: str, array: Any) -> View:
         try:
-            if not _arrays.is_tensor(array):
-                return _arrays.describe(array)
-            if self._torch is None:
-                from ._torch_tensors import TorchViews
-
-                self._torch = TorchViews()
-            return self._torch.describe(array)
+            is_tensor = _arrays.is_tensor(array)
+            return self._torch.describe(array) if is_tensor else _arrays.describe(array)
         except Unstorable as reason:
             raise UnsupportedError(f"the tensor {name!r} {reason}") from None
 
     def add(self, name: str, array: Any, role: Role = Role.OTHER) -> None:
+        earlier = self._earlier.get(name)
+        if earlier is not None and earlier[0] == self._torch.fingerprint(array):
+            _, tensor, cuda_index = self.descriptions[name] = earlier
+            if cuda_index is not None:
+                tensor.stream = self._torch.stream(cuda_index)
+        else:
+            tensor, array = self._describe_afresh(name, array)
+        self._owners.append(array)
+        tensor.role = role
+        if self._loans is not None:
+            tensor.owner, tensor.release, tensor.has_changed = self._loans.lend(array, role)
+        if error := _abi.state_add(self._pointer, tensor):
+            raise take_error(error)
+
+    def _describe_afresh(self, name: str, array: Any) -> tuple[_abi.Tensor, object]:
+        """Returns the struct, and what keeps its memory valid."""
         view = self.describe(name, array)
         if self._restoring and _arrays.is_read_only(array):
             raise StateMismatchError(f"the array {name!r} is read-only; track a copy()")
         if "\0" in name:
             raise UnsupportedError(f"the name of the tensor {name!r} holds a NUL")
-        self._views.append(view)
-        tensor = self._tensor
-        tensor.name = name.encode(errors="surrogatepass")
-        tensor.view = view.layout
-        self._layout.data = view.address
-        tensor.role = role
+        tensor = _abi.Tensor(sizeof(_abi.Tensor), name.encode(errors="surrogatepass"), view.layout)
+        tensor.view.data = view.address
         tensor.stream = view.stream
-        if self._loans is not None:
-            tensor.owner, tensor.release, tensor.has_changed = self._loans.lend(view.owner, role)
-        raise_if(_abi.state_add(self._pointer, tensor))
+        is_direct = view.owner is array and _arrays.is_tensor(array)
+        if is_direct and (fingerprint := self._torch.fingerprint(array)):
+            cuda_index = array.get_device() if array.is_cuda else None
+            self.descriptions[name] = (fingerprint, tensor, cuda_index)
+        return tensor, view.owner
 
     def set_value(self, value: Json) -> None:
         raise_if(_abi.state_set_value(self._pointer, dump(value)))
@@ -74,7 +100,7 @@ class State:
 
     def write_back(self) -> None:
         """Completes the targets, once the library has filled what it can reach."""
-        if self._torch is not None:
+        if "_torch" in vars(self):
             self._torch.write_back()
 
 

@@ -33,9 +33,26 @@ class TorchViews:
             if tensor.is_cuda and strides is None and _can_copy_cuda():
                 index = tensor.get_device()
                 layout = layout_of(dtype, tensor.shape, None, index)
-                return View(layout, tensor.data_ptr(), tensor, self._stream(index))
+                return View(layout, tensor.data_ptr(), tensor, self.stream(index))
         stand_in = self._stand_in(tensor)
         return View(layout_of(dtype, tensor.shape), stand_in.data_ptr(), stand_in)
+
+    @staticmethod
+    def fingerprint(tensor: torch.Tensor) -> object:
+        """Equal for two tensors only if `describe` says the same of both, apart from the stream."""
+        if type(tensor) not in _PLAIN_TYPES:
+            return None
+        try:
+            layout = (
+                tensor.dtype,
+                tensor.shape,
+                tensor.stride(),
+                tensor.is_conj(),
+                tensor.is_neg(),
+            )
+            return tensor.data_ptr(), tensor.get_device(), layout
+        except RuntimeError:  # Sparse or nested.
+            return None
 
     def write_back(self) -> None:
         """Copies the stand-ins, which a restore has filled, into their tensors."""
@@ -45,7 +62,7 @@ class TorchViews:
                 part = tuple(slice(None if stride else 1) for stride in tensor.stride())
                 tensor[part].copy_(stand_in[part])
 
-    def _stream(self, index: int) -> int:
+    def stream(self, index: int) -> int:
         if index not in self._streams:
             self._streams[index] = torch.cuda.current_stream(index).cuda_stream
         return self._streams[index]

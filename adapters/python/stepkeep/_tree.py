@@ -15,7 +15,7 @@ from enum import Enum
 from pathlib import PosixPath
 from typing import Any
 
-from ._arrays import is_array, is_instance, is_tensor
+from ._arrays import is_array, is_instance
 from ._errors import StateMismatchError, UnsupportedError
 from ._state import Json
 
@@ -53,6 +53,7 @@ class Encoder:
         self.arrays: dict[str, Any] = {}
         self._subject = subject
         self._taken = {"__metadata__", *taken}
+        self._tensor_type = getattr(sys.modules.get("torch"), "Tensor", ())
 
     def encode(self, value: Any, path: Path = ()) -> Json:
         kind = type(value)
@@ -66,7 +67,7 @@ class Encoder:
             is_unicode = value.isascii() or not _SURROGATE.search(value)
             return value if is_unicode else {"$str": _to_text(value.encode(errors="surrogatepass"))}
         if is_array(value):
-            return self._refer(value, path)
+            return self.refer(value, ".".join(map(str, path)) or "value")
         if len(path) > _DEEPEST:
             raise self._refusal(path, f"is nested deeper than {_DEEPEST} levels, or holds itself")
         if kind is dict:
@@ -120,14 +121,14 @@ class Encoder:
             "convert it to plain values, or track it as an item of its own",
         )
 
-    def _refer(self, array: Any, path: Path) -> Json:
-        name = ".".join(map(str, path)) or "value"
+    def refer(self, array: Any, name: str) -> Json:
+        """Collects `array` under `name`, or a name like it that is free."""
         if not name.isprintable():
             name = ascii(name)
         while name in self.arrays or name in self._taken:
             name += "'"
         self.arrays[name] = array
-        if not is_tensor(array):
+        if not isinstance(array, self._tensor_type):
             return {"$array": name}
         return {"$tensor": name} if array.is_cpu else {"$tensor": name, "device": array.device.type}
 
