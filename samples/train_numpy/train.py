@@ -32,7 +32,6 @@ def main() -> None:
             step += 1
             if checkpoints.on_step_end(step).stop:
                 break
-        checkpoints.on_train_end()
     print("step", step, "weights", hashlib.sha256(weights.tobytes()).hexdigest())
 
 
