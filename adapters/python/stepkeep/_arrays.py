@@ -23,6 +23,10 @@ def is_tensor(value: object) -> bool:
     return is_instance(value, "torch", "Tensor")
 
 
+def is_parameter(value: Any) -> bool:
+    return is_tensor(value) and value.requires_grad and value.is_leaf
+
+
 def is_array(value: object) -> bool:
     return hasattr(type(value), "__dlpack__")
 

@@ -73,6 +73,7 @@ class Gate:
 
     def _open(self) -> None:
         """If the server ends, every later callback of the same call fails."""
+        self._request.args = ()
         server = self._serve()
         refusals = map(_abi.error_create, repeat(CallbackFailedError.code), repeat(_INTERRUPTED))
         self._answers = chain(server, refusals)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ._errors import StateMismatchError, UnsupportedError
-from ._outline import Outline
+from ._outline import Outline, address_of
 from ._state import Item, Saved, State
 from ._targets import Targets
 from ._tree import Encoder, decode
@@ -57,6 +57,10 @@ class ModuleItem(Item):
 
     def parameters(self) -> dict[str, Any]:
         return Outline(self._module).parameters
+
+    def fixed_arrays(self) -> list[Any]:
+        tensors = [*self._module.parameters(), *self._module.buffers()]
+        return [tensor for tensor in tensors if address_of(tensor)]
 
     def _add_tensors(self, state: State) -> tuple[dict[str, Any], Tensors, Extras]:
         """Returns the state dict, and its entries under their plain names."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, MutableMapping
 from typing import Any
 
 from ._abi import Role
-from ._arrays import is_instance, is_tensor
+from ._arrays import is_instance, is_parameter
 from ._errors import InvalidUseError, StateMismatchError
 from ._state import Item, Saved, State
 from ._targets import Targets
@@ -12,8 +12,7 @@ from ._tree import Encoder, decode
 
 
 def _role(array: Any) -> Role:
-    is_parameter = is_tensor(array) and array.requires_grad and array.is_leaf
-    return Role.PARAMETER if is_parameter else Role.OTHER
+    return Role.PARAMETER if is_parameter(array) else Role.OTHER
 
 
 class TreeItem(Item):
@@ -83,6 +82,9 @@ class ArrayItem(Item):
 
     def parameters(self) -> dict[str, Any]:
         return {"value": self._array}
+
+    def fixed_arrays(self) -> list[Any]:
+        return [self._array]
 
 
 def stateful_item(value: Any) -> Item:

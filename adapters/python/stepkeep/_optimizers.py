@@ -101,6 +101,9 @@ class OptimizerItem(Item):
         own would cast state to its parameter's dtype, and replace the groups that others refer
         to. So the state passes it by, from the last hook before it to the first after."""
         optimizer = self._optimizer
+        if not hasattr(optimizer, "_optimizer_load_state_dict_pre_hooks"):
+            self._tracked.load_state_dict(state_dict)  # A wrapper that never called `__init__`.
+            return
         groups = optimizer.param_groups
         held: dict[str, Any] = {}
 

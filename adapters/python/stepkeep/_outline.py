@@ -41,22 +41,22 @@ class Outline:
     def role(self, name: str, tensor: torch.Tensor) -> Role:
         parameter = self.parameters.get(name)
         if parameter is None:  # A buffer, unless a hook has renamed it.
-            parameter = self._by_address.get(_address(tensor))
+            parameter = self._by_address.get(address_of(tensor))
         if parameter is None:
             return Role.BUFFER
         return Role.PARAMETER if parameter.requires_grad else Role.FROZEN_PARAMETER
 
     @cached_property
     def _by_address(self) -> dict[int, torch.Tensor]:
-        return {address: each for each in self.parameters.values() if (address := _address(each))}
+        return {address: each for each in self.parameters.values() if (address := address_of(each))}
 
 
 def _without_wrapped(key: str) -> str:
     return _WRAPPED.sub("", key) if key.startswith("_") or "._" in key else key
 
 
-def _address(tensor: torch.Tensor) -> int:
+def address_of(tensor: torch.Tensor) -> int:
     try:
         return tensor.data_ptr()
-    except (RuntimeError, ValueError):  # It has none, and is refused when it is described.
+    except (RuntimeError, ValueError):  # It has no memory of its own.
         return 0

@@ -8,6 +8,7 @@ from ctypes import byref, c_void_p, sizeof
 from typing import Any
 
 from . import _abi
+from ._claims import Claims
 from ._errors import InvalidUseError, raise_if
 from ._gate import Gate
 from ._loans import Loans
@@ -33,9 +34,11 @@ class Session:
         self._lock = threading.Lock()
         self._gate = Gate()
         self._loans = Loans(self._gate) if overlap else None
+        self._items: list[Item] = []
         # What the library borrows, and each item's second phase, until the call returns.
         self._borrowed: list[State] = []
         self._pending: dict[Item, tuple[State, Callable[[], object]]] = {}
+        self._claims: Claims | None = None
         self._weights_only = False
         raise_if(_abi.create(None, settings, byref(self._handle)))
         self._finalize = weakref.finalize(
@@ -58,6 +61,7 @@ class Session:
             finally:
                 self._borrowed.clear()
                 self._pending.clear()
+                self._claims = None
 
     def request_save(self) -> None:
         if not self._handle:
@@ -67,6 +71,7 @@ class Session:
     def close(self) -> None:
         self._require_idle()
         self._finalize()
+        self._items.clear()
 
     def _require_idle(self) -> None:
         if self._lock.locked():
@@ -96,7 +101,13 @@ class Session:
         def check(_user: Any, saved: int, pointer: int) -> None:
             targets = State(pointer, restoring=True)
             self._borrowed.append(targets)
-            finish = item.check(Saved(saved, weights_only=self._weights_only), targets)
+            if self._claims is None:
+                self._claims = Claims(
+                    array for each in self._items for array in each.fixed_arrays()
+                )
+            finish = item.check(
+                Saved(saved, self._claims, weights_only=self._weights_only), targets
+            )
             self._pending[item] = (targets, finish)
 
         def apply(_user: Any, _saved: int) -> None:
@@ -112,3 +123,4 @@ class Session:
             contract=None if item.contract is None else dump(item.contract),
         )
         self.call(_abi.track, name, described)
+        self._items.append(item)

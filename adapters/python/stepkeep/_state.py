@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import _abi, _arrays
 from ._abi import Role
+from ._claims import Claims
 from ._errors import StateMismatchError, UnsupportedError, raise_if, take_error
 from ._views import Spec, Unstorable, View, spec_of
 
@@ -107,8 +108,10 @@ class State:
 class Saved:
     """An item as it was saved, verified. Valid during `check`."""
 
-    def __init__(self, pointer: int, *, weights_only: bool) -> None:
+    def __init__(self, pointer: int, claims: Claims, *, weights_only: bool) -> None:
         self._pointer = pointer
+        self.claims = claims
+        """Shared by the items of one restore."""
         self.weights_only = weights_only
         """Whether this is for `load_weights`, which has no value."""
         self.value: Json = json.loads(_abi.saved_value(pointer))
@@ -152,3 +155,7 @@ class Item(ABC):
     def parameters(self) -> dict[str, Any]:
         """The tensors that an optimizer may update, by name."""
         return {}
+
+    def fixed_arrays(self) -> list[Any]:
+        """The arrays that a restore has no choice but to fill in place."""
+        return []

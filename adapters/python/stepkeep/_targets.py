@@ -1,13 +1,12 @@
 """Chooses where each saved array of a tree goes: into its live self if it can, else a new one."""
 
-import bisect
 from collections.abc import Mapping
 from typing import Any
 
 from . import _arrays
 from ._errors import StateMismatchError
 from ._state import Json, Saved, State
-from ._views import Spec, Unstorable, span_of, spec_of
+from ._views import Spec, Unstorable, spec_of
 
 
 class Targets:
@@ -16,7 +15,6 @@ class Targets:
         self._state = state
         self._live = live
         self._chosen: dict[str, Any] = {}
-        self._claimed: list[tuple[int, int]] = []  # Ranges of addresses, in order.
 
     def resolve(self, reference: Json, like: Any = None, device: object = None) -> Any:
         """The array for a reference in the saved tree. A new tensor is put on `device`, and laid
@@ -24,31 +22,23 @@ class Targets:
         name = reference.get("$tensor", reference.get("$array"))
         if name not in self._chosen:
             saved, live = self._saved.spec(name), self._live.get(name)
-            if live is None or not self._claim(name, live, saved, "$tensor" in reference):
+            if live is None or not self._claim(name, live, saved, reference):
                 live = _allocate(reference, name, saved, live if like is None else like, device)
             self._state.add(name, live)
             self._chosen[name] = live
         return self._chosen[name]
 
-    def _claim(self, name: str, live: Any, saved: Spec, was_tensor: bool) -> bool:
+    def _claim(self, name: str, live: Any, saved: Spec, reference: Json) -> bool:
+        if _arrays.is_parameter(live):
+            # An optimizer may hold it, so it is never replaced for its shape: the library refuses.
+            return self._saved.claims.take(live) or "parameter" in reference
         is_tensor = _arrays.is_tensor(live)
-        if is_tensor and live.requires_grad and live.is_leaf:
-            return True  # An optimizer may hold it. The library refuses it if it does not fit.
-        view = self._state.describe(name, live)
-        if is_tensor != was_tensor or spec_of(view.layout) != saved or _arrays.is_read_only(live):
-            return False
-        if is_tensor and live.requires_grad:
-            return False
-        # Elements that share memory now need not have done so when they were saved.
-        span = span_of(view)
-        if span is None:
-            return False
-        place = bisect.bisect(self._claimed, span)
-        neighbours = self._claimed[max(place - 1, 0) : place + 1]
-        if any(start < span[1] and span[0] < end for start, end in neighbours):
-            return False
-        self._claimed.insert(place, span)
-        return True
+        return (
+            is_tensor == ("$tensor" in reference)
+            and spec_of(self._state.describe(name, live).layout) == saved
+            and not (live.requires_grad if is_tensor else _arrays.is_read_only(live))
+            and self._saved.claims.take(live)
+        )
 
 
 def _allocate(reference: Json, name: str, saved: Spec, like: Any, device: Any) -> Any:
@@ -61,6 +51,6 @@ def _allocate(reference: Json, name: str, saved: Spec, like: Any, device: Any) -
         if device is None and like is not None:
             device = like.device
         device = device or _torch_tensors.device_like(reference.get("device", "cpu"))
-        return _torch_tensors.allocate(saved, device, like)
+        return _torch_tensors.allocate(saved, device, like).requires_grad_("parameter" in reference)
     except Unstorable as reason:
         raise StateMismatchError(f"the saved tensor {name!r} {reason}") from None

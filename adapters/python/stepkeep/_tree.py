@@ -130,7 +130,12 @@ class Encoder:
         self.arrays[name] = array
         if not isinstance(array, self._tensor_type):
             return {"$array": name}
-        return {"$tensor": name} if array.is_cpu else {"$tensor": name, "device": array.device.type}
+        reference: Json = {"$tensor": name}
+        if not array.is_cpu:
+            reference["device"] = array.device.type
+        if array.requires_grad and array.is_leaf:
+            reference["parameter"] = True
+        return reference
 
     def _refusal(self, path: Path, reason: str) -> UnsupportedError:
         return UnsupportedError(f"{self._subject}{show(path)} {reason}")

@@ -65,21 +65,6 @@ def spec_of(layout: _abi.DLTensor) -> Spec:
     return Spec(name, tuple(layout.shape[: layout.ndim]))
 
 
-def span_of(view: View) -> tuple[int, int] | None:
-    """The addresses that a view lies between, or None if its elements may lie on each other."""
-    spec, start = spec_of(view.layout), view.address + view.layout.byte_offset
-    if not view.layout.strides or spec.bytes == 0:
-        return start, start + spec.bytes
-    size = spec.element_bytes
-    strides = [stride * size for stride in view.layout.strides[: len(spec.shape)]]
-    for stride, length in sorted(zip(strides, spec.shape, strict=True), key=lambda d: abs(d[0])):
-        if length > 1 and abs(stride) < size:
-            return None
-        size += abs(stride) * (length - 1)
-        start += min(stride, 0) * (length - 1)
-    return start, start + size
-
-
 @lru_cache(maxsize=4096)
 def layout_of(
     dtype: str, shape: Shape, strides: Shape | None = None, cuda_index: int | None = None

@@ -114,6 +114,24 @@ def test_a_tie_is_stored_once_and_an_untied_target_gets_both(tmp_path):
         assert (live.head.weight is live.embed.weight) == tied
 
 
+@pytest.mark.parametrize("keep_vars", [False, True])
+@pytest.mark.parametrize("order", [["best", "model"], ["model", "best"]], ids="-".join)
+def test_best_weights_that_start_out_as_the_models_do_not_overwrite_it(tmp_path, order, keep_vars):
+    saved, model = {"model": network(), "best": dict(network().state_dict())}, network()
+    save(tmp_path, **saved)
+    live = {"model": model, "best": dict(model.state_dict(keep_vars=keep_vars))}
+    restore(tmp_path, **{name: live[name] for name in order})
+    assert_same(model.state_dict(), saved["model"].state_dict())
+    assert_same(live["best"], saved["best"])
+
+
+def test_a_dict_that_held_the_models_parameter_still_does(tmp_path):
+    model = network()
+    save(tmp_path, model=model, watched=(watched := {"first": model[0].weight}))
+    restore(tmp_path, model=model, watched=watched)
+    assert watched["first"] is model[0].weight
+
+
 def test_wrappers_at_any_depth_leave_no_mark_on_names(tmp_path):
     def optimizer_names(path):
         return json.loads((path / "optimizer.json").read_text())["param_groups"][0]["params"]

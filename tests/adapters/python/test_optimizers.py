@@ -217,6 +217,22 @@ def test_a_trainers_wrapper_stands_for_the_optimizer_inside(tmp_path, wrap):
     assert_same(live["optimizer"].state_dict(), saved["optimizer"].state_dict())
 
 
+def test_a_wrapper_that_is_an_optimizer_in_name_only_loads_by_itself(tmp_path):
+    class Forwarding(optim.Optimizer):
+        def __init__(self, parameters):
+            self.base = optim.Adam(parameters)
+
+        param_groups = property(lambda self: self.base.param_groups)
+        state_dict = property(lambda self: self.base.state_dict)
+        load_state_dict = property(lambda self: self.base.load_state_dict)
+        step = property(lambda self: self.base.step)
+        zero_grad = property(lambda self: self.base.zero_grad)
+
+    save(tmp_path, **(saved := trained(Forwarding)))
+    restore(tmp_path, **(live := trained(Forwarding, steps=0)))
+    assert_same(live["optimizer"].state_dict(), saved["optimizer"].state_dict())
+
+
 def test_what_an_optimizer_adds_to_its_state_dict_comes_back(tmp_path):
     class Counting(optim.Adam):
         count = (0, torch.zeros(1))

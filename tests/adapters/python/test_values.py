@@ -148,6 +148,12 @@ def test_a_parameter_in_a_dict_is_never_replaced(tmp_path):
         restore(tmp_path, weights={"w": torch.zeros(3, requires_grad=True)})
 
 
+def test_a_new_tensor_needs_gradients_if_the_saved_one_did(tmp_path):
+    save(tmp_path, log={"w": torch.ones(2, requires_grad=True), "b": torch.ones(2)})
+    restore(tmp_path, log=(log := {}))
+    assert (log["w"].requires_grad, log["b"].requires_grad) == (True, False)
+
+
 class Foreign:
     """An array of a library that the package has never heard of."""
 
