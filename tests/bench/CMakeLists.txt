@@ -4,3 +4,7 @@ target_compile_options(bench_native PRIVATE -O0)  # It only calls into the libra
 target_link_libraries(bench_native PRIVATE stepkeep::libtorch)
 
 stepkeep_python_test(BenchmarkRuns test_bench.py $<TARGET_FILE:bench_native> safetensors torch)
+if(TEST BenchmarkRuns)
+  set_property(TEST BenchmarkRuns APPEND PROPERTY ENVIRONMENT
+    PYTHONPATH=${PROJECT_SOURCE_DIR}/adapters/python STEPKEEP_LIBRARY=$<TARGET_FILE:stepkeep_c>)
+endif()

@@ -12,6 +12,8 @@ import torch.distributed.checkpoint as dcp
 from machine import CORES, make_durable
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
+import stepkeep
+
 native = ctypes.CDLL(os.environ["PROGRAM"])
 native.open_session.restype = ctypes.c_void_p
 native.idle_step_seconds.restype = ctypes.c_double
@@ -105,6 +107,31 @@ class StepkeepOverlap(Stepkeep):
 
 class StepkeepSync(Stepkeep):
     name, mode, warms_up = "stepkeep, sync", "sync", False
+
+
+class StepkeepPython(Contender):
+    """Through the package, which also saves Adam's step counts and the generators."""
+
+    name, mode, warms_up = "stepkeep, Python, async", "async", True
+
+    def __init__(self, work, folder):
+        super().__init__(work, folder)
+        self.checkpoints = stepkeep.Checkpointer(folder, mode=self.mode, every_steps=10**15)
+        self.checkpoints.track(model=work.model, optimizer=work.optimizer)
+        self.step = self.checkpoints.on_train_begin().step
+        self.before_update = self.checkpoints.on_before_optimizer_step
+        self.wait, self.restore = self.checkpoints.wait, self.checkpoints.restore
+        self.close = self.checkpoints.close
+
+    def end_step(self, save):
+        if save:
+            self.checkpoints.request_save()
+        self.step += 1
+        self.checkpoints.on_step_end(self.step)
+
+
+class StepkeepPythonOverlap(StepkeepPython):
+    name, mode, overlaps = "stepkeep, Python, overlap", "overlap", True
 
 
 class CppTorchSave(Blocking):
@@ -223,7 +250,7 @@ class Orbax(Blocking):
         self.checkpointer.close()
 
 
-OURS = [Stepkeep, StepkeepOverlap, StepkeepSync]
+OURS = [Stepkeep, StepkeepOverlap, StepkeepSync, StepkeepPython, StepkeepPythonOverlap]
 PEERS = [CppTorchSave, TorchSave, Safetensors, SafetensorsWithSha256, DcpSave, DcpAsyncSave]
 if importlib.util.find_spec("orbax"):
     PEERS.append(Orbax)

@@ -5,7 +5,7 @@ from contextlib import closing
 from types import SimpleNamespace
 
 import torch
-from contenders import Contender, Stepkeep, StepkeepSync
+from contenders import Contender, Stepkeep, StepkeepPython, StepkeepSync
 from machine import drop_from_cache, peak_memory, reset_peak_memory, timed, warm_memory
 
 LOOP_STEPS = 4
@@ -71,6 +71,8 @@ def measure_contender(kind, work, folder, with_loop):
                 if file.is_file():
                     file.unlink()
             figures |= measure_save(work, contender, kind.overlaps)
+        if kind is StepkeepPython:
+            figures["state_dict"] = timed(work.model.state_dict) + timed(work.optimizer.state_dict)
         figures |= measure_restore(work, contender)
         if with_loop:
             settle(work)

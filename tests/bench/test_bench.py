@@ -14,6 +14,12 @@ def test_a_tiny_round_fills_both_tables_and_the_chart(tmp_path):
     chart = tmp_path / "chart.svg"
     options = ["--size", "tiny", "--rounds", "1", "--dir", folder, "--chart", chart]
     output = finish([sys.executable, "-B", Path(__file__).with_name("bench.py"), *options]).stdout
-    for row in ("stepkeep, overlap", "C++ torch::save", "dcp.async_save", "10 times the tensors"):
+    for row in (
+        "stepkeep, overlap",
+        "Python less",
+        "C++ torch::save",
+        "dcp.async_save",
+        "10 times the tensors",
+    ):
         assert row in output
     assert "torch.save" in "".join(ElementTree.parse(chart).getroot().itertext())
