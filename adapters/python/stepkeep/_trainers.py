@@ -6,8 +6,11 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from torch.utils.data import DataLoader
+
 from . import Checkpointer
 from .loader import ResumableLoader
+from .loader._workers import start_worker
 
 
 @contextmanager
@@ -70,6 +73,14 @@ def end_pass(loader: Any, batches: Iterator[Any], is_used_up: bool) -> None:
         loader.end_epoch()
     elif is_used_up:
         next(batches, None)
+
+
+def shield_workers(loader: Any) -> None:
+    """Lets a loader's workers outlive a signal to the whole job, as a ResumableLoader's do."""
+    loader = getattr(loader, "base_dataloader", loader)  # That of Accelerate's wrapper.
+    is_plain = isinstance(loader, DataLoader) and not isinstance(loader, ResumableLoader)
+    if is_plain and getattr(loader.worker_init_fn, "func", None) is not start_worker:
+        loader.worker_init_fn = partial(start_worker, loader.worker_init_fn)
 
 
 def warn_of_loader(problem: str) -> None:

@@ -7,6 +7,7 @@ import operator
 import pickle
 import random
 import signal
+import warnings
 
 import lightning.pytorch as pl
 import pytest
@@ -27,6 +28,7 @@ from trainer_runs import (
     same_weights,
     saved_steps,
     send,
+    signal_own_job,
 )
 
 import stepkeep
@@ -339,6 +341,25 @@ def test_sigterm_stops_at_the_end_of_the_step_and_is_no_finish(
     assert not saving.stopped and (tmp_path / "exports").exists()
 
 
+@pytest.mark.parametrize(
+    ("hook", "count", "stops_at"), [("on_train_batch_end", 1, 1), ("on_validation_batch_end", 3, 3)]
+)
+def test_sigterm_to_the_workers_too_still_ends_in_a_save(tmp_path, hook, count, stops_at):
+    class Workers(Model):
+        def train_dataloader(self):
+            return data.DataLoader(ROWS, batch_size=4, num_workers=1)
+
+        val_dataloader = train_dataloader
+
+    def preempted():
+        warnings.simplefilter("ignore")  # Of the plain loader.
+        saving = StepkeepCheckpoint(tmp_path, signals=["SIGTERM"])
+        fit(saving, Act(hook, count, signal_own_job()), model=Workers)
+
+    assert exit_code_of(preempted) == 0
+    assert saved_steps(tmp_path) == [stops_at]
+
+
 def test_sigterm_stays_lightnings_unless_it_is_named(tmp_path):
     saving = StepkeepCheckpoint(tmp_path, every_steps=2)
     with pytest.raises(SystemExit):
@@ -444,6 +465,11 @@ def test_a_plain_loader_is_warned_of_only_if_a_save_cuts_its_epoch(tmp_path):
     for steps in (4, 6):  # When it saves, and when it resumes.
         with pytest.warns(UserWarning, match="stepkeep.ResumableLoader"):
             fit(StepkeepCheckpoint(tmp_path / "steps"), model=PlainLoader, max_steps=steps)
+
+
+def test_a_loader_that_rewinds_when_exhausted_has_no_empty_epoch(tmp_path):
+    fit(StepkeepCheckpoint(tmp_path), model=OwnLoader, max_epochs=1)
+    assert len(fit(StepkeepCheckpoint(tmp_path), model=OwnLoader).losses) == 10
 
 
 def test_the_datamodule_is_restored_before_it_builds_its_loader(tmp_path):

@@ -19,6 +19,7 @@ from trainer_runs import (
     same_weights,
     saved_steps,
     send,
+    signal_own_job,
 )
 
 import stepkeep
@@ -284,6 +285,16 @@ def test_sigterm_stops_at_the_end_of_the_step_and_is_no_finish(
     assert not resumed.stopped and (tmp_path / "exports").exists()
 
 
+@pytest.mark.parametrize(("hook", "stops_at"), [("on_substep_end", 1), ("on_prediction_step", 5)])
+def test_sigterm_to_the_workers_too_still_ends_in_a_save(tmp_path, hook, stops_at):
+    def preempted():
+        options = {"dataloader_num_workers": 1, "per_device_eval_batch_size": 1}
+        train(tmp_path, {"signals": ["SIGTERM"]}, Act(hook, 1, signal_own_job()), **options)
+
+    assert exit_code_of(preempted) == 0
+    assert saved_steps(tmp_path) == [stops_at]
+
+
 def test_a_run_that_is_always_out_of_time_advances_by_a_step_each_time(tmp_path, unbroken):
     trainer = make(tmp_path)
     trainer.configure_checkpoints(stop_after_seconds=1e-6)
@@ -378,7 +389,7 @@ def test_what_the_arguments_ask_for_is_saved_by_stepkeep(tmp_path, arguments, se
     [(gpt2, "AutoModelForCausalLM"), (bert, "AutoModelForMaskedLM"), (t5, "AutoModelForSeq2SeqLM")],
 )
 def test_from_pretrained_opens_a_checkpoint_with_tied_weights(tmp_path, model, auto, shard):
-    trainer = train(tmp_path, {"max_shard_bytes": shard}, model=model, max_steps=2)
+    trainer = train(tmp_path, {"max_shard_bytes": shard}, model=model, max_steps=2, save_steps=1)
     folder = tmp_path / "step-00000002"
     assert (folder / "model.safetensors.index.json").exists() == (shard == 1000)
     opened, report = getattr(hf, auto).from_pretrained(folder, output_loading_info=True)

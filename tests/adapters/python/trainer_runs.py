@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 
 import torch
 
@@ -41,6 +42,22 @@ def end_workers():
 
 def send(number):
     return lambda: os.kill(os.getpid(), number)
+
+
+def signal_own_job():
+    """Makes this process a job of its own. Returns what sends SIGTERM to it and to its workers."""
+    os.setsid()
+    job = os.getpid()
+
+    def send_to_all():
+        workers = multiprocessing.active_children()
+        assert workers
+        # From another process, as a worker does obey a SIGTERM that its trainer sends.
+        exit_code_of(lambda: os.killpg(job, signal.SIGTERM))
+        for worker in workers:
+            worker.join(0.2)  # Time to die, for one that is going to.
+
+    return send_to_all
 
 
 def damage(checkpoint):

@@ -6,12 +6,13 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, Unpack
 
+from lightning.fabric.utilities.data import _auto_add_worker_init_fn
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import BatchSizeFinder, Checkpoint, LearningRateFinder
 from torch.optim import Optimizer
 
 from .. import Checkpointer, CheckpointInfo, InvalidUseError, Settings
-from .._trainers import wrapped
+from .._trainers import shield_workers, wrapped
 from ._fit import Fit
 from ._state import TrainerState
 
@@ -33,6 +34,7 @@ class StepkeepCheckpoint(Checkpoint):
     ) -> None:
         self._open = partial(Checkpointer, dir, contract=contract, metadata=metadata, **settings)
         self._best_metric = settings.get("best_metric")
+        self._takes_signals = bool(settings.get("signals"))
         self._fit: Fit | None = None
         self._stopped = False
         self._cleanup = ExitStack()
@@ -65,6 +67,8 @@ class StepkeepCheckpoint(Checkpoint):
             _refuse_conflicts(trainer, self)
             self._wrap(trainer.strategy, "load_checkpoint", _refuse_folder)
             self._wrap(trainer.strategy, "setup", self._begin)
+            if self._takes_signals:
+                self._wrap(trainer.strategy, "process_dataloader", partial(_shielded, trainer))
 
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
@@ -113,6 +117,13 @@ class StepkeepCheckpoint(Checkpoint):
             checkpoints.track(model=trainer.lightning_module, trainer=state)
             checkpoints.restore(os.path.abspath(path), skip=["rng"])
         return state.take_checkpoint()
+
+
+def _shielded(trainer: Trainer, process: Callable[[object], object], loader: object) -> object:
+    loader = process(loader)
+    _auto_add_worker_init_fn(loader, trainer.global_rank)  # Later it would find the place taken.
+    shield_workers(loader)
+    return loader
 
 
 def _is_rehearsal(trainer: Trainer) -> bool:

@@ -108,6 +108,12 @@ class StepkeepTrainer(Trainer):
             epoch_iterator = self._stepkeep.batches.draw_from(epoch_iterator)
         return super().get_batch_samples(epoch_iterator, *args, **kwargs)
 
+    def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> DataLoader[Any]:
+        loader = super().get_eval_dataloader(*args, **kwargs)
+        if self._stepkeep:
+            self._stepkeep.shield(loader)
+        return loader
+
     def _evaluate(
         self, trial: Any, ignore_keys_for_eval: Any, skip_scheduler: bool = False
     ) -> dict[str, float]:

@@ -1,8 +1,8 @@
 """Lays a checkpoint out so that `from_pretrained` opens it."""
 
 import copy
-import os
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedModel
@@ -31,11 +31,11 @@ def track_model(checkpoints: Checkpointer, trainer: Any) -> str:
     if tokenizer is None:
         tokenizer = getattr(trainer.data_collator, "tokenizer", None)
     if tokenizer is not None:
-        checkpoints.track_writer("tokenizer", lambda folder: tokenizer.save_pretrained(str(folder)))
+        checkpoints.track_writer("tokenizer", partial(_write_tokenizer, tokenizer, {}))
     return item
 
 
-def _write_config(model: Any, folder: str | os.PathLike[str]) -> None:
+def _write_config(model: Any, folder: Path) -> None:
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
     config.dtype = model.dtype
@@ -44,3 +44,15 @@ def _write_config(model: Any, folder: str | os.PathLike[str]) -> None:
     config.save_pretrained(folder)
     if model.can_generate():
         model.generation_config.save_pretrained(folder)
+
+
+def _write_tokenizer(tokenizer: Any, files: dict[Path, bytes], folder: Path) -> None:
+    """Keeps its `files` from the first save, as training waits while a vocabulary is serialised."""
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    if not files:
+        others = set(folder.rglob("*"))
+        tokenizer.save_pretrained(str(folder))
+        written = [path for path in folder.rglob("*") if path.is_file() and path not in others]
+        files |= {path.relative_to(folder): path.read_bytes() for path in written}

@@ -8,7 +8,7 @@ from typing import Any
 from transformers import EarlyStoppingCallback, TrainerCallback
 
 from .. import Checkpointer, InvalidUseError, Settings
-from .._trainers import Pauses, wrapped
+from .._trainers import Pauses, shield_workers, wrapped
 from . import _generators
 from ._arguments import overrides_default_interval
 from ._batches import Batches
@@ -50,6 +50,7 @@ class Run(TrainerCallback):
         cleanup.enter_context(wrapped(trainer, "_prepare_for_training", lambda *_: prepared))
         self.batches.loader = prepared[1]
         self.batches.warn_if_inexact()
+        self.shield(self.batches.loader)
 
         trainer.add_callback(self)
         cleanup.callback(trainer.remove_callback, self)
@@ -80,6 +81,10 @@ class Run(TrainerCallback):
         checkpoints.track(
             trainer_state=SharedState(trainer), loader=self.batches, logged=self._totals
         )
+
+    def shield(self, loader: object) -> None:
+        if self._settings.get("signals"):
+            shield_workers(loader)
 
     def note(self, values: Mapping[str, object]) -> None:
         if self._trainer.state.global_step > 0:
