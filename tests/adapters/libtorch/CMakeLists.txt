@@ -1,4 +1,5 @@
 stepkeep_tests(libtorch_tests
+  cuda_test.cpp
   generators_test.cpp
   module_test.cpp
   optimizer_test.cpp
