@@ -1,5 +1,5 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cpp format/*.cpp policy/*.cpp run/*.cpp settings/*.cpp
-  store/*.cpp transfer/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp format/*.cpp policy/*.cpp ranks/*.cpp run/*.cpp
+  settings/*.cpp store/*.cpp transfer/*.cpp)
 stepkeep_library(core ${sources})
 target_include_directories(stepkeep_core
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/plugin>

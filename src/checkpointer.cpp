@@ -25,7 +25,7 @@ void hand_over_news(Reporter& reporter, Failures failures) {
 
 template <Failures Rule = Failures::hand_over, class Run, class Work>
 auto reporting(Run& run, const Work& work) {
-  if (run.saver.is_forked_copy()) {
+  if (run.is_forked_copy()) {
     fail(ErrorCode::invalid_use, "a forked process cannot use its parent's Checkpointer");
   }
   const auto work_or_report = [&] {
@@ -70,26 +70,31 @@ Checkpointer& Checkpointer::operator=(Checkpointer&& other) noexcept {
 
 Checkpointer::~Checkpointer() {
   if (!run_) return;
-  if (run_->saver.is_forked_copy()) {
+  if (run_->is_forked_copy()) {
     // Its threads, its lock and its half-written files are the parent's.
     [[maybe_unused]] const auto* abandoned = run_.release();
     return;
   }
   // No listener is called: what it refers to may be gone by now. A failure is never kept quiet.
-  run_->saver.release();
+  best_effort([&] { run_->release("has destroyed its Checkpointer"); });
   best_effort([&] { run_->reporter.print_remaining(); });
 }
 
-void Checkpointer::track(const std::string& name, std::shared_ptr<Stateful> item) {
-  run_->items.add(name, std::move(item));
+void Checkpointer::join(World world) {
+  reporting<Failures::leave>(*run_, [&] { run_->join_world(std::move(world)); });
+}
+
+void Checkpointer::track(const std::string& name, std::shared_ptr<Stateful> item,
+                         std::optional<Sharing> sharing) {
+  run_->items.add(name, std::move(item), sharing);
 }
 
 void Checkpointer::track_files(const std::string& name, const std::filesystem::path& source) {
   track_writer(name, asset_copier(run_->environment.disk, name, source, run_->settings.dir));
 }
 
-void Checkpointer::track_writer(const std::string& name, FileWriter writer) {
-  run_->items.add_writer(name, std::move(writer));
+void Checkpointer::track_writer(const std::string& name, FileWriter writer, Sharing sharing) {
+  run_->items.add_writer(name, std::move(writer), sharing);
 }
 
 void Checkpointer::pin_contract(Json contract) {

@@ -23,7 +23,10 @@ std::string_view to_string(ErrorCode code) {
                              "newer_format",
                              "unhealthy",
                              "none_usable",
-                             "callback_failed"};
+                             "callback_failed",
+                             "rank_failed",
+                             "ranks_disagree",
+                             "world_mismatch"};
   return names.at(static_cast<std::size_t>(code) - 1);
 }
 

@@ -88,6 +88,10 @@ std::optional<std::int64_t> parse_digits(std::string_view text) {
   return value;
 }
 
+std::string count_of(std::size_t count, std::string_view noun) {
+  return cat(count, ' ', noun, count == 1 ? "" : "s");
+}
+
 std::string format_bytes(std::uint64_t bytes) {
   constexpr std::array units{"B", "kB", "MB", "GB", "TB", "PB", "EB"};
   auto value = static_cast<double>(bytes);

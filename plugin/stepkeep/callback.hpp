@@ -20,6 +20,8 @@ struct Start {
   std::filesystem::path path{};  ///< The checkpoint restored. Empty on a fresh start.
   Json progress{};               ///< What `set_progress` had been given at that save.
   Json metadata{};               ///< What `set_metadata` had been given at that save.
+  /// The items of each rank's own that were not restored, because the count of ranks has changed.
+  std::vector<std::string> left_behind{};
 };
 
 /// A callback's answer to the loop.

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -14,6 +15,7 @@
 #include "stepkeep/settings.hpp"
 #include "stepkeep/stateful.hpp"
 #include "stepkeep/value.hpp"
+#include "stepkeep/world.hpp"
 
 namespace stepkeep {
 
@@ -40,26 +42,33 @@ class Checkpointer final : public Callback {
   Checkpointer(Checkpointer&& other) noexcept;
   Checkpointer& operator=(Checkpointer&& other) noexcept;
 
+  /// Makes this one of several ranks, before training begins. From then on, every rank makes the
+  /// same calls in the same order, apart from `poll`, `request_save`, `wait`, `list` and `verify`.
+  void join(World world);
+
   // What to save. A name is made of letters, digits, '_' and '-'.
 
-  /// Tracks an item, and refuses by name any tensor that cannot be stored.
-  void track(const std::string& name, std::shared_ptr<Stateful> item);
+  /// Tracks an item, and refuses by name any tensor that cannot be stored. `sharing` overrides the
+  /// item's own.
+  void track(const std::string& name, std::shared_ptr<Stateful> item,
+             std::optional<Sharing> sharing = {});
   /// Tracks a `Stateful` or a plain `Value`, which must outlive every later save and restore.
   template <class T>
     requires(!std::convertible_to<T&, std::shared_ptr<Stateful>>)
-  void track(const std::string& name, T& item) {
+  void track(const std::string& name, T& item, std::optional<Sharing> sharing = {}) {
     if constexpr (std::derived_from<T, Stateful>) {
-      track(name, std::shared_ptr<Stateful>(&item, [](Stateful*) {}));
+      track(name, std::shared_ptr<Stateful>(&item, [](Stateful*) {}), sharing);
     } else {
-      track(name, std::make_shared<Value<T>>(item));
+      track(name, std::make_shared<Value<T>>(item), sharing);
     }
   }
   /// Copies a file, or a folder's contents, into `assets/<name>/` at every save. A restore leaves
   /// `source` alone: read the copy under `Start::path`.
   void track_files(const std::string& name, const std::filesystem::path& source);
   /// Calls `writer` in every save, on the caller's thread. Its files are hashed, synced and
-  /// published with the rest once it has returned.
-  void track_writer(const std::string& name, FileWriter writer);
+  /// published with the rest once it has returned. Of the ranks that share it, the first runs it.
+  void track_writer(const std::string& name, FileWriter writer,
+                    Sharing sharing = Sharing::replicated);
 
   /// Sets the value that must be equal on resume.
   void pin_contract(Json contract);
@@ -69,7 +78,8 @@ class Checkpointer final : public Callback {
   void set_progress(Json progress);
   void add_listener(Listener listener);
   /// Has `check` called on the caller's thread about every 50 ms while a call waits for a save or
-  /// verifies a checkpoint. If it throws, so does that call, and the save goes on by itself.
+  /// for other ranks, or verifies a checkpoint. If it throws, so does that call, and the save goes
+  /// on by itself.
   void set_interrupt(std::function<void()> check);
 
   // The hooks.

@@ -26,6 +26,9 @@ enum class ErrorCode : std::uint8_t {
   unhealthy = 15,           ///< The state holds NaN or infinity.
   none_usable = 16,         ///< The run has checkpoints, but none to resume from.
   callback_failed = 17,     ///< The caller's own code threw.
+  rank_failed = 18,     ///< Another rank has gone silent or left, or the ranks' store has failed.
+  ranks_disagree = 19,  ///< Their calls, steps, settings, contracts, items or folders differ.
+  world_mismatch = 20,  ///< The checkpoint was saved by another count of ranks or positions.
 };
 
 /// The code as it is spelled above.

@@ -17,6 +17,7 @@ using Step = std::int64_t;
 enum class BestMode : std::uint8_t { min, max };
 enum class OnExisting : std::uint8_t { refuse, skip, replace };
 enum class OnNan : std::uint8_t { flag, refuse, ignore };
+enum class OnWorldChange : std::uint8_t { refuse, reshard };
 enum class ExportType : std::uint8_t { none, bf16, f16 };
 enum class Mode : std::uint8_t { async, sync, overlap };
 enum class CommitMode : std::uint8_t { automatic, rename, marker };
@@ -51,6 +52,7 @@ struct Settings {
   std::string resume = "auto";
   std::filesystem::path init_from{};
   std::vector<std::string> accept_changes{};
+  OnWorldChange on_world_change = OnWorldChange::refuse;
 
   // What to write.
   std::vector<std::string> skip{};
@@ -65,6 +67,8 @@ struct Settings {
   std::int64_t max_shard_bytes = 2'000'000'000;
   std::optional<std::int64_t> threads{};
   CommitMode commit = CommitMode::automatic;
+  bool spread_writes = true;
+  double timeout_seconds = 600;
   bool quiet = false;
 
   // Each of these changes only the keys it is given, and throws Error{invalid_setting} for an

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -12,6 +13,13 @@ namespace stepkeep {
 struct State {
   std::vector<Tensor> tensors{};
   Json value{};
+};
+
+/// Which ranks have the same state for an item, apart from any tensors that are slices.
+enum class Sharing : std::uint8_t {
+  replicated,    ///< All of them. It is saved once.
+  per_rank,      ///< None, as with generators. Each rank gets its own back.
+  per_position,  ///< Those with the same `World::position`. The first of them saves it.
 };
 
 /// Where an item wants its saved tensors to go.
@@ -35,8 +43,12 @@ class Stateful {
   /// the contract, under the item's name, unless either side is null.
   virtual Json contract() { return nullptr; }
 
+  /// Asked once, when the item is tracked.
+  virtual Sharing sharing() { return Sharing::replicated; }
+
   /// The first phase of a restore: throws if `saved` does not fit, and changes nothing live.
-  /// The saved tensors are verified, and `Tensor::read` gives their values.
+  /// The saved tensors are verified, and `Tensor::read` gives their values. Saved slices appear
+  /// joined, and a target that is a slice gets its block.
   virtual RestorePlan check(const State& /*saved*/) { return {.targets = capture().tensors}; }
 
   /// The second phase, once every item has passed and the targets are filled: takes over the rest.

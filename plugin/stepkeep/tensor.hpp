@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -61,12 +62,12 @@ struct Device {
 /// Such a tensor must have no gaps and name its stream. Any other device's needs a TensorAccess.
 bool can_copy_cuda();
 
-/// How a tensor relates to those of the same name in other processes.
-struct Placement {
-  enum class Kind : std::uint8_t { replicated, per_rank, slice };
-  Kind kind = Kind::replicated;
-  Shape whole{};   ///< For a slice: the shape of the whole tensor.
-  Shape offset{};  ///< For a slice: where it starts in the whole.
+/// Says that a tensor is a block of a larger one, whose other blocks other ranks have.
+struct Slice {
+  Shape whole{};   ///< The shape of the whole tensor.
+  Shape offset{};  ///< Where this block starts in it.
+
+  auto operator<=>(const Slice&) const = default;
 };
 
 /// Reaches bytes that the core cannot address, such as those on an accelerator.
@@ -88,7 +89,7 @@ struct Tensor {
   Role role = Role::other;
   Shape strides{};  ///< In elements. Empty means row-major without gaps.
   Device device{};
-  Placement placement{};
+  std::optional<Slice> slice{};
   std::shared_ptr<const TensorAccess> access{};  ///< If set, used in place of `data`.
   /// Held for as long as the view is in use. `mode=overlap` defers only tensors that have one.
   std::shared_ptr<const void> owner{};

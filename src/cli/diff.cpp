@@ -26,15 +26,17 @@ Side read_checkpoint(const Entry& entry) {
   auto reader = open_verified(entry);
   const auto& manifest = entry.manifest;
   Side side{.source = entry.path, .contract = contract_of(manifest), .progress = manifest.progress};
-  for (const auto& [name, record] : manifest.items) side.items[name] = reader.item(name);
+  for (const auto& [name, record] : manifest.items) side.items.merge(read_parts(reader, name));
   for (const auto& file : other_files(manifest)) side.other_files[file] = entry.checksums.at(file);
   return side;
 }
 
 Side read_one_item(const Entry& entry, const std::string& item) {
   require_item(entry, item);
-  auto state = CheckpointReader(Disk(), entry).verified_item(item, thread_count());
-  return {.source = entry.path, .items = {{item, std::move(state)}}};
+  CheckpointReader reader(Disk(), entry);
+  Side side{.source = entry.path, .items = read_parts(reader, item)};
+  reader.verify_used(thread_count());
+  return side;
 }
 
 /// Where a side is a file of weights, only one item's tensors can be compared.
@@ -58,7 +60,8 @@ std::vector<Side> read_sides(const Arguments& arguments) {
         without_fallback(in_run ? find(arguments.path, words[i]) : find(words[i], ""));
     const bool whole = !only_tensors && arguments.item.empty();
     sides.push_back(whole ? read_checkpoint(entry) : read_one_item(entry, item));
-    if (only_tensors) sides.back().items.at(item).value = nullptr;
+    if (!only_tensors) continue;
+    for (auto& [name, state] : sides.back().items) state.value = nullptr;
   }
   return sides;
 }

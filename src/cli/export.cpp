@@ -4,8 +4,6 @@
 #include "fail.hpp"
 #include "format/names.hpp"
 #include "run/reporter.hpp"
-#include "transfer/checkpoint_reader.hpp"
-#include "transfer/parallel.hpp"
 
 namespace stepkeep::cli {
 namespace {
@@ -27,27 +25,6 @@ Path checked_destination(const std::string& typed) {
   return destination;
 }
 
-/// The verified items that `module` means. The checkpoint's other items may be damaged.
-std::vector<CapturedItem> read_items(const Entry& entry, const std::string& module,
-                                     const Listener& report) {
-  const auto wanted = ModulePath(module).item;
-  if (!module.empty()) require_item(entry, wanted);
-  std::vector<CapturedItem> items;
-  for (const auto& [name, record] : entry.manifest.items) {
-    if (module.empty() ? !record.weights : name != wanted) continue;
-    auto state = CheckpointReader(Disk(), entry).verified_item(name, thread_count());
-    // Files record no roles. This one marks the item as weights in the export too.
-    for (auto& tensor : state.tensors) tensor.role = record.weights ? Role::parameter : Role::other;
-    items.push_back(
-        {.name = name, .state = std::move(state), .trainable_only = record.trainable_only});
-    if (!record.trainable_only) continue;
-    report({.step = entry.step(),
-            .path = entry.path,
-            .message = cat(quote(name), " was saved without its frozen parameters")});
-  }
-  return items;
-}
-
 }  // namespace
 
 Report export_copy(const Arguments& arguments) {
@@ -66,12 +43,14 @@ Report export_copy(const Arguments& arguments) {
     print_event(event);
     warnings.emplace_back(printable(event.message));
   };
-  const auto folder = export_weights({.items = read_items(source, arguments.module, listener),
-                                      .module = arguments.module,
-                                      .dtype = settings.export_as,
-                                      .manifest = source.manifest,
-                                      .destination = destination},
-                                     settings, {}, listener);
+  if (!arguments.module.empty()) require_item(source, ModulePath(arguments.module).item);
+  const auto folder =
+      export_weights({.items = read_weight_items(Disk(), source, arguments.module, listener),
+                      .module = arguments.module,
+                      .dtype = settings.export_as,
+                      .manifest = source.manifest,
+                      .destination = destination},
+                     settings, {}, listener);
 
   const auto info = describe(without_fallback(look_up_path(Disk(), folder)));
   Report report{.json = {{"step", source.step()},

@@ -51,10 +51,6 @@ void Page::columns(std::string_view alignment, std::vector<Row> rows) {
   }
 }
 
-std::string count_of(std::size_t count, std::string_view noun) {
-  return cat(count, ' ', noun, count == 1 ? "" : "s");
-}
-
 std::string format_metrics(const Metrics& metrics) {
   std::vector<std::string> parts;
   parts.reserve(metrics.size());

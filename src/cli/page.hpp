@@ -36,8 +36,6 @@ class Page {
   std::string text_;
 };
 
-/// Such as "1 tensor" and "2 tensors".
-std::string count_of(std::size_t count, std::string_view noun);
 /// Such as "accuracy=0.91 loss=0.2534".
 std::string format_metrics(const Metrics& metrics);
 /// A step, or "?" where it is unknown.

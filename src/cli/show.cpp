@@ -55,16 +55,17 @@ object list_items(const Entry& entry, Page& page) {
   object items;
   std::vector<Row> item_rows{{"ITEM", "TENSORS", "NOTES", "CONTRACT", "VALUE"}};
   std::vector<Row> tensor_rows{{"TENSOR", "DTYPE", "SHAPE", "SIZE", "TIED TO"}};
-  for (const auto& [name, record] : entry.manifest.items) {
-    const auto state = reader.item(name);
-    items[name] = object{{"weights", record.weights},
-                         {"trainable_only", record.trainable_only},
-                         {"contract", record.contract},
-                         {"value", state.value},
-                         {"tensors", list_tensors(name, state.tensors, tensor_rows)}};
-    item_rows.push_back({name, cat(state.tensors.size()),
-                         record.trainable_only ? "trainable only" : "",
-                         brief(record.contract, cell_width), brief(state.value, cell_width)});
+  for (const auto& [item, record] : entry.manifest.items) {
+    for (const auto& [name, state] : read_parts(reader, item)) {
+      items[name] = object{{"weights", record.weights},
+                           {"trainable_only", record.trainable_only},
+                           {"contract", record.contract},
+                           {"value", state.value},
+                           {"tensors", list_tensors(name, state.tensors, tensor_rows)}};
+      item_rows.push_back({name, cat(state.tensors.size()),
+                           record.trainable_only ? "trainable only" : "",
+                           brief(record.contract, cell_width), brief(state.value, cell_width)});
+    }
   }
   page.table("<><<<", std::move(item_rows));
   page.table("<<<><", std::move(tensor_rows));
@@ -94,6 +95,7 @@ Report show(const Arguments& arguments) {
                      {"epoch", manifest.epoch > 0 ? cat(manifest.epoch) : ""},
                      {"tag", info.tag},
                      {"run", cat(manifest.run_id, ", generation ", info.generation)},
+                     {"ranks", manifest.world_size > 1 ? cat(manifest.world_size) : ""},
                      {"created", info.created_at},
                      {"size", format_bytes(info.bytes)},
                      {"unhealthy", info.unhealthy},

@@ -48,17 +48,27 @@ void require_item(const Entry& entry, const std::string& item) {
        join(describe(entry).items));
 }
 
+std::map<std::string, State> read_parts(CheckpointReader& reader, const std::string& item) {
+  const auto& record = reader.entry().manifest.items.at(item);
+  const auto owners = record.owners();
+  const auto* kind = record.sharing == Sharing::per_rank ? "[rank " : "[position ";
+  std::map<std::string, State> parts;
+  for (const auto owner : owners) {
+    parts.emplace(owners.size() == 1 ? item : cat(item, kind, owner, ']'),
+                  reader.item(item, owner));
+  }
+  return parts;
+}
+
 std::vector<std::string> other_files(const Manifest& manifest) {
+  std::set<std::string> of_items;
+  for (const auto& [name, record] : manifest.items) {
+    for (const auto& part : record.parts) of_items.insert({part.tensors, part.value});
+  }
   std::vector<std::string> others;
-  for (const auto& listed : manifest.files) {
-    const auto& file = listed.first;
-    const bool of_an_item = std::ranges::any_of(manifest.items, [&](const auto& item) {
-      const auto& [name, record] = item;
-      const bool is_shard = names::is_index_file(record.tensors) && names::is_tensor_file(file) &&
-                            file.starts_with(name + '-') && !Path(file).has_parent_path();
-      return file == record.value || file == record.tensors || is_shard;
-    });
-    if (!of_an_item) others.push_back(file);
+  for (const auto& [file, size] : manifest.files) {
+    const auto index = names::index_of_shard(file);
+    if (!of_items.contains(index.empty() ? file : index)) others.push_back(file);
   }
   return others;
 }

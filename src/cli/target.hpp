@@ -7,6 +7,7 @@
 
 #include "cli/commands.hpp"
 #include "store/lookup.hpp"
+#include "transfer/checkpoint_reader.hpp"
 
 namespace stepkeep::cli {
 
@@ -30,5 +31,8 @@ void require_item(const Entry& entry, const std::string& item);
 
 /// The files that belong to no item: tracked files, and those of outside writers.
 std::vector<std::string> other_files(const Manifest& manifest);
+
+/// The item's state by name, or each of its parts under a name such as "rng[rank 1]".
+std::map<std::string, State> read_parts(CheckpointReader& reader, const std::string& item);
 
 }  // namespace stepkeep::cli

@@ -45,8 +45,21 @@ std::optional<std::size_t> checked_bytes(DType dtype, const Shape& shape) {
   return std::ranges::count(shape, 0) > 0 ? 0 : static_cast<std::size_t>(bytes);
 }
 
+bool fits_its_whole(const Tensor& tensor) {
+  if (!tensor.slice) return true;
+  const auto& [whole, offset] = *tensor.slice;
+  const auto axes = tensor.shape.size();
+  if (whole.size() != axes || offset.size() != axes || !checked_bytes(tensor.dtype, whole)) {
+    return false;
+  }
+  for (std::size_t axis = 0; axis < axes; ++axis) {
+    if (offset[axis] < 0 || offset[axis] > whole[axis] - tensor.shape[axis]) return false;
+  }
+  return true;
+}
+
 std::string describe_type(const Tensor& tensor) {
-  return cat(to_string(tensor.dtype), ' ', format_shape(tensor.shape));
+  return cat(to_string(tensor.dtype), ' ', format_shape(whole_shape(tensor)));
 }
 
 }  // namespace stepkeep

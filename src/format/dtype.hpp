@@ -17,7 +17,14 @@ inline bool is_parameter(Role role) {
   return role == Role::parameter || role == Role::frozen_parameter;
 }
 
-/// Such as "F32 [32, 64]".
+inline const Shape& whole_shape(const Tensor& tensor) {
+  return tensor.slice ? tensor.slice->whole : tensor.shape;
+}
+
+/// Whether the tensor is no slice, or one that lies inside a whole of a possible size.
+bool fits_its_whole(const Tensor& tensor);
+
+/// Of the whole tensor, such as "F32 [32, 64]".
 std::string describe_type(const Tensor& tensor);
 
 }  // namespace stepkeep

@@ -17,6 +17,8 @@ Json parse_typed_json(std::string_view text, std::string_view source);
 /// As `dump_json`, but indented and with a final newline.
 std::string dump_json_file(const Json& value);
 
+inline Json or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
+
 /// Reads a parsed document. Whatever is absent or of another type throws Error{malformed} with the
 /// document's name and the field's. The document and `source` must outlive the reader.
 class JsonReader {

@@ -1,12 +1,13 @@
 #include "format/layout.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "fail.hpp"
 #include "format/dtype.hpp"
 #include "format/names.hpp"
 #include "format/safetensors.hpp"
-#include "policy/matching.hpp"
+#include "format/ties.hpp"
 
 namespace stepkeep {
 namespace {
@@ -67,7 +68,63 @@ std::string plan_shards(const std::string& item, std::vector<Shard> shards,
   return files.back().name;
 }
 
+/// Lays out one item, or one part of it, in files whose names start with `stem`.
+ItemPart plan_part(const std::string& stem, CapturedItem item, std::uint64_t lane_bytes,
+                   std::uint64_t max_shard_bytes, std::vector<FilePlan>& files) {
+  auto& [tensors, value] = item.state;
+  ItemPart part{.owner = item.duty.owner};
+  if (!value.is_null()) {
+    part.value = names::value_file(stem);
+    auto text = with_context(item_label(item.name), ErrorCode::unsupported,
+                             [&] { return dump_json_file(item.state.value); });
+    files.push_back({.name = part.value, .head = std::move(text)});
+  }
+  if (!tensors.empty()) {
+    const auto bytes = total_bytes(tensors);
+    const auto even_part =
+        bytes / std::max<std::uint64_t>((bytes + lane_bytes - 1) / lane_bytes, 1) + 1;
+    part.tensors =
+        plan_shards(stem, cut_shards(std::move(tensors), even_part, max_shard_bytes), files);
+  }
+  return part;
+}
+
+/// Data parallelism keeps only these equal on all ranks. Of buffers, rank 0 has the true ones.
+bool is_equal_everywhere(const Tensor& tensor) {
+  return is_parameter(tensor.role) || tensor.role == Role::optimizer_state;
+}
+
+/// Gives each file, the largest first, to the writer with the least to do, and keeps this rank's.
+std::vector<FilePlan> own_share(std::vector<FilePlan> files, const FileLayout& layout) {
+  if (layout.writers == 1) return layout.rank == 0 ? std::move(files) : std::vector<FilePlan>();
+  const auto is_free = [](const FilePlan& file) {
+    return !file.tensors.empty() && std::ranges::all_of(file.tensors, is_equal_everywhere);
+  };
+  std::ranges::stable_sort(files, std::greater{}, [&](const FilePlan& file) {
+    return std::pair(!is_free(file), total_bytes(file.tensors));
+  });
+  std::vector<std::uint64_t> loads(layout.writers);
+  std::vector<FilePlan> own;
+  for (auto& file : files) {
+    const auto writer = is_free(file) ? std::ranges::min_element(loads) : loads.begin();
+    *writer += total_bytes(file.tensors);
+    if (std::cmp_equal(writer - loads.begin(), layout.rank)) own.push_back(std::move(file));
+  }
+  return own;
+}
+
+void keep_what_is_due(CapturedItem& item) {
+  if (item.duty.writes_the_rest) return;
+  item.state.value = nullptr;
+  std::erase_if(item.state.tensors,
+                [&](const Tensor& tensor) { return !item.duty.part || !tensor.slice; });
+}
+
 }  // namespace
+
+bool has_slices(const std::vector<Tensor>& tensors) {
+  return std::ranges::any_of(tensors, [](const Tensor& each) { return each.slice.has_value(); });
+}
 
 std::uint64_t total_bytes(const std::vector<Tensor>& tensors) {
   std::uint64_t bytes = 0;
@@ -77,32 +134,44 @@ std::uint64_t total_bytes(const std::vector<Tensor>& tensors) {
 
 std::uint64_t FilePlan::bytes() const { return head.size() + total_bytes(tensors); }
 
-CheckpointPlan plan_files(std::vector<CapturedItem> items, std::uint64_t max_shard_bytes,
-                          std::size_t lanes) {
-  std::uint64_t everything = 0;
-  for (const auto& item : items) everything += total_bytes(item.state.tensors);
-  const auto share = std::max(everything / lanes, smallest_cut);
-
+CheckpointPlan plan_files(std::vector<CapturedItem> items, const FileLayout& layout) {
   CheckpointPlan plan;
+  std::vector<CapturedItem> common;
+  std::vector<CapturedItem> own;
   for (auto& item : items) {
-    auto& [tensors, value] = item.state;
-    auto& record = plan.items[item.name];
-    record.weights = std::ranges::any_of(tensors, is_parameter, &Tensor::role);
-    record.trainable_only = item.trainable_only;
-    record.contract = std::move(item.contract);
-    if (!value.is_null()) {
-      record.value = names::value_file(item.name);
-      auto text = with_context(cat("the item ", quote(item.name)), ErrorCode::unsupported,
-                               [&] { return dump_json_file(item.state.value); });
-      plan.files.push_back({.name = record.value, .head = std::move(text)});
+    if (item.is_common() ? layout.rank == 0 : item.duty.part.has_value()) {
+      plan.items[item.name] = {
+          .sharing = item.sharing,
+          .sliced = has_slices(item.state.tensors),
+          .weights = std::ranges::any_of(item.state.tensors, is_parameter, &Tensor::role),
+          .trainable_only = item.trainable_only,
+          .contract = std::move(item.contract)};
     }
-    if (!tensors.empty()) {
-      const auto bytes = total_bytes(tensors);
-      const auto even_part = bytes / std::max<std::uint64_t>((bytes + share - 1) / share, 1) + 1;
-      record.tensors = plan_shards(
-          item.name, cut_shards(std::move(tensors), even_part, max_shard_bytes), plan.files);
+    if (!item.is_common()) {
+      keep_what_is_due(own.emplace_back(std::move(item)));
+      continue;
     }
+    // What only rank 0 may write goes into as few files as can be.
+    if (layout.writers > 1) std::ranges::stable_partition(item.state.tensors, is_equal_everywhere);
+    common.push_back(std::move(item));
   }
+
+  const auto plan_parts = [&](std::vector<CapturedItem>& group, std::size_t lanes) {
+    std::uint64_t bytes = 0;
+    for (const auto& item : group) bytes += total_bytes(item.state.tensors);
+    for (auto& item : group) {
+      const auto record = plan.items.find(item.name);
+      const auto& duty = item.duty;
+      const auto stem =
+          duty.parts > 1 ? names::part(item.name, item.sharing, duty.part.value_or(0)) : item.name;
+      auto part = plan_part(stem, std::move(item), std::max(bytes / lanes, smallest_cut),
+                            layout.max_shard_bytes, plan.files);
+      if (record != plan.items.end()) record->second.parts.push_back(std::move(part));
+    }
+  };
+  plan_parts(common, layout.lanes * layout.writers);
+  plan.files = own_share(std::move(plan.files), layout);
+  plan_parts(own, layout.lanes);
   return plan;
 }
 

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -12,12 +13,29 @@
 
 namespace stepkeep {
 
+bool has_slices(const std::vector<Tensor>& tensors);
+
+/// What one rank writes of an item that is not spread over all of them.
+struct Duty {
+  std::int64_t owner = 0;
+  std::optional<std::size_t> part = 0;  ///< Empty if a replica writes it.
+  std::size_t parts = 1;
+  bool writes_the_rest = true;  ///< Besides its slices: the other tensors, and the value.
+};
+
 /// An item's state, ready to be saved.
 struct CapturedItem {
   std::string name;
   State state;
   Json contract{};
   bool trainable_only = false;  ///< Frozen parameters were left out.
+  Sharing sharing = Sharing::replicated;
+  Duty duty{};
+
+  /// Whether every rank has all of it, so that any can write any of its files.
+  [[nodiscard]] bool is_common() const {
+    return sharing == Sharing::replicated && !has_slices(state.tensors);
+  }
 };
 
 std::uint64_t total_bytes(const std::vector<Tensor>& tensors);
@@ -36,9 +54,15 @@ struct CheckpointPlan {
   std::map<std::string, ItemRecord> items;
 };
 
-/// Lays the items out, with tied tensors once. No shard holds more than `max_shard_bytes` of
-/// tensors, unless one tensor does. Large items are cut finer, to give each of `lanes` a file.
-CheckpointPlan plan_files(std::vector<CapturedItem> items, std::uint64_t max_shard_bytes,
-                          std::size_t lanes);
+/// Every rank must be given the same, apart from `rank`.
+struct FileLayout {
+  std::uint64_t max_shard_bytes = 0;  ///< Of tensors in one file, unless one tensor has more.
+  std::size_t lanes = 1;              ///< Large items are cut finer, to give each lane a file.
+  std::size_t rank = 0;
+  std::size_t writers = 1;  ///< The common items are spread over the first so many ranks.
+};
+
+/// This rank's files and item parts, with tied tensors once. Common items are recorded by rank 0.
+CheckpointPlan plan_files(std::vector<CapturedItem> items, const FileLayout& layout);
 
 }  // namespace stepkeep

@@ -1,5 +1,6 @@
 #include "format/manifest.hpp"
 
+#include <algorithm>
 #include <array>
 #include <chrono>
 #include <ctime>
@@ -14,8 +15,10 @@ namespace {
 using Object = boost::json::object;
 
 constexpr std::string_view format_prefix = "stepkeep/";
+constexpr auto sharing_names =
+    std::to_array<std::string_view>({"replicated", "per_rank", "per_position"});
 
-Json or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
+using stepkeep::or_null;
 Json or_null(std::optional<std::int64_t> count) { return count ? Json(*count) : Json(); }
 
 std::optional<std::int64_t> optional_positive(const JsonReader& field) {
@@ -46,27 +49,58 @@ Retention parse_retention(const JsonReader& rules) {
           .best_mode = rules["best_mode"].string() == "max" ? BestMode::max : BestMode::min};
 }
 
-Json encode_item(const ItemRecord& item) {
+Object encode_part(const ItemPart& part) {
   Object record;
-  if (!item.tensors.empty()) record["tensors"] = item.tensors;
-  if (!item.value.empty()) record["value"] = item.value;
+  if (part.owner != 0) record["owner"] = part.owner;
+  if (!part.tensors.empty()) record["tensors"] = part.tensors;
+  if (!part.value.empty()) record["value"] = part.value;
+  return record;
+}
+
+Json encode_item(const ItemRecord& item) {
+  boost::json::array parts;
+  for (const auto& part : item.parts) parts.push_back(encode_part(part));
+  auto record = parts.size() == 1 ? parts[0].get_object() : Object{{"parts", parts}};
+  if (item.sharing != Sharing::replicated) record["sharing"] = to_string(item.sharing);
+  if (item.sliced) record["sliced"] = true;
   if (item.weights) record["weights"] = true;
   if (item.trainable_only) record["trainable_only"] = true;
   if (!item.contract.is_null()) record["contract"] = item.contract;
   return record;
 }
 
-ItemRecord parse_item(const JsonReader& item, const Manifest& manifest) {
+ItemPart parse_part(const JsonReader& part, const Manifest& manifest) {
   const auto listed_file = [&](std::string_view key) {
-    auto file = item[key].optional_string();
-    if (!file.empty() && !manifest.files.contains(file)) item[key].refuse("one of the files");
+    auto file = part[key].optional_string();
+    if (!file.empty() && !manifest.files.contains(file)) part[key].refuse("one of the files");
     return file;
   };
-  return {.tensors = listed_file("tensors"),
-          .value = listed_file("value"),
-          .weights = item["weights"].flag(),
-          .trainable_only = item["trainable_only"].flag(),
-          .contract = item["contract"].value()};
+  return {.owner = part["owner"].is_null() ? 0 : part["owner"].count(),
+          .tensors = listed_file("tensors"),
+          .value = listed_file("value")};
+}
+
+Sharing parse_sharing(const JsonReader& field) {
+  if (field.is_null()) return Sharing::replicated;
+  const auto* found = std::ranges::find(sharing_names, field.string());
+  if (found == sharing_names.end()) field.refuse("replicated, per_rank or per_position");
+  return static_cast<Sharing>(found - sharing_names.begin());
+}
+
+ItemRecord parse_item(const JsonReader& item, const Manifest& manifest) {
+  ItemRecord record{.sharing = parse_sharing(item["sharing"]),
+                    .sliced = item["sliced"].flag(),
+                    .weights = item["weights"].flag(),
+                    .trainable_only = item["trainable_only"].flag(),
+                    .contract = item["contract"].value()};
+  // Each part has a rank and files of its own, so a forged list cannot multiply the reading.
+  std::set<std::string> tensor_files;
+  for (const auto& part : item["parts"].is_null() ? std::vector{item} : item["parts"].elements()) {
+    const auto& file = record.parts.emplace_back(parse_part(part, manifest)).tensors;
+    if (!file.empty() && !tensor_files.insert(file).second) part.refuse("a file of its own");
+  }
+  if (record.parts.empty()) item["parts"].refuse("at least one part");
+  return record;
 }
 
 void require_known_format(const JsonReader& field, std::string_view source) {
@@ -82,6 +116,18 @@ void require_known_format(const JsonReader& field, std::string_view source) {
 }
 
 }  // namespace
+
+std::set<std::int64_t> ItemRecord::owners() const {
+  std::set<std::int64_t> found;
+  for (const auto& part : parts) found.insert(part.owner);
+  return found;
+}
+
+std::string item_label(const std::string& name) { return cat("the item ", quote(name)); }
+
+std::string_view to_string(Sharing sharing) {
+  return sharing_names.at(static_cast<std::size_t>(sharing));
+}
 
 std::uint64_t Manifest::bytes() const {
   std::uint64_t total = 0;

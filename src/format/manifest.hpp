@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -12,6 +13,7 @@
 #include "format/json.hpp"
 #include "stepkeep/callback.hpp"
 #include "stepkeep/settings.hpp"
+#include "stepkeep/stateful.hpp"
 
 namespace stepkeep {
 
@@ -26,13 +28,27 @@ struct Retention {
   BestMode best_mode = BestMode::min;
 };
 
+/// The files of an item, or of as much of it as one rank has.
+struct ItemPart {
+  std::int64_t owner = 0;  ///< A rank or a position, as the item's sharing says.
+  std::string tensors{};   ///< Its tensor file or index, or empty.
+  std::string value{};     ///< Its JSON file, or empty.
+};
+
 struct ItemRecord {
-  std::string tensors{};        ///< Its tensor file or index, or empty.
-  std::string value{};          ///< Its JSON file, or empty.
+  std::vector<ItemPart> parts{};  ///< Several with one owner hold slices of the same tensors.
+  Sharing sharing = Sharing::replicated;
+  bool sliced = false;          ///< Some of its tensors are slices.
   bool weights = false;         ///< It has parameters, so an export takes it.
   bool trainable_only = false;  ///< Frozen parameters were left out.
   Json contract{};
+
+  [[nodiscard]] std::set<std::int64_t> owners() const;
 };
+
+/// Such as "the item 'model'".
+std::string item_label(const std::string& name);
+std::string_view to_string(Sharing sharing);
 
 struct Manifest {
   std::string id{};

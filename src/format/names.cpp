@@ -29,6 +29,10 @@ std::optional<std::int64_t> parse_width(std::string_view specification) {
 
 }  // namespace
 
+std::string part(std::string_view item, Sharing sharing, std::size_t index) {
+  return cat(item, sharing == Sharing::per_rank ? ".rank-" : ".part-", zero_padded(cat(index), 5));
+}
+
 std::string value_file(std::string_view item) { return cat(item, ".json"); }
 std::string tensor_file(std::string_view item) { return cat(item, tensor_suffix); }
 std::string index_file(std::string_view item) { return cat(item, index_suffix); }
@@ -38,6 +42,13 @@ bool is_tensor_file(std::string_view name) { return name.ends_with(tensor_suffix
 std::string shard_file(std::string_view item, std::size_t index, std::size_t count) {
   return cat(item, '-', zero_padded(cat(index + 1), 5), "-of-", zero_padded(cat(count), 5),
              tensor_suffix);
+}
+
+std::string index_of_shard(std::string_view file) {
+  const auto count = file.rfind("-of-");
+  if (count == std::string_view::npos || count == 0 || !is_tensor_file(file)) return "";
+  const auto number = file.rfind('-', count - 1);
+  return number == std::string_view::npos ? "" : index_file(file.substr(0, number));
 }
 
 bool is_hidden(std::string_view name) { return name.starts_with('.') || name == "lost+found"; }

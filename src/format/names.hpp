@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "stepkeep/settings.hpp"
+#include "stepkeep/stateful.hpp"
 
 namespace stepkeep::names {
 
@@ -17,10 +18,14 @@ inline constexpr std::string_view assets = "assets";
 /// Flags a folder that is being written or deleted in place.
 inline constexpr std::string_view unfinished = ".stepkeep-unfinished";
 
+/// What stands for the item in the names below, where it is saved in several parts.
+std::string part(std::string_view item, Sharing sharing, std::size_t index);
 std::string value_file(std::string_view item);
 std::string tensor_file(std::string_view item);
 std::string shard_file(std::string_view item, std::size_t index, std::size_t count);
 std::string index_file(std::string_view item);
+/// The index that would list this file, or an empty string if it has no shard's name.
+std::string index_of_shard(std::string_view file);
 bool is_index_file(std::string_view name);
 bool is_tensor_file(std::string_view name);
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <boost/json/value_from.hpp>
 #include <cstring>
 
 #include "fail.hpp"
@@ -17,6 +18,7 @@ static_assert(std::endian::native == std::endian::little, "tensor bytes are stor
 
 constexpr std::string_view metadata_key = "__metadata__";
 constexpr std::string_view format_key = "format";
+constexpr std::string_view slices_key = "stepkeep.slices";
 constexpr std::size_t data_alignment = 64;
 
 /// The format counts 4-bit values where torch counts their pairs.
@@ -27,12 +29,17 @@ boost::json::array stored_shape(const Tensor& tensor) {
   return sizes;
 }
 
+Shape parse_shape(const JsonReader& dimensions) {
+  Shape shape;
+  for (const auto& size : dimensions.elements(limits::dimensions)) shape.push_back(size.count());
+  return shape;
+}
+
 Slot parse_slot(std::string_view name, const JsonReader& entry) {
   const auto dtype = parse_dtype(entry["dtype"].string());
   if (!dtype) entry["dtype"].refuse("a dtype that torch has");
   const auto dimensions = entry["shape"];
-  Shape shape;
-  for (const auto& size : dimensions.elements(limits::dimensions)) shape.push_back(size.count());
+  auto shape = parse_shape(dimensions);
   if (dtype == DType::f4_x2) {
     if (shape.empty() || shape.back() % 2 != 0) dimensions.refuse("an even last dimension");
     shape.back() /= 2;
@@ -63,6 +70,19 @@ Ties parse_ties(const JsonReader& header) {
   return ties;
 }
 
+/// Metadata holds only strings, so this one entry is JSON in a string.
+void parse_slices(const JsonReader& metadata, std::vector<Slot>& slots, std::string_view source) {
+  if (metadata.is_null() || metadata[slices_key].is_null()) return;
+  const auto document = parse_json(metadata[slices_key].string(), source);
+  const JsonReader slices(document, source, std::string(slices_key));
+  for (auto& [tensor, offset] : slots) {
+    const auto slice = slices[tensor.name];
+    if (slice.is_null()) continue;
+    tensor.slice = {.whole = parse_shape(slice["whole"]), .offset = parse_shape(slice["offset"])};
+    if (!fits_its_whole(tensor)) slice.refuse("a block inside its whole");
+  }
+}
+
 }  // namespace
 
 void require_storable(const Tensor& tensor) {
@@ -76,13 +96,24 @@ void require_storable(const Tensor& tensor) {
     refuse(cat("its shape ", format_shape(tensor.shape), " is negative or too large"));
   }
   if (tensor.dtype == DType::f4_x2 && tensor.shape.empty()) refuse("a 4-bit pair is no scalar");
+  if (!tensor.slice || fits_its_whole(tensor)) return;
+  refuse(cat("a slice of shape ", format_shape(tensor.shape), " at ",
+             format_shape(tensor.slice->offset), " does not lie inside ",
+             format_shape(tensor.slice->whole)));
 }
 
-bool can_be_tied(std::string_view name) { return name != format_key; }
+bool can_be_tied(std::string_view name) { return name != format_key && name != slices_key; }
 
 std::string encode_header(std::span<const Tensor> tensors, const Ties& ties) {
   boost::json::object metadata{{format_key, "pt"}};
   for (const auto& [name, stored] : ties) metadata.emplace(name, stored);
+  boost::json::object slices;
+  for (const auto& tensor : tensors) {
+    if (!tensor.slice) continue;
+    slices[tensor.name] = {{"whole", boost::json::value_from(tensor.slice->whole)},
+                           {"offset", boost::json::value_from(tensor.slice->offset)}};
+  }
+  if (!slices.empty()) metadata.emplace(slices_key, dump_json(std::move(slices)));
   boost::json::object header;
   header.emplace(metadata_key, std::move(metadata));
   std::uint64_t offset = 0;
@@ -124,6 +155,7 @@ Header parse_header(std::string_view json, std::uint64_t data_bytes, std::string
     if (entry.key() == metadata_key) continue;
     header.slots.push_back(parse_slot(entry.key(), reader[entry.key()]));
   }
+  parse_slices(reader[metadata_key], header.slots, source);
   std::ranges::stable_sort(header.slots, {}, [](const Slot& slot) {
     return std::pair(slot.offset, slot.tensor.bytes());
   });

@@ -20,7 +20,7 @@ inline constexpr std::size_t length_bytes = 8;
 using Ties = std::map<std::string, std::string>;
 
 struct Slot {
-  Tensor tensor;             ///< Name, dtype and shape.
+  Tensor tensor;             ///< Name, dtype, shape and slice.
   std::uint64_t offset = 0;  ///< From the start of the data.
 };
 

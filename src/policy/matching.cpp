@@ -1,8 +1,6 @@
 #include "policy/matching.hpp"
 
 #include <algorithm>
-#include <map>
-#include <tuple>
 #include <unordered_map>
 
 #include "fail.hpp"
@@ -10,16 +8,6 @@
 
 namespace stepkeep {
 namespace {
-
-/// Strides in one spelling: filled in if absent, and zero where they do not matter.
-Shape significant_strides(const Tensor& tensor) {
-  Shape strides(tensor.shape.size());
-  std::int64_t packed = 1;
-  for (auto i = strides.size(); i-- > 0; packed *= tensor.shape[i]) {
-    if (tensor.shape[i] > 1) strides[i] = tensor.strides.empty() ? packed : tensor.strides[i];
-  }
-  return strides;
-}
 
 /// A hint, if a wrapper's prefix such as "module." is all that separates two names.
 std::string suggest_rename(const std::vector<std::string>& missing,
@@ -57,21 +45,6 @@ struct Faults {
 
 }  // namespace
 
-std::vector<std::size_t> first_of_ties(std::span<const Tensor> tensors) {
-  using Identity = std::tuple<const void*, bool, Device::Kind, int, DType, Shape, Shape>;
-  std::map<Identity, std::size_t> firsts;
-  std::vector<std::size_t> result;
-  for (const auto& tensor : tensors) {
-    const void* address = tensor.data != nullptr ? tensor.data : tensor.access.get();
-    const Identity identity(address, tensor.access != nullptr, tensor.device.kind,
-                            tensor.device.index, tensor.dtype, tensor.shape,
-                            significant_strides(tensor));
-    const auto own = result.size();
-    result.push_back(tensor.bytes() == 0 ? own : firsts.emplace(identity, own).first->second);
-  }
-  return result;
-}
-
 Match match_tensors(std::span<const Tensor> saved, std::span<const Tensor> live,
                     const Allowances& allowances) {
   Match match;
@@ -92,7 +65,7 @@ Match match_tensors(std::span<const Tensor> saved, std::span<const Tensor> live,
       continue;
     }
     const auto& target = live[found->second];
-    if (source.dtype != target.dtype || source.shape != target.shape) {
+    if (source.dtype != target.dtype || source.shape != whole_shape(target)) {
       faults.types.push_back(cat(source.name, " was saved as ", describe_type(source),
                                  " and is live as ", describe_type(target)));
     }

@@ -7,13 +7,11 @@
 #include <span>
 #include <vector>
 
+#include "format/ties.hpp"
 #include "stepkeep/checkpoint.hpp"
 #include "stepkeep/tensor.hpp"
 
 namespace stepkeep {
-
-/// For each tensor, the index of the first one that views the same elements.
-std::vector<std::size_t> first_of_ties(std::span<const Tensor> tensors);
 
 struct TensorPair {
   const Tensor* first;

@@ -15,7 +15,7 @@ std::string lacking(const Manifest& manifest, const Needs& needs) {
   for (const auto& name : needs.items) {
     const auto item = manifest.items.find(name);
     if (item == manifest.items.end()) {
-      absent.push_back(cat("the item ", quote(name)));
+      absent.push_back(item_label(name));
     } else if (item->second.trainable_only && !needs.trainable_only) {
       absent.push_back(cat("the frozen parameters of ", quote(name)));
     }
@@ -52,7 +52,8 @@ void require_no_worse(const History& history, const Manifest& save) {
   }
 }
 
-Landing decide_landing(const History& history, const Manifest& save, OnExisting rule) {
+Landing decide_landing(const History& history, const Manifest& save, OnExisting rule,
+                       std::string_view uncommitted_id) {
   const auto* holder = find_named(history, save.folder);
   if (holder == nullptr) {
     if (rule == OnExisting::refuse && goes_behind(history, save)) {
@@ -61,6 +62,8 @@ Landing decide_landing(const History& history, const Manifest& save, OnExisting 
     }
     return Landing::add;
   }
+  // A disk that fails a commit may also fail its undoing. The next try must not be refused for it.
+  if (!uncommitted_id.empty() && holder->manifest.id == uncommitted_id) return Landing::supersede;
   if (rule == OnExisting::replace) {
     require_no_worse(history, save);
     return Landing::replace;

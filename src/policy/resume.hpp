@@ -38,8 +38,10 @@ enum class Landing : std::uint8_t {
   supersede,  ///< The name is held by a partial or failed save, which is set aside.
 };
 
-/// Throws Error{already_exists} or Error{behind} where `rule` forbids the save.
-Landing decide_landing(const History& history, const Manifest& save, OnExisting rule);
+/// Throws Error{already_exists} or Error{behind} where `rule` forbids the save. `uncommitted_id` is
+/// that of a save whose commit failed, or empty.
+Landing decide_landing(const History& history, const Manifest& save, OnExisting rule,
+                       std::string_view uncommitted_id);
 
 /// Throws unless the save is as fit to resume from as the checkpoint that it would replace. Its
 /// health is known only once it is written.

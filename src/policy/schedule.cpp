@@ -63,22 +63,21 @@ void Schedule::epoch_ended() {
   due_ |= every_epochs_ && epoch_ % *every_epochs_ == 0 && !repeated;
 }
 
-void Schedule::clock_reads(double now) {
-  if (every_seconds_ && now - last_save_ >= *every_seconds_) {
-    due_ = true;
-    last_save_ = now;
-  }
+bool Schedule::is_time(double now) {
+  if (!every_seconds_ || now - last_save_ < *every_seconds_) return false;
+  last_save_ = now;
+  return true;
 }
 
 bool Schedule::take_due() {
   return phase_ == Phase::between_updates && has_trained() && std::exchange(due_, false);
 }
 
-bool Deadline::is_near(double now, double save_seconds) {
+bool Deadline::is_near(double now, double save_seconds, int stretches) {
   longest_stretch_ = std::max(longest_stretch_, now - last_asked_.value_or(now));
   last_asked_ = now;
   // Room for two saves: one may be in flight when the last is due.
-  return now + longest_stretch_ + 2 * save_seconds >= end_;
+  return now + stretches * longest_stretch_ + 2 * save_seconds >= end_;
 }
 
 double Deadline::guess_save_seconds(std::uint64_t bytes) const {

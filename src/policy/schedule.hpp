@@ -33,7 +33,8 @@ class Schedule {
   void step_saved(Step step);
   void epoch_ended();
   void request() { due_ = true; }
-  void clock_reads(double now);
+  /// Whether `every_seconds` have passed since the last save began, or this last answered yes.
+  bool is_time(double now);
   void save_began(double now) { last_save_ = now; }
 
   /// Whether a trigger has fired since the last time that this answered yes. A trigger that fires
@@ -71,9 +72,9 @@ class Deadline {
  public:
   Deadline(double start, double limit) : end_(start + limit), limit_(limit) {}
 
-  /// Whether one more stretch of training, and then the saves, might not fit.
+  /// Whether so many more stretches of training, and then the saves, might not fit.
   /// `save_seconds` is how long one save takes.
-  bool is_near(double now, double save_seconds);
+  bool is_near(double now, double save_seconds, int stretches);
 
   /// A cautious `save_seconds` for a run that has not yet timed a save.
   [[nodiscard]] double guess_save_seconds(std::uint64_t bytes) const;

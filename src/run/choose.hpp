@@ -5,7 +5,9 @@
 #include <map>
 #include <string>
 
+#include "environment.hpp"
 #include "policy/contract.hpp"
+#include "ranks/team.hpp"
 #include "run/lineage.hpp"
 #include "stepkeep/event.hpp"
 #include "stepkeep/stateful.hpp"
@@ -17,17 +19,26 @@ namespace stepkeep {
 struct Demands {
   Needs needs;
   Contract contract;
-  std::vector<std::string> accept_changes;
+  std::map<std::string, Sharing> sharing;  ///< Of each needed item.
 };
 
 struct Choice {
-  Origin origin;
-  std::map<std::string, State> saved;  ///< Every needed item, verified.
+  Origin origin;  ///< Only the main rank's says what was passed over.
+  /// This rank's part of each needed item, verified. Items that are left behind have none.
+  std::map<std::string, State> saved;
 };
 
-/// Damage, bad health and missing items are reasons to fall back. Anything else, such as another
-/// contract or an error that may pass, is thrown. Nothing on disk changes.
-Choice choose(Disk disk, const Lookup& lookup, const Demands& demands, std::size_t threads,
-              const Listener& report, const Progress& progress);
+struct ChoiceTools {
+  const Settings& settings;
+  Disk disk;
+  Team& team;
+  Listener report;
+  Progress progress;
+};
+
+/// The main rank proposes each of its `lookup`'s candidates in turn, and all ranks verify a share
+/// of it. Damage, bad health and missing items are reasons to fall back. Anything else, such as
+/// another contract or an error that may pass, is thrown. Nothing on disk changes.
+Choice choose(const Lookup& lookup, const Demands& demands, const ChoiceTools& tools);
 
 }  // namespace stepkeep

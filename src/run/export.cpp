@@ -14,6 +14,7 @@
 #include "transfer/convert.hpp"
 #include "transfer/copy.hpp"
 #include "transfer/parallel.hpp"
+#include "transfer/seal.hpp"
 
 namespace stepkeep {
 namespace {
@@ -84,13 +85,16 @@ Entry write_and_publish(ExportJob job, const Settings& settings, Disk disk) {
   disk.ensure_folder(parent);
   const auto commit = make_commit(disk, probe_commit_mode(disk, parent, settings.commit));
   StagingBuffer buffer;
-  CheckpointWriter writer(std::move(job.items), std::move(job.manifest), settings, buffer);
+  CheckpointWriter writer(plan_for(std::move(job.items), settings, lanes_of(settings)), settings,
+                          buffer);
   const auto staged = commit->stage(job.destination);
   try {
-    auto writing =
-        std::async(std::launch::async, [&] { return writer.write(disk, staged, job.destination); });
+    auto writing = std::async(std::launch::async, [&] { return writer.write(disk, staged); });
     writer.pipeline().snapshot();
-    auto entry = writing.get();
+    auto entry =
+        seal(disk, staged,
+             {.path = job.destination, .name = job.manifest.folder, .manifest = job.manifest},
+             {writing.get()}, settings);
     commit->publish(staged, encode_checksums(entry.checksums), job.destination);
     return entry;
   } catch (...) {
@@ -123,6 +127,31 @@ Manifest export_manifest(const Manifest& source, const Path& destination) {
 
 ModulePath::ModulePath(const std::string& module) : item(module.substr(0, module.find('.'))) {
   if (item.size() < module.size()) prefix = module.substr(item.size() + 1) + '.';
+}
+
+std::vector<CapturedItem> read_weight_items(Disk disk, const Entry& entry,
+                                            const std::string& module, const Listener& report) {
+  const auto wanted = ModulePath(module).item;
+  std::vector<CapturedItem> items;
+  for (const auto& [name, record] : entry.manifest.items) {
+    if (module.empty() ? !record.weights : name != wanted) continue;
+    if (record.owners().size() > 1) {
+      fail(ErrorCode::unsupported, "cannot export ", item_label(name), " of ", entry.path,
+           ": it is saved ", to_string(record.sharing),
+           ", and only slices say how parts are joined");
+    }
+    auto state =
+        CheckpointReader(disk, entry).verified_item(name, thread_count(), record.parts[0].owner);
+    // Files record no roles. This one marks the item as weights in the export too.
+    for (auto& tensor : state.tensors) tensor.role = record.weights ? Role::parameter : Role::other;
+    items.push_back(
+        {.name = name, .state = std::move(state), .trainable_only = record.trainable_only});
+    if (!record.trainable_only) continue;
+    report({.step = entry.step(),
+            .path = entry.path,
+            .message = cat(quote(name), " was saved without its frozen parameters")});
+  }
+  return items;
 }
 
 Path export_weights(ExportJob job, Settings settings, const Environment& environment,

@@ -7,6 +7,7 @@
 
 #include "environment.hpp"
 #include "format/layout.hpp"
+#include "policy/history.hpp"
 #include "stepkeep/event.hpp"
 
 namespace stepkeep {
@@ -27,6 +28,10 @@ struct ExportJob {
   Manifest manifest;   ///< Of the state exported. `folder` is its checkpoint's name.
   Path destination{};  ///< Empty means a name of its own under `dir`/exports.
 };
+
+/// The verified items that `module` means, with slices joined. The others may be damaged.
+std::vector<CapturedItem> read_weight_items(Disk disk, const Entry& entry,
+                                            const std::string& module, const Listener& report);
 
 /// Publishes the weights, unless an equal export is there already, and returns the folder. It needs
 /// no lock, and never overwrites.

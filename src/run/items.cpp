@@ -20,9 +20,6 @@ void require_reachable(const Tensor& tensor) {
   if (!tensor.strides.empty() && tensor.strides.size() != tensor.shape.size()) {
     refuse(ErrorCode::invalid_use, "its strides and its shape differ in length");
   }
-  if (tensor.placement.kind == Placement::Kind::slice && tensor.placement.whole != tensor.shape) {
-    refuse(ErrorCode::unsupported, "it is a slice, and a single process must hold the whole");
-  }
   if (tensor.access || tensor.bytes() == 0) return;
   if (tensor.data == nullptr) refuse(ErrorCode::invalid_use, "it has no data");
   if (is_on_accelerator(tensor) && can_copy_cuda()) {
@@ -57,8 +54,6 @@ Json contract_of_one(const std::string& name, Stateful& item) {
 
 }  // namespace
 
-std::string item_label(const std::string& name) { return cat("the item ", quote(name)); }
-
 void require_usable(const std::vector<Tensor>& tensors) {
   if (tensors.size() > limits::tensors_per_item) {
     fail(ErrorCode::unsupported, "it has more than ", limits::tensors_per_item, " tensors");
@@ -73,16 +68,21 @@ void require_usable(const std::vector<Tensor>& tensors) {
   }
 }
 
-void Items::add(const std::string& name, std::shared_ptr<Stateful> state) {
+void Items::add(const std::string& name, std::shared_ptr<Stateful> state,
+                std::optional<Sharing> sharing) {
   if (state) {
     const auto value = capture_one(name, *state).value;
     with_context(item_label(name), ErrorCode::unsupported, [&] { dump_json(value); });
+    if (!sharing) sharing = state->sharing();
   }
-  insert({.name = name, .state = std::move(state), .writer = {}});
+  insert({.name = name,
+          .state = std::move(state),
+          .writer = {},
+          .sharing = sharing.value_or(Sharing::replicated)});
 }
 
-void Items::add_writer(const std::string& name, FileWriter writer) {
-  insert({.name = name, .state = {}, .writer = std::move(writer)});
+void Items::add_writer(const std::string& name, FileWriter writer, Sharing sharing) {
+  insert({.name = name, .state = {}, .writer = std::move(writer), .sharing = sharing});
 }
 
 void Items::insert(Item item) {
@@ -128,11 +128,12 @@ void Items::require_valid(const Scope& scope) const {
 
 std::vector<CapturedItem> Items::capture(const Scope& scope) {
   std::vector<CapturedItem> captured;
-  for (const auto& [name, state, writer] : items_) {
+  for (const auto& [name, state, writer, sharing] : items_) {
     if (!state || !scope.covers(name)) continue;
     auto& item = captured.emplace_back(CapturedItem{.name = name,
                                                     .state = capture_one(name, *state),
-                                                    .contract = contract_of_one(name, *state)});
+                                                    .contract = contract_of_one(name, *state),
+                                                    .sharing = sharing});
     if (scope.trainable_only)
       item.trainable_only = leave_out_frozen(item.state.tensors, unique_[name]);
   }
@@ -143,13 +144,24 @@ void Items::note_restored(const std::string& name, const State& saved) {
   for (const auto& tensor : saved.tensors) unique_[name].insert(tensor.name);
 }
 
-FileWriter Items::writers(const Scope& scope) const {
-  return [this, scope](const Path& folder) {
-    for (const auto& item : items_) {
-      if (!item.writer || !scope.covers(item.name)) continue;
+std::vector<Items::Writer> Items::writers(const Scope& scope) const {
+  std::vector<Writer> writers;
+  for (const auto& item : items_) {
+    if (!item.writer || !scope.covers(item.name)) continue;
+    const auto write = [&item](const Path& folder) {
       with_context(item_label(item.name), ErrorCode::callback_failed, [&] { item.writer(folder); });
-    }
-  };
+    };
+    writers.push_back({write, item.sharing});
+  }
+  return writers;
+}
+
+std::map<std::string, Sharing> Items::sharing(const Scope& scope) const {
+  std::map<std::string, Sharing> sharing;
+  for (const auto& item : items_) {
+    if (item.state && scope.covers(item.name)) sharing[item.name] = item.sharing;
+  }
+  return sharing;
 }
 
 Needs Items::needs(const Scope& scope) const {

@@ -17,8 +17,14 @@ namespace stepkeep {
 /// Everything that a Checkpointer tracks, in the order it was added.
 class Items {
  public:
-  void add(const std::string& name, std::shared_ptr<Stateful> state);
-  void add_writer(const std::string& name, FileWriter writer);
+  struct Writer {
+    FileWriter write;
+    Sharing sharing;
+  };
+
+  void add(const std::string& name, std::shared_ptr<Stateful> state,
+           std::optional<Sharing> sharing);
+  void add_writer(const std::string& name, FileWriter writer, Sharing sharing);
 
   /// Throws Error{invalid_use} unless `name` is a tracked Stateful.
   [[nodiscard]] Stateful& at(const std::string& name) const;
@@ -28,8 +34,9 @@ class Items {
   [[nodiscard]] std::vector<CapturedItem> capture(const Scope& scope);
   /// From now on, `trainable_only` keeps these tensors of the item even if they are frozen.
   void note_restored(const std::string& name, const State& saved);
-  /// One writer that runs all those in `scope`.
-  [[nodiscard]] FileWriter writers(const Scope& scope) const;
+  [[nodiscard]] std::vector<Writer> writers(const Scope& scope) const;
+  /// Of each Stateful.
+  [[nodiscard]] std::map<std::string, Sharing> sharing(const Scope& scope) const;
   [[nodiscard]] Needs needs(const Scope& scope) const;
   [[nodiscard]] std::map<std::string, Json> contracts(const Scope& scope) const;
 
@@ -38,6 +45,7 @@ class Items {
     std::string name;
     std::shared_ptr<Stateful> state;  ///< Either this or `writer` is set.
     FileWriter writer;
+    Sharing sharing;
   };
 
   void insert(Item item);
@@ -51,8 +59,5 @@ class Items {
 
 /// Throws, naming the tensor, unless each can be stored and reached, and has a name of its own.
 void require_usable(const std::vector<Tensor>& tensors);
-
-/// Such as "the item 'model'".
-std::string item_label(const std::string& name);
 
 }  // namespace stepkeep

@@ -5,6 +5,7 @@
 #include "fail.hpp"
 #include "run/items.hpp"
 #include "transfer/copy.hpp"
+#include "transfer/mosaic.hpp"
 
 namespace stepkeep {
 
@@ -30,6 +31,9 @@ void Load::check(Part& part, const Allowances& allowances) {
     if (have_equal_bytes(*first, *second)) continue;
     fail(ErrorCode::state_mismatch, quote(first->name), " and ", quote(second->name),
          " are tied in the live model, but were saved with different values");
+  }
+  for (auto& [source, target] : part.match.copies) {
+    if (target->slice) source = &part.windows.emplace_back(window(*source, *target));
   }
 }
 

@@ -26,7 +26,8 @@ class Load {
     Stateful* item;
     State saved;
     RestorePlan plan{};
-    Match match{};  ///< Points into `saved` and `plan`.
+    std::list<Tensor> windows{};  ///< The blocks of `saved` for the targets that are slices.
+    Match match{};                ///< Points into the three above.
   };
 
   static void check(Part& part, const Allowances& allowances);

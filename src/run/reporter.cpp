@@ -23,10 +23,6 @@ std::string message_of(const std::exception_ptr& exception) {
   }
 }
 
-Reporter::Reporter(bool quiet) : quiet_(quiet) {
-  if (!quiet) add_listener(print_event);
-}
-
 void Reporter::post(Event event) {
   const std::scoped_lock guard(mutex_);
   events_.push_back(std::move(event));
@@ -58,7 +54,7 @@ std::exception_ptr Reporter::take_failure() {
 void Reporter::print_remaining() {
   const std::scoped_lock guard(mutex_);
   // Without a listener, nobody has heard of a failure that was delivered but never thrown.
-  if (failure_ && listeners_.empty() &&
+  if (failure_ && quiet_ && listeners_.empty() &&
       std::ranges::count(events_, Event::Kind::failed, &Event::kind) == 0) {
     print_event({.kind = Event::Kind::failed, .message = message_of(failure_)});
   }
@@ -79,6 +75,7 @@ void Reporter::deliver() {
       event = std::move(events_.front());
       events_.pop_front();
     }
+    if (!quiet_) print_event(event);
     for (const auto& listener : listeners_) listener(event);
   }
 }

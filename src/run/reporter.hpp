@@ -14,7 +14,9 @@ namespace stepkeep {
 class Reporter {
  public:
   /// Unless `quiet`, each event but `started` is also printed to stderr.
-  explicit Reporter(bool quiet);
+  explicit Reporter(bool quiet) : quiet_(quiet) {}
+
+  void set_quiet(bool quiet) { quiet_ = quiet; }
 
   void add_listener(Listener listener) { listeners_.push_back(std::move(listener)); }
 

@@ -6,6 +6,7 @@
 
 #include "environment.hpp"
 #include "policy/schedule.hpp"
+#include "ranks/ballot.hpp"
 #include "run/choose.hpp"
 #include "run/items.hpp"
 #include "run/load.hpp"
@@ -27,12 +28,20 @@ class Checkpointer::Run {
   const Environment environment;
   Reporter reporter;
   Interrupt interrupt;
+  Team team;
   Items items;
   Json contract;
   Json metadata;
   Json progress;
   std::atomic<bool> save_requested = false;
   Saver saver;
+
+  [[nodiscard]] bool is_forked_copy() const {
+    return saver.is_forked_copy() || team.is_forked_copy();
+  }
+  void join_world(World world);
+  /// Finishes what is in flight, and lets go of the folder and the ranks. See `Team::leave`.
+  void release(std::string_view reason);
 
   Start train_begin();
   void before_optimizer_step();
@@ -60,33 +69,44 @@ class Checkpointer::Run {
     before_loading,  ///< As `call`. It does not prune, which could take the wanted checkpoint.
   };
 
+  /// Settles what a load means for the run folder. Without one, that waits for `settle_origin`.
+  using BeforeTouching = std::function<Lineage(RunWriter&, const Origin&)>;
+
   void require_training(std::string_view hook) const;
   void take_metrics(Step step, const Metrics& metrics);
   void weights_reach(Step step);
   void prepare_first_save();
-  bool must_stop();
+  Wishes sense();
+  /// Saves if that is due, and stops if that is wanted. Several ranks go by `agreed`.
+  Control act(Wishes agreed);
+  bool is_held(Step step);
+  void watch_the_deadline();
   void finish();
-  void close();
+  void close(std::string_view reason);
 
   [[nodiscard]] Scope scope(const std::optional<std::vector<std::string>>& skip = {},
                             std::optional<bool> trainable_only = {}) const;
   [[nodiscard]] Manifest describe_state(Step step) const;
   void require_savable(Step step) const;
+  SaveJob prepare_save(Step step, const SaveOptions& options, Occasion occasion);
   Path start_save(Step step, const SaveOptions& options, Occasion occasion);
   [[nodiscard]] bool has_unsaved_step() const;
   /// Makes the current step durable, unless it is. Returns false if that cannot be done.
   bool secure_step(Occasion occasion);
 
+  /// What all ranks must agree on before they start or load anything.
+  [[nodiscard]] boost::json::object terms(const Scope& wanted) const;
   Start resume();
-  Start start_afresh(RunWriter& run);
+  /// For the main rank. Empty means a fresh start, for which the folder is then ready.
+  std::optional<Lookup> look_for_a_start();
   /// Lets the saves go on from a checkpoint that `restore` has loaded, or refuses to.
   void settle_origin();
   void save_before_loading();
   [[nodiscard]] Lookup find(const Catalog& catalog, const std::string& which) const;
   [[nodiscard]] Retention ranking_rules(const Catalog& catalog) const;
-  /// Verifies and checks a checkpoint, calls `before_touching`, and loads it.
-  Start load(const Lookup& lookup, const Scope& wanted,
-             const std::function<void(const Origin&)>& before_touching);
+  /// Verifies and checks a checkpoint, calls `before_touching`, and loads it. The main rank alone
+  /// has the `lookup`, and makes that call.
+  Start load(const Lookup& lookup, const Scope& wanted, const BeforeTouching& before_touching);
   void apply(Load& checked);
   [[nodiscard]] std::size_t threads() const;
 
@@ -94,6 +114,7 @@ class Checkpointer::Run {
   std::optional<Deadline> deadline_;
   double guessed_save_seconds_ = 0;
   std::optional<SignalWatch> signals_;
+  std::atomic<bool> out_of_time_ = false;
   bool training_ = false;
   bool stopped_ = false;
   bool loop_fences_ = false;  ///< It has been seen to call `on_before_optimizer_step`.
@@ -102,6 +123,7 @@ class Checkpointer::Run {
   std::optional<Start> chosen_start_;  ///< From a `restore` or `rollback` before training.
   std::optional<Origin> unsettled_;    ///< Restored, and not yet trained on or saved from.
   std::map<Step, Metrics> metrics_;    ///< Of the current step and later ones.
+  std::optional<Ballot> ballot_;  ///< While several ranks train. Last, as its thread uses the rest.
 };
 
 }  // namespace stepkeep

@@ -1,4 +1,5 @@
 #include "fail.hpp"
+#include "ranks/same_folder.hpp"
 #include "run/run.hpp"
 #include "settings/validate.hpp"
 
@@ -10,7 +11,8 @@ Checkpointer::Run::Run(Settings given, Environment outside)
     : settings(validated(std::move(given))),
       environment(std::move(outside)),
       reporter(settings.quiet),
-      saver(settings, environment, reporter, interrupt),
+      team(settings, interrupt.check),
+      saver(settings, environment, team, reporter, interrupt),
       schedule_(settings) {
   if (settings.stop_after_seconds) {
     deadline_.emplace(environment.now(), *settings.stop_after_seconds);
@@ -21,23 +23,40 @@ void Checkpointer::Run::require_training(std::string_view hook) const {
   if (!training_) fail(ErrorCode::invalid_use, hook, " needs on_train_begin to be called first");
 }
 
+void Checkpointer::Run::join_world(World world) {
+  if (training_) fail(ErrorCode::invalid_use, "join must come before on_train_begin");
+  saver.release();
+  team.join(std::move(world));
+  reporter.set_quiet(settings.quiet || !team.is_main());
+}
+
 Start Checkpointer::Run::train_begin() {
   if (training_) fail(ErrorCode::invalid_use, "on_train_begin was called twice");
   items.require_valid(scope());
   try {
     signals_.emplace(settings.signals);  // First, so that a signal during a long restore counts.
-    require_free_names(saver.folder(), settings.dir, settings.name);
+    saver.wait();
+    team.on_main("on_train_begin", terms(scope()),
+                 [&] { require_free_names(saver.keeper().folder(), settings.dir, settings.name); });
+    require_same_folder(team, environment.disk, settings.dir);
     auto start = chosen_start_ ? *chosen_start_ : resume();
     settle_origin();
-    saver.folder().update_pointer(settings.pointer);
+    team.on_main("on_train_begin", {},
+                 [&] { saver.keeper().folder().update_pointer(settings.pointer); });
     if (start.path.empty() && std::ranges::count(settings.at_steps, 0) > 0) {
       start_save(0, {}, Occasion::call);
     }
     training_ = true;
     stopped_ = loop_fences_ = prepared_ = false;
+    out_of_time_ = false;
+    if (!team.is_alone()) {
+      ballot_.emplace(
+          team, schedule_.step(), [this] { return sense(); }, interrupt.check,
+          settings.timeout_seconds);
+    }
     return start;
   } catch (...) {
-    close();
+    close("has failed to start");
     throw;
   }
 }
@@ -86,7 +105,8 @@ Control Checkpointer::Run::step_end(Step step) {
       take_metrics(step, early->second);
     }
   }
-  return poll();
+  const bool is_new = schedule_.phase() == Phase::between_updates;
+  return act(ballot_ && is_new ? ballot_->step_ended(step) : Wishes{});
 }
 
 Control Checkpointer::Run::evaluation(Step step, const Metrics& metrics) {
@@ -98,20 +118,27 @@ Control Checkpointer::Run::evaluation(Step step, const Metrics& metrics) {
                    .message = "metrics are not recorded for weights that were loaded in mid-run"});
   } else {
     if (step >= schedule_.step()) {
-      for (const auto& [name, value] : metrics) metrics_[step][name] = value;
+      auto& known = metrics_[step];
+      for (const auto& [name, value] : metrics) known[name] = value;
     }
     if (step <= schedule_.step() || saver.holds(step)) take_metrics(step, metrics);
   }
-  return training_ ? poll() : Control{};
+  return training_ ? act({}) : Control{};
 }
 
 /// The best weights are kept whether their metric comes before their save, after it, or without it.
 void Checkpointer::Run::take_metrics(Step step, const Metrics& metrics) {
   const bool is_live = training_ && step == schedule_.step() && schedule_.has_trained() &&
                        schedule_.phase() == Phase::between_updates;
-  if (!is_live || saver.holds(step)) {
+  const auto earns_a_save = [&] {
+    if (is_live && !saver.holds(step)) return saver.would_rank(metrics);
     saver.add_metrics(step, metrics);
-  } else if (saver.would_rank(metrics)) {
+    return false;
+  };
+  // The main rank's metrics count, and only `keep_best` makes them the others' business.
+  if (!settings.keep_best) {
+    if (team.is_main()) earns_a_save();
+  } else if (team.lead("on_evaluation", {{"step", step}}, earns_a_save).as_bool()) {
     schedule_.request();
   }
 }
@@ -119,37 +146,67 @@ void Checkpointer::Run::take_metrics(Step step, const Metrics& metrics) {
 Control Checkpointer::Run::epoch_end() {
   require_training("on_epoch_end");
   schedule_.epoch_ended();
-  return poll();
+  return act({});
 }
 
 Control Checkpointer::Run::poll() {
   require_training("poll");
+  const bool can_stop = ballot_ && schedule_.phase() == Phase::between_updates;
+  return act({.stop = can_stop && ballot_->polled(schedule_.epoch())});
+}
+
+/// Safe on the ballot's thread.
+Wishes Checkpointer::Run::sense() {
+  return {.save = save_requested && save_requested.exchange(false),
+          .stop = out_of_time_ || (signals_ && signals_->received())};
+}
+
+Control Checkpointer::Run::act(Wishes agreed) {
   saver.end_overlap_if_copied();
-  if (save_requested && save_requested.exchange(false)) schedule_.request();
-  if (settings.every_seconds) schedule_.clock_reads(environment.now());
-  if (schedule_.take_due() && !saver.holds(schedule_.step())) {
+  if (settings.every_seconds && team.is_main() && schedule_.is_time(environment.now())) {
+    save_requested = true;
+  }
+  if (team.is_alone()) agreed = sense();
+  if (agreed.save) schedule_.request();
+  if (schedule_.take_due() && !is_held(schedule_.step())) {
     start_save(schedule_.step(), {}, Occasion::trigger);
   }
-  if (schedule_.phase() != Phase::between_updates || !(stopped_ || must_stop())) return {};
+  if (schedule_.phase() != Phase::between_updates) return {};
+  if (deadline_) watch_the_deadline();
+  if (!stopped_ && !agreed.stop && !(team.is_alone() && out_of_time_)) return {};
   stopped_ = secure_step(Occasion::call);
   return {.stop = stopped_};
 }
 
-bool Checkpointer::Run::must_stop() {
-  if (signals_ && signals_->received()) return true;
-  if (!deadline_) return false;
+bool Checkpointer::Run::is_held(Step step) {
+  if (!saver.may_hold(step)) return false;
+  return team.lead("a save", {{"step", step}}, [&] { return saver.holds(step); }).as_bool();
+}
+
+void Checkpointer::Run::watch_the_deadline() {
   const auto timed = saver.slowest_seconds();
-  return deadline_->is_near(environment.now(), timed > 0 ? timed : guessed_save_seconds_);
+  const int stretches = team.is_alone() ? 1 : 3;  // The ranks agree on a step that lies ahead.
+  if (deadline_ &&
+      deadline_->is_near(environment.now(), timed > 0 ? timed : guessed_save_seconds_, stretches)) {
+    out_of_time_ = true;
+  }
 }
 
 void Checkpointer::Run::train_end() {
+  const auto meet = [&] { team.on_main("on_train_end", {{"step", schedule_.step()}}, [] {}); };
   try {
+    saver.end_overlap();
+    meet();  // Until all are here, one of them may need this rank's vote.
+    ballot_.reset();
     finish();
+    saver.wait();
+    meet();
   } catch (...) {
-    if (saver.is_idle()) close();  // If not, the caller has interrupted the wait.
+    // If a save is still in flight, the caller has interrupted the wait for it.
+    if (saver.is_idle() || !team.is_alone()) close("has failed in on_train_end");
     throw;
   }
-  close();
+  close("");
   saver.throw_unresolved();
 }
 
@@ -169,11 +226,17 @@ void Checkpointer::Run::finish() {
 
 void Checkpointer::Run::failure() {
   schedule_.disown_step();
-  close();
+  close("has failed");
 }
 
-void Checkpointer::Run::close() {
+void Checkpointer::Run::release(std::string_view reason) {
+  ballot_.reset();
   saver.release();
+  team.leave(reason);
+}
+
+void Checkpointer::Run::close(std::string_view reason) {
+  release(reason);
   if (signals_ && signals_->received() && !stopped_) {
     reporter.post({.message = "a signal to stop was caught, but no later hook could answer it"});
   }

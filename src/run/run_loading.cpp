@@ -1,4 +1,5 @@
 #include "fail.hpp"
+#include "format/keywords.hpp"
 #include "run/run.hpp"
 #include "run/warm_start.hpp"
 #include "settings/validate.hpp"
@@ -18,30 +19,48 @@ Lookup Checkpointer::Run::find(const Catalog& catalog, const std::string& which)
   return look_up(environment.disk, settings.dir, catalog, which, ranking_rules(catalog));
 }
 
-Start Checkpointer::Run::resume() {
-  auto& run = saver.folder();
-  const auto keyword = lowercase(settings.resume);
-  const bool nothing_to_resume =
-      keyword == "never" || ((keyword == "auto" || keyword == "best") && run.catalog().is_empty());
-  const bool initialise = run.catalog().is_empty() && !settings.init_from.empty();
-  if (nothing_to_resume && !initialise) return start_afresh(run);
-  const auto lookup = nothing_to_resume ? look_up_path(environment.disk, settings.init_from)
-                                        : find(run.catalog(), settings.resume);
-  return load(lookup, scope(), [&](const Origin& origin) {
-    saver.follow(continue_from(run, environment.disk, origin, threads()));
-  });
+boost::json::object Checkpointer::Run::terms(const Scope& wanted) const {
+  if (team.is_alone()) return {};
+  boost::json::object item_terms;
+  const auto contracts = items.contracts(wanted);
+  for (const auto& [name, sharing] : items.sharing(wanted)) {
+    item_terms[name] = {{"sharing", to_string(sharing)}, {"contract", contracts.at(name)}};
+  }
+  return {{"settings", shared_settings(settings)}, {"contract", contract}, {"items", item_terms}};
 }
 
-Start Checkpointer::Run::start_afresh(RunWriter& run) {
+std::optional<Lookup> Checkpointer::Run::look_for_a_start() {
+  auto& keeper = saver.keeper();
+  const auto& run = keeper.folder();
+  const auto keyword = keyword_of(settings.resume);
+  const bool is_empty = run.catalog().is_empty();
+  const bool may_be_fresh = keyword == Keyword::automatic || keyword == Keyword::best;
+  if (keyword != Keyword::never && !(may_be_fresh && is_empty))
+    return find(run.catalog(), settings.resume);
+  if (is_empty && !settings.init_from.empty())
+    return look_up_path(environment.disk, settings.init_from);
+
   if (schedule_.step() > 0 || schedule_.phase() != Schedule::Phase::between_updates) {
     fail(ErrorCode::invalid_use, "cannot start afresh: the live state has been trained already. ",
          "Build it again, with a new Checkpointer");
   }
-  if (!run.catalog().is_empty() && settings.on_existing == OnExisting::refuse) {
+  if (!is_empty && settings.on_existing == OnExisting::refuse) {
     fail(ErrorCode::already_exists, settings.dir, " holds checkpoints, and resume=never. Use ",
          "resume=auto to go on from them, another dir, or on_existing=replace to overwrite them");
   }
-  saver.follow(settings.on_existing == OnExisting::skip ? newest_lineage(run) : new_lineage(run));
+  keeper.follow(settings.on_existing == OnExisting::skip ? newest_lineage(run) : new_lineage(run));
+  return std::nullopt;
+}
+
+Start Checkpointer::Run::resume() {
+  std::optional<Lookup> lookup;
+  const auto look = [&] { return (lookup = look_for_a_start()).has_value(); };
+  if (team.lead("on_train_begin", {}, look).as_bool()) {
+    return load(lookup.value_or(Lookup{}), scope(), [&](RunWriter& run, const Origin& origin) {
+      return continue_from(run, environment.disk, origin, threads());
+    });
+  }
+  saver.start_over();
   schedule_.start(0, 0, environment.now());
   unsettled_.reset();
   metrics_.clear();
@@ -49,50 +68,71 @@ Start Checkpointer::Run::start_afresh(RunWriter& run) {
 }
 
 Start Checkpointer::Run::load(const Lookup& lookup, const Scope& wanted,
-                              const std::function<void(const Origin&)>& before_touching) {
+                              const BeforeTouching& before_touching) {
   items.require_valid(wanted);
   const Demands demands{.needs = items.needs(wanted),
                         .contract = {.pinned = contract, .items = items.contracts(wanted)},
-                        .accept_changes = settings.accept_changes};
-  auto [origin, saved] = choose(environment.disk, lookup, demands, threads(), reporter.inbox(),
-                                interrupt.while_reading());
-  const auto& entry = origin.entry;
+                        .sharing = items.sharing(wanted)};
+  auto choice =
+      choose(lookup, demands,
+             {settings, environment.disk, team, reporter.inbox(), interrupt.while_reading()});
+  const auto& entry = choice.origin.entry;
+  const auto& manifest = entry.manifest;
+  Start start{.step = manifest.step,
+              .epoch = manifest.epoch,
+              .path = entry.path,
+              .progress = manifest.progress,
+              .metadata = manifest.metadata};
 
   Load checked;
   std::vector<std::string> left_out;
-  for (const auto& name : demands.needs.items) {
-    const auto allowances = allowances_for({}, entry.manifest.items.at(name).trainable_only);
-    if (settings.trainable_only) items.note_restored(name, saved.at(name));
-    const auto report =
-        checked.add(name, items.at(name), std::move(saved.at(name)), allowances, entry.path);
-    for (const auto& tensor : report.unused) left_out.push_back(cat(name, '.', tensor));
-  }
-  for (const auto& [name, item] : entry.manifest.items) {
-    if (!saved.contains(name)) left_out.push_back(name);
-  }
-  before_touching(origin);
+  const auto check = [&] {
+    for (const auto& name : demands.needs.items) {
+      const auto saved = choice.saved.find(name);
+      if (saved == choice.saved.end()) {
+        start.left_behind.push_back(name);
+        continue;
+      }
+      const auto allowances = allowances_for({}, manifest.items.at(name).trainable_only);
+      if (settings.trainable_only) items.note_restored(name, saved->second);
+      const auto report =
+          checked.add(name, items.at(name), std::move(saved->second), allowances, entry.path);
+      for (const auto& tensor : report.unused) left_out.push_back(cat(name, '.', tensor));
+    }
+    return Team::Report{};
+  };
+  team.meet("the check of a checkpoint", check, [&](const auto&) {
+    if (before_touching)
+      saver.keeper().follow(before_touching(saver.keeper().folder(), choice.origin));
+    return Team::Answers(1);
+  });
+  if (before_touching) saver.start_over();
   unsettled_.reset();
   apply(checked);
   half_restored_ = false;
+  if (!before_touching) unsettled_ = choice.origin;
 
-  schedule_.start(entry.step(), entry.manifest.epoch, environment.now());
+  schedule_.start(manifest.step, manifest.epoch, environment.now());
   metrics_.clear();
-  progress = entry.manifest.progress;
-  reporter.post({.kind = Event::Kind::restored,
-                 .step = entry.step(),
-                 .path = entry.path,
-                 .message = left_out.empty() ? "" : cat("left out ", join(left_out))});
-  return {.step = entry.step(),
-          .epoch = entry.manifest.epoch,
-          .path = entry.path,
-          .progress = entry.manifest.progress,
-          .metadata = entry.manifest.metadata};
+  progress = manifest.progress;
+  for (const auto& [name, item] : manifest.items) {
+    if (!demands.sharing.contains(name)) left_out.push_back(name);
+  }
+  reporter.post({Event::Kind::restored, start.step, start.path,
+                 left_out.empty() ? "" : cat("left out ", stepkeep::join(left_out))});
+  if (!start.left_behind.empty()) {
+    reporter.post({Event::Kind::warning, start.step, start.path,
+                   cat("it was saved by ", count_of(manifest.world_size, "rank"),
+                       ", so these items of each rank's own start afresh: ",
+                       stepkeep::join(start.left_behind))});
+  }
+  return start;
 }
 
-/// If this throws, saving stays refused.
+/// If this throws, on any rank, saving stays refused.
 void Checkpointer::Run::apply(Load& checked) {
   const bool before = std::exchange(half_restored_, true);
-  checked.apply(threads(), saver.buffer());
+  team.all("a restore", [&] { checked.apply(threads(), saver.buffer()); });
   half_restored_ = before;
 }
 
@@ -116,26 +156,34 @@ void Checkpointer::Run::save_before_loading() {
 
 Start Checkpointer::Run::restore(const std::string& which, const RestoreOptions& options) {
   save_before_loading();
-  const auto lookup = find(read_catalog(environment.disk, settings.dir), which);
-  std::optional<Origin> loaded;
-  auto start = load(lookup, scope(options.skip, options.trainable_only),
-                    [&](const Origin& origin) { loaded = origin; });
-  unsettled_ = std::move(loaded);
+  const auto wanted = scope(options.skip, options.trainable_only);
+  Lookup lookup;
+  team.on_main(cat("restore ", quote(which)), terms(wanted),
+               [&] { lookup = find(read_catalog(environment.disk, settings.dir), which); });
+  auto start = load(lookup, wanted, {});
   if (!training_) chosen_start_ = start;
   return start;
 }
 
 void Checkpointer::Run::settle_origin() {
   if (!unsettled_) return;
-  saver.follow(continue_from(saver.folder(), environment.disk, *unsettled_, threads()));
+  team.on_main("going on from a restore", {}, [&] {
+    auto& keeper = saver.keeper();
+    keeper.follow(continue_from(keeper.folder(), environment.disk, *unsettled_, threads()));
+  });
+  saver.start_over();
   unsettled_.reset();
 }
 
 Start Checkpointer::Run::rollback(const std::string& which) {
-  auto& run = saver.folder();
-  auto start = load(find(run.catalog(), which), scope(), [&](const Origin& origin) {
-    saver.follow(roll_back(run, origin.entry, origin.passed_over));
+  saver.wait();
+  Lookup lookup;
+  team.on_main(cat("rollback ", quote(which)), terms(scope()),
+               [&] { lookup = find(saver.keeper().folder().catalog(), which); });
+  auto start = load(lookup, scope(), [&](RunWriter& run, const Origin& origin) {
+    auto lineage = roll_back(run, origin.entry, origin.passed_over);
     run.update_pointer(settings.pointer);
+    return lineage;
   });
   if (!training_) chosen_start_ = start;
   return start;
@@ -144,17 +192,21 @@ Start Checkpointer::Run::rollback(const std::string& which) {
 LoadReport Checkpointer::Run::load_weights(const std::string& source, const LoadOptions& options) {
   auto& item = items.at(options.item);
   save_before_loading();
-  const auto disk = environment.disk;
-  const auto& from_item = options.from_item.empty() ? options.item : options.from_item;
-  auto weights = read_weight_files(disk, source, from_item, threads());
-  if (!weights) {
-    const auto entry = without_fallback(find(read_catalog(disk, settings.dir), source));
-    weights = read_weights(disk, entry, from_item, threads());
-  }
+  team.all("load_weights", [] {});  // The main rank has now pruned, and recorded every metric.
   Load checked;
-  auto report = checked.add(options.item, item,
-                            {.tensors = adapt(std::move(weights->tensors), item, options)},
-                            allowances_for(options, weights->trainable_only), weights->source);
+  LoadReport report;
+  team.all("load_weights", [&] {
+    const auto disk = environment.disk;
+    const auto& from_item = options.from_item.empty() ? options.item : options.from_item;
+    auto weights = read_weight_files(disk, source, from_item, threads());
+    if (!weights) {
+      const auto entry = without_fallback(find(read_catalog(disk, settings.dir), source));
+      weights = read_weights(disk, entry, from_item, threads(), team.seat());
+    }
+    report = checked.add(options.item, item,
+                         {.tensors = adapt(std::move(weights->tensors), item, options)},
+                         allowances_for(options, weights->trainable_only), weights->source);
+  });
   if (schedule_.step() > 0) schedule_.disown_step();
   apply(checked);
   return report;

@@ -1,5 +1,6 @@
 #include "fail.hpp"
 #include "format/dtype.hpp"
+#include "format/keywords.hpp"
 #include "format/names.hpp"
 #include "run/export.hpp"
 #include "run/run.hpp"
@@ -7,17 +8,13 @@
 namespace stepkeep {
 namespace {
 
-bool is_keyword(const std::string& name) {
-  const auto word = lowercase(name);
-  return word == "latest" || word == "best" || word == "auto" || word == "never";
-}
-
 /// The folder that the caller has named, or an empty string.
 std::string chosen_folder(const SaveOptions& options, const Settings& settings) {
   for (const auto& name : {options.tag, options.folder}) {
     if (name.empty()) continue;
     auto problem = names::entry_name_problem(name);
-    if (is_keyword(name)) problem = "`restore` and `resume` give that word another meaning";
+    if (keyword_of(name) != Keyword::none)
+      problem = "`restore` and `resume` give that word another meaning";
     if (name == settings.pointer) problem = "the pointer file has that name";
     if (!problem.empty()) {
       fail(ErrorCode::invalid_use, quote(name), " cannot name a checkpoint: ", problem);
@@ -45,6 +42,7 @@ Manifest Checkpointer::Run::describe_state(Step step) const {
   return {.step = step,
           .epoch = schedule_.epoch(),
           .folder = names::Pattern(settings.name).format(step),
+          .world_size = team.seat().size,
           .contract = contract,
           .metadata = metadata,
           .progress = progress,
@@ -78,14 +76,14 @@ Path Checkpointer::Run::save(Step step, const SaveOptions& options) {
   return path;
 }
 
-Path Checkpointer::Run::start_save(Step step, const SaveOptions& options, Occasion occasion) try {
+SaveJob Checkpointer::Run::prepare_save(Step step, const SaveOptions& options, Occasion occasion) {
   require_savable(step);
   const auto wanted = scope(options.skip, options.trainable_only);
   items.require_valid(wanted);
   SaveJob job{
       .manifest = describe_state(step),
       .items = items.capture(wanted),
-      .write_extra_files = items.writers(wanted),
+      .writers = items.writers(wanted),
       .prune = occasion != Occasion::before_loading,
       .overlap = settings.mode == Mode::overlap && occasion == Occasion::trigger && loop_fences_};
   if (auto folder = chosen_folder(options, settings); !folder.empty()) {
@@ -94,9 +92,18 @@ Path Checkpointer::Run::start_save(Step step, const SaveOptions& options, Occasi
   job.manifest.tag = options.tag;
   job.manifest.skipped = wanted.skip;
   job.manifest.partial = is_partial(job, items.needs(scope()));
+  return job;
+}
+
+Path Checkpointer::Run::start_save(Step step, const SaveOptions& options, Occasion occasion) try {
+  // Nothing is set aside for a save that is going to be refused.
+  if (unsettled_) team.all("a save", [&] { prepare_save(step, options, occasion); });
   settle_origin();
-  if (!job.manifest.partial) schedule_.save_began(environment.now());
-  return saver.save(std::move(job));
+  return saver.save([&] {
+    auto job = prepare_save(step, options, occasion);
+    if (!job.manifest.partial) schedule_.save_began(environment.now());
+    return job;
+  });
 } catch (...) {
   reporter.post_failed(step, settings.dir);
   throw;
@@ -121,22 +128,47 @@ bool Checkpointer::Run::secure_step(Occasion occasion) {
 
 Path Checkpointer::Run::export_weights(const ExportOptions& options) {
   const auto step = schedule_.step();
-  require_savable(step);
-  ExportJob job{.items = items.capture({}),
+  ExportJob job{.items = {},
                 .module = options.module,
                 .dtype = options.dtype.value_or(settings.export_as),
                 .manifest = describe_state(step)};
-  const ModulePath module(options.module);
-  std::erase_if(job.items, [&](const CapturedItem& item) {
-    return module.item.empty()
-               ? std::ranges::none_of(item.state.tensors, is_parameter, &Tensor::role)
-               : item.name != module.item;
-  });
+  const auto choose_items = [&] {
+    require_savable(step);
+    job.items = items.capture({});
+    const ModulePath module(options.module);
+    std::erase_if(job.items, [&](const CapturedItem& item) {
+      return module.item.empty()
+                 ? std::ranges::none_of(item.state.tensors, is_parameter, &Tensor::role)
+                 : item.name != module.item;
+    });
+    return Team::Report{.facts = std::ranges::all_of(job.items, &CapturedItem::is_common)};
+  };
   saver.wait();
-  const auto lineage = saver.lineage();
-  job.manifest.run_id = lineage.run_id;
-  job.manifest.generation = lineage.generation;
-  return stepkeep::export_weights(std::move(job), settings, environment, reporter.inbox());
+  const bool main_has_all =
+      team.meet("export_weights", choose_items,
+                [](const auto& have_all) {
+                  return Team::Answers(1, std::ranges::count(have_all, Json(false)) == 0);
+                })
+          .as_bool();
+  // No rank gathers what the others hold. It is read back from this step's checkpoint.
+  if (!main_has_all && !secure_step(Occasion::call)) saver.throw_unresolved();
+
+  const auto place = team.lead("export_weights", {{"step", step}}, [&] {
+    const auto disk = environment.disk;
+    if (!main_has_all) {
+      const auto source = without_fallback(find(read_catalog(disk, settings.dir), cat(step)));
+      job.items = read_weight_items(disk, source, options.module, reporter.inbox());
+    }
+    const auto lineage = saver.keeper().lineage();
+    job.manifest.run_id = lineage.run_id;
+    job.manifest.generation = lineage.generation;
+    auto rules = settings;
+    if (!main_has_all) rules.on_nan = OnNan::ignore;  // Files record no roles to judge by.
+    return Json(stepkeep::export_weights(std::move(job), rules, environment, reporter.inbox())
+                    .filename()
+                    .native());
+  });
+  return settings.dir / names::exports / std::string_view(place.as_string());
 }
 
 }  // namespace stepkeep

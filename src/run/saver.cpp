@@ -3,49 +3,37 @@
 #include <algorithm>
 
 #include "fail.hpp"
-#include "format/names.hpp"
-#include "policy/contract.hpp"
-#include "policy/retention.hpp"
+#include "ranks/duties.hpp"
+#include "ranks/same_folder.hpp"
 #include "settings/validate.hpp"
-#include "transfer/checkpoint_reader.hpp"
-#include "transfer/parallel.hpp"
 
 namespace stepkeep {
 
-/// A save between its snapshot and its commit.
+/// A save between its first meeting and its commit.
 struct Saver::Flight {
-  Step step;
+  Step step = -1;
   Path staged;
   Path destination;
-  Landing landing;
-  bool prune;
-  double began;
-  std::unique_ptr<CheckpointWriter> writer{};
+  bool prune = true;
+  bool is_published = false;  ///< It stays so, even if the other ranks cannot be told.
+  double began = 0;
+  std::optional<Keeper::Admission> admission;  ///< On the main rank.
+  std::unique_ptr<CheckpointWriter> writer;
 };
 
-Saver::Saver(const Settings& settings, const Environment& environment, Reporter& reporter,
-             const Interrupt& interrupt)
+Saver::Saver(const Settings& settings, const Environment& environment, Team& team,
+             Reporter& reporter, const Interrupt& interrupt)
     : settings_(settings),
       environment_(environment),
+      team_(team),
       reporter_(reporter),
       interrupt_(interrupt),
-      rules_(retention_of(settings)) {}
+      keeper_(settings, environment.disk, reporter) {}
 
-RunWriter& Saver::folder() {
+Keeper& Saver::keeper() {
   wait();
-  if (!folder_) {
-    folder_ = std::make_unique<RunWriter>(environment_.disk, settings_.dir, settings_.commit,
-                                          RunWriter::Purpose::train, reporter_.inbox());
-    if (folder_->mode() == CommitMode::marker && settings_.on_existing == OnExisting::replace) {
-      folder_.reset();
-      fail(ErrorCode::invalid_setting, "on_existing=replace needs to rename folders, which the ",
-           "file system of ", settings_.dir, " cannot do");
-    }
-    owner_.emplace();
-  } else {
-    folder_->refresh();
-  }
-  return *folder_;
+  owner_.emplace();
+  return keeper_;
 }
 
 StagingBuffer& Saver::buffer() {
@@ -54,7 +42,8 @@ StagingBuffer& Saver::buffer() {
 }
 
 void Saver::warm_up(std::vector<CapturedItem> items) {
-  const auto need = staging_need(std::move(items), settings_);
+  const auto plan = plan_for(std::move(items), settings_, lanes_of(settings_), team_.seat());
+  const auto need = staging_need(plan.files, settings_);
   auto& memory = buffer();
   warming_ = {};
   background_.post([&memory, need, stop = warming_.get_token()] {
@@ -89,18 +78,21 @@ void Saver::wait() {
   background_.drain();
 }
 
-void Saver::follow(Lineage lineage) {
+void Saver::start_over() {
   wait();
-  lineage_ = std::move(lineage);
-  held_step_ = -1;
-  to_beat_.reset();
+  held_step_ = highest_step_ = -1;
+}
+
+void Saver::hold(Step step) {
+  held_step_ = step;
+  highest_step_ = std::max(highest_step_, step);
 }
 
 void Saver::release() {
   warming_.request_stop();
   end_overlap();
   background_.drain();
-  folder_.reset();
+  keeper_.close();
   buffer_.reset();
   owner_.reset();
 }
@@ -111,54 +103,35 @@ void Saver::throw_unresolved() {
   std::rethrow_exception(std::exchange(unresolved_, nullptr));
 }
 
-void Saver::stamp(Manifest& manifest) {
-  const auto& run = *folder_;
-  if (!lineage_ || lineage_->generation < run.generation()) lineage_ = newest_lineage(run);
-  manifest.generation = lineage_->generation;
-  if (settings_.on_existing == OnExisting::replace && goes_behind(run.history(), manifest)) {
-    lineage_ = new_lineage(run);
+Path Saver::save(const std::function<SaveJob()>& prepare) {
+  wait();
+  const auto flight = std::make_shared<Flight>();
+  SaveJob job;
+  const auto orders = begin(*flight, job, prepare);
+  const auto step = flight->step = job.manifest.step;
+  auto destination = flight->destination = settings_.dir / job.manifest.folder;
+  if (const auto* stands_in = orders.as_object().if_contains("stands in")) {
+    if (stands_in->as_bool()) hold(step);
+    reporter_.post({Event::Kind::skipped, step, destination, "it exists, and on_existing=skip"});
+    return destination;
   }
-  manifest.id = names::random_id();
-  manifest.run_id = lineage_->run_id;
-  manifest.generation = lineage_->generation;
-  manifest.created_at = timestamp_now();
-  manifest.retention = rules_;
-  manifest.pointer = settings_.pointer;
-}
 
-Path Saver::save(SaveJob job) {
-  auto& run = folder();
-  auto& manifest = job.manifest;
-  stamp(manifest);
-  const auto* holder = find_named(run.history(), manifest.folder);
-  // A disk that fails a commit may also fail its undoing. The next try must not be refused for it.
-  const auto landing = holder != nullptr && holder->manifest.id == uncommitted_id_
-                           ? Landing::supersede
-                           : decide_landing(run.history(), manifest, settings_.on_existing);
-  if (holder != nullptr && landing == Landing::skip) return stand_in(*holder, job);
-
-  const auto step = manifest.step;
-  const auto destination = settings_.dir / manifest.folder;
-  const bool complete = !manifest.partial;
-  const auto began = environment_.now();
   reporter_.post({.kind = Event::Kind::started, .step = step, .path = destination});
-  const auto flight = std::make_shared<Flight>(step, run.stage(manifest.folder, landing),
-                                               destination, landing, job.prune, began);
   const Step held_before = held_step_;
+  const bool overlaps = job.overlap;
   try {
-    job.write_extra_files(flight->staged);
-    flight->writer = std::make_unique<CheckpointWriter>(std::move(job.items), std::move(manifest),
-                                                        settings_, buffer());
-    if (complete) held_step_ = step;
+    if (!job.manifest.partial) hold(step);
+    take_off(*flight, std::move(job), orders);
     background_.post([this, flight, held_before] {
       if (!finish(*flight)) held_step_ = held_before;
     });
   } catch (...) {
     held_step_ = held_before;
-    best_effort([&] { run.commit().abandon(flight->staged); });
+    // The other ranks are writing, and will wait for this one.
+    best_effort([&] { commit(*flight, []() -> Contribution { throw; }); });
     throw;
   }
-  if (job.overlap) {
+  if (overlaps) {
     flight->writer->pipeline().begin_overlap();
     overlapping_ = flight;
   } else {
@@ -168,18 +141,48 @@ Path Saver::save(SaveJob job) {
   return destination;
 }
 
-/// A checkpoint stands in for a save only if it is whole and of the same run.
-Path Saver::stand_in(const Entry& existing, const SaveJob& job) {
-  CheckpointReader reader(environment_.disk, existing);
-  require_contract(existing, {.pinned = job.manifest.contract}, settings_.accept_changes);
-  reader.verify(thread_count(settings_.threads));
-  if (existing.step() == job.manifest.step && !existing.manifest.partial)
-    held_step_ = existing.step();
-  reporter_.post({.kind = Event::Kind::skipped,
-                  .step = job.manifest.step,
-                  .path = existing.path,
-                  .message = "it exists, and on_existing=skip"});
-  return existing.path;
+Json Saver::begin(Flight& flight, SaveJob& job, const std::function<SaveJob()>& prepare) {
+  const auto report = [&]() -> Team::Report {
+    job = prepare();
+    const auto& manifest = job.manifest;
+    Team::Report own{.facts = encode_holdings(job.items, team_.seat())};
+    if (team_.is_alone()) return own;
+    own.terms = {{"step", manifest.step},         {"folder", manifest.folder},
+                 {"partial", manifest.partial},   {"settings", shared_settings(settings_)},
+                 {"contract", manifest.contract}, {"items", item_terms(job.items)}};
+    return own;
+  };
+  return team_.meet("a save", report, [&](const std::vector<Json>& holdings) {
+    flight.began = environment_.now();
+    const auto& [entry, landing, staged] = flight.admission.emplace(keeper().admit(job.manifest));
+    if (landing == Landing::skip) {
+      const bool stands_in = entry.step() == job.manifest.step && !entry.manifest.partial;
+      return Team::Answers(1, boost::json::object{{"stands in", stands_in}});
+    }
+    auto orders = assign_duties(holdings);
+    for (auto& each : orders) {
+      each = {
+          {"staged", staged.filename().native()}, {"lanes", lanes_of(settings_)}, {"duties", each}};
+    }
+    return orders;
+  });
+}
+
+void Saver::take_off(Flight& flight, SaveJob job, const Json& orders) {
+  flight.staged = settings_.dir / std::string_view(orders.at("staged").as_string());
+  flight.prune = job.prune;
+  if (!team_.is_main()) {
+    flight.began = environment_.now();
+    require_visible(environment_.disk, flight.staged);
+  }
+  const auto& duties = orders.at("duties");
+  for (const auto& [write, sharing] : job.writers) {
+    if (is_first(sharing, team_.seat(), duties)) write(flight.staged);
+  }
+  take_duties(job.items, duties);
+  const auto lanes = orders.at("lanes").to_number<std::size_t>();
+  flight.writer = std::make_unique<CheckpointWriter>(
+      plan_for(std::move(job.items), settings_, lanes, team_.seat()), settings_, buffer());
 }
 
 /// Runs part of a background job, and reports its failure.
@@ -196,79 +199,70 @@ bool Saver::attempt(Step step, const Path& path, const Work& work) noexcept {
 }
 
 bool Saver::finish(Flight& flight) noexcept {
-  Event committed{.kind = Event::Kind::committed, .step = flight.step, .path = flight.destination};
-  if (!attempt(flight.step, flight.destination, [&] { commit(flight, committed); })) return false;
-
-  const auto name = flight.destination.filename().string();
-  attempt(flight.step, settings_.dir, [&] { folder_->update_pointer(settings_.pointer); });
-  committed.seconds = environment_.now() - flight.began;
-  reporter_.post(std::move(committed));
-  attempt(flight.step, settings_.dir, [&] {
-    if (flight.landing == Landing::replace) folder_->drop_replaced(name);
-    if (flight.prune) prune(name);
+  const auto write = [&] {
+    auto written = flight.writer->write(environment_.disk, flight.staged);
+    // Where hosts cache a shared folder, each must flush its own entries.
+    if (!team_.is_main()) environment_.disk.sync_folder(flight.staged);
+    return written;
+  };
+  const bool committed = attempt(flight.step, flight.destination, [&] {
+    try {
+      reporter_.post(commit(flight, write));
+      unresolved_ = nullptr;
+    } catch (...) {
+      unresolved_ = std::current_exception();
+      throw;
+    }
   });
+  if (!committed) return false;
+  if (flight.admission) {
+    attempt(flight.step, settings_.dir,
+            [&] { keeper_.tidy_after(*flight.admission, flight.prune); });
+  }
   slowest_seconds_ = std::max<double>(slowest_seconds_, environment_.now() - flight.began);
   return true;
 }
 
-void Saver::commit(Flight& flight, Event& committed) try {
-  auto entry = flight.writer->write(environment_.disk, flight.staged, flight.destination);
-  committed.bytes = entry.manifest.bytes();
-  const auto unhealthy = entry.manifest.unhealthy;
-  if (flight.landing == Landing::replace) require_no_worse(folder_->history(), entry.manifest);
-  uncommitted_id_ = entry.manifest.id;
-  folder_->publish(flight.staged, std::move(entry), flight.landing);
-  uncommitted_id_.reset();
-  unresolved_ = nullptr;
-  if (unhealthy.empty()) return;
-  reporter_.post({.kind = Event::Kind::warning,
-                  .step = flight.step,
-                  .path = flight.destination,
-                  .message = "marked unhealthy: there is " + unhealthy});
+Event Saver::commit(Flight& flight, const std::function<Contribution()>& write) try {
+  std::vector<Contribution> contributions;
+  const auto report = [&] {
+    const auto& own = contributions.emplace_back(write());
+    return Team::Report{.facts = team_.is_main() ? Json() : encode_contribution(own)};
+  };
+  const auto publish = [&](const std::vector<Json>& written) {
+    std::ranges::transform(written.begin() + 1, written.end(), std::back_inserter(contributions),
+                           parse_contribution);
+    const auto manifest = keeper_.publish(flight.admission.value(), std::move(contributions));
+    flight.is_published = true;
+    attempt(flight.step, settings_.dir, [&] { keeper_.update_pointer(); });
+    return Team::Answers(1, Json{manifest.bytes(), manifest.unhealthy});
+  };
+  const auto call = cat("the commit of step ", flight.step);
+  const auto result = team_.meet({Line::background, call, [] {}}, report, publish);
+  if (const std::string_view unhealthy = result.at(1).as_string(); !unhealthy.empty()) {
+    reporter_.post({Event::Kind::warning, flight.step, flight.destination,
+                    cat("marked unhealthy: there is ", unhealthy)});
+  }
+  return {.kind = Event::Kind::committed,
+          .step = flight.step,
+          .path = flight.destination,
+          .bytes = result.at(0).to_number<std::uint64_t>(),
+          .seconds = environment_.now() - flight.began};
 } catch (...) {
-  unresolved_ = std::current_exception();
-  best_effort([&] { folder_->commit().abandon(flight.staged); });
-  best_effort([&] { folder_->refresh(); });
+  if (flight.admission && !flight.is_published) keeper_.abandon(*flight.admission);
   throw;
 }
 
-void Saver::prune(const std::string& spared) {
-  auto dropped = to_prune(folder_->history(), rules_);
-  std::erase_if(dropped, [&](const Entry* entry) { return entry->name == spared; });
-  folder_->prune(dropped);
-  const std::scoped_lock guard(to_beat_mutex_);
-  to_beat_ = value_to_beat(folder_->history(), rules_);
-}
-
 void Saver::add_metrics(Step step, Metrics metrics) {
-  if (!owner_) folder();
+  if (!keeper_.is_open()) keeper().folder();
   background_.post([this, step, metrics = std::move(metrics)] {
-    attempt(step, settings_.dir, [&] {
-      folder_->refresh();
-      const auto run_id = lineage_ ? lineage_->run_id : newest_lineage(*folder_).run_id;
-      if (folder_->add_metrics(run_id, step, metrics)) {
-        if (rules_.keep_best && !unresolved_) prune("");
-      } else if (earns_a_place(metrics, value_to_beat(folder_->history(), rules_), rules_)) {
-        reporter_.post({.kind = Event::Kind::skipped,
-                        .step = step,
-                        .message = "its metric is among the best, but the step has no checkpoint "
-                                   "and its state is gone or in mid-update"});
-      }
-    });
+    attempt(step, settings_.dir, [&] { keeper_.add_metrics(step, metrics, !unresolved_); });
   });
 }
 
 bool Saver::would_rank(const Metrics& metrics) {
-  {
-    // Most metrics fail this test, and then training need not wait for a save in flight.
-    const std::scoped_lock guard(to_beat_mutex_);
-    if (!earns_a_place(metrics, to_beat_, rules_)) return false;
-  }
-  const auto& history = folder().history();
-  const bool same_run =
-      lineage_ && !history.empty() && history.back().manifest.run_id == lineage_->run_id;
-  to_beat_ = same_run ? value_to_beat(history, rules_) : std::nullopt;
-  return earns_a_place(metrics, to_beat_, rules_);
+  // Most metrics fail the first test, and then training need not wait for a save in flight.
+  return keeper_.may_rank(metrics) && keeper().would_rank(metrics);
 }
 
 }  // namespace stepkeep

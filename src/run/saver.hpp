@@ -3,56 +3,55 @@
 #include <atomic>
 #include <memory>
 #include <optional>
-#include <string>
 #include <vector>
 
 #include "environment.hpp"
 #include "process_mark.hpp"
+#include "ranks/team.hpp"
 #include "run/interrupt.hpp"
-#include "run/lineage.hpp"
-#include "run/reporter.hpp"
-#include "stepkeep/checkpointer.hpp"
-#include "store/run_writer.hpp"
+#include "run/items.hpp"
+#include "run/keeper.hpp"
 #include "transfer/background.hpp"
-#include "transfer/checkpoint_writer.hpp"
 
 namespace stepkeep {
 
 struct SaveJob {
   Manifest manifest;  ///< Without its identity, lineage, items and files.
   std::vector<CapturedItem> items;
-  FileWriter write_extra_files;
+  std::vector<Items::Writer> writers;
   bool prune = true;
   bool overlap = false;  ///< The deferred tensors stay unchanged until `end_overlap`.
 };
 
-/// Carries out saves: snapshot, write, publish, pointer, report, prune. All but the snapshot runs
-/// in the background, one job at a time, and failures there go to the Reporter.
+/// Carries out one rank's side of saves. The ranks meet to begin one, each takes its snapshot and
+/// writes its files, and they meet again for the Keeper to publish. All after the snapshot runs in
+/// the background, one job at a time, and failures there go to the Reporter.
 class Saver {
  public:
-  Saver(const Settings& settings, const Environment& environment, Reporter& reporter,
+  Saver(const Settings& settings, const Environment& environment, Team& team, Reporter& reporter,
         const Interrupt& interrupt);
 
-  /// The run folder, locked, with no job under way.
-  RunWriter& folder();
-  /// Says which history the saves from now on belong to. No step counts as held any more.
-  void follow(Lineage lineage);
+  /// For the main rank, with no job under way.
+  Keeper& keeper();
+  /// The live state now comes from elsewhere, so no step counts as held any more.
+  void start_over();
 
-  /// Only after `wait`.
-  [[nodiscard]] Lineage lineage() const { return lineage_.value_or(Lineage{}); }
-
-  /// Waits for the save before, and returns once the live state may change.
-  Path save(SaveJob job);
-  /// Attaches metrics to the checkpoints of `step`, after the jobs before it.
+  /// Waits for the save before, calls `prepare`, and returns once the live state may change.
+  Path save(const std::function<SaveJob()>& prepare);
+  /// For the main rank: attaches metrics to the checkpoints of `step`, after the jobs before it.
   void add_metrics(Step step, Metrics metrics);
+  /// For the main rank: whether `keep_best` would keep a checkpoint with these metrics.
+  bool would_rank(const Metrics& metrics);
   /// Gets the snapshot's memory ready in the background, so that the first save need not.
   void warm_up(std::vector<CapturedItem> items);
+
   /// Returns once the tensors that an overlapping save has deferred may change.
   void end_overlap();
   /// The same, if that takes no waiting. The save can then be published before the next update.
   void end_overlap_if_copied();
   /// Fails an overlapping save, because the optimizer has run without `end_overlap`.
   void spoil_overlap();
+
   /// The caller can interrupt this, and every call that waits but `release`.
   void wait();
   [[nodiscard]] bool is_idle() { return background_.is_idle(); }
@@ -61,10 +60,11 @@ class Saver {
   /// Waits, and gives up the lock and the snapshot memory until they are needed again.
   void release();
 
-  /// Whether a complete save of `step` is committed, or under way and not yet failed.
+  /// Whether a complete save of `step` is committed, or under way and not yet failed. The ranks
+  /// hear of a failure at different moments, so their answers agree only after `wait`.
   [[nodiscard]] bool holds(Step step) const { return held_step_ == step; }
-  /// Whether `keep_best` would keep a checkpoint with these metrics.
-  bool would_rank(const Metrics& metrics);
+  /// Whether `holds` has ever been true of `step`, on which the ranks always agree.
+  [[nodiscard]] bool may_hold(Step step) const { return step <= highest_step_; }
   /// The longest that a save has taken, or 0.
   [[nodiscard]] double slowest_seconds() const { return slowest_seconds_; }
   /// Throws the failure of the last save, if none has been committed since. Only after `wait`.
@@ -75,36 +75,35 @@ class Saver {
  private:
   struct Flight;
 
-  void stamp(Manifest& manifest);
-  Path stand_in(const Entry& existing, const SaveJob& job);
+  /// The first meeting. Returns this rank's orders.
+  Json begin(Flight& flight, SaveJob& job, const std::function<SaveJob()>& prepare);
+  void take_off(Flight& flight, SaveJob job, const Json& orders);
+  /// The second meeting, to which each rank brings what `write` returns. Returns the event.
+  Event commit(Flight& flight, const std::function<Contribution()>& write);
   /// Returns whether the checkpoint was committed.
   bool finish(Flight& flight) noexcept;
-  void commit(Flight& flight, Event& committed);
-  void prune(const std::string& spared);
+  void hold(Step step);
   template <class Work>
   bool attempt(Step step, const Path& path, const Work& work) noexcept;
 
   const Settings& settings_;
   const Environment& environment_;
+  Team& team_;
   Reporter& reporter_;
   const Interrupt& interrupt_;
-  Retention rules_;
 
   // A job under way has these to itself.
-  std::unique_ptr<RunWriter> folder_;
+  Keeper keeper_;
   std::optional<StagingBuffer> buffer_;
-  std::optional<Lineage> lineage_;
-  std::optional<std::string> uncommitted_id_;  ///< Of the last save, if its commit failed.
   std::exception_ptr unresolved_;
 
   std::shared_ptr<Flight> overlapping_;
   std::stop_source warming_;
   std::optional<ProcessMark> owner_;
   std::atomic<Step> held_step_ = -1;
+  Step highest_step_ = -1;
   std::atomic<double> slowest_seconds_ = 0;
-  std::mutex to_beat_mutex_;
-  std::optional<double> to_beat_;  ///< As of the last job, so never too strict.
-  Background background_;          ///< Last, so that its jobs end before the rest is destroyed.
+  Background background_;  ///< Last, so that its jobs end before the rest is destroyed.
 };
 
 }  // namespace stepkeep

@@ -21,7 +21,8 @@ Weights read_weight_file(Disk disk, const Path& file, std::size_t threads) {
   if (const auto entry = read_entry(disk, folder)) {
     CheckpointReader reader(disk, *entry);
     for (const auto& [name, item] : entry->manifest.items) {
-      if (item.tensors == file.filename()) return read_weights(disk, *entry, name, threads);
+      if (item.parts.size() == 1 && item.parts[0].tensors == file.filename())
+        return read_weights(disk, *entry, name, threads);
     }
     if (names::is_tensor_file(file.native()) &&
         entry->checksums.contains(file.filename().native())) {
@@ -62,7 +63,8 @@ std::optional<Weights> read_weight_files(Disk disk, const Path& path, const std:
   return std::nullopt;
 }
 
-Weights read_weights(Disk disk, const Entry& entry, const std::string& item, std::size_t threads) {
+Weights read_weights(Disk disk, const Entry& entry, const std::string& item, std::size_t threads,
+                     const Seat& seat) {
   CheckpointReader reader(disk, entry);
   const auto record = entry.manifest.items.find(item);
   if (record == entry.manifest.items.end()) {
@@ -70,7 +72,8 @@ Weights read_weights(Disk disk, const Entry& entry, const std::string& item, std
          join(describe(entry).items));
   }
   return {.source = entry.path,
-          .tensors = reader.verified_item(item, threads).tensors,
+          .tensors =
+              reader.verified_item(item, threads, owner_of(record->second.sharing, seat)).tensors,
           .trainable_only = record->second.trainable_only};
 }
 

@@ -4,6 +4,7 @@
 
 #include <optional>
 
+#include "policy/division.hpp"
 #include "policy/history.hpp"
 #include "policy/matching.hpp"
 #include "stepkeep/checkpoint.hpp"
@@ -23,8 +24,10 @@ struct Weights {
 std::optional<Weights> read_weight_files(Disk disk, const Path& path, const std::string& item,
                                          std::size_t threads);
 
-/// The verified tensors of one item. The checkpoint's other items may be damaged.
-Weights read_weights(Disk disk, const Entry& entry, const std::string& item, std::size_t threads);
+/// The verified tensors of one item, as the rank at `seat` gets them. The checkpoint's other items
+/// may be damaged.
+Weights read_weights(Disk disk, const Entry& entry, const std::string& item, std::size_t threads,
+                     const Seat& seat = {});
 
 /// Renames and converts as `options` say.
 std::vector<Tensor> adapt(std::vector<Tensor> saved, Stateful& live, const LoadOptions& options);

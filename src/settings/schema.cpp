@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <array>
+#include <boost/json/value_from.hpp>
 #include <numeric>
 
 #include "fail.hpp"
 #include "format/json.hpp"
 #include "format/limits.hpp"
+#include "settings/validate.hpp"
 #include "settings/values.hpp"
 #include "stepkeep/settings.hpp"
 #include "store/disk.hpp"
@@ -14,73 +16,104 @@
 namespace stepkeep {
 namespace {
 
-template <auto Member, auto Parse>
-void required(Settings& settings, const Json& value) {
-  settings.*Member = Parse(value);
-}
-
-template <auto Member, auto Parse>
-void optional(Settings& settings, const Json& value) {
-  settings.*Member = std::remove_reference_t<decltype(settings.*Member)>{};
-  if (!values::is_unset(value)) settings.*Member = Parse(value);
-}
-
-template <auto Member, auto Parse>
-void list(Settings& settings, const Json& value) {
-  (settings.*Member).clear();
-  for (const auto& element : values::list(value)) (settings.*Member).push_back(Parse(element));
-}
-
-template <class Enum, const auto& Names>
-Enum one_of(const Json& value) {
-  return static_cast<Enum>(values::choice(value, Names));
-}
-
-// In the order of their enums.
-constexpr auto best_modes = std::to_array<std::string_view>({"min", "max"});
-constexpr auto existing_rules = std::to_array<std::string_view>({"refuse", "skip", "replace"});
-constexpr auto nan_rules = std::to_array<std::string_view>({"flag", "refuse", "ignore"});
-constexpr auto export_types = std::to_array<std::string_view>({"none", "bf16", "f16"});
-constexpr auto modes = std::to_array<std::string_view>({"async", "sync", "overlap"});
-constexpr auto commit_modes = std::to_array<std::string_view>({"auto", "rename", "marker"});
+// The words for each enum's values, in its order.
+using Words = std::vector<std::string_view>;
+Words names_of(BestMode) { return {"min", "max"}; }
+Words names_of(OnExisting) { return {"refuse", "skip", "replace"}; }
+Words names_of(OnNan) { return {"flag", "refuse", "ignore"}; }
+Words names_of(OnWorldChange) { return {"refuse", "reshard"}; }
+Words names_of(ExportType) { return {"none", "bf16", "f16"}; }
+Words names_of(Mode) { return {"async", "sync", "overlap"}; }
+Words names_of(CommitMode) { return {"auto", "rename", "marker"}; }
 
 struct Key {
   std::string_view name;
   void (*assign)(Settings&, const Json&);
+  Json (*show)(const Settings&);
 };
+
+template <class Value>
+Json as_json(const Value& value) {
+  if constexpr (std::is_enum_v<Value>) {
+    return Json(names_of(value)[static_cast<std::size_t>(value)]);
+  } else if constexpr (requires { value.native(); }) {
+    return Json(printable(value.native()));
+  } else if constexpr (requires { value.has_value(); }) {
+    return value ? as_json(*value) : Json();
+  } else {
+    return boost::json::value_from(value);
+  }
+}
+
+template <auto Member>
+Json show(const Settings& settings) {
+  return as_json(settings.*Member);
+}
+
+template <auto Member, auto Parse>
+constexpr Key required(std::string_view name) {
+  return {name, [](Settings& settings, const Json& value) { settings.*Member = Parse(value); },
+          show<Member>};
+}
+
+template <auto Member, auto Parse>
+constexpr Key optional(std::string_view name) {
+  const auto assign = [](Settings& settings, const Json& value) {
+    settings.*Member = std::remove_reference_t<decltype(settings.*Member)>{};
+    if (!values::is_unset(value)) settings.*Member = Parse(value);
+  };
+  return {name, assign, show<Member>};
+}
+
+template <auto Member, auto Parse>
+constexpr Key list(std::string_view name) {
+  const auto assign = [](Settings& settings, const Json& value) {
+    (settings.*Member).clear();
+    for (const auto& element : values::list(value)) (settings.*Member).push_back(Parse(element));
+  };
+  return {name, assign, show<Member>};
+}
+
+template <class Enum>
+Enum one_of(const Json& value) {
+  return static_cast<Enum>(values::choice(value, names_of(Enum{})));
+}
 
 using S = Settings;
 constexpr auto keys = std::to_array<Key>({
-    {"dir", required<&S::dir, values::text>},
-    {"every_steps", optional<&S::every_steps, values::count>},
-    {"every_epochs", optional<&S::every_epochs, values::count>},
-    {"every_seconds", optional<&S::every_seconds, values::seconds>},
-    {"at_steps", list<&S::at_steps, values::count>},
-    {"total_steps", optional<&S::total_steps, values::count>},
-    {"save_final", required<&S::save_final, values::flag>},
-    {"signals", list<&S::signals, values::text>},
-    {"stop_after_seconds", optional<&S::stop_after_seconds, values::seconds>},
-    {"keep_last", optional<&S::keep_last, values::count>},
-    {"keep_best", optional<&S::keep_best, values::count>},
-    {"keep_every_steps", optional<&S::keep_every_steps, values::count>},
-    {"best_metric", optional<&S::best_metric, values::text>},
-    {"best_mode", required<&S::best_mode, one_of<BestMode, best_modes>>},
-    {"on_existing", required<&S::on_existing, one_of<OnExisting, existing_rules>>},
-    {"on_nan", required<&S::on_nan, one_of<OnNan, nan_rules>>},
-    {"resume", required<&S::resume, values::text>},
-    {"init_from", optional<&S::init_from, values::text>},
-    {"accept_changes", list<&S::accept_changes, values::text>},
-    {"skip", list<&S::skip, values::text>},
-    {"trainable_only", required<&S::trainable_only, values::flag>},
-    {"export", required<&S::export_as, one_of<ExportType, export_types>>},
-    {"name", required<&S::name, values::text>},
-    {"pointer", optional<&S::pointer, values::text>},
-    {"mode", required<&S::mode, one_of<Mode, modes>>},
-    {"max_staging_bytes", optional<&S::max_staging_bytes, values::bytes>},
-    {"max_shard_bytes", required<&S::max_shard_bytes, values::bytes>},
-    {"threads", optional<&S::threads, values::count>},
-    {"commit", required<&S::commit, one_of<CommitMode, commit_modes>>},
-    {"quiet", required<&S::quiet, values::flag>},
+    required<&S::dir, values::text>("dir"),
+    optional<&S::every_steps, values::count>("every_steps"),
+    optional<&S::every_epochs, values::count>("every_epochs"),
+    optional<&S::every_seconds, values::seconds>("every_seconds"),
+    list<&S::at_steps, values::count>("at_steps"),
+    optional<&S::total_steps, values::count>("total_steps"),
+    required<&S::save_final, values::flag>("save_final"),
+    list<&S::signals, values::text>("signals"),
+    optional<&S::stop_after_seconds, values::seconds>("stop_after_seconds"),
+    optional<&S::keep_last, values::count>("keep_last"),
+    optional<&S::keep_best, values::count>("keep_best"),
+    optional<&S::keep_every_steps, values::count>("keep_every_steps"),
+    optional<&S::best_metric, values::text>("best_metric"),
+    required<&S::best_mode, one_of<BestMode>>("best_mode"),
+    required<&S::on_existing, one_of<OnExisting>>("on_existing"),
+    required<&S::on_nan, one_of<OnNan>>("on_nan"),
+    required<&S::resume, values::text>("resume"),
+    optional<&S::init_from, values::text>("init_from"),
+    list<&S::accept_changes, values::text>("accept_changes"),
+    required<&S::on_world_change, one_of<OnWorldChange>>("on_world_change"),
+    list<&S::skip, values::text>("skip"),
+    required<&S::trainable_only, values::flag>("trainable_only"),
+    required<&S::export_as, one_of<ExportType>>("export"),
+    required<&S::name, values::text>("name"),
+    optional<&S::pointer, values::text>("pointer"),
+    required<&S::mode, one_of<Mode>>("mode"),
+    optional<&S::max_staging_bytes, values::bytes>("max_staging_bytes"),
+    required<&S::max_shard_bytes, values::bytes>("max_shard_bytes"),
+    optional<&S::threads, values::count>("threads"),
+    required<&S::commit, one_of<CommitMode>>("commit"),
+    required<&S::spread_writes, values::flag>("spread_writes"),
+    required<&S::timeout_seconds, values::seconds>("timeout_seconds"),
+    required<&S::quiet, values::flag>("quiet"),
 });
 
 std::size_t edit_distance(std::string_view from, std::string_view to) {
@@ -114,6 +147,15 @@ void assign(Settings& settings, std::string_view name, const Json& value) {
 }
 
 }  // namespace
+
+Json shared_settings(const Settings& settings) {
+  boost::json::object shared;
+  for (const auto& key : keys) shared[key.name] = key.show(settings);
+  for (const auto* own : {"dir", "stop_after_seconds", "max_staging_bytes", "threads", "quiet"}) {
+    shared.erase(own);
+  }
+  return shared;
+}
 
 void Settings::set(std::string_view assignment) {
   const auto equals = assignment.find('=');

@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "fail.hpp"
+#include "format/keywords.hpp"
 #include "format/names.hpp"
 #include "signals.hpp"
 
@@ -47,6 +48,7 @@ void require_ranges(const Settings& settings) {
   require_positive("keep_last", settings.keep_last);
   require_positive("keep_best", settings.keep_best);
   require_positive("keep_every_steps", settings.keep_every_steps);
+  require(settings.timeout_seconds > 0, "timeout_seconds must be more than 0");
   require(settings.max_shard_bytes > 0, "max_shard_bytes must be more than 0");
   require(!settings.max_staging_bytes || *settings.max_staging_bytes >= 1'000'000,
           "max_staging_bytes must be at least 1MB");
@@ -69,9 +71,9 @@ void require_names(const Settings& settings) {
 void require_agreement(const Settings& settings) {
   require(!settings.keep_best || !settings.best_metric.empty(),
           "keep_best needs best_metric, the name of the metric to rank by");
-  require(lowercase(settings.resume) != "best" || !settings.best_metric.empty(),
+  require(keyword_of(settings.resume) != Keyword::best || !settings.best_metric.empty(),
           "resume=best needs best_metric, the name of the metric to rank by");
-  require(lowercase(settings.resume) != "latest" || settings.init_from.empty(),
+  require(keyword_of(settings.resume) != Keyword::latest || settings.init_from.empty(),
           "init_from is for a run without checkpoints, and resume=latest demands one; "
           "use resume=auto");
   require(settings.commit != CommitMode::marker || settings.on_existing != OnExisting::replace,

@@ -11,4 +11,7 @@ Settings validated(Settings settings);
 
 Retention retention_of(const Settings& settings);
 
+/// Those on which all ranks must agree: all but what depends on a rank's host.
+Json shared_settings(const Settings& settings);
+
 }  // namespace stepkeep

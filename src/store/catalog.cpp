@@ -196,7 +196,6 @@ std::vector<CheckpointInfo> describe(const Catalog& catalog, const Retention& ru
 }
 
 Json to_json(const CheckpointInfo& info) {
-  const auto or_null = [](const std::string& text) { return text.empty() ? Json() : Json(text); };
   const auto& path = info.path.native();
   return {{"step", info.step < 0 ? Json() : Json(info.step)},
           {"path", is_utf8(path) ? path : printable(path)},

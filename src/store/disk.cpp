@@ -6,6 +6,7 @@
 #include "fail.hpp"
 #include "format/limits.hpp"
 #include "format/names.hpp"
+#include "store/lazy_file.hpp"
 
 namespace stepkeep {
 namespace {
@@ -148,6 +149,10 @@ InputFile Disk::open(const Path& path) const {
   auto file = attempt("open", path, [&] { return files_->open(path); });
   if (!file) fail(ErrorCode::malformed, path, " is not a regular file");
   return {path, std::move(file)};
+}
+
+InputFile Disk::open_lazily(const Path& path) const {
+  return {path, attempt("open", path, [&] { return open_for_each_call(*files_, path); })};
 }
 
 std::string Disk::read_text(const Path& path, std::size_t limit) const {

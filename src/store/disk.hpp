@@ -81,6 +81,8 @@ class Disk {
 
   /// Throws Error{malformed} for anything but a regular file.
   [[nodiscard]] InputFile open(const Path& path) const;
+  /// As `open`, but the file takes a descriptor only while it is being read.
+  [[nodiscard]] InputFile open_lazily(const Path& path) const;
   [[nodiscard]] std::string read_text(const Path& path, std::size_t limit) const;
   /// As `read_text`, but an absent file is no error.
   [[nodiscard]] std::optional<std::string> try_read_text(const Path& path, std::size_t limit) const;

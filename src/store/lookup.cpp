@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "fail.hpp"
+#include "format/keywords.hpp"
 #include "format/limits.hpp"
 #include "format/names.hpp"
 #include "format/pointer.hpp"
@@ -46,9 +47,9 @@ const Entry* find_step(const History& history, Step step) {
 
 Lookup look_up(Disk disk, const Path& dir, const Catalog& catalog, const std::string& which,
                const Retention& rules) {
-  const auto keyword = lowercase(which);
-  if (keyword == "latest" || keyword == "auto") return latest_of(dir, catalog);
-  if (keyword == "best") {
+  const auto keyword = keyword_of(which);
+  if (keyword == Keyword::latest || keyword == Keyword::automatic) return latest_of(dir, catalog);
+  if (keyword == Keyword::best) {
     const auto best = ranked(catalog.history, rules);
     if (!best.empty()) return exactly(*best.front());
     if (rules.best_metric.empty())

@@ -8,9 +8,16 @@
 #include "format/names.hpp"
 #include "store/catalog.hpp"
 #include "transfer/chunk_map.hpp"
+#include "transfer/mosaic.hpp"
 #include "transfer/parallel.hpp"
 
 namespace stepkeep {
+namespace {
+
+/// A quarter of the descriptors that a process has by default.
+constexpr std::size_t most_held = 256;
+
+}  // namespace
 
 CheckpointReader::CheckpointReader(Disk disk, Entry entry) : disk_(disk), entry_(std::move(entry)) {
   if (entry_.problem) throw Error(*entry_.problem);
@@ -36,37 +43,51 @@ SharedFile CheckpointReader::open(const std::string& name) const {
   return file;
 }
 
-SharedFile CheckpointReader::held(const std::string& name) {
-  const auto found = held_.find(name);
-  return found != held_.end() ? found->second : held_.emplace(name, open(name)).first->second;
+SharedFile CheckpointReader::use(const std::string& name) {
+  used_.insert(name);
+  if (const auto found = held_.find(name); found != held_.end()) return found->second;
+  auto file = open(name);
+  if (held_.size() < most_held) return held_.emplace(name, file).first->second;
+  return std::make_shared<const InputFile>(disk_.open_lazily(file->path()));
 }
 
-void CheckpointReader::verify(std::size_t threads, const Progress& progress) {
-  const auto files = std::views::keys(entry_.manifest.files);
-  verify_files({files.begin(), files.end()}, threads, progress);
+void CheckpointReader::verify(std::size_t threads, const Progress& progress, const Seat& seat) {
+  const auto listed = std::views::keys(entry_.manifest.files);
+  const auto files = largest_first({listed.begin(), listed.end()});
+  std::vector<std::string> share;
+  for (std::size_t i = seat.rank; i < files.size(); i += seat.size) share.push_back(files[i]);
+  verify_files(share, threads, progress);
 }
 
-State CheckpointReader::verified_item(const std::string& name, std::size_t threads) {
-  auto state = item(name);
-  const auto files = std::views::keys(held_);
-  verify_files({files.begin(), files.end()}, threads, {});
+void CheckpointReader::verify_used(std::size_t threads) {
+  verify_files(largest_first({used_.begin(), used_.end()}), threads, {});
+}
+
+State CheckpointReader::verified_item(const std::string& name, std::size_t threads,
+                                      std::int64_t owner) {
+  auto state = item(name, owner);
+  verify_used(threads);
   return state;
 }
 
 std::vector<Tensor> CheckpointReader::verified_tensors(const std::string& file,
                                                        std::size_t threads) {
   verify_files({file}, threads, {});
-  return read_tensors(file, [&](const auto& name) { return held(name); });
+  return read_tensors(file, [&](const auto& name) { return use(name); });
 }
 
-void CheckpointReader::verify_files(std::vector<std::string> files, std::size_t threads,
+std::vector<std::string> CheckpointReader::largest_first(std::vector<std::string> files) const {
+  std::ranges::stable_sort(files, std::greater{},
+                           [&](const std::string& name) { return entry_.manifest.files.at(name); });
+  return files;
+}
+
+void CheckpointReader::verify_files(const std::vector<std::string>& files, std::size_t threads,
                                     const Progress& progress) try {
   for (const auto& name : files) {
-    // Tracked folders can hold more files than a process may have open.
-    if (name.find('/') == std::string::npos) held(name);
+    // No item reads the files of a tracked folder.
+    if (name.find('/') == std::string::npos) use(name);
   }
-  std::ranges::sort(files, std::greater{},
-                    [&](const std::string& name) { return entry_.manifest.files.at(name); });
   parallel_for(files.size(), ChunkMap::files_at_once(threads), [&](std::size_t index) {
     const auto& name = files[index];
     const auto file = held_.contains(name) ? held_.at(name) : open(name);
@@ -89,15 +110,32 @@ void CheckpointReader::rule_out_a_race(const Error& error) const {
        "try again");
 }
 
-State CheckpointReader::item(const std::string& name) try {
+State CheckpointReader::item(const std::string& name, std::int64_t owner) {
   const auto& record = entry_.manifest.items.at(name);
-  State state;
-  if (!record.tensors.empty()) {
-    state.tensors = read_tensors(record.tensors, [&](const auto& file) { return held(file); });
+  const auto owners = record.owners();
+  if (!owners.contains(owner)) {
+    fail(ErrorCode::state_mismatch, entry_.path, " has no part of ", item_label(name), " for ",
+         record.sharing == Sharing::per_position ? "position " : "rank ", owner);
   }
-  if (!record.value.empty()) {
-    const auto file = held(record.value);
-    state.value = parse_json(file->read_all(limits::text_bytes), file->path().native());
+  auto state = read_parts(record, owner);
+  if (record.sliced || record.parts.size() > owners.size()) {
+    state.tensors = join_slices(std::move(state.tensors), cat(entry_.path / name));
+  }
+  return state;
+}
+
+State CheckpointReader::read_parts(const ItemRecord& record, std::int64_t owner) try {
+  State state;
+  for (const auto& part : record.parts) {
+    if (part.owner != owner) continue;
+    if (!part.tensors.empty()) {
+      std::ranges::move(read_tensors(part.tensors, [&](const auto& file) { return use(file); }),
+                        std::back_inserter(state.tensors));
+    }
+    if (!part.value.empty() && state.value.is_null()) {
+      const auto file = use(part.value);
+      state.value = parse_json(file->read_all(limits::text_bytes), file->path().native());
+    }
   }
   return state;
 } catch (const Error& error) {

@@ -4,43 +4,48 @@
 #include <vector>
 
 #include "format/layout.hpp"
+#include "policy/division.hpp"
 #include "policy/history.hpp"
 #include "transfer/pipeline.hpp"
 
 namespace stepkeep {
+
+/// The count of files that keeps this host busy. All ranks plan with that of rank 0.
+std::size_t lanes_of(const Settings& settings);
+
+/// The files that the rank at `seat` writes.
+CheckpointPlan plan_for(std::vector<CapturedItem> items, const Settings& settings,
+                        std::size_t lanes, const Seat& seat = {});
 
 struct StagingNeed {
   std::size_t bytes = 0;
   std::optional<int> device{};  ///< One that will copy into it.
 };
 
-/// The memory that saving these items would take.
-StagingNeed staging_need(std::vector<CapturedItem> items, const Settings& settings);
+/// The memory that writing these files would take.
+StagingNeed staging_need(const std::vector<FilePlan>& files, const Settings& settings);
 
-/// Turns captured items into the files of one checkpoint. The snapshot and `write` run at the same
-/// time, on two threads.
+/// What one rank has written of a checkpoint.
+struct Contribution {
+  Manifest manifest{.step = 0};  ///< Only its items, files and health.
+  Checksums checksums{};
+};
+
+Json encode_contribution(const Contribution& contribution);
+Contribution parse_contribution(const Json& encoded);
+
+/// Writes one rank's files. The snapshot and `write` run at the same time, on two threads.
 class CheckpointWriter {
  public:
-  /// `manifest` lacks only its items, files and health.
-  CheckpointWriter(std::vector<CapturedItem> items, Manifest manifest, const Settings& settings,
-                   StagingBuffer& buffer);
+  CheckpointWriter(CheckpointPlan plan, const Settings& settings, StagingBuffer& buffer);
 
   /// For the trainer's thread to take the snapshot with.
   Pipeline& pipeline() { return pipeline_; }
-
-  /// Writes all but SHA256SUMS into `staged`, durably, and takes in what others have put there.
-  /// Throws Error{unhealthy} where `on_nan` refuses.
-  Entry write(Disk disk, const Path& staged, const Path& destination);
+  /// Returns when the files' contents are durable in `staged`.
+  Contribution write(Disk disk, const Path& staged);
 
  private:
-  CheckpointWriter(CheckpointPlan plan, Manifest manifest, const Settings& settings,
-                   StagingBuffer& buffer);
-
-  void adopt_files(Disk disk, const Path& staged, Entry& entry) const;
-
-  Manifest manifest_;
-  OnNan on_nan_;
-  std::size_t threads_;
+  std::map<std::string, ItemRecord> items_;
   Pipeline pipeline_;
 };
 

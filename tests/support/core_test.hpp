@@ -6,8 +6,10 @@
 #include <cmath>
 #include <limits>
 #include <random>
+#include <set>
 #include <thread>
 
+#include "support/ranks.hpp"
 #include "support/toy.hpp"
 #include "support/watched_files.hpp"
 

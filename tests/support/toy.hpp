@@ -21,6 +21,7 @@ class Toy : public Stateful {
     Shape shape;
     Role role;
     std::shared_ptr<std::vector<float>> values;
+    std::optional<Slice> slice{};
   };
 
   std::deque<Part> parts;
@@ -50,9 +51,13 @@ class Toy : public Stateful {
 
   State capture() override {
     State state{.value = value};
-    for (const auto& [name, shape, role, values] : parts) {
-      state.tensors.push_back(
-          {.name = name, .shape = shape, .data = values->data(), .role = role, .owner = values});
+    for (const auto& [name, shape, role, values, slice] : parts) {
+      state.tensors.push_back({.name = name,
+                               .shape = shape,
+                               .data = values->data(),
+                               .role = role,
+                               .slice = slice,
+                               .owner = values});
     }
     return state;
   }

@@ -23,7 +23,7 @@
  *
  * THREADS. One thread at a time may use a checkpointer, and its callbacks must not call it; either
  * mistake is an error. `stepkeep_request_save` alone is exempt. Callbacks run inside your call, on
- * your thread, except for a tensor's `read` and `write`.
+ * your thread, except for a tensor's `read` and `write`, and those of a world.
  *
  * GROWTH. Set `struct_size` to the struct's `sizeof`, and zero what you do not use. Later releases
  * only add functions, constants, and fields at the ends of structs. */
@@ -71,7 +71,10 @@ enum {
   STEPKEEP_NEWER_FORMAT = 14,       /* Written by a later release. */
   STEPKEEP_UNHEALTHY = 15,          /* The state holds NaN or infinity. */
   STEPKEEP_NONE_USABLE = 16,        /* There are checkpoints, but none to resume from. */
-  STEPKEEP_CALLBACK_FAILED = 17     /* Your own code failed. */
+  STEPKEEP_CALLBACK_FAILED = 17,    /* Your own code failed. */
+  STEPKEEP_RANK_FAILED = 18,    /* Another rank has gone silent or left, or the store has failed. */
+  STEPKEEP_RANKS_DISAGREE = 19, /* Their calls, steps, settings, contracts or folders differ. */
+  STEPKEEP_WORLD_MISMATCH = 20  /* Saved by another count of ranks or positions. */
 };
 
 /* For a callback to return. Never NULL. An unknown code becomes STEPKEEP_CALLBACK_FAILED. */
@@ -122,6 +125,11 @@ typedef struct stepkeep_tensor {
   /* For `mode=overlap`: whether the values are known to have changed since `capture`, which fails
    * the save. Called before `release`. May be NULL. */
   bool (*has_changed)(void* owner);
+
+  /* Both or neither. They make the view a slice of a tensor that several ranks share: the whole's
+   * shape, and where the view starts in it, with `view.ndim` numbers each. */
+  const int64_t* whole;
+  const int64_t* offset;
 } stepkeep_tensor;
 
 /* Whether the library was built for CUDA, and has found a driver. */
@@ -145,12 +153,20 @@ typedef struct stepkeep_saved stepkeep_saved;
 /* JSON; "null" if the item has no value, and in `stepkeep_load_weights`. */
 const char* stepkeep_saved_value(const stepkeep_saved* saved);
 size_t stepkeep_saved_count(const stepkeep_saved* saved);
-/* Fills in the name, and the view's dtype, ndim and shape. The rest becomes zero. */
+/* Fills in the name, and the view's dtype, ndim and shape, which for slices is that of their whole.
+ * The rest becomes zero. */
 stepkeep_error* stepkeep_saved_describe(const stepkeep_saved* saved, size_t index,
                                         stepkeep_tensor* tensor);
 /* Copies `bytes` of whole elements, from byte `offset` of the row-major order. */
 stepkeep_error* stepkeep_saved_read(const stepkeep_saved* saved, size_t index, size_t offset,
                                     void* out, size_t bytes);
+
+/* Which ranks have the same state for an item, apart from any tensors that are slices. */
+enum {
+  STEPKEEP_SHARING_REPLICATED = 0,  /* All of them. It is saved once. */
+  STEPKEEP_SHARING_PER_RANK = 1,    /* None. Each rank gets its own back. */
+  STEPKEEP_SHARING_PER_POSITION = 2 /* Those with one `position`. The first of them saves it. */
+};
 
 typedef struct stepkeep_item {
   size_t struct_size;
@@ -172,6 +188,8 @@ typedef struct stepkeep_item {
 
   /* JSON that must be equal on resume for this item's state to make sense, or NULL. */
   const char* contract;
+
+  int32_t sharing;
 } stepkeep_item;
 
 /* ---- Events ---------------------------------------------------------------------------------- */
@@ -214,16 +232,39 @@ stepkeep_error* stepkeep_create(const char* settings_file, const char* settings,
 /* Finishes a save in flight. Starts none, and calls no callback but `release`. Accepts NULL. */
 void stepkeep_destroy(stepkeep_checkpointer* checkpoints);
 
+/* One of several processes that train together, and the store of keys and values that they share.
+ * Its callbacks run one at a time, on any thread, until the checkpointer is destroyed. */
+typedef struct stepkeep_world {
+  size_t struct_size;
+  int32_t rank; /* Rank 0 is the main one: it holds the run folder, and publishes. */
+  int32_t size;
+  int32_t position; /* Which part of a model-parallel model this rank holds. */
+  void* user;
+
+  /* Adds the key, or replaces its value. */
+  stepkeep_error* (*set)(void* user, const char* key, const char* value);
+  /* Does not wait. Leaves `*value` NULL if the key is absent. A value must stay valid until the
+   * next callback. */
+  stepkeep_error* (*get)(void* user, const char* key, const char** value);
+  /* An absent key is no error. */
+  stepkeep_error* (*remove)(void* user, const char* key);
+} stepkeep_world;
+
+/* Before training begins. From then on, every rank makes the same calls in the same order, apart
+ * from `stepkeep_poll`, `_request_save`, `_wait`, `_list` and `_verify`. */
+stepkeep_error* stepkeep_join(stepkeep_checkpointer* checkpoints, const stepkeep_world* world);
+
 /* A name is made of letters, digits, '_' and '-'. */
 stepkeep_error* stepkeep_track(stepkeep_checkpointer* checkpoints, const char* name,
                                const stepkeep_item* item);
 /* Copies a file, or a folder's contents, into assets/<name>/ at every save. */
 stepkeep_error* stepkeep_track_files(stepkeep_checkpointer* checkpoints, const char* name,
                                      const char* path);
-/* Calls `writer` in every save, to put files of its own into `folder` before it is published. */
+/* Calls `writer` in every save, to put files of its own into `folder` before it is published. Of
+ * the ranks that share it, the first does. */
 stepkeep_error* stepkeep_track_writer(stepkeep_checkpointer* checkpoints, const char* name,
                                       stepkeep_error* (*writer)(void* user, const char* folder),
-                                      void* user);
+                                      void* user, int32_t sharing);
 
 /* Each takes any JSON value. The contract must be equal on resume; the other two are returned. */
 stepkeep_error* stepkeep_pin_contract(stepkeep_checkpointer* checkpoints, const char* json);
@@ -232,8 +273,9 @@ stepkeep_error* stepkeep_set_progress(stepkeep_checkpointer* checkpoints, const 
 
 stepkeep_error* stepkeep_add_listener(stepkeep_checkpointer* checkpoints,
                                       stepkeep_listener listener, void* user);
-/* Has `check` called about every 50 ms while a call waits for a save or verifies a checkpoint. If
- * it returns an error, so does that call, and the save goes on by itself. */
+/* Has `check` called about every 50 ms while a call waits for a save or for other ranks, or
+ * verifies a checkpoint. If it returns an error, so does that call, and the save goes on by itself.
+ */
 stepkeep_error* stepkeep_set_interrupt(stepkeep_checkpointer* checkpoints,
                                        stepkeep_error* (*check)(void* user), void* user);
 
@@ -252,6 +294,8 @@ typedef struct stepkeep_start {
   const char* path;     /* The checkpoint restored, or "" on a fresh start. */
   const char* progress; /* JSON. */
   const char* metadata; /* JSON. */
+  /* A JSON array: the items of each rank's own that another count of ranks did not get back. */
+  const char* left_behind;
 } stepkeep_start;
 
 /* Locks the run folder, and resumes as the settings say. */

@@ -8,7 +8,7 @@ namespace stepkeep::c {
 namespace {
 
 static_assert(STEPKEEP_INVALID_SETTING == static_cast<int>(ErrorCode::invalid_setting) &&
-              STEPKEEP_CALLBACK_FAILED == static_cast<int>(ErrorCode::callback_failed));
+              STEPKEEP_WORLD_MISMATCH == static_cast<int>(ErrorCode::world_mismatch));
 
 /// Made in advance, and never destroyed.
 // NOLINTNEXTLINE(bugprone-throwing-static-initialization): it is for when nothing can be made.
@@ -66,7 +66,7 @@ uint32_t stepkeep_abi_version() { return STEPKEEP_ABI_VERSION; }
 const char* stepkeep_version() { return STEPKEEP_RELEASE; }
 
 stepkeep_error* stepkeep_error_create(int32_t code, const char* message) {
-  const bool known = code >= STEPKEEP_INVALID_SETTING && code <= STEPKEEP_CALLBACK_FAILED;
+  const bool known = code >= STEPKEEP_INVALID_SETTING && code <= STEPKEEP_WORLD_MISMATCH;
   return stepkeep::c::guarded([&] {
     throw stepkeep::Error(static_cast<stepkeep::ErrorCode>(known ? code : STEPKEEP_CALLBACK_FAILED),
                           message != nullptr ? message : "a callback failed");

@@ -6,6 +6,7 @@
 #include "boundary.hpp"
 #include "item.hpp"
 #include "options.hpp"
+#include "world.hpp"
 
 struct stepkeep_checkpointer {
   stepkeep::Checkpointer core;
@@ -55,14 +56,16 @@ stepkeep_error* with_start(stepkeep_checkpointer* handle, stepkeep_start* out, c
   return with(handle, [&](Checkpointer& core) {
     if (out != nullptr) required_struct(out, "start");
     const Start start = call(core);
-    handle->results = {start.path, dump_json(start.progress), dump_json(start.metadata)};
+    handle->results = {start.path, dump_json(start.progress), dump_json(start.metadata),
+                       dump_json(boost::json::value_from(start.left_behind))};
     if (out == nullptr) return;
     *out = {.struct_size = out->struct_size,
             .step = start.step,
             .epoch = start.epoch,
             .path = handle->results[0].c_str(),
             .progress = handle->results[1].c_str(),
-            .metadata = handle->results[2].c_str()};
+            .metadata = handle->results[2].c_str(),
+            .left_behind = handle->results[3].c_str()};
   });
 }
 
@@ -82,6 +85,11 @@ stepkeep_error* stepkeep_create(const char* settings_file, const char* settings,
 
 void stepkeep_destroy(stepkeep_checkpointer* checkpoints) { delete checkpoints; }
 
+stepkeep_error* stepkeep_join(stepkeep_checkpointer* checkpoints, const stepkeep_world* world) {
+  return with(checkpoints,
+              [&](auto& core) { core.join(world_of(required_struct(world, "world"))); });
+}
+
 stepkeep_error* stepkeep_track(stepkeep_checkpointer* checkpoints, const char* name,
                                const stepkeep_item* item) {
   return with(checkpoints, [&](Checkpointer& core) {
@@ -98,12 +106,13 @@ stepkeep_error* stepkeep_track_files(stepkeep_checkpointer* checkpoints, const c
 
 stepkeep_error* stepkeep_track_writer(stepkeep_checkpointer* checkpoints, const char* name,
                                       stepkeep_error* (*writer)(void* user, const char* folder),
-                                      void* user) {
+                                      void* user, int32_t sharing) {
   return with(checkpoints, [&](Checkpointer& core) {
     required(writer, "writer");
-    core.track_writer(required(name, "name"), [writer, user](const std::filesystem::path& folder) {
+    const auto write = [writer, user](const std::filesystem::path& folder) {
       throw_if_error(writer(user, folder.c_str()));
-    });
+    };
+    core.track_writer(required(name, "name"), write, sharing_of(sharing));
   });
 }
 

@@ -5,6 +5,7 @@
 
 #include "boundary.hpp"
 #include "tensor.hpp"
+#include "world.hpp"
 
 struct stepkeep_state {
   stepkeep::State state;
@@ -43,6 +44,7 @@ class CallbackItem final : public Stateful {
     return collect([&](stepkeep_state* state) { return item_.capture(item_.user, state); }).state;
   }
 
+  Sharing sharing() override { return sharing_of(item_.sharing); }
   Json contract() override { return contract_; }
 
   RestorePlan check(const State& saved) override {

@@ -100,11 +100,17 @@ Tensor borrow(const stepkeep_tensor& given) {
     refuse(label, "its role is unknown");
   if ((given.read == nullptr) != (given.write == nullptr))
     refuse(label, "set both read and write, or neither");
+  if ((given.whole == nullptr) != (given.offset == nullptr))
+    refuse(label, "set both whole and offset, or neither");
 
   tensor.dtype = dtype_of(view.dtype, label);
   tensor.shape.assign(view.shape, view.shape + view.ndim);
   if (view.strides != nullptr) tensor.strides.assign(view.strides, view.strides + view.ndim);
   if (view.data != nullptr) tensor.data = static_cast<std::byte*>(view.data) + view.byte_offset;
+  if (given.whole != nullptr) {
+    tensor.slice = {.whole = Shape(given.whole, given.whole + view.ndim),
+                    .offset = Shape(given.offset, given.offset + view.ndim)};
+  }
   tensor.role = static_cast<Role>(given.role);
   tensor.device = device_of(view.device);
   tensor.device.stream = given.stream;

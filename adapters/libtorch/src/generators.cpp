@@ -20,12 +20,6 @@ at::Tensor state_of(at::Generator& generator) {
   return generator.get_state();
 }
 
-Tensor view_state(const std::string& name, const at::Tensor& state) {
-  auto tensor = view(name, state);
-  tensor.placement.kind = Placement::Kind::per_rank;
-  return tensor;
-}
-
 /// Throws unless `generator` would take `state`. Only a clone is changed.
 void try_state(const std::string& name, at::Generator& generator, const at::Tensor& state) {
   try {
@@ -49,16 +43,18 @@ class Generators : public Stateful {
   State capture() override {
     State state;
     for (auto& [name, generator] : generators_) {
-      state.tensors.push_back(view_state(name, state_of(generator)));
+      state.tensors.push_back(view(name, state_of(generator)));
     }
     return state;
   }
+
+  Sharing sharing() override { return Sharing::per_rank; }
 
   RestorePlan check(const State& saved) override {
     RestorePlan plan;
     for (auto& [name, generator] : generators_) {
       const auto& state = states_[name] = state_of(generator);
-      const auto& target = plan.targets.emplace_back(view_state(name, state));
+      const auto& target = plan.targets.emplace_back(view(name, state));
       const auto found = std::ranges::find(saved.tensors, name, &Tensor::name);
       // The core reports a state that is missing or of another size.
       if (found == saved.tensors.end() || found->bytes() != target.bytes()) continue;

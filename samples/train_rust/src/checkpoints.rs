@@ -54,6 +54,7 @@ impl Checkpoints {
             check: None,
             apply: None,
             contract: null(),
+            sharing: 0,
         };
         unsafe { check(ffi::stepkeep_track(self.handle, name.as_ptr(), &item)) }
     }

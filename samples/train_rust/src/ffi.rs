@@ -53,6 +53,8 @@ pub struct Tensor {
     pub read: Option<unsafe extern "C" fn(*mut c_void, usize, *mut c_void, usize) -> *mut Error>,
     pub write: Option<unsafe extern "C" fn(*mut c_void, usize, *const c_void, usize) -> *mut Error>,
     pub has_changed: Option<unsafe extern "C" fn(*mut c_void) -> bool>,
+    pub whole: *const i64,
+    pub offset: *const i64,
 }
 
 pub type Capture = unsafe extern "C" fn(*mut c_void, *mut State) -> *mut Error;
@@ -65,6 +67,7 @@ pub struct Item {
     pub check: Option<unsafe extern "C" fn(*mut c_void, *const Saved, *mut State) -> *mut Error>,
     pub apply: Option<unsafe extern "C" fn(*mut c_void, *const Saved) -> *mut Error>,
     pub contract: *const c_char,
+    pub sharing: i32,
 }
 
 #[repr(C)]
@@ -75,6 +78,7 @@ pub struct Start {
     pub path: *const c_char,
     pub progress: *const c_char,
     pub metadata: *const c_char,
+    pub left_behind: *const c_char,
 }
 
 extern "C" {

@@ -177,7 +177,7 @@ TEST_F(CInterface, OptionsFilesExportsAndWarmStarts) {
         write_file(fs::path(folder) / "engine.bin", "state");
         return nullptr;
       },
-      nullptr));
+      nullptr, STEPKEEP_SHARING_REPLICATED));
   const char* text = nullptr;
   ok(stepkeep_save(checkpoints, 1, R"({"tag": "first", "skip": ["tokenizer"]})", &text));
   ok(stepkeep_wait(checkpoints));
@@ -282,7 +282,8 @@ TEST_F(CInterface, NullArgumentsAreErrors) {
                       stepkeep_track(checkpoints, "a", &item),
                       stepkeep_track_files(checkpoints, nullptr, "a"),
                       stepkeep_track_files(checkpoints, "a", nullptr),
-                      stepkeep_track_writer(checkpoints, "a", nullptr, nullptr),
+                      stepkeep_track_writer(checkpoints, "a", nullptr, nullptr, 0),
+                      stepkeep_join(checkpoints, nullptr),
                       stepkeep_pin_contract(checkpoints, nullptr),
                       stepkeep_set_metadata(checkpoints, nullptr),
                       stepkeep_set_progress(checkpoints, nullptr),
@@ -321,8 +322,9 @@ TEST_F(CInterface, StructsSayTheirSize) {
 }
 
 // Programs built against the first header must keep working: a later field needs a size check.
-static_assert(sizeof(stepkeep_tensor) == 120 && sizeof(stepkeep_item) == 48 &&
-              sizeof(stepkeep_start) == 48 && sizeof(stepkeep_event) == 64);
+static_assert(sizeof(stepkeep_tensor) == 136 && sizeof(stepkeep_item) == 56 &&
+              sizeof(stepkeep_start) == 56 && sizeof(stepkeep_world) == 56 &&
+              sizeof(stepkeep_event) == 64);
 
 }  // namespace
 }  // namespace stepkeep::test

@@ -33,7 +33,7 @@ TEST_F(TorchGenerators, NamedOnesEachGetTheirOwnState) {
   const auto expected = draw();
   restore_item(item);
   EXPECT_TRUE(same_bits(draw(), expected));
-  EXPECT_EQ(item->capture().tensors.at(0).placement.kind, Placement::Kind::per_rank);
+  EXPECT_EQ(item->sharing(), Sharing::per_rank);
 }
 
 TEST_F(TorchGenerators, AnUndefinedOneIsRefused) {

@@ -1,0 +1,46 @@
+#include "world.hpp"
+
+#include "boundary.hpp"
+
+namespace stepkeep::c {
+namespace {
+
+static_assert(STEPKEEP_SHARING_PER_RANK == static_cast<int>(Sharing::per_rank) &&
+              STEPKEEP_SHARING_PER_POSITION == static_cast<int>(Sharing::per_position));
+
+class CallbackStore final : public KeyValueStore {
+ public:
+  explicit CallbackStore(const stepkeep_world& given) : given_(given) {}
+
+  void set(const std::string& key, const std::string& value) override {
+    throw_if_error(given_.set(given_.user, key.c_str(), value.c_str()));
+  }
+  std::optional<std::string> get(const std::string& key) override {
+    const char* value = nullptr;
+    throw_if_error(given_.get(given_.user, key.c_str(), &value));
+    return value != nullptr ? std::optional<std::string>(value) : std::nullopt;
+  }
+  void remove(const std::string& key) override {
+    throw_if_error(given_.remove(given_.user, key.c_str()));
+  }
+
+ private:
+  stepkeep_world given_;
+};
+
+}  // namespace
+
+World world_of(const stepkeep_world& given) {
+  const bool has_store = given.set != nullptr && given.get != nullptr && given.remove != nullptr;
+  return {.rank = given.rank,
+          .size = given.size,
+          .position = given.position,
+          .store = has_store ? std::make_shared<CallbackStore>(given) : nullptr};
+}
+
+Sharing sharing_of(std::int32_t given) {
+  if (given < 0 || given > STEPKEEP_SHARING_PER_POSITION) refuse("sharing", "it is unknown");
+  return static_cast<Sharing>(given);
+}
+
+}  // namespace stepkeep::c

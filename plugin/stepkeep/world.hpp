@@ -1,0 +1,33 @@
+#pragma once
+
+// What a Checkpointer needs to know when several processes train together. See docs/ranks.md.
+
+#include <memory>
+#include <optional>
+#include <string>
+
+namespace stepkeep {
+
+/// Keys and values that every rank sees, such as a c10d Store. Calls come one at a time, on any
+/// thread, and throw if the store fails. Keys start with "stepkeep/", and values are UTF-8.
+class KeyValueStore {
+ public:
+  virtual ~KeyValueStore() = default;
+
+  /// Adds the key, or replaces its value.
+  virtual void set(const std::string& key, const std::string& value) = 0;
+  /// Does not wait for a key that is absent.
+  virtual std::optional<std::string> get(const std::string& key) = 0;
+  /// An absent key is no error.
+  virtual void remove(const std::string& key) = 0;
+};
+
+struct World {
+  int rank = 0;  ///< Rank 0 is the main one: it holds the run folder, and publishes.
+  int size = 1;
+  /// Which part of a model-parallel model this rank holds. Replicas of a part share a position.
+  int position = 0;
+  std::shared_ptr<KeyValueStore> store{};  ///< Not needed if `size` is 1.
+};
+
+}  // namespace stepkeep

@@ -1,0 +1,53 @@
+#include "policy/division.hpp"
+
+#include <set>
+
+#include "fail.hpp"
+
+namespace stepkeep {
+
+std::int64_t owner_of(Sharing sharing, const Seat& seat) {
+  if (sharing == Sharing::replicated) return 0;
+  return sharing == Sharing::per_rank ? seat.rank : seat.position;
+}
+
+std::vector<Duty> divide(std::span<const Holding> holdings) {
+  std::set<Holding> written;
+  std::set<std::int64_t> owners;
+  std::vector<Duty> duties;
+  for (const auto& holding : holdings) {
+    auto& duty = duties.emplace_back(Duty{.owner = holding.owner,
+                                          .part = std::nullopt,
+                                          .writes_the_rest = owners.insert(holding.owner).second});
+    if (written.insert(holding).second) duty.part = written.size() - 1;
+  }
+  for (auto& duty : duties) duty.parts = written.size();
+  return duties;
+}
+
+void require_world(const Entry& entry, int size, OnWorldChange rule) {
+  if (entry.manifest.world_size == size || rule == OnWorldChange::reshard) return;
+  fail(ErrorCode::world_mismatch, entry.path, " was saved by ",
+       count_of(entry.manifest.world_size, "rank"), ", and this run has ", size,
+       ". Start as many again, or set on_world_change=reshard");
+}
+
+void require_positions(const Entry& entry, const std::string& item,
+                       const std::set<std::int64_t>& live) {
+  const auto& record = entry.manifest.items.at(item);
+  if (record.sharing != Sharing::per_position || live == record.owners()) return;
+  fail(ErrorCode::world_mismatch, entry.path, " holds ", item_label(item), " for ",
+       count_of(record.owners().size(), "model-parallel position"), ", and this run has ",
+       live.size(), live.size() == record.owners().size() ? " with other numbers" : "",
+       ". Only slices can be divided anew");
+}
+
+std::optional<std::int64_t> saved_owner(const Manifest& manifest, const std::string& item,
+                                        Sharing live, const Seat& seat) {
+  const auto saved = manifest.items.at(item).sharing;
+  const bool is_a_ranks_own = saved == Sharing::per_rank || live == Sharing::per_rank;
+  if (is_a_ranks_own && manifest.world_size != seat.size) return std::nullopt;
+  return owner_of(saved, seat);
+}
+
+}  // namespace stepkeep

@@ -1,0 +1,16 @@
+#pragma once
+
+// Whether the ranks share a file system.
+
+#include "ranks/team.hpp"
+#include "store/disk.hpp"
+
+namespace stepkeep {
+
+/// Throws Error{ranks_disagree} unless this rank sees `path`, which rank 0 has just seen.
+void require_visible(Disk disk, const Path& path);
+
+/// Throws that on every rank, unless all see what rank 0 makes in `dir`, which it has locked.
+void require_same_folder(Team& team, Disk disk, const Path& dir);
+
+}  // namespace stepkeep

@@ -1,0 +1,124 @@
+#include "run/keeper.hpp"
+
+#include "fail.hpp"
+#include "format/names.hpp"
+#include "policy/contract.hpp"
+#include "policy/retention.hpp"
+#include "settings/validate.hpp"
+#include "transfer/checkpoint_reader.hpp"
+#include "transfer/parallel.hpp"
+#include "transfer/seal.hpp"
+
+namespace stepkeep {
+
+Keeper::Keeper(const Settings& settings, Disk disk, Reporter& reporter)
+    : settings_(settings), disk_(disk), reporter_(reporter), rules_(retention_of(settings)) {}
+
+RunWriter& Keeper::folder() {
+  if (folder_) {
+    folder_->refresh();
+    return *folder_;
+  }
+  auto opened = std::make_unique<RunWriter>(disk_, settings_.dir, settings_.commit,
+                                            RunWriter::Purpose::train, reporter_.inbox());
+  if (opened->mode() == CommitMode::marker && settings_.on_existing == OnExisting::replace) {
+    fail(ErrorCode::invalid_setting, "on_existing=replace needs to rename folders, which the ",
+         "file system of ", settings_.dir, " cannot do");
+  }
+  return *(folder_ = std::move(opened));
+}
+
+void Keeper::follow(Lineage lineage) {
+  lineage_ = std::move(lineage);
+  to_beat_.reset();
+}
+
+void Keeper::stamp(Manifest& manifest) {
+  const auto& run = *folder_;
+  if (!lineage_ || lineage_->generation < run.generation()) lineage_ = newest_lineage(run);
+  manifest.generation = lineage_->generation;
+  if (settings_.on_existing == OnExisting::replace && goes_behind(run.history(), manifest)) {
+    lineage_ = new_lineage(run);
+  }
+  manifest.id = names::random_id();
+  manifest.run_id = lineage_->run_id;
+  manifest.generation = lineage_->generation;
+  manifest.created_at = timestamp_now();
+  manifest.retention = rules_;
+  manifest.pointer = settings_.pointer;
+}
+
+Keeper::Admission Keeper::admit(Manifest manifest) {
+  auto& run = folder();
+  stamp(manifest);
+  const auto name = manifest.folder;
+  const auto landing =
+      decide_landing(run.history(), manifest, settings_.on_existing, uncommitted_id_);
+  if (landing != Landing::skip) {
+    return {.entry = {.path = settings_.dir / name, .name = name, .manifest = std::move(manifest)},
+            .landing = landing,
+            .staged = run.stage(name, landing)};
+  }
+  // A checkpoint stands in for a save only if it is whole and of the same run.
+  const auto& existing = *find_named(run.history(), name);
+  CheckpointReader reader(disk_, existing);
+  require_contract(existing, {.pinned = manifest.contract}, settings_.accept_changes);
+  reader.verify(thread_count(settings_.threads));
+  return {.entry = existing, .landing = landing};
+}
+
+Manifest Keeper::publish(const Admission& admission, std::vector<Contribution> contributions) {
+  auto entry = seal(disk_, admission.staged, admission.entry, std::move(contributions), settings_);
+  auto manifest = entry.manifest;
+  if (admission.landing == Landing::replace) require_no_worse(folder_->history(), manifest);
+  uncommitted_id_ = manifest.id;
+  folder_->publish(admission.staged, std::move(entry), admission.landing);
+  uncommitted_id_.clear();
+  return manifest;
+}
+
+void Keeper::abandon(const Admission& admission) noexcept {
+  best_effort([&] { folder_->commit().abandon(admission.staged); });
+  best_effort([&] { folder_->refresh(); });
+}
+
+void Keeper::tidy_after(const Admission& admission, bool prunes) {
+  if (admission.landing == Landing::replace) folder_->drop_replaced(admission.entry.name);
+  if (prunes) prune(admission.entry.name);
+}
+
+void Keeper::prune(const std::string& spared) {
+  auto dropped = to_prune(folder_->history(), rules_);
+  std::erase_if(dropped, [&](const Entry* entry) { return entry->name == spared; });
+  folder_->prune(dropped);
+  const std::scoped_lock guard(to_beat_mutex_);
+  to_beat_ = value_to_beat(folder_->history(), rules_);
+}
+
+void Keeper::add_metrics(Step step, const Metrics& metrics, bool prunes) {
+  auto& run = folder();
+  const auto run_id = lineage_ ? lineage_->run_id : newest_lineage(run).run_id;
+  if (run.add_metrics(run_id, step, metrics)) {
+    if (rules_.keep_best && prunes) prune("");
+  } else if (earns_a_place(metrics, value_to_beat(run.history(), rules_), rules_)) {
+    reporter_.post({.kind = Event::Kind::skipped,
+                    .step = step,
+                    .message = "its metric is among the best, but the step has no checkpoint "
+                               "and its state is gone or in mid-update"});
+  }
+}
+
+bool Keeper::would_rank(const Metrics& metrics) {
+  const auto& history = folder().history();
+  const bool same_run =
+      lineage_ && !history.empty() && history.back().manifest.run_id == lineage_->run_id;
+  to_beat_ = same_run ? value_to_beat(history, rules_) : std::nullopt;
+  return earns_a_place(metrics, to_beat_, rules_);
+}
+
+bool Keeper::may_rank(const Metrics& metrics) {
+  const std::scoped_lock guard(to_beat_mutex_);
+  return earns_a_place(metrics, to_beat_, rules_);
+}
+
+}  // namespace stepkeep

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "run/lineage.hpp"
+#include "run/reporter.hpp"
+#include "store/run_writer.hpp"
+#include "transfer/checkpoint_writer.hpp"
+
+namespace stepkeep {
+
+/// Looks after the run folder, on the main rank alone: admits a save, publishes it, and prunes.
+/// One thread at a time may use it, except for `may_rank`.
+class Keeper {
+ public:
+  /// A save that the folder has made room for.
+  struct Admission {
+    Entry entry;  ///< With its identity and lineage. If `landing` is `skip`, what stands in for it.
+    Landing landing = Landing::add;
+    Path staged{};
+  };
+
+  Keeper(const Settings& settings, Disk disk, Reporter& reporter);
+
+  /// The run folder, locked and up to date.
+  RunWriter& folder();
+  [[nodiscard]] bool is_open() const { return folder_ != nullptr; }
+  /// Gives up the lock until the folder is needed again.
+  void close() { folder_.reset(); }
+
+  /// Says which history the saves from now on belong to.
+  void follow(Lineage lineage);
+  [[nodiscard]] Lineage lineage() const { return lineage_.value_or(Lineage{}); }
+
+  Admission admit(Manifest manifest);
+  /// Commits what the ranks have written, and returns the manifest. If this throws, or the ranks
+  /// fail, `abandon` must follow.
+  Manifest publish(const Admission& admission, std::vector<Contribution> contributions);
+  void abandon(const Admission& admission) noexcept;
+  void update_pointer() { folder_->update_pointer(settings_.pointer); }
+  /// Deletes what a published checkpoint has replaced, and what retention drops if `prunes`.
+  void tidy_after(const Admission& admission, bool prunes);
+
+  /// Attaches metrics to the checkpoints of `step`.
+  void add_metrics(Step step, const Metrics& metrics, bool prunes);
+  /// Whether `keep_best` would keep a checkpoint with these metrics.
+  bool would_rank(const Metrics& metrics);
+  /// The same as of the last change to the folder, and so never too strict.
+  bool may_rank(const Metrics& metrics);
+
+ private:
+  void stamp(Manifest& manifest);
+  void prune(const std::string& spared);
+
+  const Settings& settings_;
+  Disk disk_;
+  Reporter& reporter_;
+  Retention rules_;
+  std::unique_ptr<RunWriter> folder_;
+  std::optional<Lineage> lineage_;
+  std::string uncommitted_id_;  ///< Of the last save, if its commit failed.
+  std::mutex to_beat_mutex_;
+  std::optional<double> to_beat_;
+};
+
+}  // namespace stepkeep
