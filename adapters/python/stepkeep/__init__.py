@@ -20,9 +20,12 @@ from ._errors import (
     NewerFormatError,
     NoneUsableError,
     NotFoundError,
+    RankFailedError,
+    RanksDisagreeError,
     StateMismatchError,
     UnhealthyError,
     UnsupportedError,
+    WorldMismatchError,
 )
 from ._events import Event
 from ._results import CheckpointInfo, Control, LoadReport, Start
@@ -52,11 +55,14 @@ __all__ = [
     "NewerFormatError",
     "NoneUsableError",
     "NotFoundError",
+    "RankFailedError",
+    "RanksDisagreeError",
     "Settings",
     "Start",
     "StateMismatchError",
     "UnhealthyError",
     "UnsupportedError",
+    "WorldMismatchError",
 ]
 
 if TYPE_CHECKING:

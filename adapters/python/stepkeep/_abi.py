@@ -64,6 +64,8 @@ class Tensor(Structure):
         ("read", c_void_p),
         ("write", c_void_p),
         ("has_changed", c_void_p),
+        ("whole", c_void_p),
+        ("offset", c_void_p),
     )
 
 
@@ -75,6 +77,7 @@ class Item(Structure):
         ("check", c_void_p),
         ("apply", c_void_p),
         ("contract", c_char_p),
+        ("sharing", c_int32),
     )
 
 
@@ -99,6 +102,7 @@ class Start(Structure):
         ("path", c_char_p),
         ("progress", c_char_p),
         ("metadata", c_char_p),
+        ("left_behind", c_char_p),
     )
 
 
@@ -144,7 +148,7 @@ request_save = _quick("request_save", c_void_p, c_void_p)
 
 track = _call("track", c_char_p, POINTER(Item))
 track_files = _call("track_files", c_char_p, c_char_p)
-track_writer = _call("track_writer", c_char_p, c_void_p, c_void_p)
+track_writer = _call("track_writer", c_char_p, c_void_p, c_void_p, c_int32)
 pin_contract = _call("pin_contract", c_char_p)
 set_metadata = _call("set_metadata", c_char_p)
 set_progress = _call("set_progress", c_char_p)

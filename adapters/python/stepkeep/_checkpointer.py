@@ -99,7 +99,7 @@ class Checkpointer:
         """Calls `writer` in every save, to put files into the folder before it is published."""
         _arguments.require_callable(writer, "the writer")
         write = self._session.callback(lambda folder: writer(Path(os.fsdecode(string_at(folder)))))
-        self._session.call(_abi.track_writer, text(name, "the name"), write, None)
+        self._session.call(_abi.track_writer, text(name, "the name"), write, None, 0)
 
     def pin_contract(self, contract: Any) -> None:
         """Sets what must be equal on resume."""

@@ -113,6 +113,24 @@ class CallbackFailedError(Error):
     code = 17
 
 
+class RankFailedError(Error):
+    """Another rank has gone silent or left, or the ranks' store has failed."""
+
+    code = 18
+
+
+class RanksDisagreeError(Error):
+    """Their calls, steps, settings, contracts, items or folders differ."""
+
+    code = 19
+
+
+class WorldMismatchError(Error):
+    """Saved by another count of ranks or positions."""
+
+    code = 20
+
+
 _BY_CODE = {kind.code: kind for kind in Error.__subclasses__()}
 
 

@@ -35,6 +35,7 @@ class Settings(TypedDict, total=False):
     resume: int | StrPath
     init_from: StrPath | None
     accept_changes: Iterable[str] | None
+    on_world_change: Literal["refuse", "reshard"]
 
     # What to write, and how.
     skip: Iterable[str] | None
@@ -47,4 +48,6 @@ class Settings(TypedDict, total=False):
     max_shard_bytes: int | str
     threads: int | None
     commit: Literal["auto", "rename", "marker"]
+    spread_writes: bool
+    timeout_seconds: float | str | timedelta
     quiet: bool
