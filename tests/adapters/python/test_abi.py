@@ -68,7 +68,7 @@ def test_roles_events_and_error_codes_have_the_headers_numbers():
     assert {role.name: role.value for role in _abi.Role} == constants("STEPKEEP_ROLE_")
     assert {kind.upper(): n for n, kind in enumerate(_events.LEVELS)} == constants("_EVENT_")
     assert typing.get_args(_events.Kind) == tuple(_events.LEVELS)
-    codes = constants("STEPKEEP_(?!ROLE_|EVENT_|OK)")
+    codes = constants("STEPKEEP_(?!ROLE_|EVENT_|SHARING_|OK)")
     assert len(codes) == len(stepkeep.Error.__subclasses__())
     for name, code in codes.items():
         assert getattr(stepkeep, name.title().replace("_", "") + "Error").code == code
