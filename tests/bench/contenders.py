@@ -204,8 +204,10 @@ class DcpAsyncSave(DcpSave):
 
     def __init__(self, work, folder):
         super().__init__(work, folder)
-        on_gpu = work.device.type == "cuda"
-        self.stager = DefaultStager(StagingOptions(on_gpu, False, False, on_gpu))
+        if work.device.type == "cuda":  # The writer as a stager keeps pinned memory.
+            self.stager = dcp.FileSystemWriter(folder, cache_staged_state_dict=True)
+        else:
+            self.stager = DefaultStager(StagingOptions(False, False, False, False))
         self.pending = None
 
     def save(self):

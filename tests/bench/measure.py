@@ -2,6 +2,7 @@
 
 import os
 from contextlib import closing
+from statistics import median
 from types import SimpleNamespace
 
 import torch
@@ -42,6 +43,26 @@ def measure_save(work, contender, overlapping):
     return {"stall": stall, "durable": stall + meanwhile + timed(contender.wait)}
 
 
+def measure_delay(work, contender):
+    """How much later a GPU ends the next update because of a save. The host runs ahead of it."""
+
+    def two_steps(save):
+        for step in range(2):
+            work.backward()
+            contender.before_update()
+            work.update()
+            contender.end_step(save and step == 0)
+        work.synchronize()
+
+    delays = []
+    for _ in range(3):
+        two_steps(False)
+        plain = timed(two_steps, False)
+        delays.append(timed(two_steps, True) - plain)
+        contender.wait()
+    return {"delay": median(delays)}
+
+
 def measure_restore(work, contender):
     probes = [tensor.view(-1)[-1:] for tensor in work.state.values()]
     expected = torch.cat(probes)
@@ -74,6 +95,8 @@ def measure_contender(kind, work, folder, with_loop):
         if kind is StepkeepPython:
             figures["state_dict"] = timed(work.model.state_dict) + timed(work.optimizer.state_dict)
         figures |= measure_restore(work, contender)
+        if kind.overlaps and work.device.type == "cuda":
+            figures |= measure_delay(work, contender)
         if with_loop:
             settle(work)
             figures["loop"] = timed(train, work, contender, LOOP_STEPS, True)

@@ -66,12 +66,14 @@ class Report:
         stall, first = of(ours, "stall"), of(ours, "first stall")
         durable, restore = of(ours, "durable"), of(ours, "restore")
         python = of(StepkeepPython.name, "stall") - of(StepkeepPython.name, "state_dict")
+        delay = of(StepkeepOverlap.name, "delay")
         checks = [
             ("Stall, `async` / warm copy", stall / of(COPY, "stall"), 1.25),
             ("The same, first save", first / of(COPY, "stall"), 1.25),
             ("Stall, `async` / `async_save`", stall / rival, 0.55),
             ("The same, first save", first / rival, 0.55),
             ("Stall, `overlap` / `async_save`", of(StepkeepOverlap.name, "stall") / rival, 0.05),
+            ("A GPU step's delay, `overlap` / copy", delay / of(COPY, "stall"), 0.05),
             ("Stall, Python less its `state_dict` / C++", python / stall, 1.1),
             ("Until durable / fastest peer", durable / fastest["durable"], 0.75),
             ("Until durable / slower of disk and hash", durable / slower_limit, 1.2),
