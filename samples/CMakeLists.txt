@@ -1,6 +1,7 @@
 if(TARGET stepkeep::libtorch)
   add_subdirectory(common)
   add_subdirectory(train_lm)
+  add_subdirectory(train_ranks)
 endif()
 if(TARGET stepkeep::torchscript)
   add_subdirectory(finetune_script)

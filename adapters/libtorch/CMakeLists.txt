@@ -7,7 +7,8 @@ stepkeep_library(libtorch
   src/optimizer_formats.cpp
   src/sampler.cpp
   src/scheduler.cpp
-  src/tensor.cpp)
+  src/tensor.cpp
+  src/world.cpp)
 target_include_directories(stepkeep_libtorch
   PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_link_libraries(stepkeep_libtorch PUBLIC stepkeep::core LibTorch::LibTorch)

@@ -47,6 +47,14 @@ Sampler::Sampler(const SamplerOptions& options) : options_(options) {
     refuse(ErrorCode::invalid_use, "a sampler's size and batch_size must be positive, not ",
            options.size, " and ", options.batch_size);
   }
+  if (options.rank < 0 || options.rank >= options.ranks) {
+    refuse(ErrorCode::invalid_use, "a sampler's rank ", options.rank, " is not one of ",
+           options.ranks);
+  }
+  if (options.batch_size < options.ranks) {
+    refuse(ErrorCode::invalid_use, options.ranks, " ranks cannot share a batch of ",
+           options.batch_size, "; batch_size counts the examples of all ranks together");
+  }
   if (batches_per_epoch() == 0) {
     refuse(ErrorCode::invalid_use, "drop_last leaves no batch of ", options.batch_size, " in ",
            options.size, " examples; lower batch_size or add data");
@@ -77,7 +85,11 @@ std::span<const std::int64_t> Sampler::indices(std::int64_t batch) {
     order_epoch_ = epoch_;
   }
   const auto first = batch * options_.batch_size;
-  return std::span(order_).subspan(first, std::min(options_.batch_size, options_.size - first));
+  const auto count = std::min(options_.batch_size, options_.size - first);
+  const auto begin = count * options_.rank / options_.ranks;
+  const auto end = count * (options_.rank + 1) / options_.ranks;
+  // Where a last batch is too short for all, a rank repeats another's example: it must not idle.
+  return std::span(order_).subspan(first + begin, std::max<std::int64_t>(end - begin, 1));
 }
 
 State Sampler::capture() { return {.value = {{"epoch", epoch_}, {"batches", consumed_}}}; }

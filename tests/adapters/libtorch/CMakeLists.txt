@@ -6,7 +6,8 @@ stepkeep_tests(libtorch_tests
   overlap_test.cpp
   sampler_test.cpp
   scheduler_test.cpp
-  tensor_test.cpp)
+  tensor_test.cpp
+  world_test.cpp)
 target_link_libraries(libtorch_tests PRIVATE stepkeep::libtorch)
 target_precompile_headers(libtorch_tests PRIVATE torch_headers.hpp)
 
@@ -19,4 +20,8 @@ stepkeep_python_test(StockToolsReadTheFiles test_stock_tools.py $<TARGET_FILE:wr
 
 if(TARGET train_lm)
   stepkeep_python_test(TrainLmSurvivesInterruptions test_train_lm.py $<TARGET_FILE:train_lm>)
+endif()
+if(TARGET train_ranks)
+  stepkeep_python_test(TrainRanksSurvivesInterruptions test_train_ranks.py
+    $<TARGET_FILE:train_ranks> torch)
 endif()

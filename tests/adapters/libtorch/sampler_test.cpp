@@ -222,5 +222,46 @@ TEST_F(TorchSampler, OptionsThatGiveNoBatchAreRefused) {
   EXPECT_ERROR(Sampler({.size = 3, .batch_size = 4, .drop_last = true}), invalid_use, "drop_last");
 }
 
+TEST_F(TorchSampler, RanksShareEachBatchOfTheOneOrderAlsoThroughALoader) {
+  Sampler alone({.size = 17, .batch_size = 7});
+  std::vector<Batch> joined(3);
+  for (int rank = 0; rank < 3; ++rank) {
+    Sampler sampler({.size = 17, .batch_size = 7, .rank = rank, .ranks = 3});
+    const auto shares = rest_of(0, sampler, *make_data_loader(Indices(), sampler.feed(), 7));
+    ASSERT_EQ(shares.size(), 3);
+    EXPECT_EQ(shares[0].size(), rank == 2 ? 3 : 2);
+    for (int i = 0; i < 3; ++i)
+      joined[i].insert(joined[i].end(), shares[i].begin(), shares[i].end());
+  }
+  EXPECT_EQ(joined, draw(alone, 3));
+}
+
+TEST_F(TorchSampler, InALastBatchThatIsTooShortNoRankIdlesAndNoExampleIsLost) {
+  Sampler alone({.size = 7, .batch_size = 5});
+  const auto last = draw(alone, 2).back();
+  std::vector<Batch> shares;
+  for (int rank = 0; rank < 4; ++rank) {
+    Sampler sampler({.size = 7, .batch_size = 5, .rank = rank, .ranks = 4});
+    shares.push_back(draw(sampler, 2).back());
+  }
+  EXPECT_THAT(shares, ElementsAre(Batch{last[0]}, Batch{last[0]}, Batch{last[1]}, Batch{last[1]}));
+}
+
+TEST_F(TorchSampler, OneRanksPositionServesAnyOtherCount) {
+  Sampler saved({.size = 20, .batch_size = 6, .rank = 0, .ranks = 2});
+  Sampler live({.size = 20, .batch_size = 6});
+  Sampler unbroken({.size = 20, .batch_size = 6});
+  draw(saved, 5);
+  save_sampler(saved);
+  restore_sampler(live);
+  EXPECT_EQ(draw(live, 1).back(), draw(unbroken, 6).back());
+}
+
+TEST_F(TorchSampler, ARankWithoutAShareIsRefused) {
+  EXPECT_ERROR(Sampler({.size = 9, .batch_size = 2, .ranks = 3}), invalid_use, "3 ranks", "of 2");
+  EXPECT_ERROR(Sampler({.size = 9, .rank = 1}), invalid_use, "rank 1 is not one of 1");
+  EXPECT_ERROR(Sampler({.size = 9, .rank = -1}), invalid_use, "rank -1");
+}
+
 }  // namespace
 }  // namespace stepkeep::test

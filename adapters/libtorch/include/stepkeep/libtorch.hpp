@@ -8,6 +8,7 @@
 #include "stepkeep/libtorch/optimizer.hpp"
 #include "stepkeep/libtorch/sampler.hpp"
 #include "stepkeep/libtorch/scheduler.hpp"
+#include "stepkeep/libtorch/world.hpp"
 
 namespace stepkeep::libtorch {
 

@@ -15,12 +15,16 @@
 
 namespace stepkeep::libtorch {
 
-/// All of it is the sampler's contract.
+/// All but `rank` and `ranks` is the sampler's contract.
 struct SamplerOptions {
-  std::int64_t size = 0;  ///< The count of examples.
-  std::int64_t batch_size = 1;
+  std::int64_t size = 0;        ///< The count of examples.
+  std::int64_t batch_size = 1;  ///< Of all ranks together.
   std::uint64_t seed = 0;
   bool drop_last = false;  ///< Leaves out an epoch's last batch if it is short.
+  /// In data parallelism, which replica this is, and of how many. Each takes an even share of every
+  /// batch, so the state is the same on all, and resumes on any count of them.
+  int rank = 0;
+  int ranks = 1;
 };
 
 /// Shuffles a data set afresh for each epoch, and resumes in the middle of one. The order depends
@@ -36,7 +40,8 @@ class Sampler final : public Stateful {
   Sampler(const Sampler&) = delete;
   Sampler& operator=(const Sampler&) = delete;
 
-  /// The next batch, as int64 indices on the CPU. One epoch follows another by itself.
+  /// This rank's share of the next batch, as int64 indices on the CPU. One epoch follows another by
+  /// itself.
   at::Tensor next();
 
   /// The sampler to give to `torch::data::make_data_loader`.

@@ -1,0 +1,25 @@
+#pragma once
+
+// Worlds for `Checkpointer::join`. Their stores may be used from several threads at once.
+
+#include <c10/util/intrusive_ptr.h>
+
+#include "stepkeep/world.hpp"
+
+namespace c10d {
+class Store;
+}
+
+namespace stepkeep::libtorch {
+
+/// Ranks that share `store`. From torch 2.8 on it takes a connection of its own, so that a trainer
+/// that waits in the store does not hold up a save.
+World make_world(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size);
+
+/// The ranks that RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT describe, as torchrun sets them.
+/// Rank 0 hosts the store, unless torchrun does. Without RANK and WORLD_SIZE the process is alone.
+/// Throws Error{invalid_setting} for a missing or bad variable, and Error{rank_failed} if the store
+/// cannot be started, or reached within five minutes.
+World launcher_world();
+
+}  // namespace stepkeep::libtorch
