@@ -2,7 +2,7 @@
 
 // Runs the real `stepkeep` program on a scratch run folder.
 
-#include "support/toy.hpp"
+#include "support/ranks.hpp"
 
 namespace stepkeep::test {
 

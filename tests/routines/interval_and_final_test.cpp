@@ -1,4 +1,5 @@
 #include "routines/routine.hpp"
+#include "support/watched_files.hpp"
 
 namespace stepkeep::test {
 namespace {
@@ -90,6 +91,28 @@ TEST_F(IntervalAndFinal, LogsALineAndTellsATracker) {
   checkpoints.wait();
   EXPECT_THAT(::testing::internal::GetCapturedStderr(), HasSubstr("committed step 1000"));
   EXPECT_THAT(tracked, ElementsAre(1000));
+}
+
+TEST_F(IntervalAndFinal, OnlyTheMainRankWritesAndReplaces) {
+  write_file(root / "statistics/norm_stats.json", "{}");
+  for (const float first_weight : {0.0F, 7.0F}) {
+    launch(3, [&](const Rank& rank) {
+      std::atomic<int> created = 0;
+      WatchedFiles files;
+      files.before = [&](auto call, const fs::path&) { created += call == "create" ? 1 : 0; };
+      Job job(settings({"resume=never", "spread_writes=false", "total_steps=1500"}),
+              files.environment());
+      job.checkpoints.join(rank.world);
+      job.checkpoints.track_files("arm", root / "statistics");
+      job.weight() = first_weight;
+      EXPECT_THAT(job.run_to(1500).committed(), ElementsAre(1000, 1500));
+      EXPECT_EQ(created > 0, rank.is(0));
+    });
+  }
+  EXPECT_THAT(visible(), ElementsAre("1000", "1500"));
+  Job reader(settings());
+  reader.checkpoints.load_weights(1500);
+  EXPECT_EQ(reader.weight(), 1507);
 }
 
 }  // namespace

@@ -82,5 +82,28 @@ TEST_F(PinnedContract, ExportsASubModuleInBf16WithTiesOnceAndWithSizeAndChecksum
   EXPECT_EQ(encoder["head"].back(), 1);
 }
 
+TEST_F(PinnedContract, EachRankGetsItsOwnGeneratorsBack) {
+  launch(3, [&](const Rank& rank) { RankJob(rank, settings()).run_to(100); });
+  launch(3, [&](const Rank& rank) {
+    RankJob resumed(rank, settings());
+    EXPECT_EQ(resumed.begin(), 100);
+    EXPECT_EQ(resumed.draws, 100 * (rank.world.rank + 1));
+    resumed.checkpoints.on_train_end();
+  });
+}
+
+TEST_F(PinnedContract, EveryRankIsRefusedAnotherWorldSizeOrAnOverwrite) {
+  launch(2, [&](const Rank& rank) { RankJob(rank, settings()).run_to(100); });
+  launch(3, [&](const Rank& rank) {
+    RankJob other(rank, settings());
+    EXPECT_ERROR(other.begin(), world_mismatch, "by 2 ranks", "has 3");
+    EXPECT_EQ(other.weight(), 0);
+  });
+  launch(2, [&](const Rank& rank) {
+    RankJob other(rank, settings());
+    EXPECT_ERROR(other.checkpoints.save(100), already_exists, "step-00000100");
+  });
+}
+
 }  // namespace
 }  // namespace stepkeep::test

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "support/toy.hpp"
+#include "support/ranks.hpp"
 
 namespace stepkeep::test {
 
@@ -9,7 +9,7 @@ using ::testing::HasSubstr;
 using ::testing::IsEmpty;
 
 /// Tests one settings file of samples/routines/, with its run folder moved to a scratch folder.
-class Routine : public InScratchFolder {
+class Routine : public WithRanks {
  protected:
   explicit Routine(std::string file) : file_(std::move(file)) {}
 

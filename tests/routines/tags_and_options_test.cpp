@@ -1,4 +1,7 @@
+#include <latch>
+
 #include "routines/routine.hpp"
+#include "support/watched_files.hpp"
 
 namespace stepkeep::test {
 namespace {
@@ -81,6 +84,64 @@ TEST_F(TagsAndOptions, AnEnginesFilesArePublishedOnlyAfterItReturns) {
   EXPECT_EQ(read_file(dir / "500/engine/partition_0.bin"), "partition");
   flip_a_bit(dir / "500/engine/partition_0.bin");
   EXPECT_ERROR(job.checkpoints.verify(), checksum_mismatch, "partition_0.bin");
+}
+
+TEST_F(TagsAndOptions, NoRankWaitsForASlowOneButThePointerDoes) {
+  std::latch checked(1);
+  launch(2, [&](const Rank& rank) {
+    WatchedFiles files;
+    files.before = [&](auto call, const fs::path&) {
+      if (call == "create" && rank.is(1)) checked.wait();
+    };
+    RankJob job(rank, settings(), files.environment());
+    job.checkpoints.save(1, {.tag = "warm"});
+    if (rank.is(0)) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(200));  // Time to publish too early.
+      EXPECT_THAT(visible(), IsEmpty());
+      checked.count_down();
+    }
+    job.checkpoints.wait();
+    EXPECT_EQ(read_file(pointer), "warm\n");
+  });
+}
+
+TEST_F(TagsAndOptions, InEachPositionTheFirstReplicaWritesAndTheTrackerFollowsItsRank) {
+  using States = std::map<std::string, int>;
+  const auto program = [&](const Rank& rank) {
+    Toy stage;
+    auto& weight = stage.add("weight", {1}, Role::parameter, static_cast<float>(rank.world.rank));
+    const States saved{{"model-parallel-rng", rank.world.rank}};
+    auto states = saved;
+    RankJob job(rank, settings());
+    job.checkpoints.track("stage", stage, Sharing::per_position);
+    job.checkpoints.track("rng_tracker", states, Sharing::per_rank);
+    job.run_to(1);
+    weight[0] = -1;
+    states.clear();
+    job.checkpoints.restore();
+    EXPECT_EQ(weight[0], rank.world.position);  // Its first replica has that rank.
+    EXPECT_EQ(states, saved);
+  };
+  launch(4, program, 2);
+  auto files = names_in(dir / "1");
+  std::erase_if(files, [](const std::string& name) { return !name.starts_with("stage"); });
+  EXPECT_THAT(files, ElementsAre("stage.part-00000.safetensors", "stage.part-00001.safetensors"));
+}
+
+TEST_F(TagsAndOptions, AnEngineWritesOnEveryRankIntoTheOneCheckpoint) {
+  launch(3, [&](const Rank& rank) {
+    RankJob job(rank, settings());
+    const auto engine = [&](const fs::path& folder) {
+      write_file(folder / ("partition_" + std::to_string(rank.world.rank)), "partition");
+      EXPECT_THAT(visible(), IsEmpty());
+    };
+    job.checkpoints.track_writer("engine", engine, Sharing::per_rank);
+    job.run_to(1);
+  });
+  EXPECT_THAT(names_in(dir / "1"),
+              ::testing::IsSupersetOf({"partition_0", "partition_1", "partition_2"}));
+  flip_a_bit(dir / "1/partition_2");
+  EXPECT_ERROR(Checkpointer(settings()).verify(), checksum_mismatch, "partition_2");
 }
 
 }  // namespace

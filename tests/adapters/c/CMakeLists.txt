@@ -1,4 +1,4 @@
-stepkeep_tests(c_tests abi_test.cpp)
+stepkeep_tests(c_tests abi_test.cpp ranks_test.cpp)
 target_link_libraries(c_tests PRIVATE stepkeep::c)
 if(TARGET libtorch_tests)
   # There it shares the precompiled torch headers.
