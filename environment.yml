@@ -4,6 +4,7 @@ channels:
   - nodefaults
 dependencies:
   # To build
+  - aws-sdk-cpp=1.11
   - cli11=2.7
   - cmake=4.4
   - dlpack=1.3
@@ -23,8 +24,10 @@ dependencies:
   - pkg-config=0.29
   - pytest=9.1
   - python=3.12
+  - rclone=1.73
   - safetensors=0.8
   - scikit-build-core=1.1
+  - seaweedfs=4.18
   - transformers=5.17
   # To lint
   - clang-22=22.1  # For the compiler's own headers, which clang-tidy needs

@@ -5,13 +5,15 @@ include(GNUInstallDirs)
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/stepkeep)
 
 # Each component has a file of its own, so that a consumer needs only the dependencies of those it uses.
-function(stepkeep_install_component name headers)
+function(stepkeep_install_component name)
   if(NOT TARGET stepkeep_${name})
     return()
   endif()
   install(TARGETS stepkeep_${name} EXPORT stepkeep-${name}
     INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
-  install(DIRECTORY ${headers}/ TYPE INCLUDE)
+  foreach(headers IN LISTS ARGN)
+    install(DIRECTORY ${headers}/ TYPE INCLUDE)
+  endforeach()
   install(EXPORT stepkeep-${name} NAMESPACE stepkeep:: DESTINATION ${package_dir})
 endfunction()
 
@@ -19,8 +21,12 @@ stepkeep_install_component(core plugin)
 stepkeep_install_component(libtorch adapters/libtorch/include)
 stepkeep_install_component(torchscript adapters/torchscript/include)
 stepkeep_install_component(c adapters/c/include)
+stepkeep_install_component(s3)
 if(TARGET stepkeep_cli)
   install(TARGETS stepkeep_cli)
+  # Where it finds the S3 part.
+  file(RELATIVE_PATH bindir_to_libdir ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+  set_property(TARGET stepkeep_cli APPEND PROPERTY INSTALL_RPATH $ORIGIN/${bindir_to_libdir})
   # Like the C library, the installed command must run beside an older libstdc++.
   if(STEPKEEP_STATIC_LIBSTDCXX)
     target_link_options(stepkeep_cli PRIVATE -static-libstdc++)

@@ -8,3 +8,10 @@ endfunction()
 
 stepkeep_install_in_wheel(stepkeep_c ${SKBUILD_PLATLIB_DIR}/stepkeep libstepkeep.so)
 stepkeep_install_in_wheel(stepkeep_cli ${SKBUILD_SCRIPTS_DIR} stepkeep)
+
+# The S3 part keeps its path to the AWS SDK. Each of the two programs looks for it near itself.
+if(TARGET stepkeep_s3)
+  foreach(folder ${SKBUILD_PLATLIB_DIR}/stepkeep ${SKBUILD_DATA_DIR}/lib)
+    install(PROGRAMS $<TARGET_FILE:stepkeep_s3> DESTINATION ${folder} COMPONENT wheel)
+  endforeach()
+endif()
