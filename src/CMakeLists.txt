@@ -1,4 +1,4 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cpp format/*.cpp policy/*.cpp ranks/*.cpp run/*.cpp
+file(GLOB sources CONFIGURE_DEPENDS *.cpp format/*.cpp mirror/*.cpp policy/*.cpp ranks/*.cpp run/*.cpp
   settings/*.cpp store/*.cpp transfer/*.cpp)
 stepkeep_library(core ${sources})
 target_include_directories(stepkeep_core

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <functional>
 
+#include "store/bucket.hpp"
 #include "store/disk.hpp"
 
 namespace stepkeep {
@@ -16,6 +17,8 @@ struct Environment {
   Disk disk{};
   /// Seconds on a steady clock. Called from any thread.
   std::function<double()> now = steady_seconds;
+  std::function<std::unique_ptr<Bucket>(const std::string& address)> open_bucket =
+      stepkeep::open_bucket;
 };
 
 }  // namespace stepkeep

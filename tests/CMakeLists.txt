@@ -36,7 +36,7 @@ function(stepkeep_python_test name file program)
   set_tests_properties(${name} PROPERTIES ENVIRONMENT PROGRAM=${program} TIMEOUT 600)
 endfunction()
 
-file(GLOB core_tests CONFIGURE_DEPENDS format/*.cpp policy/*.cpp ranks/*.cpp run/*.cpp
+file(GLOB core_tests CONFIGURE_DEPENDS format/*.cpp mirror/*.cpp policy/*.cpp ranks/*.cpp run/*.cpp
   settings/*.cpp store/*.cpp transfer/*.cpp)
 stepkeep_tests(core_tests ${core_tests})
 target_include_directories(core_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)

@@ -92,7 +92,8 @@ class Checkpointer final : public Callback {
   /// Records the metrics of `step`, and saves that step if `keep_best` would keep it.
   Control on_evaluation(Step step, const Metrics& metrics) override;
   Control on_epoch_end() override;
-  /// Saves the final step unless it is saved, exports, waits, and unlocks the run folder.
+  /// Saves the final step unless it is saved, exports, waits for that and for the mirror, and
+  /// unlocks the run folder.
   void on_train_end() override;
   /// Finishes a save in flight, starts none, and unlocks the run folder.
   void on_failure() noexcept override;
@@ -106,7 +107,7 @@ class Checkpointer final : public Callback {
   std::filesystem::path save(Step step, const SaveOptions& options = {});
   /// Asks for a save at the next hook that falls between two updates.
   void request_save() noexcept;
-  /// Returns when everything begun so far is on stable storage.
+  /// Returns when everything begun so far is on stable storage. It does not wait for the mirror.
   void wait();
 
   /// Verifies a checkpoint, checks it against the contract and the live state, and only then loads

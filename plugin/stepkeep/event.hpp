@@ -23,6 +23,9 @@ struct Event {
     restored,   ///< The live state now comes from this checkpoint.
     exported,   ///< An export is on stable storage. Has `bytes` and `seconds`.
     warning,
+    uploaded,       ///< The mirror has this checkpoint. Has `bytes` and `seconds`.
+    upload_failed,  ///< The mirror is behind, until a later upload succeeds. Nothing is thrown.
+    downloaded,     ///< A checkpoint has come from the mirror. Has `bytes` and `seconds`.
   };
 
   Kind kind = Kind::warning;

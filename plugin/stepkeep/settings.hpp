@@ -67,6 +67,7 @@ struct Settings {
   std::int64_t max_shard_bytes = 2'000'000'000;
   std::optional<std::int64_t> threads{};
   CommitMode commit = CommitMode::automatic;
+  std::string mirror{};  ///< "s3://bucket/prefix".
   bool spread_writes = true;
   double timeout_seconds = 600;
   bool quiet = false;

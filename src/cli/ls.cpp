@@ -32,8 +32,9 @@ std::string notes_on(const CheckpointInfo& info) {
 }  // namespace
 
 Report ls(const Arguments& arguments) {
-  const auto dir = resolve(arguments.path);
-  const auto catalog = read_run(dir);
+  const Source source(arguments.path);
+  const auto& dir = source.path();
+  const auto catalog = read_run(dir, source.disk());
   Report report{.json = boost::json::array()};
   std::vector<Row> rows{{"NAME", "STEP", "AGE", "SIZE", "METRICS", "NOTES"}};
   for (const auto& info : describe(catalog, recorded_retention(catalog.history))) {

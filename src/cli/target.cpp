@@ -13,13 +13,23 @@ Path resolve(const std::string& path) {
   return validated({.dir = path}).dir;
 }
 
+Source::Source(const std::string& typed) {
+  if (!lowercase(typed).starts_with(bucket_scheme)) {
+    path_ = resolve(typed);
+    return;
+  }
+  path_ = bucket_address("the path", typed);
+  bucket_ = open_bucket(path_);
+  files_ = std::make_unique<BucketFiles>(*bucket_, path_);
+  files_->refresh();
+}
+
 Settings with_flags(Settings base, const Arguments& arguments) {
   for (const auto& [key, value] : arguments.settings) base.set(cat(key, '=', value));
   return validated(std::move(base));
 }
 
-Catalog read_run(const Path& dir) {
-  const Disk disk;
+Catalog read_run(const Path& dir, Disk disk) {
   const auto kind = disk.kind(dir, Links::follow);
   if (kind == FileKind::absent) fail(ErrorCode::not_found, dir, " does not exist");
   if (kind != FileKind::folder || read_entry(disk, dir)) {
@@ -36,10 +46,13 @@ Catalog read_used_run(const Path& dir) {
 }
 
 Lookup find(const std::string& path, const std::string& which) {
-  const auto place = resolve(path);
-  if (which.empty()) return look_up_path(Disk(), place);
-  const auto catalog = read_run(place);
-  return look_up(Disk(), place, catalog, which, recorded_retention(catalog.history));
+  return find(resolve(path), which, Disk());
+}
+
+Lookup find(const Path& place, const std::string& which, Disk disk) {
+  if (which.empty()) return look_up_path(disk, place);
+  const auto catalog = read_run(place, disk);
+  return look_up(disk, place, catalog, which, recorded_retention(catalog.history));
 }
 
 void require_item(const Entry& entry, const std::string& item) {

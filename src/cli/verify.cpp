@@ -10,8 +10,8 @@ struct Verdict {
   std::string problem{};
 };
 
-Verdict check(const Entry& entry, ProgressBar& bar) try {
-  CheckpointReader(Disk(), entry).verify(thread_count(), bar.listener());
+Verdict check(Disk disk, const Entry& entry, ProgressBar& bar) try {
+  CheckpointReader(disk, entry).verify(thread_count(), bar.listener());
   return {.status = "ok"};
 } catch (const Error& error) {
   // A live writer may prune a checkpoint while it is being read.
@@ -22,7 +22,8 @@ Verdict check(const Entry& entry, ProgressBar& bar) try {
 }  // namespace
 
 Report verify(const Arguments& arguments) {
-  const auto lookup = find(arguments.path, arguments.which);
+  const Source source(arguments.path);
+  const auto lookup = find(source.path(), arguments.which, source.disk());
   const auto entries =
       arguments.which.empty() ? lookup.candidates : History{without_fallback(lookup)};
   std::uint64_t bytes = 0;
@@ -33,7 +34,7 @@ Report verify(const Arguments& arguments) {
   std::vector<Row> rows{{"NAME", "STEP", "STATUS", "NOTES"}};
   std::size_t intact = 0;
   for (const auto& entry : entries) {
-    const auto [status, problem] = check(entry, bar);
+    const auto [status, problem] = check(source.disk(), entry, bar);
     if (status == "ok") ++intact;
     report.fine &= problem.empty();
     auto info = describe(entry);

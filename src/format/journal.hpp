@@ -18,6 +18,8 @@ struct Fork {
   std::int64_t generation = 0;
   std::int64_t from_generation = 0;
   Step from_step = 0;
+
+  auto operator<=>(const Fork&) const = default;
 };
 
 struct Journal {

@@ -51,6 +51,15 @@ std::string index_of_shard(std::string_view file) {
   return number == std::string_view::npos ? "" : index_file(file.substr(0, number));
 }
 
+std::string with_spare_mark(std::string_view name, std::string_view id) {
+  return cat(name, '.', id);
+}
+
+std::string without_spare_mark(std::string_view name, std::string_view id) {
+  if (name.ends_with(cat('.', id))) name.remove_suffix(id.size() + 1);
+  return std::string(name);
+}
+
 bool is_hidden(std::string_view name) { return name.starts_with('.') || name == "lost+found"; }
 
 std::string scratch() { return cat(scratch_prefix, random_id()); }

@@ -37,6 +37,13 @@ inline constexpr std::string_view journal = ".stepkeep-journal.json";
 /// Before the name of a checkpoint that is being replaced.
 inline constexpr std::string_view replaced_prefix = ".stepkeep-replaced-";
 
+// In a mirror.
+/// The first object of a checkpoint's folder, which says whose that is.
+inline constexpr std::string_view claim = ".stepkeep-claim";
+/// The folder for the checkpoint `id` if another has its name, and the way back.
+std::string with_spare_mark(std::string_view name, std::string_view id);
+std::string without_spare_mark(std::string_view name, std::string_view id);
+
 /// Whether no checkpoint can have this name, so that a scan need not look inside.
 bool is_hidden(std::string_view name);
 /// A new name for something half written or half deleted, which the next writer may remove.

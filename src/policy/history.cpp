@@ -5,12 +5,21 @@
 #include <ranges>
 #include <tuple>
 
+#include "fail.hpp"
+#include "format/names.hpp"
+
 namespace stepkeep {
 namespace {
 
 auto position(const Entry& entry) { return std::pair(entry.manifest.generation, entry.step()); }
 
 }  // namespace
+
+void require_digest(const Entry& entry, const std::string& file, std::string_view digest) {
+  if (digest == entry.checksums.at(file)) return;
+  fail(ErrorCode::checksum_mismatch, entry.path / file, " has the SHA-256 ", digest, ", but ",
+       names::checksums, " records ", entry.checksums.at(file));
+}
 
 bool is_older(const Entry& left, const Entry& right) {
   const auto key = [](const Entry& entry) {

@@ -21,12 +21,16 @@ struct Entry {
   std::string name{};
   Manifest manifest{};
   Checksums checksums{};
+  std::uint64_t manifest_bytes = 0;  ///< If it was read from its folder.
   /// Why the manifest cannot be trusted. If set, `manifest` and `checksums` are empty.
   std::optional<Error> problem{};
 
   [[nodiscard]] Step step() const { return manifest.step; }
   [[nodiscard]] bool is_healthy() const { return !problem && manifest.unhealthy.empty(); }
 };
+
+/// Throws Error{checksum_mismatch} unless that is the digest which the entry records for the file.
+void require_digest(const Entry& entry, const std::string& file, std::string_view digest);
 
 /// Entries in the order of `is_older`. Those with a `problem` have no known place and come first.
 using History = std::vector<Entry>;

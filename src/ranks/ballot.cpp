@@ -15,9 +15,6 @@ using Seconds = std::chrono::duration<double>;
 /// A third of the time that torchrun gives between SIGTERM and SIGKILL.
 constexpr double longest_patience_seconds = 10;
 
-/// Ends a ballot that nobody needs any more. As no std::exception, it leaves the team whole.
-struct TrainingEnded {};
-
 /// The largest of each number that the ranks have named.
 Team::Answers take_largest(const std::vector<Json>& votes) {
   auto result = votes.front().as_object();
@@ -88,11 +85,8 @@ bool Ballot::polled(std::int64_t epoch) {
 
 Json Ballot::meet(std::string_view call, const Json& facts, const Team::Decide& decide,
                   const std::stop_token& stop) {
-  const std::function<void()> give_up = [&] {
-    if (stop.stop_requested()) throw TrainingEnded();
-  };
-  return team_.meet(
-      {Line::ballot, call, give_up}, [&] { return Team::Report{.facts = facts}; }, decide);
+  return team_.meet_until(
+      stop, Line::ballot, call, [&] { return Team::Report{.facts = facts}; }, decide);
 }
 
 void Ballot::watch(const std::stop_token& stop) try {

@@ -89,12 +89,12 @@ void Session::await(const Wait& wait, const std::function<bool()>& is_done,
   const auto shortest_pause = std::max(1e-4, 2e-5 * world_.size);
   for (auto next_look = tick_seconds(); !is_done();) {
     const auto waited = steady_seconds() - began;
-    if (waited >= std::min(next_look, timeout_seconds_)) {
+    if (waited >= next_look) {
       next_look = waited + tick_seconds();
       wait.interrupt();
       require_nobody_left(wait.line);
     }
-    if (waited >= timeout_seconds_) {
+    if (waited >= timeout_seconds_ && wait.line != Line::mirror) {
       fail(ErrorCode::rank_failed, absent(), " did not answer within ",
            format_number(timeout_seconds_, 6), " s (timeout_seconds), in ", wait.call);
     }
@@ -140,7 +140,8 @@ void Session::abandon(const std::string& reason) noexcept {
       abandoned_ = reason;
     }
     if (get(key("left"), id_)) return;  // The first to leave knows the cause.
-    const Json rounds{rounds_[0].load(), rounds_[1].load(), rounds_[2].load()};
+    boost::json::array rounds;
+    for (const auto& count : rounds_) rounds.push_back(count.load());
     set(key("left"), id_ + dump_json({{"rounds", rounds}, {"reason", reason}}));
   });
 }
@@ -150,7 +151,7 @@ void Session::linger() noexcept {
     constexpr double patience = 5;
     const auto end = steady_seconds() + std::min(patience, timeout_seconds_);
     for (int rank = 1; rank < world_.size; ++rank) {
-      for (const auto line : {Line::caller, Line::background}) {
+      for (const auto line : {Line::caller, Line::background, Line::mirror}) {
         while (get(key(line, "answer", rank), id_) && steady_seconds() < end) sleep_for(0.002);
       }
     }

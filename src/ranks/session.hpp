@@ -15,7 +15,7 @@
 namespace stepkeep {
 
 /// One thread at a time uses each line, so that the threads' rounds cannot be confused.
-enum class Line : std::uint8_t { caller, background, ballot };
+enum class Line : std::uint8_t { caller, background, ballot, mirror };
 
 /// Carries rounds of messages through the store: every rank sends one to the main rank, and gets
 /// one back.
@@ -23,6 +23,7 @@ enum class Line : std::uint8_t { caller, background, ballot };
 /// A rank has one key for each line and direction, which its reader removes. Every value starts
 /// with the session's random id, so what an earlier attempt left is ignored and then overwritten.
 /// A wait throws Error{rank_failed} at the time-out, or as soon as a rank that it needs has left.
+/// The mirror's line has no time-out: a slow bucket must not break the team.
 class Session {
  public:
   /// A wait's circumstances.
@@ -79,7 +80,7 @@ class Session {
   double timeout_seconds_;
   std::string id_;
   std::string space_;
-  std::array<std::atomic<std::int64_t>, 3> rounds_{};  ///< Finished, by line.
+  std::array<std::atomic<std::int64_t>, 4> rounds_{};  ///< Finished, by line.
 
   std::mutex mutex_;  ///< For the store, and for the reason.
   std::optional<std::string> abandoned_;

@@ -128,6 +128,15 @@ Json Team::exchange(const Session::Wait& wait, const Json& request, const Decide
   throw;
 }
 
+Json Team::meet_until(const std::stop_token& stop, Line line, std::string_view call,
+                      const std::function<Report()>& report, const Decide& decide) {
+  struct Stopped {};  // No std::exception, so that `exchange` lets it pass.
+  const auto give_up = [&] {
+    if (stop.stop_requested()) throw Stopped();
+  };
+  return meet({line, call, give_up}, report, decide);
+}
+
 Json Team::meet(std::string_view call, const std::function<Report()>& report,
                 const Decide& decide) {
   return meet({Line::caller, call, interrupt_}, report, decide);

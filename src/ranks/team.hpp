@@ -3,6 +3,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <stop_token>
 #include <vector>
 
 #include "policy/division.hpp"
@@ -39,6 +40,9 @@ class Team {
   /// decision throws, or the terms differ, every rank throws the same error, and they can meet
   /// again. If a rank goes silent, every meeting fails until `leave`.
   Json meet(const Session::Wait& wait, const std::function<Report()>& report, const Decide& decide);
+  /// For a thread that can be told to stop. It then throws, and the team stays whole.
+  Json meet_until(const std::stop_token& stop, Line line, std::string_view call,
+                  const std::function<Report()>& report, const Decide& decide);
   /// On the caller's line, as are the next three.
   Json meet(std::string_view call, const std::function<Report()>& report, const Decide& decide);
   /// Runs `work` on the main rank alone, and gives its result to all.

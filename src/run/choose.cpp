@@ -4,6 +4,7 @@
 
 #include "fail.hpp"
 #include "ranks/same_folder.hpp"
+#include "store/overall.hpp"
 #include "transfer/checkpoint_reader.hpp"
 #include "transfer/parallel.hpp"
 
@@ -40,6 +41,18 @@ class Candidates {
     reasons_.emplace(entry.name, reason);
     summary_.push_back(cat(entry.name, ": ", reason));
     report_({Event::Kind::fell_back, entry.step(), entry.path, reason});
+  }
+
+  /// Makes a remote candidate a local one. Returns false if it is damaged, and has been passed
+  /// over.
+  bool fetch(Entry& entry, const ChoiceTools& tools) try {
+    entry = tools.fetch(entry);
+    reasons_.erase(entry.name);  // They were about the copy that it has replaced.
+    return true;
+  } catch (const Error& error) {
+    if (!is_damage(error.code()) || !lookup_.means_latest) throw;
+    pass_over(entry, error.what());
+    return false;
   }
 
   [[nodiscard]] const Reasons& reasons() const { return reasons_; }
@@ -115,8 +128,10 @@ Choice choose(const Lookup& lookup, const Demands& demands, const ChoiceTools& t
 
   const auto report_position = [&] { return Team::Report{.facts = team.seat().position}; };
   const auto propose = [&](const std::vector<Json>& positions) {
-    entry = candidates.next();
-    accepted = require_fit(entry, demands, positions, tools.settings);
+    do {
+      entry = candidates.next();
+      accepted = require_fit(entry, demands, positions, tools.settings);
+    } while (is_remote(entry) && !candidates.fetch(entry, tools));
     // Hosts may mount the run folder in different places.
     const auto path =
         entry.path.parent_path() == tools.settings.dir ? entry.path.filename() : entry.path;

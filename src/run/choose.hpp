@@ -34,11 +34,13 @@ struct ChoiceTools {
   Team& team;
   Listener report;
   Progress progress;
+  std::function<Entry(const Entry& remote)> fetch;  ///< From the mirror into the run folder.
 };
 
 /// The main rank proposes each of its `lookup`'s candidates in turn, and all ranks verify a share
 /// of it. Damage, bad health and missing items are reasons to fall back. Anything else, such as
-/// another contract or an error that may pass, is thrown. Nothing on disk changes.
+/// another contract or an error that may pass, is thrown. Nothing on disk changes, apart from what
+/// is fetched.
 Choice choose(const Lookup& lookup, const Demands& demands, const ChoiceTools& tools);
 
 }  // namespace stepkeep

@@ -11,8 +11,16 @@
 
 namespace stepkeep {
 
-Keeper::Keeper(const Settings& settings, Disk disk, Reporter& reporter)
-    : settings_(settings), disk_(disk), reporter_(reporter), rules_(retention_of(settings)) {}
+Keeper::Keeper(const Settings& settings, const Environment& environment, Reporter& reporter,
+               Team& team)
+    : settings_(settings),
+      environment_(environment),
+      disk_(environment.disk),
+      team_(team),
+      reporter_(reporter),
+      rules_(retention_of(settings)) {
+  mirror();  // A build that cannot mirror says so at once.
+}
 
 RunWriter& Keeper::folder() {
   if (folder_) {
@@ -26,6 +34,63 @@ RunWriter& Keeper::folder() {
          "file system of ", settings_.dir, " cannot do");
   }
   return *(folder_ = std::move(opened));
+}
+
+RunWriter& Keeper::whole_run() {
+  auto& run = folder();
+  run.know_mirror(seen_in_mirror());
+  return run;
+}
+
+void Keeper::close() {
+  if (mirror_) mirror_->finish([] {});
+  mirror_.reset();
+  has_spared_ = false;
+  folder_.reset();
+}
+
+Mirror* Keeper::mirror() {
+  if (!mirror_ && !settings_.mirror.empty()) {
+    mirror_ = std::make_unique<Mirror>(settings_, environment_, team_, reporter_.inbox());
+  }
+  return mirror_.get();
+}
+
+Catalog Keeper::seen_in_mirror() {
+  return mirror() != nullptr ? mirror()->planner().seen() : Catalog();
+}
+
+Entry Keeper::fetch(const Entry& remote, const Progress& progress) {
+  const auto began = environment_.now();
+  auto& run = whole_run();
+  if (const auto problem = names::entry_name_problem(remote.name); !problem.empty()) {
+    fail(ErrorCode::malformed, remote.path, " cannot name a checkpoint: ", problem);
+  }
+  // What has the name gives way only once the download is verified, if folders can be renamed.
+  const bool is_taken = find_named(run.history(), remote.name) != nullptr;
+  const auto landing = run.mode() == CommitMode::marker ? Landing::supersede : Landing::replace;
+  Admission admission{.entry = remote,
+                      .staged = run.stage(remote.name, is_taken ? landing : Landing::add)};
+  auto& entry = admission.entry;
+  entry.path = settings_.dir / remote.name;
+  try {
+    mirror()->download(remote, admission.staged, progress);
+    run.set_aside(entry.name, "the mirror's checkpoint of that name takes its place");
+    entry.manifest.metrics = {};  // So that those which came late count as news, and are recorded.
+    run.publish(admission.staged, entry, Landing::add);
+  } catch (...) {
+    abandon(admission);
+    throw;
+  }
+  run.add_metrics(entry.manifest.run_id, entry.step(),
+                  entry.manifest.metrics = remote.manifest.metrics);
+  reporter_.post({Event::Kind::downloaded, entry.step(), entry.path, cat("from ", remote.path),
+                  entry.manifest.bytes(), environment_.now() - began});
+  return entry;
+}
+
+void Keeper::prune_spared() {
+  if (has_spared_) prune("");
 }
 
 void Keeper::follow(Lineage lineage) {
@@ -90,6 +155,9 @@ void Keeper::tidy_after(const Admission& admission, bool prunes) {
 void Keeper::prune(const std::string& spared) {
   auto dropped = to_prune(folder_->history(), rules_);
   std::erase_if(dropped, [&](const Entry* entry) { return entry->name == spared; });
+  has_spared_ = std::erase_if(dropped, [&](const Entry* entry) {
+                  return mirror_ && mirror_->planner().is_uploading(*entry);
+                }) > 0;
   folder_->prune(dropped);
   const std::scoped_lock guard(to_beat_mutex_);
   to_beat_ = value_to_beat(folder_->history(), rules_);

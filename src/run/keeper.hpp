@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "mirror/mirror.hpp"
 #include "run/lineage.hpp"
 #include "run/reporter.hpp"
 #include "store/run_writer.hpp"
@@ -12,8 +13,8 @@
 
 namespace stepkeep {
 
-/// Looks after the run folder, on the main rank alone: admits a save, publishes it, and prunes.
-/// One thread at a time may use it, except for `may_rank`.
+/// Looks after the run folder and its mirror, on the main rank: admits a save, publishes it, and
+/// prunes. One thread at a time may use it, except for `may_rank`.
 class Keeper {
  public:
   /// A save that the folder has made room for.
@@ -23,13 +24,24 @@ class Keeper {
     Path staged{};
   };
 
-  Keeper(const Settings& settings, Disk disk, Reporter& reporter);
+  Keeper(const Settings& settings, const Environment& environment, Reporter& reporter, Team& team);
 
   /// The run folder, locked and up to date.
   RunWriter& folder();
+  /// The same, and it knows what `seen_in_mirror` says.
+  RunWriter& whole_run();
   [[nodiscard]] bool is_open() const { return folder_ != nullptr; }
-  /// Gives up the lock until the folder is needed again.
-  void close() { folder_.reset(); }
+  /// On any rank: gives up the lock and the mirror until they are needed again.
+  void close();
+
+  /// On any rank. Null without that setting.
+  Mirror* mirror();
+  /// What the mirror holds. The bucket is read once after `close`, and then only by the uploads.
+  Catalog seen_in_mirror();
+  /// Downloads, verifies and publishes a checkpoint of the mirror, and returns the local one.
+  Entry fetch(const Entry& remote, const Progress& progress);
+  /// Prunes what was spared because it was being uploaded.
+  void prune_spared();
 
   /// Says which history the saves from now on belong to.
   void follow(Lineage lineage);
@@ -56,10 +68,14 @@ class Keeper {
   void prune(const std::string& spared);
 
   const Settings& settings_;
+  const Environment& environment_;
   Disk disk_;
+  Team& team_;
   Reporter& reporter_;
   Retention rules_;
   std::unique_ptr<RunWriter> folder_;
+  std::unique_ptr<Mirror> mirror_;
+  bool has_spared_ = false;
   std::optional<Lineage> lineage_;
   std::string uncommitted_id_;  ///< Of the last save, if its commit failed.
   std::mutex to_beat_mutex_;

@@ -16,7 +16,7 @@ bool is_in(const History& history, const Entry& entry) {
 }
 
 std::string why_unusable(Disk disk, const Entry& entry, const Needs& needs, std::size_t threads) {
-  if (auto reason = why_unfit(entry, needs); !reason.empty()) return reason;
+  if (auto reason = why_unfit(entry, needs); !reason.empty() || is_remote(entry)) return reason;
   try {
     CheckpointReader(disk, entry).verify(threads);
     return "";
@@ -34,8 +34,11 @@ void set_aside_unreadable(RunWriter& run) {
 }
 
 Lineage make_newest(RunWriter& run, const Entry& target, const Reasons& reasons) {
-  const bool forks = std::ranges::any_of(
-      run.history(), [&](const Entry& entry) { return entry.problem || is_ahead(entry, target); });
+  // What cannot be read may be ahead. In the mirror it stays for good, and would fork at every
+  // start.
+  const bool forks = std::ranges::any_of(run.overall().history, [&](const Entry& entry) {
+    return entry.problem ? !is_remote(entry) : is_ahead(entry, target);
+  });
   if (forks) run.fork_at(target, reasons);
   set_aside_unreadable(run);
   // What was passed over and is still there shares the target's step.
@@ -47,7 +50,8 @@ Lineage make_newest(RunWriter& run, const Entry& target, const Reasons& reasons)
 }
 
 Lineage continue_from_elsewhere(RunWriter& run, const Entry& origin) {
-  const auto* last = newest(run.history());
+  const auto history = run.overall().history;
+  const auto* last = newest(history);
   if (last != nullptr && last->step() >= origin.step()) {
     fail(ErrorCode::behind, "cannot go on from ", origin.path, " at step ", origin.step(), ", as ",
          last->path, " is not behind it. Use resume=auto with init_from, `stepkeep rollback`, ",
@@ -61,27 +65,31 @@ Lineage continue_from_elsewhere(RunWriter& run, const Entry& origin) {
 }  // namespace
 
 Lineage newest_lineage(const RunWriter& run) {
-  const auto* last = newest(run.history());
+  const auto history = run.overall().history;
+  const auto* last = newest(history);
   return {.run_id = last != nullptr ? last->manifest.run_id : names::random_id(),
           .generation = run.generation()};
 }
 
 Lineage new_lineage(const RunWriter& run) {
   return {.run_id = names::random_id(),
-          .generation = run.generation() + (run.history().empty() ? 0 : 1)};
+          .generation = run.generation() + (run.overall().history.empty() ? 0 : 1)};
 }
 
 Lineage continue_from(RunWriter& run, Disk disk, Origin origin, std::size_t threads) {
   if (!is_in(run.history(), origin.entry)) return continue_from_elsewhere(run, origin.entry);
-  for (const auto& entry : std::views::reverse(run.history())) {
+  const auto history = run.overall().history;
+  for (const auto& entry : std::views::reverse(history)) {
     if (!is_ahead(entry, origin.entry)) break;
     auto& reason = origin.passed_over[entry.name];
     if (reason.empty()) reason = why_unusable(disk, entry, origin.needs, threads);
     if (reason.empty()) {
       fail(ErrorCode::behind, "going on from step ", origin.entry.step(), " would abandon ",
-           entry.path, ", which is newer and good. To do that, call rollback once or run ",
-           "`stepkeep rollback ", entry.path.parent_path(), " --to ", origin.entry.name,
-           "`, and then use resume=auto");
+           entry.path, ", which is newer and good. To do that, call rollback once",
+           is_remote(entry) ? ""
+                            : cat(" or run `stepkeep rollback ", entry.path.parent_path(), " --to ",
+                                  origin.entry.name, '`'),
+           ", and then use resume=auto");
     }
   }
   return make_newest(run, origin.entry, origin.passed_over);

@@ -103,6 +103,8 @@ class Checkpointer::Run {
   void settle_origin();
   void save_before_loading();
   [[nodiscard]] Lookup find(const Catalog& catalog, const std::string& which) const;
+  /// For the main rank: looks in the mirror too.
+  Lookup find_anywhere(const Catalog& local, const std::string& which);
   [[nodiscard]] Retention ranking_rules(const Catalog& catalog) const;
   /// Verifies and checks a checkpoint, calls `before_touching`, and loads it. The main rank alone
   /// has the `lookup`, and makes that call.

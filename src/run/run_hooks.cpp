@@ -36,13 +36,15 @@ Start Checkpointer::Run::train_begin() {
   try {
     signals_.emplace(settings.signals);  // First, so that a signal during a long restore counts.
     saver.wait();
-    team.on_main("on_train_begin", terms(scope()),
-                 [&] { require_free_names(saver.keeper().folder(), settings.dir, settings.name); });
+    team.on_main("on_train_begin", terms(scope()), [&] {
+      require_free_names(saver.keeper().whole_run(), settings.dir, settings.name);
+    });
     require_same_folder(team, environment.disk, settings.dir);
     auto start = chosen_start_ ? *chosen_start_ : resume();
     settle_origin();
     team.on_main("on_train_begin", {},
                  [&] { saver.keeper().folder().update_pointer(settings.pointer); });
+    saver.update_mirror();
     if (start.path.empty() && std::ranges::count(settings.at_steps, 0) > 0) {
       start_save(0, {}, Occasion::call);
     }
@@ -175,6 +177,7 @@ Control Checkpointer::Run::act(Wishes agreed) {
   if (deadline_) watch_the_deadline();
   if (!stopped_ && !agreed.stop && !(team.is_alone() && out_of_time_)) return {};
   stopped_ = secure_step(Occasion::call);
+  saver.wait_for_mirror();
   return {.stop = stopped_};
 }
 
@@ -199,7 +202,8 @@ void Checkpointer::Run::train_end() {
     meet();  // Until all are here, one of them may need this rank's vote.
     ballot_.reset();
     finish();
-    saver.wait();
+    saver.update_mirror();
+    saver.wait_for_mirror();
     meet();
   } catch (...) {
     // If a save is still in flight, the caller has interrupted the wait for it.

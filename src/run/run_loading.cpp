@@ -19,6 +19,13 @@ Lookup Checkpointer::Run::find(const Catalog& catalog, const std::string& which)
   return look_up(environment.disk, settings.dir, catalog, which, ranking_rules(catalog));
 }
 
+Lookup Checkpointer::Run::find_anywhere(const Catalog& local, const std::string& which) {
+  const auto remote = saver.keeper().seen_in_mirror();
+  auto lookup = find(overall(local, remote), which);
+  if (lookup.means_latest) add_spare_copies(lookup.candidates, remote);
+  return lookup;
+}
+
 boost::json::object Checkpointer::Run::terms(const Scope& wanted) const {
   if (team.is_alone()) return {};
   boost::json::object item_terms;
@@ -31,12 +38,12 @@ boost::json::object Checkpointer::Run::terms(const Scope& wanted) const {
 
 std::optional<Lookup> Checkpointer::Run::look_for_a_start() {
   auto& keeper = saver.keeper();
-  const auto& run = keeper.folder();
+  const auto& run = keeper.whole_run();
   const auto keyword = keyword_of(settings.resume);
-  const bool is_empty = run.catalog().is_empty();
+  const bool is_empty = run.overall().is_empty();
   const bool may_be_fresh = keyword == Keyword::automatic || keyword == Keyword::best;
   if (keyword != Keyword::never && !(may_be_fresh && is_empty))
-    return find(run.catalog(), settings.resume);
+    return find_anywhere(run.catalog(), settings.resume);
   if (is_empty && !settings.init_from.empty())
     return look_up_path(environment.disk, settings.init_from);
 
@@ -73,9 +80,10 @@ Start Checkpointer::Run::load(const Lookup& lookup, const Scope& wanted,
   const Demands demands{.needs = items.needs(wanted),
                         .contract = {.pinned = contract, .items = items.contracts(wanted)},
                         .sharing = items.sharing(wanted)};
+  const auto reading = interrupt.while_reading();
+  const auto fetch = [&](const Entry& remote) { return saver.keeper().fetch(remote, reading); };
   auto choice =
-      choose(lookup, demands,
-             {settings, environment.disk, team, reporter.inbox(), interrupt.while_reading()});
+      choose(lookup, demands, {settings, environment.disk, team, reporter.inbox(), reading, fetch});
   const auto& entry = choice.origin.entry;
   const auto& manifest = entry.manifest;
   Start start{.step = manifest.step,
@@ -103,7 +111,7 @@ Start Checkpointer::Run::load(const Lookup& lookup, const Scope& wanted,
   };
   team.meet("the check of a checkpoint", check, [&](const auto&) {
     if (before_touching)
-      saver.keeper().follow(before_touching(saver.keeper().folder(), choice.origin));
+      saver.keeper().follow(before_touching(saver.keeper().whole_run(), choice.origin));
     return Team::Answers(1);
   });
   if (before_touching) saver.start_over();
@@ -158,8 +166,9 @@ Start Checkpointer::Run::restore(const std::string& which, const RestoreOptions&
   save_before_loading();
   const auto wanted = scope(options.skip, options.trainable_only);
   Lookup lookup;
-  team.on_main(cat("restore ", quote(which)), terms(wanted),
-               [&] { lookup = find(read_catalog(environment.disk, settings.dir), which); });
+  team.on_main(cat("restore ", quote(which)), terms(wanted), [&] {
+    lookup = find_anywhere(read_catalog(environment.disk, settings.dir), which);
+  });
   auto start = load(lookup, wanted, {});
   if (!training_) chosen_start_ = start;
   return start;
@@ -169,7 +178,7 @@ void Checkpointer::Run::settle_origin() {
   if (!unsettled_) return;
   team.on_main("going on from a restore", {}, [&] {
     auto& keeper = saver.keeper();
-    keeper.follow(continue_from(keeper.folder(), environment.disk, *unsettled_, threads()));
+    keeper.follow(continue_from(keeper.whole_run(), environment.disk, *unsettled_, threads()));
   });
   saver.start_over();
   unsettled_.reset();
@@ -179,12 +188,13 @@ Start Checkpointer::Run::rollback(const std::string& which) {
   saver.wait();
   Lookup lookup;
   team.on_main(cat("rollback ", quote(which)), terms(scope()),
-               [&] { lookup = find(saver.keeper().folder().catalog(), which); });
+               [&] { lookup = find_anywhere(saver.keeper().whole_run().catalog(), which); });
   auto start = load(lookup, scope(), [&](RunWriter& run, const Origin& origin) {
     auto lineage = roll_back(run, origin.entry, origin.passed_over);
     run.update_pointer(settings.pointer);
     return lineage;
   });
+  saver.update_mirror();
   if (!training_) chosen_start_ = start;
   return start;
 }
@@ -192,7 +202,13 @@ Start Checkpointer::Run::rollback(const std::string& which) {
 LoadReport Checkpointer::Run::load_weights(const std::string& source, const LoadOptions& options) {
   auto& item = items.at(options.item);
   save_before_loading();
-  team.all("load_weights", [] {});  // The main rank has now pruned, and recorded every metric.
+  // After this, the main rank has also pruned, and recorded every metric.
+  team.on_main("load_weights", {}, [&] {
+    if (settings.mirror.empty() || environment.disk.exists(source)) return;
+    const auto entry =
+        without_fallback(find_anywhere(read_catalog(environment.disk, settings.dir), source));
+    if (is_remote(entry)) saver.keeper().fetch(entry, interrupt.while_reading());
+  });
   Load checked;
   LoadReport report;
   team.all("load_weights", [&] {

@@ -28,7 +28,20 @@ Saver::Saver(const Settings& settings, const Environment& environment, Team& tea
       team_(team),
       reporter_(reporter),
       interrupt_(interrupt),
-      keeper_(settings, environment.disk, reporter) {}
+      keeper_(settings, environment, reporter, team) {}
+
+/// Runs part of a background job, and reports its failure.
+template <class Work>
+bool Saver::attempt(Step step, const Path& path, const Work& work) noexcept {
+  try {
+    work();
+    return true;
+  } catch (...) {
+    reporter_.post_failed(step, path);
+    reporter_.keep_failure();
+    return false;
+  }
+}
 
 Keeper& Saver::keeper() {
   wait();
@@ -76,6 +89,17 @@ void Saver::wait() {
   end_overlap();
   while (!background_.is_idle(Interrupt::interval)) interrupt_.check();
   background_.drain();
+}
+
+void Saver::update_mirror() {
+  if (auto* mirror = keeper().mirror()) mirror->catch_up();
+}
+
+void Saver::wait_for_mirror() {
+  auto* mirror = keeper().mirror();
+  if (mirror == nullptr) return;
+  mirror->finish(interrupt_.check);
+  if (!unresolved_) attempt(-1, settings_.dir, [&] { keeper_.prune_spared(); });
 }
 
 void Saver::start_over() {
@@ -185,19 +209,6 @@ void Saver::take_off(Flight& flight, SaveJob job, const Json& orders) {
       plan_for(std::move(job.items), settings_, lanes, team_.seat()), settings_, buffer());
 }
 
-/// Runs part of a background job, and reports its failure.
-template <class Work>
-bool Saver::attempt(Step step, const Path& path, const Work& work) noexcept {
-  try {
-    work();
-    return true;
-  } catch (...) {
-    reporter_.post_failed(step, path);
-    reporter_.keep_failure();
-    return false;
-  }
-}
-
 bool Saver::finish(Flight& flight) noexcept {
   const auto write = [&] {
     auto written = flight.writer->write(environment_.disk, flight.staged);
@@ -219,6 +230,9 @@ bool Saver::finish(Flight& flight) noexcept {
     attempt(flight.step, settings_.dir,
             [&] { keeper_.tidy_after(*flight.admission, flight.prune); });
   }
+  attempt(flight.step, settings_.dir, [&] {
+    if (auto* mirror = keeper_.mirror()) mirror->catch_up();
+  });
   slowest_seconds_ = std::max<double>(slowest_seconds_, environment_.now() - flight.began);
   return true;
 }

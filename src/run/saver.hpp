@@ -33,6 +33,10 @@ class Saver {
 
   /// For the main rank, with no job under way.
   Keeper& keeper();
+  /// On every rank: has the mirror, if there is one, catch up in the background.
+  void update_mirror();
+  /// Waits for that, within the time-out.
+  void wait_for_mirror();
   /// The live state now comes from elsewhere, so no step counts as held any more.
   void start_over();
 

@@ -111,6 +111,7 @@ constexpr auto keys = std::to_array<Key>({
     required<&S::max_shard_bytes, values::bytes>("max_shard_bytes"),
     optional<&S::threads, values::count>("threads"),
     required<&S::commit, one_of<CommitMode>>("commit"),
+    optional<&S::mirror, values::text>("mirror"),
     required<&S::spread_writes, values::flag>("spread_writes"),
     required<&S::timeout_seconds, values::seconds>("timeout_seconds"),
     required<&S::quiet, values::flag>("quiet"),

@@ -7,6 +7,7 @@
 #include "format/keywords.hpp"
 #include "format/names.hpp"
 #include "signals.hpp"
+#include "store/bucket.hpp"
 
 namespace stepkeep {
 namespace {
@@ -82,6 +83,19 @@ void require_agreement(const Settings& settings) {
 
 }  // namespace
 
+std::string bucket_address(std::string_view key, std::string_view typed) {
+  auto address = trim(typed);
+  while (address.size() > bucket_scheme.size() && address.ends_with('/')) address.remove_suffix(1);
+  // The text is not repeated where it may hold a secret, as "s3://key:secret@bucket" does.
+  require(
+      address.find_first_of("@?") == std::string_view::npos, key,
+      " must not contain '@' or '?'. Credentials and the endpoint come from AWS's usual settings");
+  require(lowercase(address).starts_with(bucket_scheme) &&
+              names::is_inner_path(address.substr(bucket_scheme.size())),
+          key, " = ", quote(typed), ": expected s3://bucket/prefix");
+  return cat(bucket_scheme, address.substr(bucket_scheme.size()));
+}
+
 Settings validated(Settings settings) {
   require(!settings.dir.empty(), "dir is required: it names the run folder");
   require(!settings.resume.empty(),
@@ -89,6 +103,7 @@ Settings validated(Settings settings) {
   settings.dir = resolved("dir", settings.dir);
   if (!settings.init_from.empty()) settings.init_from = resolved("init_from", settings.init_from);
   if (settings.resume.starts_with("~/")) settings.resume = resolved("resume", settings.resume);
+  if (!settings.mirror.empty()) settings.mirror = bucket_address("mirror", settings.mirror);
   require_ranges(settings);
   require_names(settings);
   require_agreement(settings);

@@ -11,6 +11,9 @@ Settings validated(Settings settings);
 
 Retention retention_of(const Settings& settings);
 
+/// "s3://bucket/prefix" in one spelling. Throws Error{invalid_setting}, which names `key`.
+std::string bucket_address(std::string_view key, std::string_view typed);
+
 /// Those on which all ranks must agree: all but what depends on a rank's host.
 Json shared_settings(const Settings& settings);
 

@@ -59,6 +59,7 @@ void parse_into(Entry& entry, const Text& manifest, const Text& checksums) {
          names::checksums, " records");
   }
   entry.manifest = parse_manifest(manifest.get(), manifest_path.native());
+  entry.manifest_bytes = manifest.text.size();
   require_same_files(entry);
 }
 
@@ -142,10 +143,7 @@ bool is_still_there(Disk disk, const Entry& entry) {
   return now && (now->problem || now->manifest.id == entry.manifest.id);
 }
 
-Catalog read_catalog(Disk disk, const Path& dir) {
-  Catalog catalog;
-  auto found = read_history(disk, dir, catalog.others);
-  catalog.journal = read_journal(disk, dir);
+void apply_journal(History found, Catalog& catalog) {
   for (auto& entry : found) {
     const auto late = catalog.journal.late_metrics.find(entry.manifest.id);
     if (late != catalog.journal.late_metrics.end()) {
@@ -154,6 +152,13 @@ Catalog read_catalog(Disk disk, const Path& dir) {
     (is_abandoned(entry, catalog.journal.forks) ? catalog.abandoned : catalog.history)
         .push_back(std::move(entry));
   }
+}
+
+Catalog read_catalog(Disk disk, const Path& dir) {
+  Catalog catalog;
+  auto found = read_history(disk, dir, catalog.others);
+  catalog.journal = read_journal(disk, dir);
+  apply_journal(std::move(found), catalog);
   if (disk.kind(dir / names::set_aside) == FileKind::folder) {
     std::vector<std::string> others;
     catalog.set_aside = read_history(disk, dir / names::set_aside, others);

@@ -33,6 +33,8 @@ struct Catalog {
 };
 
 Catalog read_catalog(Disk disk, const Path& dir);
+/// Adds `found` to the live or the abandoned ones, as the catalog's journal says.
+void apply_journal(History found, Catalog& catalog);
 
 /// The rules that the newest checkpoint was saved under.
 Retention recorded_retention(const History& history);

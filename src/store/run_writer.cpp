@@ -70,8 +70,20 @@ void RunWriter::refresh() {
 
 std::int64_t RunWriter::generation() const {
   const auto& forks = catalog_.journal.forks;
-  return std::max(history().empty() ? 0 : history().back().manifest.generation,
-                  forks.empty() ? 0 : forks.back().generation);
+  auto highest = forks.empty() ? 0 : forks.back().generation;
+  for (const auto* side : {&catalog_, &mirrored_}) {
+    if (!side->history.empty())
+      highest = std::max(highest, side->history.back().manifest.generation);
+  }
+  return highest;
+}
+
+void RunWriter::know_mirror(Catalog remote) {
+  mirrored_ = std::move(remote);
+  auto forks = join_journals(catalog_.journal, mirrored_.journal).forks;
+  if (forks == catalog_.journal.forks) return;
+  write_journal({.forks = std::move(forks), .late_metrics = catalog_.journal.late_metrics});
+  changing([&] { read_folder(); });
 }
 
 /// A user may have moved the checkpoint away, and left a link or another folder under its name.

@@ -11,6 +11,7 @@
 #include "stepkeep/event.hpp"
 #include "store/catalog.hpp"
 #include "store/commit.hpp"
+#include "store/overall.hpp"
 
 namespace stepkeep {
 
@@ -32,7 +33,11 @@ class RunWriter {
   [[nodiscard]] const History& history() const { return catalog_.history; }
   [[nodiscard]] CommitMode mode() const { return mode_; }
   [[nodiscard]] const Commit& commit() const { return *commit_; }
-  /// The highest generation so far.
+  /// With what `know_mirror` was last told of.
+  [[nodiscard]] Catalog overall() const { return stepkeep::overall(catalog_, mirrored_); }
+  /// Takes over the mirror's rollbacks, and counts its checkpoints as the run's from now on.
+  void know_mirror(Catalog remote);
+  /// The highest generation so far, here or in the mirror.
   [[nodiscard]] std::int64_t generation() const;
 
   /// Whether something that is no checkpoint has this name. An empty folder does not count.
@@ -74,6 +79,7 @@ class RunWriter {
   CommitMode mode_;
   std::unique_ptr<Commit> commit_;
   Catalog catalog_;
+  Catalog mirrored_;
   bool is_half_done_ = false;
 };
 

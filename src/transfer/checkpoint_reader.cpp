@@ -91,11 +91,7 @@ void CheckpointReader::verify_files(const std::vector<std::string>& files, std::
   parallel_for(files.size(), ChunkMap::files_at_once(threads), [&](std::size_t index) {
     const auto& name = files[index];
     const auto file = held_.contains(name) ? held_.at(name) : open(name);
-    const auto digest = hash_file(*file, progress);
-    if (digest != entry_.checksums.at(name)) {
-      fail(ErrorCode::checksum_mismatch, file->path(), " has the SHA-256 ", digest, ", but ",
-           names::checksums, " records ", entry_.checksums.at(name));
-    }
+    require_digest(entry_, name, hash_file(*file, progress));
   });
 } catch (const Error& error) {
   rule_out_a_race(error);

@@ -204,7 +204,10 @@ enum {
   STEPKEEP_EVENT_SET_ASIDE = 6,
   STEPKEEP_EVENT_RESTORED = 7,
   STEPKEEP_EVENT_EXPORTED = 8,
-  STEPKEEP_EVENT_WARNING = 9
+  STEPKEEP_EVENT_WARNING = 9,
+  STEPKEEP_EVENT_UPLOADED = 10,      /* The mirror has it. Has `bytes` and `seconds`. */
+  STEPKEEP_EVENT_UPLOAD_FAILED = 11, /* The mirror is behind. No error is returned. */
+  STEPKEEP_EVENT_DOWNLOADED = 12
 };
 
 /* Valid during the listener's call. No string is NULL. */

@@ -20,7 +20,7 @@ using namespace stepkeep::c;
 namespace {
 
 static_assert(STEPKEEP_EVENT_COMMITTED == static_cast<int>(Event::Kind::committed) &&
-              STEPKEEP_EVENT_WARNING == static_cast<int>(Event::Kind::warning));
+              STEPKEEP_EVENT_DOWNLOADED == static_cast<int>(Event::Kind::downloaded));
 
 /// Runs `work` with the Checkpointer to itself.
 template <class Work>

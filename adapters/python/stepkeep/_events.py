@@ -21,6 +21,9 @@ Kind = Literal[
     "restored",
     "exported",
     "warning",
+    "uploaded",
+    "upload_failed",
+    "downloaded",
 ]
 
 # In the order of the C interface's numbers.
@@ -35,6 +38,9 @@ LEVELS: dict[Kind, int] = {
     "restored": logging.INFO,
     "exported": logging.INFO,
     "warning": logging.WARNING,
+    "uploaded": logging.INFO,
+    "upload_failed": logging.ERROR,
+    "downloaded": logging.INFO,
 }
 
 

@@ -48,6 +48,7 @@ class Settings(TypedDict, total=False):
     max_shard_bytes: int | str
     threads: int | None
     commit: Literal["auto", "rename", "marker"]
+    mirror: str | None
     spread_writes: bool
     timeout_seconds: float | str | timedelta
     quiet: bool

@@ -1,0 +1,158 @@
+#include "store/bucket_files.hpp"
+
+#include <algorithm>
+#include <mutex>
+
+#include "fail.hpp"
+#include "format/limits.hpp"
+#include "format/names.hpp"
+#include "transfer/parallel.hpp"
+
+namespace stepkeep {
+namespace {
+
+constexpr std::size_t requests_at_once = 16;
+
+std::string as_prefix(const std::string& folder) { return folder.empty() ? "" : folder + '/'; }
+
+}  // namespace
+
+/// Reads ahead, because a request costs the same for a few bytes as for a few megabytes.
+class BucketFiles::ObjectFile final : public File {
+ public:
+  ObjectFile(Bucket& bucket, const Listed& listed)
+      : bucket_(bucket), object_(listed.object), window_(listed.contents) {}
+
+  std::size_t read(std::uint64_t offset, std::span<std::byte> out) override {
+    constexpr std::uint64_t window_bytes = 8 << 20;
+    const std::scoped_lock guard(mutex_);
+    if (offset >= object_.bytes) return 0;
+    if (offset < begin_ || offset >= begin_ + window_.size()) {
+      auto next = std::exchange(window_, {});
+      next.resize(std::min(window_bytes, object_.bytes - offset));
+      bucket_.read(object_.key, offset, std::as_writable_bytes(std::span(next)));
+      window_ = std::move(next);
+      begin_ = offset;
+    }
+    const auto count =
+        window_.copy(reinterpret_cast<char*>(out.data()), out.size(), offset - begin_);
+    if (offset + count == object_.bytes) std::string().swap(window_);
+    return count;
+  }
+  std::size_t write(std::span<const std::byte>) override { refuse(); }
+  std::uint64_t size() override { return object_.bytes; }
+  void sync() override {}
+  void close() override {}
+
+ private:
+  Bucket& bucket_;
+  Bucket::Object object_;
+  std::mutex mutex_;
+  std::string window_;
+  std::uint64_t begin_ = 0;
+};
+
+void BucketFiles::refuse() {
+  throw std::system_error(std::make_error_code(std::errc::read_only_file_system));
+}
+
+void BucketFiles::refresh() {
+  std::map<std::string, Listed> now;
+  for (auto& object : bucket_.list()) {
+    auto& listed = now[object.key];
+    const auto known = listed_.find(object.key);
+    if (known != listed_.end() && known->second.object.version == object.version) {
+      listed.contents = known->second.contents;
+    }
+    listed.object = std::move(object);
+  }
+  listed_ = std::move(now);
+
+  unfinished_.clear();
+  std::vector<Listed*> unread;
+  for (auto& [key, listed] : listed_) {
+    const auto slash = key.find('/');
+    const auto folder = slash == std::string::npos ? "" : key.substr(0, slash);
+    const auto file = std::string_view(key).substr(as_prefix(folder).size());
+    if (!listed_.contains(cat(as_prefix(folder), names::checksums))) {
+      if (file == names::claim) unfinished_.insert(folder);
+    } else if ((file == names::manifest || file == names::checksums) &&
+               listed.contents.size() < listed.object.bytes &&
+               listed.object.bytes <= limits::typed_bytes) {
+      unread.push_back(&listed);
+    }
+  }
+  parallel_for(unread.size(), requests_at_once, [&](std::size_t index) {
+    auto& [object, contents] = *unread[index];
+    std::string text(object.bytes, '\0');
+    try {
+      bucket_.read(object.key, 0, std::as_writable_bytes(std::span(text)));
+      contents = std::move(text);
+    } catch (const Error& error) {
+      if (!is_absent(error)) throw;  // Pruned since it was listed.
+    }
+  });
+}
+
+Catalog BucketFiles::catalog() {
+  auto found = read_catalog(Disk(*this), address_);
+  for (auto* group : {&found.history, &found.abandoned}) {
+    for (auto& entry : *group)
+      entry.name = names::without_spare_mark(entry.name, entry.manifest.id);
+  }
+  return found;
+}
+
+std::vector<Bucket::Object> BucketFiles::objects_in(const std::string& folder) const {
+  std::vector<Bucket::Object> objects;
+  const auto prefix = as_prefix(folder);
+  for (auto each = listed_.lower_bound(prefix);
+       each != listed_.end() && each->first.starts_with(prefix); ++each) {
+    objects.push_back(each->second.object);
+  }
+  return objects;
+}
+
+std::string BucketFiles::key_of(const Path& path) const {
+  const auto& text = path.native();
+  if (path == address_) return "";
+  if (!text.starts_with(as_prefix(address_))) {
+    throw std::system_error(std::make_error_code(std::errc::no_such_file_or_directory));
+  }
+  return text.substr(address_.native().size() + 1);
+}
+
+bool BucketFiles::is_hidden(const std::string& key) const {
+  return unfinished_.contains("") || unfinished_.contains(key.substr(0, key.find('/')));
+}
+
+std::unique_ptr<File> BucketFiles::open(const Path& path) {
+  const auto found = listed_.find(key_of(path));
+  if (found == listed_.end() || is_hidden(found->first)) {
+    throw std::system_error(std::make_error_code(std::errc::no_such_file_or_directory));
+  }
+  return std::make_unique<ObjectFile>(bucket_, found->second);
+}
+
+FileKind BucketFiles::kind(const Path& path, Links /*links*/) {
+  if (path == address_) return FileKind::folder;
+  if (!path.native().starts_with(as_prefix(address_))) return FileKind::absent;
+  const auto key = key_of(path);
+  if (is_hidden(key)) return FileKind::absent;
+  const auto inside = listed_.lower_bound(as_prefix(key));
+  if (inside != listed_.end() && inside->first.starts_with(as_prefix(key))) return FileKind::folder;
+  return listed_.contains(key) ? FileKind::file : FileKind::absent;
+}
+
+std::vector<std::string> BucketFiles::list(const Path& folder) {
+  const auto parent = key_of(folder);
+  std::set<std::string> children;
+  for (const auto& object : objects_in(parent)) {
+    const auto rest = object.key.substr(as_prefix(parent).size());
+    const auto child = rest.substr(0, rest.find('/'));
+    if (!child.empty() && !is_hidden(object.key)) children.insert(child);
+  }
+  return {children.begin(), children.end()};
+}
+
+}  // namespace stepkeep

@@ -1,0 +1,307 @@
+#include "support/core_test.hpp"
+#include "support/memory_bucket.hpp"
+
+namespace stepkeep::test {
+namespace {
+
+using ::testing::StartsWith;
+
+class Mirroring : public WithRanks {
+ protected:
+  [[nodiscard]] Settings mirrored(Settings settings = {}) const {
+    if (settings.dir.empty()) settings.dir = dir;
+    settings.mirror = "s3://bucket/run";
+    return settings;
+  }
+  std::unique_ptr<Job> start(Settings settings = {}) {
+    auto job = std::make_unique<Job>(mirrored(std::move(settings)), cloud.environment());
+    job->begin();
+    return job;
+  }
+  /// Returns the events' lines.
+  std::string run_to(Step last, Settings settings = {}) {
+    const auto job = start(std::move(settings));
+    job->train_to(last).checkpoints.on_train_end();
+    return job->log();
+  }
+  void lose_the_disk() const { fs::remove_all(dir); }
+  void until_an_upload_waits() const {
+    while (cloud.waiting == 0) std::this_thread::yield();
+  }
+  void damage(const std::string& key) { cloud.objects.at(key).back() ^= 1; }
+
+  Cloud cloud;
+};
+
+TEST_F(Mirroring, ARunOnAnEmptyDiskCarriesOnFromTheBucket) {
+  write_file(root / "tokens" / "deep" / "empty", "");
+  const auto prepare = [&](Job& job) -> auto& {
+    job.checkpoints.track_files("tokens", root / "tokens");
+    return job.model.add("large", {9'000'000});  // Three parts.
+  };
+  Job first(mirrored(), cloud.environment());
+  auto& saved = prepare(first);
+  std::iota(saved.begin(), saved.end(), 0.F);
+  EXPECT_THAT(first.run_to(3).steps_of(Kind::uploaded), ElementsAre(3));
+  const auto before = contents_of(folder_of(3));
+  lose_the_disk();
+
+  Job second(mirrored(), cloud.environment());
+  const auto& restored = prepare(second);
+  EXPECT_EQ(second.begin(), 3);
+  EXPECT_TRUE(restored == saved);
+  EXPECT_TRUE(contents_of(folder_of(3)) == before);
+  second.train_to(5).checkpoints.on_train_end();
+  EXPECT_THAT(second.steps_of(Kind::uploaded), ElementsAre(5));
+}
+
+TEST_F(Mirroring, AFailureAtAnyRequestLeavesWholeCheckpointsAndIsMadeUpFor) {
+  for (int last_request = 1, requests = 0; requests != -1; ++last_request) {
+    SCOPED_TRACE(last_request);
+    lose_the_disk();
+    cloud.objects.clear();
+    run_to(1);
+    std::atomic<int> count = 0;
+    cloud.before = [&](auto call, const auto&) {
+      if (call != "list" && call != "read" && ++count == last_request) cloud.is_down = true;
+    };
+    const auto log = run_to(2, {.keep_last = 1});
+    cloud.before = [](auto, const auto&) {};
+    requests = cloud.is_down.exchange(false) ? count.load() : -1;
+    EXPECT_EQ(log.find("upload failed") != std::string::npos, requests != -1);
+
+    Job elsewhere(mirrored({.dir = root / "elsewhere"}), cloud.environment());
+    EXPECT_GE(elsewhere.checkpoints.restore().step, 1);
+    EXPECT_THAT(elsewhere.steps_of(Kind::fell_back), IsEmpty());
+    fs::remove_all(root / "elsewhere");
+    run_to(3, {.keep_last = 1});
+    EXPECT_THAT(cloud.folders(), ElementsAre("step-00000003"));
+  }
+}
+
+TEST_F(Mirroring, AbandonedPartsAreCleared) {
+  Job job(mirrored(), cloud.environment());
+  job.model.add("large", {5'000'000});
+  cloud.before = [&](auto call, const auto&) {
+    cloud.is_down = cloud.is_down || call == "finish_upload";
+  };
+  EXPECT_THAT(job.run_to(1).log(), HasSubstr("upload failed step 1"));
+  EXPECT_EQ(cloud.uploads.size(), 1);
+  cloud.before = [](auto, const auto&) {};
+  cloud.is_down = false;
+  lose_the_disk();
+  run_to(1);  // Another run, which finds the name taken.
+  EXPECT_THAT(cloud.uploads, IsEmpty());
+  EXPECT_THAT(cloud.folders(), ElementsAre(StartsWith("step-00000001.")));
+  lose_the_disk();
+  EXPECT_EQ(start()->step, 1);
+  EXPECT_TRUE(fs::exists(folder_of(1)));
+}
+
+TEST_F(Mirroring, ASlowBucketStallsNothingAndItsBacklogSkipsOnlyWhatRetentionDrops) {
+  cloud.is_slow = true;
+  const auto job = start({.every_steps = 1, .keep_last = 1, .keep_every_steps = 4});
+  job->train_to(1);
+  until_an_upload_waits();
+  EXPECT_THAT(job->train_to(10).kept(), ElementsAre(1, 4, 8, 10));
+  cloud.is_slow = false;
+  job->checkpoints.on_train_end();
+  EXPECT_THAT(job->steps_of(Kind::uploaded), ElementsAre(1, 10, 8, 4));
+  EXPECT_THAT(cloud.folders(), ElementsAre("step-00000004", "step-00000008", "step-00000010"));
+  EXPECT_THAT(job->kept(), ElementsAre(4, 8, 10));
+}
+
+TEST_F(Mirroring, AnAbsentBucketCostsNoLocalCheckpointAndLosesNoRemoteOne) {
+  run_to(1);
+  const auto job = start({.every_steps = 1, .keep_last = 1});
+  cloud.is_down = true;
+  job->train_to(4).checkpoints.on_train_end();
+  EXPECT_THAT(job->committed(), ElementsAre(2, 3, 4));
+  EXPECT_THAT(job->log(), HasSubstr("the bucket does not answer"));
+  EXPECT_THAT(cloud.committed(), ElementsAre("step-00000001"));
+  EXPECT_ERROR(start(), io, "does not answer");
+  lose_the_disk();
+  EXPECT_ERROR(start(), io, "does not answer");
+}
+
+TEST_F(Mirroring, AStopWaitsForTheUploadAndSaysIfItDidNotFinish) {
+  EXPECT_TRUE(start({.stop_after_seconds = 1e-9})->update().stop);
+  const auto job = start({.stop_after_seconds = 1e-9});
+  EXPECT_TRUE(job->update().stop);
+  EXPECT_THAT(cloud.committed(), ElementsAre("step-00000001", "step-00000002"));
+  job->checkpoints.on_train_end();
+
+  cloud.is_slow = true;
+  const auto slow = start({.stop_after_seconds = 1e-9, .timeout_seconds = 0.2});
+  EXPECT_TRUE(slow->update().stop);
+  EXPECT_THAT(slow->log(), HasSubstr("did not finish within 0.2 s"));
+  slow->checkpoints.on_train_end();
+  EXPECT_THAT(slow->kept(), ElementsAre(1, 2, 3));
+  EXPECT_EQ(cloud.committed().size(), 2);
+}
+
+TEST_F(Mirroring, TheNewerSideWins) {
+  run_to(2);
+  fs::copy(dir, root / "old", fs::copy_options::recursive);
+  run_to(4);
+  EXPECT_EQ(start({.dir = root / "old"})->step, 4);
+  Job({.dir = dir}).run_to(6);
+  EXPECT_THAT(run_to(6), Not(HasSubstr("downloaded")));
+  EXPECT_EQ(cloud.committed().back(), "step-00000006");
+}
+
+TEST_F(Mirroring, ADamagedRemoteCheckpointFallsBackAndIsOutranked) {
+  for (const auto* file : {"model.safetensors", "manifest.json", "optimizer.safetensors"}) {
+    SCOPED_TRACE(file);
+    cloud.objects.clear();
+    lose_the_disk();
+    run_to(6, {.every_steps = 2});
+    const auto key = std::string("step-00000006/") + file;
+    key.ends_with("optimizer.safetensors") ? void(cloud.objects.erase(key)) : damage(key);
+    lose_the_disk();
+    EXPECT_THAT(run_to(5), ::testing::AllOf(HasSubstr("fell back"), HasSubstr("restored step 4")));
+    lose_the_disk();
+    EXPECT_THAT(run_to(6), HasSubstr("restored step 5"));
+    lose_the_disk();
+    EXPECT_EQ(start()->weight(), 6);
+  }
+}
+
+TEST_F(Mirroring, ABucketWithOnlyDamagedCheckpointsIsNoFreshStart) {
+  run_to(2);
+  damage("step-00000002/model.safetensors");
+  lose_the_disk();
+  EXPECT_ERROR(start(), none_usable, "s3://bucket/run/step-00000002/model.safetensors");
+  EXPECT_THAT(names_in(dir), ElementsAre(".stepkeep-lock"));
+}
+
+TEST_F(Mirroring, ADamagedLocalCheckpointIsReplacedByItsCopy) {
+  for (const auto* file : {"model.safetensors", "manifest.json"}) {
+    run_to(4, {.every_steps = 2});
+    flip_a_bit(folder_of(4) / file);
+    const auto job = start();
+    EXPECT_EQ(job->weight(), 4) << file;
+    EXPECT_THAT(job->kept(), ElementsAre(2, 4));
+  }
+}
+
+TEST_F(Mirroring, ARollbackMadeWhileTheBucketWasDownHolds) {
+  run_to(7, {.every_steps = 1});
+  {
+    const auto job = start();
+    cloud.is_down = true;
+    job->checkpoints.rollback(5);
+  }
+  cloud.is_down = false;
+  EXPECT_THAT(run_to(5), HasSubstr("restored step 5"));
+  lose_the_disk();
+  EXPECT_THAT(run_to(6, {.keep_last = 1}), HasSubstr("restored step 5"));
+  EXPECT_THAT(cloud.committed(),
+              ElementsAre("step-00000006", StartsWith("step-00000006."), "step-00000007"));
+  lose_the_disk();
+  EXPECT_THAT(start()->log(), HasSubstr("from s3://bucket/run/step-00000006."));
+}
+
+TEST_F(Mirroring, GoingBehindTheBucketTakesARollback) {
+  run_to(6, {.every_steps = 2});
+  lose_the_disk();
+  EXPECT_ERROR(start({.resume = "2"}), behind, "s3://bucket/run/step-00000006");
+  EXPECT_ERROR(start({.dir = root / "empty", .resume = "never"}), already_exists, "resume=never");
+  Job(mirrored(), cloud.environment()).checkpoints.rollback(4);
+  lose_the_disk();
+  EXPECT_EQ(start()->step, 4);
+}
+
+TEST_F(Mirroring, TheBestIsKeptAndFoundThoughItsMetricCameLateAndTheDiskIsNew) {
+  const Settings settings{.every_steps = 1, .keep_last = 1, .keep_best = 1, .best_metric = "loss"};
+  for (const double loss : {3, 1, 2, 4}) {
+    lose_the_disk();
+    const auto job = start(settings);
+    job->update();
+    job->checkpoints.on_evaluation(job->step, {{"loss", loss}});
+    job->checkpoints.on_train_end();
+  }
+  EXPECT_THAT(cloud.committed(), ElementsAre("step-00000002", "step-00000004"));
+  const auto job = start(settings);
+  job->checkpoints.load_weights("best");
+  EXPECT_EQ(job->weight(), 2);
+}
+
+TEST_F(Mirroring, AReplacedCheckpointLeavesTheBucketAfterItsSuccessorIsThere) {
+  run_to(2);
+  lose_the_disk();
+  run_to(2, {.on_existing = OnExisting::replace, .resume = "never"});
+  EXPECT_THAT(cloud.folders(), ElementsAre(StartsWith("step-00000002.")));
+}
+
+TEST_F(Mirroring, TwoRunsOnOnePrefixNeitherOverwriteNorPruneEachOther) {
+  const auto other = start({.dir = root / "other", .keep_last = 1});
+  run_to(2);
+  const auto before = [&] {
+    const std::scoped_lock guard(cloud.mutex);
+    return cloud.objects;
+  }();
+  other->train_to(2).checkpoints.on_train_end();
+  EXPECT_THAT(other->log(), HasSubstr("belongs to another run"));
+  EXPECT_ERROR(start({.dir = root / "other"}), already_exists, "belongs to another run");
+  EXPECT_TRUE(cloud.objects == before);
+}
+
+TEST_F(Mirroring, RanksShareTheUploadAndResumeFromIt) {
+  std::vector<std::atomic<int>> sent(3);
+  launch(3, [&](const Rank& rank) {
+    WatchedFiles files;
+    files.before = [&](auto call, const Path& path) {
+      const bool is_published = path.parent_path() == folder_of(4);
+      if (call == "open" && is_published && path.stem() != "manifest" && path.has_extension())
+        ++sent[rank.world.rank];
+    };
+    auto outside = cloud.environment();
+    outside.disk = Disk(files);
+    RankJob(rank, mirrored({.every_steps = 2}), outside).run_to(4);
+  });
+  EXPECT_THAT(std::vector<int>(sent.begin(), sent.end()), ::testing::UnorderedElementsAre(1, 2, 2));
+  EXPECT_THAT(store->keys(), IsEmpty());
+  lose_the_disk();
+  launch(3, [&](const Rank& rank) {
+    RankJob job(rank, mirrored(), cloud.environment());
+    EXPECT_EQ(job.begin(), 4);
+    EXPECT_EQ(job.draws, 4 * (rank.world.rank + 1));
+    job.checkpoints.on_train_end();
+  });
+}
+
+TEST_F(Mirroring, AnUploadThatOutlastsTheTimeOutDoesNotPartTheRanks) {
+  cloud.is_slow = true;
+  launch(4, [&](const Rank& rank) {
+    RankJob job(rank, mirrored({.every_steps = 1, .timeout_seconds = 2}), cloud.environment());
+    job.begin();
+    job.train_to(1);
+    std::this_thread::sleep_for(std::chrono::milliseconds(2500));
+    job.train_to(2).checkpoints.on_train_end();
+    EXPECT_THAT(job.committed(), ElementsAre(1, 2));
+    EXPECT_THAT(job.log(), HasSubstr("did not finish"));
+  });
+}
+
+TEST_F(Mirroring, AnAddressIsReadAsItIsTypedAndASecretInItIsNotRepeated) {
+  const auto open = [&](const std::string& typed) {
+    std::string address;
+    const Job job({.dir = dir, .mirror = typed}, Environment{.open_bucket = [&](const auto& given) {
+                    address = given;
+                    return std::make_unique<MemoryBucket>(cloud);
+                  }});
+    return address;
+  };
+  EXPECT_EQ(open(" S3://bucket/My Run/ "), "s3://bucket/My Run");
+  EXPECT_EQ(open("s3://bucket"), "s3://bucket");
+  for (const auto* bad :
+       {"s3://", "bucket/run", "gs://bucket", "s3://bucket//run", "s3://b/../c"}) {
+    EXPECT_ERROR(open(bad), invalid_setting, "expected s3://bucket/prefix") << bad;
+  }
+  EXPECT_THAT([&] { open("s3://key:hunter2@bucket"); },
+              ::testing::ThrowsMessage<Error>(Not(HasSubstr("hunter2"))));
+}
+
+}  // namespace
+}  // namespace stepkeep::test

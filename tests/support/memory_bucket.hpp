@@ -1,0 +1,139 @@
+#pragma once
+
+// A bucket for tests of the mirror's policy. tests/s3/ uses a real server.
+
+#include <atomic>
+#include <map>
+#include <mutex>
+#include <set>
+#include <thread>
+
+#include "environment.hpp"
+#include "support/basics.hpp"
+
+namespace stepkeep::test {
+
+struct Cloud {
+  /// Gets each request's name and key, on any thread. It may throw or block.
+  std::function<void(std::string_view call, const std::string& key)> before = [](auto,
+                                                                                 const auto&) {};
+  std::atomic<bool> is_down = false;
+  /// While this is set, writes of tensors wait, and count themselves.
+  std::atomic<bool> is_slow = false;
+  std::atomic<int> waiting = 0;
+
+  std::mutex mutex;
+  std::map<std::string, std::string> objects;
+  std::map<std::string, std::map<std::size_t, std::string>> uploads;
+
+  Environment environment();
+
+  /// The folders that have any object, or only those that are committed.
+  std::vector<std::string> folders(std::string_view with = "") {
+    const std::scoped_lock guard(mutex);
+    std::set<std::string> found;
+    for (const auto& [key, value] : objects) {
+      const auto slash = key.find('/');
+      if (slash != std::string::npos && key.ends_with(with)) found.insert(key.substr(0, slash));
+    }
+    return {found.begin(), found.end()};
+  }
+  std::vector<std::string> committed() { return folders("/SHA256SUMS"); }
+};
+
+class MemoryBucket final : public Bucket {
+ public:
+  explicit MemoryBucket(Cloud& cloud) : cloud_(cloud) {}
+
+  std::vector<Object> list() override {
+    const auto guard = request("list", "");
+    std::vector<Object> listed;
+    for (const auto& [key, value] : cloud_.objects) {
+      listed.push_back({key, value.size(), std::to_string(std::hash<std::string>()(value))});
+    }
+    return listed;
+  }
+  void read(const std::string& key, std::uint64_t offset, std::span<std::byte> out) override {
+    const auto guard = request("read", key);
+    const auto found = cloud_.objects.find(key);
+    if (found == cloud_.objects.end()) {
+      throw Error(ErrorCode::io, key, std::make_error_code(std::errc::no_such_file_or_directory));
+    }
+    if (found->second.size() < offset + out.size()) throw Error(ErrorCode::malformed, key);
+    found->second.copy(reinterpret_cast<char*>(out.data()), out.size(), offset);
+  }
+  void write(const std::string& key, std::span<const std::byte> bytes, IfTaken if_taken) override {
+    const auto guard = request("write", key);
+    put(key, text_of(bytes), if_taken);
+  }
+  void remove(std::span<const std::string> keys) override {
+    for (const auto& key : keys) {
+      const auto guard = request("remove", key);
+      cloud_.objects.erase(key);
+    }
+  }
+
+  Upload begin_upload(const std::string& key) override {
+    const auto guard = request("begin_upload", key);
+    cloud_.uploads[key] = {};
+    return {key, key};
+  }
+  std::string write_part(const Upload& upload, std::size_t index,
+                         std::span<const std::byte> bytes) override {
+    const auto guard = request("write_part", upload.key);
+    cloud_.uploads.at(upload.id)[index] = text_of(bytes);
+    return std::to_string(index);
+  }
+  void finish_upload(const Upload& upload, std::span<const std::string> receipts) override {
+    const auto guard = request("finish_upload", upload.key);
+    std::string whole;
+    for (const auto& receipt : receipts)
+      whole += cloud_.uploads.at(upload.id).at(std::stoul(receipt));
+    put(upload.key, std::move(whole), IfTaken::fail);
+    cloud_.uploads.erase(upload.id);
+  }
+  void abort_upload(const Upload& upload) override {
+    const auto guard = request("abort_upload", upload.key);
+    cloud_.uploads.erase(upload.id);
+  }
+  std::vector<Upload> list_uploads() override {
+    const auto guard = request("list_uploads", "");
+    std::vector<Upload> listed;
+    for (const auto& [key, parts] : cloud_.uploads) listed.push_back({key, key});
+    return listed;
+  }
+
+  void cancel() noexcept override { is_cancelled_ = true; }
+
+ private:
+  static std::string text_of(std::span<const std::byte> bytes) {
+    return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
+  }
+
+  std::unique_lock<std::mutex> request(std::string_view call, const std::string& key) {
+    cloud_.before(call, key);
+    if (call.starts_with("write") && key.ends_with(".safetensors") && cloud_.is_slow) {
+      ++cloud_.waiting;
+      while (cloud_.is_slow && !is_cancelled_)
+        std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+    if (cloud_.is_down || is_cancelled_) throw Error(ErrorCode::io, "the bucket does not answer");
+    return std::unique_lock(cloud_.mutex);
+  }
+
+  void put(const std::string& key, std::string value, IfTaken if_taken) {
+    if (if_taken == IfTaken::fail && cloud_.objects.contains(key))
+      throw Error(ErrorCode::already_exists, key);
+    cloud_.objects[key] = std::move(value);
+  }
+
+  Cloud& cloud_;
+  std::atomic<bool> is_cancelled_ = false;
+};
+
+inline Environment Cloud::environment() {
+  return {
+      .open_bucket = [this](const std::string&) { return std::make_unique<MemoryBucket>(*this); }};
+}
+
+}  // namespace stepkeep::test
