@@ -119,7 +119,8 @@ class Checkpointer final : public Callback {
   /// Loads one item's tensors from a checkpoint, a safetensors file or index, or a folder that
   /// holds one. The step stays as it is. In mid-run the final save comes first.
   LoadReport load_weights(const Which& source, const LoadOptions& options = {});
-  /// Publishes the live weights by themselves under `exports/`, and returns the folder.
+  /// Publishes the live weights by themselves under `exports/`, and returns the folder. Slices are
+  /// joined from the checkpoint of the current step, which is saved if need be.
   std::filesystem::path export_weights(const ExportOptions& options = {});
 
   /// The run's committed checkpoints, oldest first, followed by those set aside.

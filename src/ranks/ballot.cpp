@@ -33,15 +33,14 @@ Team::Answers are_at_one_place(const std::vector<Json>& places) {
 
 }  // namespace
 
-Ballot::Ballot(Team& team, Step step, std::function<Wishes()> sense,
-               const std::function<void()>& interrupt, double timeout_seconds)
+Ballot::Ballot(Team& team, std::function<Wishes()> sense, const std::function<void()>& interrupt,
+               double timeout_seconds)
     : team_(team),
       sense_(std::move(sense)),
       interrupt_(interrupt),
       patience_seconds_(std::min(longest_patience_seconds, timeout_seconds / 2)),
 
       began_(steady_seconds()),
-      step_(step),
       watcher_([this](const std::stop_token& stop) { watch(stop); }) {}
 
 // The trainer's thread.
@@ -49,16 +48,20 @@ Ballot::Ballot(Team& team, Step step, std::function<Wishes()> sense,
 template <class Ready>
 void Ballot::hold_trainer(std::unique_lock<std::mutex>& lock, const Ready& ready) {
   while (!changed_.wait_for(lock, Interrupt::interval, [&] { return failure_ || ready(); })) {
+    // An interrupted trainer is no longer at its poll.
+    const auto paused = std::exchange(paused_in_epoch_, std::nullopt);
     lock.unlock();
     interrupt_();
     lock.lock();
+    paused_in_epoch_ = paused;
+    changed_.notify_all();
   }
   if (failure_) std::rethrow_exception(failure_);
 }
 
-Wishes Ballot::step_ended(Step step) {
+Wishes Ballot::step_ended() {
   std::unique_lock lock(mutex_);
-  steps_ += std::max<Step>(step - std::exchange(step_, step), 0);  // A rollback goes back.
+  const auto step = ++step_;
   polls_ = 0;
   if (std::exchange(poll_fence_, std::nullopt)) changed_.notify_all();
   if (failure_ || step_fence_)
@@ -117,7 +120,7 @@ void Ballot::watch(const std::stop_token& stop) try {
 void Ballot::vote(Wishes own, const std::stop_token& stop) {
   std::unique_lock lock(mutex_);
   // The others hear of a ballot within a tick, and its round takes less than two more.
-  const auto steps_a_second = static_cast<double>(steps_) / (steady_seconds() - began_);
+  const auto steps_a_second = static_cast<double>(step_) / (steady_seconds() - began_);
   const auto lead = static_cast<Step>(3 * team_.session().tick_seconds() * steps_a_second);
   const auto step = step_;
   const object proposal{{"step", *(step_fence_ = step + 1 + lead)},

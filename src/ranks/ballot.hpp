@@ -30,13 +30,13 @@ struct Wishes {
 class Ballot {
  public:
   /// `sense` is called on the ballot's thread. A wish to stop must last; one to save is taken.
-  Ballot(Team& team, Step step, std::function<Wishes()> sense,
-         const std::function<void()>& interrupt, double timeout_seconds);
+  Ballot(Team& team, std::function<Wishes()> sense, const std::function<void()>& interrupt,
+         double timeout_seconds);
 
   // For the trainer's thread. They throw what has gone wrong on the ballot's.
 
   /// For each new step. Returns what is to be done now.
-  Wishes step_ended(Step step);
+  Wishes step_ended();
   /// For each `poll` between two updates. Returns whether to stop now.
   bool polled(std::int64_t epoch);
 
@@ -57,8 +57,8 @@ class Ballot {
 
   std::mutex mutex_;
   std::condition_variable_any changed_;
-  Step step_;
-  Step steps_ = 0;          ///< Trained since `began_`.
+  Step step_ = 0;  ///< Counts the step ends since `began_`, so a rollback does not move it back.
+
   std::int64_t polls_ = 0;  ///< Since that step's end.
   std::optional<Step> step_fence_;
   std::optional<std::int64_t> poll_fence_;

@@ -1,5 +1,7 @@
 #include "ranks/duties.hpp"
 
+#include <algorithm>
+
 #include "format/checksums.hpp"
 #include "format/dtype.hpp"
 #include "format/ties.hpp"
@@ -67,6 +69,17 @@ std::vector<Json> assign_duties(const std::vector<Json>& holdings) {
     }
   }
   return assigned;
+}
+
+bool forgets_positions(const std::vector<Json>& holdings, const std::vector<CapturedItem>& items) {
+  const auto is_elsewhere = [&](const Json& rank) {
+    return rank.at(position_key) != holdings[0].at(position_key);
+  };
+  return std::ranges::any_of(holdings, is_elsewhere) &&
+         std::ranges::none_of(items, [](const CapturedItem& item) {
+           return !item.is_common() &&
+                  std::ranges::any_of(item.state.tensors, is_parameter, &Tensor::role);
+         });
 }
 
 void take_duties(std::vector<CapturedItem>& items, const Json& duties) {

@@ -17,6 +17,8 @@ Json item_terms(const std::vector<CapturedItem>& items);
 Json encode_holdings(const std::vector<CapturedItem>& items, const Seat& seat);
 /// From every rank's holdings to every rank's duties.
 std::vector<Json> assign_duties(const std::vector<Json>& holdings);
+/// Whether the ranks have several positions, and yet every item with parameters is common.
+bool forgets_positions(const std::vector<Json>& holdings, const std::vector<CapturedItem>& items);
 void take_duties(std::vector<CapturedItem>& items, const Json& duties);
 /// Whether this is the lowest of the ranks that share such an item.
 bool is_first(Sharing sharing, const Seat& seat, const Json& duties);

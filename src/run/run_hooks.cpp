@@ -52,9 +52,7 @@ Start Checkpointer::Run::train_begin() {
     stopped_ = loop_fences_ = prepared_ = false;
     out_of_time_ = false;
     if (!team.is_alone()) {
-      ballot_.emplace(
-          team, schedule_.step(), [this] { return sense(); }, interrupt.check,
-          settings.timeout_seconds);
+      ballot_.emplace(team, [this] { return sense(); }, interrupt.check, settings.timeout_seconds);
     }
     return start;
   } catch (...) {
@@ -108,7 +106,7 @@ Control Checkpointer::Run::step_end(Step step) {
     }
   }
   const bool is_new = schedule_.phase() == Phase::between_updates;
-  return act(ballot_ && is_new ? ballot_->step_ended(step) : Wishes{});
+  return act(ballot_ && is_new ? ballot_->step_ended() : Wishes{});
 }
 
 Control Checkpointer::Run::evaluation(Step step, const Metrics& metrics) {
@@ -153,8 +151,12 @@ Control Checkpointer::Run::epoch_end() {
 
 Control Checkpointer::Run::poll() {
   require_training("poll");
-  const bool can_stop = ballot_ && schedule_.phase() == Phase::between_updates;
-  return act({.stop = can_stop && ballot_->polled(schedule_.epoch())});
+  if (team.is_alone()) return act({});
+  // The ranks need not poll alike, so nothing else that takes all of them may happen here.
+  saver.end_overlap_if_copied();
+  if (schedule_.phase() != Phase::between_updates) return {};
+  if (deadline_) watch_the_deadline();
+  return ballot_ && ballot_->polled(schedule_.epoch()) ? act({.stop = true}) : Control{stopped_};
 }
 
 /// Safe on the ballot's thread.

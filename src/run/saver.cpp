@@ -19,6 +19,7 @@ struct Saver::Flight {
   double began = 0;
   std::optional<Keeper::Admission> admission;  ///< On the main rank.
   std::unique_ptr<CheckpointWriter> writer;
+  std::exception_ptr failure;  ///< Why there is no writer.
 };
 
 Saver::Saver(const Settings& settings, const Environment& environment, Team& team,
@@ -151,14 +152,13 @@ Path Saver::save(const std::function<SaveJob()>& prepare) {
     });
   } catch (...) {
     held_step_ = held_before;
-    // The other ranks are writing, and will wait for this one.
-    best_effort([&] { commit(*flight, []() -> Contribution { throw; }); });
+    if (flight->admission) keeper_.abandon(*flight->admission);
     throw;
   }
-  if (overlaps) {
+  if (flight->writer && overlaps) {
     flight->writer->pipeline().begin_overlap();
     overlapping_ = flight;
-  } else {
+  } else if (flight->writer) {
     flight->writer->pipeline().snapshot();
   }
   if (settings_.mode == Mode::sync) wait();
@@ -183,6 +183,11 @@ Json Saver::begin(Flight& flight, SaveJob& job, const std::function<SaveJob()>& 
       const bool stands_in = entry.step() == job.manifest.step && !entry.manifest.partial;
       return Team::Answers(1, boost::json::object{{"stands in", stands_in}});
     }
+    if (forgets_positions(holdings, job.items)) {
+      reporter_.post({Event::Kind::warning, job.manifest.step, entry.path,
+                      "the ranks have several positions, but all weights are saved as replicated; "
+                      "track those that differ per position"});
+    }
     auto orders = assign_duties(holdings);
     for (auto& each : orders) {
       each = {
@@ -192,7 +197,7 @@ Json Saver::begin(Flight& flight, SaveJob& job, const std::function<SaveJob()>& 
   });
 }
 
-void Saver::take_off(Flight& flight, SaveJob job, const Json& orders) {
+void Saver::take_off(Flight& flight, SaveJob job, const Json& orders) try {
   flight.staged = settings_.dir / std::string_view(orders.at("staged").as_string());
   flight.prune = job.prune;
   if (!team_.is_main()) {
@@ -207,18 +212,16 @@ void Saver::take_off(Flight& flight, SaveJob job, const Json& orders) {
   const auto lanes = orders.at("lanes").to_number<std::size_t>();
   flight.writer = std::make_unique<CheckpointWriter>(
       plan_for(std::move(job.items), settings_, lanes, team_.seat()), settings_, buffer());
+} catch (...) {
+  if (team_.is_alone()) throw;
+  flight.failure =
+      std::current_exception();  // This rank keeps in step, and all fail at the commit.
 }
 
 bool Saver::finish(Flight& flight) noexcept {
-  const auto write = [&] {
-    auto written = flight.writer->write(environment_.disk, flight.staged);
-    // Where hosts cache a shared folder, each must flush its own entries.
-    if (!team_.is_main()) environment_.disk.sync_folder(flight.staged);
-    return written;
-  };
   const bool committed = attempt(flight.step, flight.destination, [&] {
     try {
-      reporter_.post(commit(flight, write));
+      reporter_.post(commit(flight));
       unresolved_ = nullptr;
     } catch (...) {
       unresolved_ = std::current_exception();
@@ -237,11 +240,16 @@ bool Saver::finish(Flight& flight) noexcept {
   return true;
 }
 
-Event Saver::commit(Flight& flight, const std::function<Contribution()>& write) try {
+Event Saver::commit(Flight& flight) try {
   std::vector<Contribution> contributions;
   const auto report = [&] {
-    const auto& own = contributions.emplace_back(write());
-    return Team::Report{.facts = team_.is_main() ? Json() : encode_contribution(own)};
+    if (flight.failure) std::rethrow_exception(flight.failure);
+    const auto& own =
+        contributions.emplace_back(flight.writer->write(environment_.disk, flight.staged));
+    if (team_.is_main()) return Team::Report{};
+    // Where hosts cache a shared folder, each must flush its own entries.
+    environment_.disk.sync_folder(flight.staged);
+    return Team::Report{.facts = encode_contribution(own)};
   };
   const auto publish = [&](const std::vector<Json>& written) {
     std::ranges::transform(written.begin() + 1, written.end(), std::back_inserter(contributions),

@@ -82,8 +82,8 @@ class Saver {
   /// The first meeting. Returns this rank's orders.
   Json begin(Flight& flight, SaveJob& job, const std::function<SaveJob()>& prepare);
   void take_off(Flight& flight, SaveJob job, const Json& orders);
-  /// The second meeting, to which each rank brings what `write` returns. Returns the event.
-  Event commit(Flight& flight, const std::function<Contribution()>& write);
+  /// Writes, and goes to the second meeting. Returns the event.
+  Event commit(Flight& flight);
   /// Returns whether the checkpoint was committed.
   bool finish(Flight& flight) noexcept;
   void hold(Step step);

@@ -58,6 +58,19 @@ void clear_folder(Disk disk, const Path& folder) {
   }
 }
 
+/// Exports take no lock, so one may be under way. Once its folder is renamed it can only fail, and
+/// not be published with files missing.
+void take_scratch_away(Disk disk, const Path& exports) {
+  for (const auto& name : disk.list(exports)) {
+    if (!names::is_scratch(name)) continue;
+    try {
+      disk.rename(exports / name, exports / names::scratch());
+    } catch (const Error& error) {
+      if (!is_absent(error) && !is_unsupported(error)) throw;
+    }
+  }
+}
+
 }  // namespace
 
 Path replaced_path(const Path& dir, const std::string& name) {
@@ -68,7 +81,9 @@ void clear_leftovers(Disk disk, const Path& dir) {
   settle_journal(disk, dir / names::journal, dir / names::draft(names::journal));
   clear_folder(disk, dir);
   for (const auto inner : {names::set_aside, names::exports}) {
-    if (disk.kind(dir / inner) == FileKind::folder) clear_folder(disk, dir / inner);
+    if (disk.kind(dir / inner) != FileKind::folder) continue;
+    if (inner == names::exports) take_scratch_away(disk, dir / inner);
+    clear_folder(disk, dir / inner);
   }
 }
 

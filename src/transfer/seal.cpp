@@ -42,9 +42,15 @@ void require_whole_tensors(Disk disk, const Path& staged, Entry entry) try {
 
 void adopt_files(Disk disk, const Path& staged, Entry& entry, std::size_t threads) {
   auto tree = disk.walk(staged, Links::keep);
+  auto unseen = entry.checksums;
   std::erase_if(tree.files, [&](const std::string& file) {
-    return entry.checksums.contains(file) || file == names::unfinished;
+    return unseen.erase(file) > 0 || file == names::unfinished;
   });
+  for (const auto& [file, digest] : unseen) {
+    if (disk.exists(staged / file)) continue;  // A host's cached listing may be out of date.
+    fail(ErrorCode::ranks_disagree, staged / file, " was written, but rank 0 does not see it. ",
+         "Every rank's dir must be the same folder, on a shared file system");
+  }
   std::mutex mutex;
   parallel_for(tree.files.size(), threads, [&](std::size_t index) {
     const auto& name = tree.files[index];

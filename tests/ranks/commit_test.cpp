@@ -163,6 +163,25 @@ TEST_F(RanksCommit, DisagreementsAreToldAtOnce) {
   EXPECT_THAT(names_in(dir), ElementsAre(".stepkeep-lock"));
 }
 
+TEST_F(RanksCommit, FilesThatWentToAnotherDiskAreMissed) {
+  fs::create_directories(root / "local" / "step-00000001");
+  launch(2, [&](const Rank& rank) {
+    RankJob job(rank, {.dir = rank.is(0) ? dir : root / "local",
+                       .mode = Mode::sync,
+                       .commit = CommitMode::marker});
+    EXPECT_ERROR(job.checkpoints.save(1), ranks_disagree, "rank 0 does not see it");
+  });
+  EXPECT_THAT(saved_steps(), IsEmpty());
+}
+
+TEST_F(RanksCommit, PositionsWithoutAnItemOfTheirOwnAreWarnedOf) {
+  const auto program = [&](const Rank& rank) {
+    const auto log = RankJob(rank, {.dir = dir}).run_to(1).log();
+    EXPECT_EQ(log.find("several positions") != std::string::npos, rank.is(0));
+  };
+  launch(2, program, 2);
+}
+
 TEST_F(RanksCommit, AFolderMountedInAnotherPlaceIsTheSameFolder) {
   fs::create_directory_symlink(root, root / "mount");
   for (const Step last : {2, 4}) {

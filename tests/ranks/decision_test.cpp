@@ -39,6 +39,35 @@ TEST_F(RanksDecide, AStopThatOneRankWantsComesAtOneStepOnAll) {
   EXPECT_THAT(saved_steps(), ElementsAre(last[0]));
 }
 
+TEST_F(RanksDecide, AStopThatIsAgreedDuringARollbackIsNotPutOff) {
+  launch(2, [&](const Rank& rank) {
+    Preemptible run(rank, dir);
+    auto& job = run.job;
+    job.checkpoints.save(job.train_to(1).step);
+    job.checkpoints.wait();
+    while (job.step < 1'000'000) job.checkpoints.on_step_end(job.step += 100'000);
+    run.clock = 2000;
+    job.checkpoints.on_epoch_end();
+    std::this_thread::sleep_for(300ms);
+    job.step = job.checkpoints.rollback(1).step;
+    EXPECT_LT(job.train_to(10'000).step, 10'000);
+    job.checkpoints.on_train_end();
+  });
+}
+
+TEST_F(RanksDecide, APollOnOneRankAfterAnExplicitSaveWaitsForNobody) {
+  launch(2, [&](const Rank& rank) {
+    RankJob job(rank, {.dir = dir, .every_steps = 1, .timeout_seconds = 5});
+    job.begin();
+    job.checkpoints.save(1);
+    if (rank.is(0)) job.checkpoints.poll();
+    rank.synchronize();
+    job.checkpoints.on_step_end(1);
+    job.checkpoints.on_train_end();
+    EXPECT_THAT(job.committed(), ElementsAre(1));
+  });
+}
+
 TEST_F(RanksDecide, WithSlowStepsARequestIsMetWithinTwo) {
   launch(2, [&](const Rank& rank) {
     RankJob job(rank, {.dir = dir, .save_final = false});

@@ -79,5 +79,32 @@ TEST_F(Exporting, WarmStartVerifiesTheWeightsAndOnlyThem) {
                "model");
 }
 
+class ExportRace : public InScratchFolder {};
+
+TEST_F(ExportRace, AWriterThatStartsMeanwhileCannotMakeItPublishAHole) {
+  std::atomic<bool> has_removed_a_file = false;
+  std::atomic<bool> export_has_ended = false;
+  WatchedFiles starters_files;
+  starters_files.before = [&](auto call, const Path& path) {
+    if (call != "remove" || path.filename() != "model.safetensors") return;
+    has_removed_a_file = true;  // The manifest, which sorts first.
+    has_removed_a_file.notify_all();
+    export_has_ended.wait(false);
+  };
+  std::jthread starter;
+  WatchedFiles exporters_files;
+  exporters_files.before = [&](auto call, const Path& path) {
+    if (call != "create" || path.filename() != "SHA256SUMS") return;
+    starter = std::jthread([&] { Job({.dir = dir}, starters_files.environment()).begin(); });
+    has_removed_a_file.wait(false);
+  };
+  EXPECT_THROW(Job({.dir = dir}, exporters_files.environment()).checkpoints.export_weights(),
+               Error);
+  export_has_ended = true;
+  export_has_ended.notify_all();
+  starter.join();
+  EXPECT_THAT(names_in(dir / "exports"), IsEmpty());
+}
+
 }  // namespace
 }  // namespace stepkeep::test
