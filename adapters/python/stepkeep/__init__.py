@@ -30,6 +30,7 @@ from ._errors import (
 from ._events import Event
 from ._results import CheckpointInfo, Control, LoadReport, Start
 from ._settings import Settings
+from ._sharing import per_position, per_rank, replicated
 
 __version__: str = _abi.version().decode()
 
@@ -63,6 +64,9 @@ __all__ = [
     "UnhealthyError",
     "UnsupportedError",
     "WorldMismatchError",
+    "per_position",
+    "per_rank",
+    "replicated",
 ]
 
 if TYPE_CHECKING:

@@ -32,6 +32,12 @@ class Role(IntEnum):
     OPTIMIZER_STATE = 4
 
 
+class Sharing(IntEnum):
+    REPLICATED = 0
+    PER_RANK = 1
+    PER_POSITION = 2
+
+
 class DLDevice(Structure):
     _fields_ = (("device_type", c_int32), ("device_id", c_int32))
 
@@ -64,8 +70,8 @@ class Tensor(Structure):
         ("read", c_void_p),
         ("write", c_void_p),
         ("has_changed", c_void_p),
-        ("whole", c_void_p),
-        ("offset", c_void_p),
+        ("whole", POINTER(c_int64)),
+        ("offset", POINTER(c_int64)),
     )
 
 
@@ -103,6 +109,19 @@ class Start(Structure):
         ("progress", c_char_p),
         ("metadata", c_char_p),
         ("left_behind", c_char_p),
+    )
+
+
+class World(Structure):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("rank", c_int32),
+        ("size", c_int32),
+        ("position", c_int32),
+        ("user", c_void_p),
+        ("set", c_void_p),
+        ("get", c_void_p),
+        ("remove", c_void_p),
     )
 
 
@@ -146,6 +165,7 @@ create = _quick("create", c_void_p, c_char_p, c_char_p, POINTER(c_void_p))
 destroy = ctypes.CFUNCTYPE(None, c_void_p)(("stepkeep_destroy", _library))
 request_save = _quick("request_save", c_void_p, c_void_p)
 
+join = _call("join", POINTER(World))
 track = _call("track", c_char_p, POINTER(Item))
 track_files = _call("track_files", c_char_p, c_char_p)
 track_writer = _call("track_writer", c_char_p, c_void_p, c_void_p, c_int32)

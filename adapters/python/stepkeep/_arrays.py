@@ -23,6 +23,14 @@ def is_tensor(value: object) -> bool:
     return is_instance(value, "torch", "Tensor")
 
 
+def is_distributed(value: object) -> bool:
+    return is_instance(value, "torch.distributed.tensor", "DTensor")
+
+
+def local_part(array: Any) -> Any:
+    return array._local_tensor if is_distributed(array) else array
+
+
 def is_parameter(value: Any) -> bool:
     return is_tensor(value) and value.requires_grad and value.is_leaf
 

@@ -4,25 +4,36 @@ from __future__ import annotations
 
 import builtins
 import json
+import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
 from ctypes import c_bool, c_char_p, c_double, sizeof, string_at
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self, SupportsFloat, Unpack
 
 from . import _abi, _arguments, _items
 from ._arguments import Which, options, text
 from ._errors import InvalidSettingError, InvalidUseError
-from ._events import Event, log_event, read_event
+from ._events import LEVELS, Event, log_event, read_event
 from ._generators import DefaultGenerators
 from ._overlap import Fences
 from ._results import CheckpointInfo, Control, LoadReport, Start, read_info, read_start
 from ._session import Session
 from ._settings import Settings, StrPath
+from ._sharing import Shared, unwrap
 from ._state import Item, dump
 from ._tree import encode_value, plain
+from ._world import Group, World
 
 _GENERATORS = "rng"
+
+Writer = Callable[[Path], object]
+
+
+def _log(world: World, event: Event) -> None:
+    if world.rank == 0 or LEVELS[event.kind] >= logging.ERROR:
+        log_event(event)
 
 
 class Checkpointer:
@@ -30,6 +41,8 @@ class Checkpointer:
 
     One thread at a time may use it, and its callbacks must not; only `request_save` is exempt.
     Leaving a `with` block calls `on_train_end`, or `on_failure` after an exception, and `close`.
+
+    Under `torch.distributed`, every rank of `group` makes the same calls in the same order.
     """
 
     def __init__(
@@ -38,9 +51,17 @@ class Checkpointer:
         *,
         contract: Any = None,
         metadata: Any = None,
+        group: Group = "world",
+        position: int = 0,
         **settings: Unpack[Settings],
     ) -> None:
-        """Checks the settings. The first call that writes creates and locks the run folder."""
+        """Checks the settings. The first call that writes creates and locks the run folder.
+
+        `group` is "world" for the default process group if there is one by the first save or
+        restore, another process group, or "alone". `position` says which part of a model-parallel
+        model this rank holds.
+        """
+        self._world = World(group, position)
         quiet = settings.get("quiet", False)
         if not isinstance(quiet, bool):
             raise InvalidSettingError(f"quiet = {quiet!r}: expected True or False")
@@ -51,7 +72,7 @@ class Checkpointer:
         self._fences = Fences(self._fence)
         self._training = False
         if not quiet:
-            self.add_listener(log_event)
+            self.add_listener(partial(_log, self._world))
         self.pin_contract(contract)
         self.set_metadata(metadata)
 
@@ -76,14 +97,18 @@ class Checkpointer:
 
     def track(self, /, **items: Any) -> None:
         """Tracks modules, optimizers, generators, dicts, arrays, and whatever has `state_dict`
-        and `load_state_dict`. The default generators come along as the item "rng"."""
-        for name, value in sorted(items.items(), key=lambda item: _items.rank(item[1])):
+        and `load_state_dict`. The default generators come along as the item "rng".
+        `per_rank`, `per_position` or `replicated` around an item says which ranks share it."""
+        unwrapped = [(name, *unwrap(given)) for name, given in items.items()]
+        for name, value, sharing in sorted(unwrapped, key=lambda each: _items.rank(each[1])):
             try:
                 if name == _GENERATORS and not isinstance(value, DefaultGenerators):
                     raise InvalidUseError("the default generators have that name; choose another")
                 item = _items.make_item(value, self._holders)
             except InvalidUseError as refusal:
                 raise InvalidUseError(f"cannot track {name!r}: {refusal}") from None
+            if sharing is not None:
+                item.sharing = sharing
             self._session.track(text(name, "the name"), item)
             optimizer = _items.optimizer_in(value)
             if optimizer is None:
@@ -95,11 +120,14 @@ class Checkpointer:
         """Copies a file, or a folder's contents, into `assets/<name>/` at every save."""
         self._session.call(_abi.track_files, text(name, "the name"), text(path, "the path"))
 
-    def track_writer(self, name: str, writer: Callable[[Path], object]) -> None:
-        """Calls `writer` in every save, to put files into the folder before it is published."""
-        _arguments.require_callable(writer, "the writer")
-        write = self._session.callback(lambda folder: writer(Path(os.fsdecode(string_at(folder)))))
-        self._session.call(_abi.track_writer, text(name, "the name"), write, None, 0)
+    def track_writer(self, name: str, writer: Writer | Shared[Writer]) -> None:
+        """Calls `writer` in every save, to put files into the folder before it is published. It
+        runs on rank 0, unless it is `per_rank` or `per_position`."""
+        write, sharing = unwrap(writer)
+        _arguments.require_callable(write, "the writer")
+        callback = self._session.callback(lambda path: write(Path(os.fsdecode(string_at(path)))))
+        sharing = sharing or _abi.Sharing.REPLICATED
+        self._session.call(_abi.track_writer, text(name, "the name"), callback, None, sharing)
 
     def pin_contract(self, contract: Any) -> None:
         """Sets what must be equal on resume."""
@@ -139,6 +167,7 @@ class Checkpointer:
 
     def on_evaluation(self, step: int, metrics: Mapping[str, SupportsFloat]) -> Control:
         """With the metrics of the weights of `step`, before or after that step's end."""
+        self._join()
         numbers = _arguments.metrics(metrics)
         count = len(numbers)
         names, values = (c_char_p * count)(*numbers), (c_double * count)(*numbers.values())
@@ -176,6 +205,7 @@ class Checkpointer:
     ) -> Path:
         """The state may change once this returns. It is durable once `wait` does.
         `tag` and `folder` name the folder, and a tag exempts it from retention."""
+        self._join()
         self._track_generators()
         given = {"tag": tag, "folder": folder, "skip": skip, "trainable_only": trainable_only}
         return Path(self._text(_abi.save, self._reach(step), options(given, "options")))
@@ -215,6 +245,7 @@ class Checkpointer:
     ) -> LoadReport:
         """Fills `item` alone, from a checkpoint or a safetensors file. `rename` replaces prefixes
         of saved names, `exclude` has shell patterns, and `convert` allows other float dtypes."""
+        self._join()
         given = {"item": item, "from_item": from_item, "rename": rename, "exclude": exclude}
         encoded = options({**given, "convert": convert}, "options")
         report = json.loads(self._text(_abi.load_weights, _arguments.which(which), encoded))
@@ -224,6 +255,7 @@ class Checkpointer:
         self, *, module: str | None = None, dtype: Literal["bf16", "f16", "none"] | None = None
     ) -> Path:
         """Publishes weights alone under `exports/`. `module` is like "model.encoder"."""
+        self._join()
         given = options({"module": module, "dtype": dtype}, "options")
         return Path(self._text(_abi.export_weights, given))
 
@@ -235,10 +267,15 @@ class Checkpointer:
         """Checks every byte, and the contract if one is pinned."""
         self._session.call(_abi.verify, _arguments.which(which))
 
+    def _join(self) -> None:
+        """Before each call that the ranks make together, as the process group may be new."""
+        if not self._training:
+            self._session.join(self._world)
+
     def _track_generators(self) -> None:
         """As late as can be, so that they are restored after whatever might draw from them."""
         if self._holders and _GENERATORS not in self._holders:
-            self.track(rng=DefaultGenerators())
+            self.track(rng=DefaultGenerators(world=self._world))
 
     def _fence(self) -> None:
         if self._training:
@@ -260,6 +297,7 @@ class Checkpointer:
         return os.fsdecode(result.value or b"")
 
     def _start(self, function: Any, *arguments: object) -> Start:
+        self._join()
         self._track_generators()
         start = _abi.Start(sizeof(_abi.Start))
         self._session.call(function, *arguments, start)

@@ -38,6 +38,7 @@ class Claims:
 
 def _measure(array: Any) -> tuple[Span, bool]:
     if _arrays.is_tensor(array):
+        array = _arrays.local_part(array)
         start, element = array.data_ptr(), array.element_size()
         shape, strides = array.shape, array.stride()
     else:

@@ -21,14 +21,29 @@ from ._errors import CallbackFailedError, Error, take_error
 _INTERRUPTED = b"it was interrupted"
 
 
+class _Caught:
+    """What Python has raised inside the library, for the caller to get."""
+
+    exception: BaseException | None = None
+
+
 class Gate:
-    """Serves the callbacks of one checkpointer, on one thread at a time."""
+    """Serves callbacks of one checkpointer, on one thread at a time."""
 
     def __init__(self) -> None:
         self._callbacks: list[object] = []
         self._request = BaseException()  # Its __init__ is C code that stores any arguments.
-        self._raised: BaseException | None = None
+        self._caught = _Caught()
         self._is_open = False
+        self._side_gates: list[Gate] = []
+
+    def side_gate(self) -> "Gate":
+        """For callbacks that may run while this gate's do. It has no `call` of its own: what they
+        raise, as on Ctrl-C, comes out of this gate's."""
+        gate = Gate()
+        gate._caught = self._caught
+        self._side_gates.append(gate)
+        return gate
 
     def callback(
         self, function: Callable[..., int | None], arity: int, result: Any = c_void_p
@@ -44,7 +59,7 @@ class Gate:
 
     def check_interrupt(self, _user: int) -> int | None:
         """The callback that ends a wait, once there is an exception to raise."""
-        if self._raised is None:
+        if self._caught.exception is None:
             return None
         error: int = _abi.error_create(CallbackFailedError.code, _INTERRUPTED)
         return error
@@ -54,9 +69,12 @@ class Gate:
         try:
             if not self._is_open:
                 self._open()
+            for gate in self._side_gates:
+                if not gate._is_open:
+                    gate._open()
             pointer = function(*arguments)
         finally:
-            raised, self._raised = self._raised, None
+            raised, self._caught.exception = self._caught.exception, None
         error = take_error(pointer) if pointer else None
         if raised is not None:
             # A failure of the library's own is not to be hidden behind the exception.
@@ -68,6 +86,7 @@ class Gate:
 
     def close(self) -> None:
         """Lets go of the callbacks, and so of all that they refer to, without waiting for `gc`."""
+        self._side_gates.clear()
         self._callbacks.clear()
         self._request.args = ()
 
@@ -76,8 +95,8 @@ class Gate:
         self._request.args = ()
         server = self._serve()
         refusals = map(_abi.error_create, repeat(CallbackFailedError.code), repeat(_INTERRUPTED))
+        next(server, None)  # First, as a side gate may be entered at any moment.
         self._answers = chain(server, refusals)
-        next(server, None)
 
     def _serve(self) -> Iterator[int | None]:
         # The last handler has no call and no loop, which are where Python looks for signals.
@@ -90,13 +109,13 @@ class Gate:
                 except GeneratorExit:
                     return
                 except BaseException as exception:  # A signal came while the library ran.
-                    if self._raised is None:
-                        self._raised = exception
+                    if self._caught.exception is None:
+                        self._caught.exception = exception
                 answer = self._answer(*self._request.args)
         except BaseException as exception:
             self._is_open = False
-            if self._raised is None:
-                self._raised = exception
+            if self._caught.exception is None:
+                self._caught.exception = exception
 
     def _answer(self, function: Callable[..., int | None], *arguments: int) -> int | None:
         try:
@@ -104,8 +123,8 @@ class Gate:
         except Error as refusal:  # The library adds the item and the checkpoint to the message.
             code, message = refusal.code, str(refusal)
         except BaseException as exception:
-            if self._raised is None:
-                self._raised = exception
+            if self._caught.exception is None:
+                self._caught.exception = exception
             code, message = CallbackFailedError.code, repr(exception)
         error: int = _abi.error_create(code, message.encode(errors="backslashreplace"))
         return error

@@ -12,11 +12,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from ._abi import Sharing
 from ._arrays import is_instance
 from ._errors import StateMismatchError
 from ._objects import TreeItem
 from ._state import Item, Saved, State
 from ._tree import Encoder, decode, plain
+from ._world import World
 
 _WAY_OUT = 'skip "rng" to go on with other random numbers'
 _ACCELERATORS = ("cuda", "xpu")
@@ -34,7 +36,15 @@ class GeneratorStates:
     """Byte tensors, under "cpu", "cuda:0" and so on."""
 
 
-def _live_states() -> GeneratorStates:
+def _of_own_devices(torch: Any, kind: str, world: World | None) -> list[Any]:
+    """One of several ranks leaves alone the GPUs on which it has no context."""
+    generators = list(getattr(torch, kind).default_generators)
+    if kind != "cuda" or world is None or world.size == 1:
+        return generators
+    return [each for each in generators if torch._C._cuda_hasPrimaryContext(each.device.index)]
+
+
+def _live_states(world: World | None) -> GeneratorStates:
     """Imports no library, and starts no accelerator."""
     states = GeneratorStates(python=random.getstate())
     if "numpy" in sys.modules:
@@ -43,7 +53,7 @@ def _live_states() -> GeneratorStates:
         generators = [torch.default_generator]
         for kind in _ACCELERATORS:
             if getattr(torch, kind).is_initialized():
-                generators += getattr(torch, kind).default_generators
+                generators += _of_own_devices(torch, kind, world)
         states.torch = {str(each.device): each.get_state() for each in generators}
     return states
 
@@ -60,8 +70,13 @@ def _try_state(name: str, attempt: Callable[[], object]) -> None:
 class DefaultGenerators(Item):
     """A generator that the checkpoint lacks is left as it is."""
 
-    def __init__(self, source: Callable[[], GeneratorStates] = _live_states) -> None:
-        self._source = source
+    sharing = Sharing.PER_RANK
+
+    def __init__(
+        self, source: Callable[[], GeneratorStates] | None = None, world: World | None = None
+    ) -> None:
+        self._source = source or partial(_live_states, world)
+        self._world = world
 
     def capture(self, state: State) -> None:
         states = self._source()
@@ -74,7 +89,7 @@ class DefaultGenerators(Item):
         value = decode(saved.value) or {}
         if not isinstance(value, dict):
             raise StateMismatchError(f"something other than generators was saved; {_WAY_OUT}")
-        steps = _check_torch(saved, targets)
+        steps = _check_torch(saved, targets, self._world)
         if python := value.get("python"):
             _try_state("python", lambda: random.Random(0).setstate(_as_tuples(python)))
             steps.append(lambda: random.setstate(_as_tuples(python)))
@@ -93,8 +108,8 @@ def _as_tuples(state: Any) -> Any:
     return version, tuple(words), gauss
 
 
-def _check_torch(saved: Saved, targets: State) -> list[Callable[[], object]]:
-    generators = _torch_generators(list(saved.specs))
+def _check_torch(saved: Saved, targets: State, world: World | None) -> list[Callable[[], object]]:
+    generators = _torch_generators(list(saved.specs), world)
     steps: list[Callable[[], object]] = []
     for name in saved.specs:
         if name not in generators:
@@ -110,26 +125,30 @@ def _check_torch(saved: Saved, targets: State) -> list[Callable[[], object]]:
     return steps
 
 
-def _torch_generators(saved_names: list[str]) -> dict[str, Any]:
-    """Those of this machine for which there is a saved state."""
+def _torch_generators(saved_names: list[str], world: World | None) -> dict[str, Any]:
+    """Those of this machine for which there is a saved state, under its name. A rank may have
+    been given another device since."""
     if not saved_names or not importlib.util.find_spec("torch"):
         return {}
     import torch
 
-    generators = [torch.default_generator]
+    generators = {"cpu": torch.default_generator}
     for kind in _ACCELERATORS:
         backend = getattr(torch, kind)
-        count = sum(name.startswith(f"{kind}:") for name in saved_names)
-        if count == 0 or not backend.is_available():
+        names = [name for name in saved_names if name.startswith(f"{kind}:")]
+        if not names or not backend.is_available():
             continue
-        if count != backend.device_count():
-            raise StateMismatchError(
-                f"the count of accelerator devices is {count} in the checkpoint and "
-                f"{backend.device_count()} here; {_WAY_OUT}"
-            )
         backend.init()
-        generators += backend.default_generators
-    return {str(each.device): each for each in generators}
+        live = list(backend.default_generators)
+        if len(names) != len(live):
+            live = _of_own_devices(torch, kind, world)
+        if len(names) != len(live):
+            raise StateMismatchError(
+                f"the count of accelerator devices is {len(names)} in the checkpoint and "
+                f"{len(live)} here; {_WAY_OUT}"
+            )
+        generators.update(zip(sorted(names, key=lambda name: (len(name), name)), live, strict=True))
+    return generators
 
 
 def generator_item(value: Any) -> Item | None:
@@ -147,5 +166,5 @@ def generator_item(value: Any) -> Item | None:
         item, kind = TreeItem(value.get_state, value.set_state), value.device.type
     else:
         return None
-    item.contract = {"type": kind}
+    item.contract, item.sharing = {"type": kind}, Sharing.PER_RANK
     return item

@@ -6,6 +6,7 @@ from typing import Any
 from ._arrays import is_array, is_instance
 from ._generators import generator_item
 from ._objects import ArrayItem, dict_item, stateful_item
+from ._parameter_names import ParameterNames
 from ._state import Item
 
 
@@ -46,7 +47,10 @@ def make_item(value: Any, tracked: Mapping[str, Item]) -> Item:
     if _is_scheduler(value):
         from ._schedulers import scheduler_item
 
-        return scheduler_item(value)
+        item = scheduler_item(value)
+        if optimizer := optimizer_in(getattr(value, "optimizer", None)):
+            item.sharing = ParameterNames(tracked).sharing(optimizer.param_groups)
+        return item
     if is_array(value):
         return ArrayItem(value)
     if isinstance(value, MutableMapping) and not hasattr(type(value), "load_state_dict"):

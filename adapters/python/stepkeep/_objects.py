@@ -3,7 +3,7 @@
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
-from ._abi import Role
+from ._abi import Role, Sharing
 from ._arrays import is_instance, is_parameter
 from ._errors import InvalidUseError, StateMismatchError
 from ._state import Item, Saved, State
@@ -96,5 +96,9 @@ def stateful_item(value: Any) -> Item:
             "put it into a dict, or give it state_dict and load_state_dict"
         )
     if is_instance(value, "stepkeep.loader", "ResumableLoader"):
-        return TreeItem(value.state_dict, value.load_state_dict, value._check_state)
-    return TreeItem(value.state_dict, value.load_state_dict)
+        item = TreeItem(value.state_dict, value.load_state_dict, value._check_state)
+    else:
+        item = TreeItem(value.state_dict, value.load_state_dict)
+    if is_instance(value, "torch.utils.data", "DataLoader"):
+        item.sharing = Sharing.PER_RANK
+    return item

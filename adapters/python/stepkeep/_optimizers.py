@@ -36,6 +36,7 @@ class OptimizerItem(Item):
         self._optimizer = optimizer
         self._names = ParameterNames(items)
         self.contract = {"type": type(optimizer).__name__}
+        self.sharing = self._names.sharing(self._tracked.param_groups)
 
     def capture(self, state: State) -> None:
         value, arrays, of_parameters = self._encode(self._tracked.state_dict())

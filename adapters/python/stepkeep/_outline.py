@@ -7,6 +7,7 @@ import torch
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from ._abi import Role
+from ._arrays import local_part
 
 # How torch.compile and activation checkpointing hold a module. No other child has these names.
 _WRAPPED = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
@@ -57,6 +58,6 @@ def _without_wrapped(key: str) -> str:
 
 def address_of(tensor: torch.Tensor) -> int:
     try:
-        return tensor.data_ptr()
+        return int(local_part(tensor).data_ptr())
     except (RuntimeError, ValueError):  # It has no memory of its own.
         return 0

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ._abi import Sharing
 from ._errors import InvalidUseError
+from ._sharing import narrowest
 from ._state import Item
 
 Groups = list[dict[str, Any]]
@@ -22,6 +24,18 @@ class ParameterNames:
         if self._names.keys() != set(map(id, parameters)):
             self._names, self._parameters = self._find(groups, parameters), parameters
         return [[self._names[id(each)] for each in group["params"]] for group in groups]
+
+    def sharing(self, groups: Groups) -> Sharing:
+        """An optimizer's state differs between the ranks whose parameters do."""
+        wanted = {id(parameter) for group in groups for parameter in group["params"]}
+        return narrowest(
+            {
+                item.sharing
+                for item in self._items.values()
+                if item.sharing != Sharing.REPLICATED
+                and not wanted.isdisjoint(map(id, item.parameters().values()))
+            }
+        )
 
     def _find(self, groups: Groups, parameters: list[Any]) -> dict[int, str]:
         wanted = set(map(id, parameters))

@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,8 @@ class Start:
     """The checkpoint restored, or None on a fresh start."""
     progress: Any
     metadata: Any
+    left_behind: list[str] = field(default_factory=list)
+    """The items of each rank's own that another count of ranks did not get back."""
 
 
 @dataclass(frozen=True)
@@ -71,11 +73,11 @@ class CheckpointInfo:
 def read_start(start: _abi.Start) -> Start:
     path = Path(os.fsdecode(start.path)) if start.path else None
     progress, metadata = decode(json.loads(start.progress)), decode(json.loads(start.metadata))
-    return Start(start.step, start.epoch, path, progress, metadata)
+    return Start(start.step, start.epoch, path, progress, metadata, json.loads(start.left_behind))
 
 
 def read_info(row: dict[str, Any]) -> CheckpointInfo:
-    known = {field.name: row[field.name] for field in fields(CheckpointInfo)}
+    known = {each.name: row[each.name] for each in fields(CheckpointInfo)}
     known["path"] = Path(row["path"])
     known["metrics"] = {name: decode(value) for name, value in row["metrics"].items()}
     return CheckpointInfo(**known)

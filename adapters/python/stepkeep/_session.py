@@ -13,17 +13,33 @@ from ._errors import InvalidUseError, raise_if
 from ._gate import Gate
 from ._loans import Loans
 from ._state import Descriptions, Item, Saved, State, dump
+from ._world import World
 
 
-def _destroy(handle: c_void_p, lock: threading.Lock, process: int, gate: weakref.ref[Gate]) -> None:
-    """The gate is held weakly, as a listener may lead from it to the session's owner."""
-    if os.getpid() != process:  # A forked worker, in which the lock may be held for ever.
-        return
-    with lock:
-        pointer, handle.value = handle.value, None
-        _abi.destroy(pointer)
-    if alive := gate():
-        alive.close()
+class _Ending:
+    """Destroys the checkpointer. It must not lead to the session's owner, as a listener may: so it
+    holds only the store's gate, which is in use to the last."""
+
+    def __init__(self, handle: c_void_p, lock: threading.Lock, gate: Gate) -> None:
+        self.store_gate: Gate | None = None
+        self._handle, self._lock, self._gate = handle, lock, weakref.ref(gate)
+        self._process = os.getpid()
+
+    def now(self) -> None:
+        if os.getpid() != self._process:  # A forked worker, in which the lock may be held for ever.
+            return
+        with self._lock:
+            pointer, self._handle.value = self._handle.value, None
+            _abi.destroy(pointer)
+        for gate in filter(None, (self._gate(), self.store_gate)):
+            gate.close()
+
+    def when_dropped(self) -> None:
+        """The collector may run in a store's callback, on a thread that `now` would wait for."""
+        if self.store_gate and threading.get_ident() != threading.main_thread().ident:
+            threading.Thread(target=self.now, daemon=False).start()
+        else:
+            self.now()
 
 
 class Session:
@@ -41,9 +57,8 @@ class Session:
         self._claims: Claims | None = None
         self._weights_only = False
         raise_if(_abi.create(None, settings, byref(self._handle)))
-        self._finalize = weakref.finalize(
-            owner, _destroy, self._handle, self._lock, os.getpid(), weakref.ref(self._gate)
-        )
+        self._ending = _Ending(self._handle, self._lock, self._gate)
+        self._finalize = weakref.finalize(owner, self._ending.when_dropped)
         self.call(_abi.set_interrupt, self._gate.callback(self._gate.check_interrupt, 1), None)
 
     @property
@@ -63,6 +78,11 @@ class Session:
                 self._pending.clear()
                 self._claims = None
 
+    def join(self, world: World) -> None:
+        if group := world.several_ranks():
+            gate = self._ending.store_gate = self._gate.side_gate()
+            self.call(_abi.join, world.enter(group, gate))
+
     def request_save(self) -> None:
         if not self._handle:
             raise InvalidUseError("the Checkpointer is closed")
@@ -70,7 +90,8 @@ class Session:
 
     def close(self) -> None:
         self._require_idle()
-        self._finalize()
+        if self._finalize.detach():
+            self._ending.now()
         self._items.clear()
 
     def _require_idle(self) -> None:
@@ -121,6 +142,7 @@ class Session:
             check=self._gate.callback(check, 3),
             apply=self._gate.callback(apply, 2),
             contract=None if item.contract is None else dump(item.contract),
+            sharing=item.sharing,
         )
         self.call(_abi.track, name, described)
         self._items.append(item)

@@ -3,15 +3,15 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from ctypes import create_string_buffer, sizeof
+from ctypes import c_int64, create_string_buffer, sizeof
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from . import _abi, _arrays
-from ._abi import Role
+from ._abi import Role, Sharing
 from ._claims import Claims
 from ._errors import StateMismatchError, UnsupportedError, raise_if, take_error
-from ._views import Spec, Unstorable, View, spec_of
+from ._views import Slice, Spec, Unstorable, View, spec_of
 
 if TYPE_CHECKING:
     from ._loans import Loans
@@ -27,6 +27,17 @@ def dump(value: Json) -> bytes:
 Descriptions = dict[str, tuple[object, _abi.Tensor, int | None]]
 """By name: a tensor's fingerprint, its struct, and its CUDA device. Filling in a struct takes
 several times as long as seeing that the last save's is still right."""
+
+
+def _block_of(name: str, array: Any) -> tuple[Any, Slice | None]:
+    if not _arrays.is_distributed(array):
+        return array, None
+    from ._shards import block_of
+
+    try:
+        return block_of(array)
+    except Unstorable as reason:
+        raise UnsupportedError(f"the tensor {name!r} {reason}") from None
 
 
 class State:
@@ -54,7 +65,13 @@ class State:
 
         return TorchViews()
 
-    def describe(self, name: str, array: Any) -> View:
+    def spec(self, name: str, array: Any) -> Spec:
+        """As it would be saved: for a DTensor, that of the whole."""
+        local, place = _block_of(name, array)
+        spec = spec_of(self._describe(name, local).layout)
+        return spec if place is None else Spec(spec.dtype, place.whole)
+
+    def _describe(self, name: str, array: Any) -> View:
         try:
             is_tensor = _arrays.is_tensor(array)
             return self._torch.describe(array) if is_tensor else _arrays.describe(array)
@@ -62,23 +79,28 @@ class State:
             raise UnsupportedError(f"the tensor {name!r} {reason}") from None
 
     def add(self, name: str, array: Any, role: Role = Role.OTHER) -> None:
+        local, place = _block_of(name, array)
         earlier = self._earlier.get(name)
-        if earlier is not None and earlier[0] == self._torch.fingerprint(array):
+        if earlier is not None and earlier[0] == (self._torch.fingerprint(local), place):
             _, tensor, cuda_index = self.descriptions[name] = earlier
             if cuda_index is not None:
                 tensor.stream = self._torch.stream(cuda_index)
+            owner: object = local
         else:
-            tensor, array = self._describe_afresh(name, array)
-        self._owners.append(array)
+            tensor, owner = self._describe_afresh(name, local, place)
+        self._owners.append(owner)
         tensor.role = role
         if self._loans is not None:
-            tensor.owner, tensor.release, tensor.has_changed = self._loans.lend(array, role)
+            lent = array if owner is local else owner  # A DTensor counts its own versions.
+            tensor.owner, tensor.release, tensor.has_changed = self._loans.lend(lent, role)
         if error := _abi.state_add(self._pointer, tensor):
             raise take_error(error)
 
-    def _describe_afresh(self, name: str, array: Any) -> tuple[_abi.Tensor, object]:
+    def _describe_afresh(
+        self, name: str, array: Any, place: Slice | None
+    ) -> tuple[_abi.Tensor, object]:
         """Returns the struct, and what keeps its memory valid."""
-        view = self.describe(name, array)
+        view = self._describe(name, array)
         if self._restoring and _arrays.is_read_only(array):
             raise StateMismatchError(f"the array {name!r} is read-only; track a copy()")
         if "\0" in name:
@@ -86,10 +108,12 @@ class State:
         tensor = _abi.Tensor(sizeof(_abi.Tensor), name.encode(errors="surrogatepass"), view.layout)
         tensor.view.data = view.address
         tensor.stream = view.stream
+        if place is not None:
+            tensor.whole, tensor.offset = ((c_int64 * len(each))(*each) for each in place)
         is_direct = view.owner is array and _arrays.is_tensor(array)
         if is_direct and (fingerprint := self._torch.fingerprint(array)):
             cuda_index = array.get_device() if array.is_cuda else None
-            self.descriptions[name] = (fingerprint, tensor, cuda_index)
+            self.descriptions[name] = ((fingerprint, place), tensor, cuda_index)
         return tensor, view.owner
 
     def set_value(self, value: Json) -> None:
@@ -142,6 +166,8 @@ class Item(ABC):
 
     contract: Json = None
     """What must be equal on resume for the saved state to make sense."""
+
+    sharing = Sharing.REPLICATED
 
     @abstractmethod
     def capture(self, state: State) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from . import _arrays
 from ._errors import StateMismatchError
 from ._state import Json, Saved, State
-from ._views import Spec, Unstorable, spec_of
+from ._views import Spec, Unstorable
 
 
 class Targets:
@@ -35,7 +35,7 @@ class Targets:
         is_tensor = _arrays.is_tensor(live)
         return (
             is_tensor == ("$tensor" in reference)
-            and spec_of(self._state.describe(name, live).layout) == saved
+            and self._state.spec(name, live) == saved
             and not (live.requires_grad if is_tensor else _arrays.is_read_only(live))
             and self._saved.claims.take(live)
         )
@@ -51,6 +51,7 @@ def _allocate(reference: Json, name: str, saved: Spec, like: Any, device: Any) -
         if device is None and like is not None:
             device = like.device
         device = device or _torch_tensors.device_like(reference.get("device", "cpu"))
-        return _torch_tensors.allocate(saved, device, like).requires_grad_("parameter" in reference)
+        tensor = _torch_tensors.allocate(saved, device, like, reference.get("sharded"))
+        return tensor.requires_grad_("parameter" in reference)
     except Unstorable as reason:
         raise StateMismatchError(f"the saved tensor {name!r} {reason}") from None

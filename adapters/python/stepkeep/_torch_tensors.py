@@ -1,8 +1,11 @@
 """Describes and allocates torch's tensors."""
 
+from typing import Any
+
 import torch
 
 from . import _abi
+from ._arrays import is_distributed
 from ._views import DTYPES, Spec, Unstorable, View, layout_of
 
 _DTYPE_NAMES = {getattr(torch, name): name for name in DTYPES if hasattr(torch, name)}
@@ -98,14 +101,21 @@ def spec(tensor: torch.Tensor) -> Spec:
     return Spec(_DTYPE_NAMES.get(tensor.dtype) or str(tensor.dtype), tuple(tensor.shape))
 
 
-def allocate(saved: Spec, device: torch.device | str, like: torch.Tensor | None) -> torch.Tensor:
+def allocate(
+    saved: Spec, device: torch.device | str, like: Any, sharded: list[int | None] | None
+) -> torch.Tensor:
     """A new tensor for a restore to fill. If `like` has its shape, it gets the same strides, which
-    fused kernels require of an optimizer's state."""
+    fused kernels require of an optimizer's state. Beside a DTensor, all but plain scalars are
+    DTensors; `sharded` has the dimensions along which the saved one was divided."""
     dtype = getattr(torch, saved.dtype, None)
     if dtype is None:
         raise Unstorable(f"has the dtype {saved.dtype}, which needs a newer torch")
     if like is not None and like.shape == saved.shape:
         return torch.empty_like(like, dtype=dtype, device=device)
+    if is_distributed(like) and (saved.shape or sharded is not None):
+        from . import _shards
+
+        return _shards.allocate(saved.shape, dtype, like, sharded or ())
     return torch.empty(saved.shape, dtype=dtype, device=device)
 
 

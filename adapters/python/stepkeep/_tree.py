@@ -15,7 +15,7 @@ from enum import Enum
 from pathlib import PosixPath
 from typing import Any
 
-from ._arrays import is_array, is_instance
+from ._arrays import is_array, is_distributed, is_instance
 from ._errors import StateMismatchError, UnsupportedError
 from ._state import Json
 
@@ -135,6 +135,8 @@ class Encoder:
             reference["device"] = array.device.type
         if array.requires_grad and array.is_leaf:
             reference["parameter"] = True
+        if is_distributed(array):
+            reference["sharded"] = [getattr(each, "dim", None) for each in array.placements]
         return reference
 
     def _refusal(self, path: Path, reason: str) -> UnsupportedError:

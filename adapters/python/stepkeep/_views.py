@@ -48,6 +48,13 @@ class Spec(NamedTuple):
         return self.element_bytes * math.prod(self.shape)
 
 
+class Slice(NamedTuple):
+    """Says that an array is a block of a larger one, whose other blocks other ranks have."""
+
+    whole: Shape
+    offset: Shape
+
+
 class View(NamedTuple):
     layout: _abi.DLTensor
     """All but the address."""

@@ -23,6 +23,8 @@ VALUES = {
     "DLTensor": _abi.DLTensor,
     "stepkeep_listener": ctypes.c_void_p,
     "char*": ctypes.c_char_p,
+    "int64_t*": ctypes.POINTER(ctypes.c_int64),
+    "stepkeep_world*": ctypes.POINTER(_abi.World),
     "char**": ctypes.POINTER(ctypes.c_char_p),
     "bool*": ctypes.POINTER(ctypes.c_bool),
     "double*": ctypes.POINTER(ctypes.c_double),
@@ -48,7 +50,7 @@ def constants(prefix):
     return {name: int(value) for name, value in re.findall(rf"{prefix}(\w+) = (\d+)", HEADER)}
 
 
-@pytest.mark.parametrize("struct", [_abi.Tensor, _abi.Item, _abi.Event, _abi.Start])
+@pytest.mark.parametrize("struct", [_abi.Tensor, _abi.Item, _abi.Event, _abi.Start, _abi.World])
 def test_a_struct_has_the_headers_fields(struct):
     body = re.search(rf"struct stepkeep_{struct.__name__.lower()} {{([^}}]*)}}", HEADER)[1]
     assert list(struct._fields_) == declarations(body, ";")
@@ -65,6 +67,7 @@ def test_each_function_has_the_headers_signature():
 
 
 def test_roles_events_and_error_codes_have_the_headers_numbers():
+    assert {each.name: each.value for each in _abi.Sharing} == constants("STEPKEEP_SHARING_")
     assert {role.name: role.value for role in _abi.Role} == constants("STEPKEEP_ROLE_")
     assert {kind.upper(): n for n, kind in enumerate(_events.LEVELS)} == constants("_EVENT_")
     assert typing.get_args(_events.Kind) == tuple(_events.LEVELS)
