@@ -54,12 +54,11 @@ void Mirror::catch_up() {
 }
 
 void Mirror::finish(const std::function<void()>& interrupt) {
-  const std::chrono::duration<double> patience(settings_.timeout_seconds);
+  const auto end = steady_seconds() + settings_.timeout_seconds;
   std::unique_lock lock(mutex_);
-  if (turns_left_ == 0 || (waiting_since_ && Clock::now() - *waiting_since_ >= patience)) return;
-  const auto began = waiting_since_ ? *waiting_since_ : waiting_since_.emplace(Clock::now());
+  if (std::exchange(has_waited_in_vain_, true)) return;
   while (!changed_.wait_for(lock, Interrupt::interval, [&] { return turns_left_ == 0; })) {
-    if (Clock::now() - began >= patience) {
+    if (steady_seconds() >= end) {
       report_(
           {.kind = Event::Kind::upload_failed,
            .path = settings_.dir,
@@ -71,6 +70,7 @@ void Mirror::finish(const std::function<void()>& interrupt) {
     interrupt();
     lock.lock();
   }
+  has_waited_in_vain_ = false;
 }
 
 void Mirror::take_turns(const std::stop_token& stop) {
@@ -81,7 +81,7 @@ void Mirror::take_turns(const std::stop_token& stop) {
     while (!stop.stop_requested() && upload_one(is_last_turn, stop)) {
     }
     lock.lock();
-    if (--turns_left_ == 0) waiting_since_.reset();
+    if (--turns_left_ == 0) has_waited_in_vain_ = false;
     changed_.notify_all();
   }
 }
@@ -104,6 +104,7 @@ bool Mirror::upload_one(bool is_last_turn, const std::stop_token& stop) {
     event.message = cat("to ", settings_.mirror, '/', upload.value().folder);
     event.bytes = upload.value().entry.manifest.bytes();
     event.seconds = environment_.now() - began;
+    slowest_seconds_ = std::max<double>(slowest_seconds_, event.seconds);
     report_(event);
     return Team::Answers(1);
   };

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <chrono>
+#include <atomic>
 #include <condition_variable>
 #include <memory>
 #include <mutex>
@@ -28,18 +28,18 @@ class Mirror {
 
   /// Asks for a turn, from any thread. Every rank must ask equally often.
   void catch_up();
-  /// Waits for the turns, and says so if they outlast `timeout_seconds`. Later calls then add no
-  /// further wait.
+  /// Waits for the turns, and says so if they outlast `timeout_seconds`. After that, or an
+  /// interrupt, it does not wait for them again.
   void finish(const std::function<void()>& interrupt);
 
   // For the main rank.
+  /// The longest that an upload has taken, or 0.
+  [[nodiscard]] double slowest_seconds() const { return slowest_seconds_; }
   Planner& planner() { return planner_; }
   /// See `download_files`.
   void download(const Entry& entry, const Path& staged, const Progress& progress);
 
  private:
-  using Clock = std::chrono::steady_clock;
-
   void take_turns(const std::stop_token& stop);
   /// Returns whether there may be more to do.
   bool upload_one(bool is_last_turn, const std::stop_token& stop);
@@ -54,7 +54,8 @@ class Mirror {
   std::mutex mutex_;
   std::condition_variable_any changed_;
   std::int64_t turns_left_ = 0;
-  std::optional<Clock::time_point> waiting_since_;
+  bool has_waited_in_vain_ = false;
+  std::atomic<double> slowest_seconds_ = 0;
   std::jthread thread_;
 };
 

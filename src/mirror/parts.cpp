@@ -49,9 +49,10 @@ void for_each_part(const std::vector<SizedFile>& files,
   std::atomic<std::size_t> next = 0;
   parallel_for(std::min(workers, parts.size()), workers, [&](std::size_t) {
     StagingBuffer buffer;
+    const auto memory = buffer.reserve(std::ranges::max(parts, {}, &Part::bytes).bytes);
     try {
       for (auto index = next++; index < parts.size(); index = next++) {
-        move(parts[index], buffer.reserve(parts[index].bytes));
+        move(parts[index], memory.first(parts[index].bytes));
       }
     } catch (...) {
       next = parts.size();

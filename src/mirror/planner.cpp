@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "fail.hpp"
+#include "format/keywords.hpp"
 #include "policy/retention.hpp"
 #include "settings/validate.hpp"
 #include "store/overall.hpp"
@@ -30,7 +31,8 @@ std::set<std::string> ids_in(const History& history) {
 /// What `on_existing=replace` has replaced in the run folder, now that its successor is here too.
 bool is_replaced(const Entry& entry, const History& history) {
   return !entry.problem && std::ranges::any_of(history, [&](const Entry& other) {
-    return other.name == entry.name && is_older(entry, other);
+    return other.name == entry.name && is_older(entry, other) && other.is_healthy() &&
+           (entry.manifest.partial || !other.manifest.partial);
   });
 }
 
@@ -44,35 +46,40 @@ Planner::Planner(const Settings& settings, Disk disk, Bucket& bucket, Listener r
 
 Catalog Planner::read() {
   auto remote = remote_.look();
+  if (!known_ids_) accept(remote);
+  for (const auto& entry : remote.history) {
+    if (entry.problem || known_ids_.value().contains(entry.manifest.id)) continue;
+    fail(ErrorCode::already_exists, entry.path, " has been uploaded by another job since this one ",
+         "began. Give each run a mirror of its own, or restart to go on from there");
+  }
   const std::scoped_lock guard(mutex_);
-  return last_seen_ = std::move(remote);
+  return last_seen_.emplace(std::move(remote));
+}
+
+void Planner::accept(const Catalog& remote) {
+  const auto local_runs = runs_in(read_catalog(disk_, settings_.dir));
+  const auto remote_runs = runs_in(remote);
+  const bool are_related =
+      std::ranges::any_of(local_runs, [&](const auto& run) { return remote_runs.contains(run); });
+  const bool starts_over = settings_.on_existing == OnExisting::replace &&
+                           keyword_of(settings_.resume) == Keyword::never;
+  if (!local_runs.empty() && !remote_runs.empty() && !are_related && !starts_over) {
+    fail(ErrorCode::already_exists, settings_.mirror, " belongs to another run than ",
+         settings_.dir,
+         " holds. Give each run a mirror of its own, or start from that one with an empty dir");
+  }
+  known_ids_ = ids_in(remote.history);
 }
 
 Catalog Planner::seen() {
-  if (!is_accepted_) accept_as_own();
+  if (auto remote = last_seen()) return std::move(*remote);
+  const std::scoped_lock guard(bucket_mutex_);
+  return read();
+}
+
+std::optional<Catalog> Planner::last_seen() const {
   const std::scoped_lock guard(mutex_);
   return last_seen_;
-}
-
-void Planner::accept_as_own() {
-  const std::scoped_lock guard(bucket_mutex_);
-  const auto remote = read();
-  const auto local_runs = runs_in(read_catalog(disk_, settings_.dir));
-  auto remote_runs = runs_in(remote);
-  const bool are_related =
-      std::ranges::any_of(local_runs, [&](const auto& run) { return remote_runs.contains(run); });
-  if (local_runs.empty() || are_related || settings_.on_existing == OnExisting::replace) {
-    own_runs_.merge(remote_runs);
-  }
-  require_own(remote);
-  is_accepted_ = true;
-}
-
-void Planner::require_own(const Catalog& remote) const {
-  const auto* last = newest(remote.history);
-  if (last == nullptr || own_runs_.contains(last->manifest.run_id)) return;
-  fail(ErrorCode::already_exists, last->path, " belongs to another run than ", settings_.dir,
-       " holds. Give each run a mirror of its own, or start from that one with an empty dir");
 }
 
 void Planner::tidy(const Catalog& local, const Catalog& remote) {
@@ -83,12 +90,13 @@ void Planner::tidy(const Catalog& local, const Catalog& remote) {
   std::erase_if(kept.journal.late_metrics, [&](const auto& late) {
     return !held.contains(late.first) && !local.journal.late_metrics.contains(late.first);
   });
-  if (encode_journal(kept.journal) != encode_journal(remote.journal))
+  if (!remote.is_empty() && encode_journal(kept.journal) != encode_journal(remote.journal))
     remote_.write_journal(kept.journal);
 
   // Once this run has a checkpoint there, no other can commit one.
+  const auto own_runs = runs_in(local);
   remote_.clear_unfinished(
-      [&](const auto& run) { return !held.empty() || own_runs_.contains(run); });
+      [&](const auto& run) { return !held.empty() || own_runs.contains(run); });
   if (uploaded_.empty()) return;  // As on disk, nothing is pruned before a successor is committed.
   const auto dropped = to_prune(kept.history, retention_of(settings_));
   for (const auto& entry : kept.history) {
@@ -99,20 +107,20 @@ void Planner::tidy(const Catalog& local, const Catalog& remote) {
     report_({.kind = Event::Kind::pruned,
              .step = entry.step(),
              .message = cat("from the mirror, ", entry.path)});
-    const std::scoped_lock guard(mutex_);
-    std::erase_if(last_seen_.history, [&](const Entry& each) { return each.path == entry.path; });
   }
 }
 
 std::optional<Planner::Upload> Planner::next_upload() {
   const std::scoped_lock guard(bucket_mutex_);
+  const auto untidy = read();
+  try {
+    tidy(read_catalog(disk_, settings_.dir), untidy);
+  } catch (const Error& error) {
+    report_({.message =
+                 cat("the mirror could not be tidied: ", error.what())});  // Uploads matter more.
+  }
   const auto remote = read();
-  const auto local = read_catalog(disk_, settings_.dir);
-  own_runs_.merge(runs_in(local));
-  require_own(remote);
-  tidy(local, remote);
-
-  const auto both = overall(local, remote).history;
+  const auto both = overall(read_catalog(disk_, settings_.dir), remote).history;
   const auto dropped = to_prune(both, retention_of(settings_));
   const auto mirrored = ids_in(remote.history);
   for (const auto& entry : std::views::reverse(both)) {
@@ -123,6 +131,7 @@ std::optional<Planner::Upload> Planner::next_upload() {
       const std::scoped_lock brief(mutex_);
       uploading_ = id;
     }
+    known_ids_.value().insert(id);
     return Upload{.entry = entry, .folder = remote_.claim(entry)};
   }
   return std::nullopt;
@@ -130,7 +139,7 @@ std::optional<Planner::Upload> Planner::next_upload() {
 
 void Planner::commit(const Upload& upload) {
   const std::scoped_lock guard(bucket_mutex_);
-  require_own(read());
+  read();
   if (!is_still_there(disk_, upload.entry)) {
     fail(ErrorCode::not_found, upload.entry.path, " was moved or replaced during its upload");
   }

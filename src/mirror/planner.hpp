@@ -1,6 +1,5 @@
 #pragma once
 
-#include <atomic>
 #include <mutex>
 #include <optional>
 #include <set>
@@ -23,6 +22,8 @@ class Planner {
   /// What the bucket held when it was last read. The first call reads it, for a run to start from,
   /// and throws if that fails, or if it holds another run than the run folder does.
   Catalog seen();
+  /// The same, without that first request.
+  [[nodiscard]] std::optional<Catalog> last_seen() const;
 
   /// Brings the bucket's journal up to date, prunes it, and claims a folder for the newest local
   /// checkpoint that it lacks and that retention would keep.
@@ -33,23 +34,22 @@ class Planner {
   void end_upload();
 
  private:
+  /// Throws Error{already_exists} if another run or job uses the prefix.
   Catalog read();
-  void accept_as_own();
-  void require_own(const Catalog& remote) const;
+  void accept(const Catalog& remote);
   void tidy(const Catalog& local, const Catalog& remote);
 
   const Settings& settings_;
   Disk disk_;
   Listener report_;
-  std::atomic<bool> is_accepted_ = false;
 
   std::mutex bucket_mutex_;  ///< Held during requests.
   Remote remote_;
-  std::set<std::string> own_runs_;
-  std::set<std::string> uploaded_;  ///< By id.
+  std::optional<std::set<std::string>> known_ids_;  ///< There at the start, or claimed since.
+  std::set<std::string> uploaded_;                  ///< By id.
 
   mutable std::mutex mutex_;  ///< Never held for long.
-  Catalog last_seen_;
+  std::optional<Catalog> last_seen_;
   std::string uploading_;
 };
 

@@ -38,7 +38,7 @@ class Candidates {
   }
 
   void pass_over(const Entry& entry, const std::string& reason) {
-    reasons_.emplace(entry.name, reason);
+    reasons_.emplace(reason_key(entry), reason);
     summary_.push_back(cat(entry.name, ": ", reason));
     report_({Event::Kind::fell_back, entry.step(), entry.path, reason});
   }

@@ -43,7 +43,10 @@ RunWriter& Keeper::whole_run() {
 }
 
 void Keeper::close() {
-  if (mirror_) mirror_->finish([] {});
+  if (mirror_) {
+    mirror_->finish([] {});
+    seen_before_close_ = mirror_->planner().last_seen();
+  }
   mirror_.reset();
   has_spared_ = false;
   folder_.reset();
@@ -57,6 +60,7 @@ Mirror* Keeper::mirror() {
 }
 
 Catalog Keeper::seen_in_mirror() {
+  if (!mirror_ && seen_before_close_) return *seen_before_close_;
   return mirror() != nullptr ? mirror()->planner().seen() : Catalog();
 }
 
@@ -87,6 +91,19 @@ Entry Keeper::fetch(const Entry& remote, const Progress& progress) {
   reporter_.post({Event::Kind::downloaded, entry.step(), entry.path, cat("from ", remote.path),
                   entry.manifest.bytes(), environment_.now() - began});
   return entry;
+}
+
+void Keeper::fetch_best(const Progress& progress) {
+  if (!rules_.keep_best || mirror() == nullptr) return;
+  const auto history = whole_run().overall().history;
+  const auto best = ranked(history, rules_);
+  if (best.empty() || !is_remote(*best.front())) return;
+  try {
+    fetch(*best.front(), progress);
+  } catch (const Error& error) {
+    if (!is_damage(error.code())) throw;
+    reporter_.post({.step = best.front()->step(), .message = error.what()});
+  }
 }
 
 void Keeper::prune_spared() {

@@ -36,10 +36,12 @@ class Keeper {
 
   /// On any rank. Null without that setting.
   Mirror* mirror();
-  /// What the mirror holds. The bucket is read once after `close`, and then only by the uploads.
+  /// What the mirror holds. The bucket is read once for each Mirror, and then only by its uploads.
   Catalog seen_in_mirror();
   /// Downloads, verifies and publishes a checkpoint of the mirror, and returns the local one.
   Entry fetch(const Entry& remote, const Progress& progress);
+  /// The same for the run's best, with `keep_best`, so that `list` shows it on a new disk too.
+  void fetch_best(const Progress& progress);
   /// Prunes what was spared because it was being uploaded.
   void prune_spared();
 
@@ -75,6 +77,7 @@ class Keeper {
   Retention rules_;
   std::unique_ptr<RunWriter> folder_;
   std::unique_ptr<Mirror> mirror_;
+  std::optional<Catalog> seen_before_close_;
   bool has_spared_ = false;
   std::optional<Lineage> lineage_;
   std::string uncommitted_id_;  ///< Of the last save, if its commit failed.

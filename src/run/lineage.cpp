@@ -81,7 +81,7 @@ Lineage continue_from(RunWriter& run, Disk disk, Origin origin, std::size_t thre
   const auto history = run.overall().history;
   for (const auto& entry : std::views::reverse(history)) {
     if (!is_ahead(entry, origin.entry)) break;
-    auto& reason = origin.passed_over[entry.name];
+    auto& reason = origin.passed_over[reason_key(entry)];
     if (reason.empty()) reason = why_unusable(disk, entry, origin.needs, threads);
     if (reason.empty()) {
       fail(ErrorCode::behind, "going on from step ", origin.entry.step(), " would abandon ",

@@ -15,8 +15,12 @@ struct Lineage {
   std::int64_t generation = 0;
 };
 
-/// From a checkpoint's name to why it was passed over.
+/// From a checkpoint's `reason_key` to why it was passed over.
 using Reasons = std::map<std::string, std::string>;
+/// Its name, or its address in the mirror, where that name may be another checkpoint's.
+inline std::string reason_key(const Entry& entry) {
+  return is_remote(entry) ? entry.path.native() : entry.name;
+}
 
 /// The checkpoint that the live state came from.
 struct Origin {

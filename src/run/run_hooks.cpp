@@ -37,14 +37,18 @@ Start Checkpointer::Run::train_begin() {
     signals_.emplace(settings.signals);  // First, so that a signal during a long restore counts.
     saver.wait();
     team.on_main("on_train_begin", terms(scope()), [&] {
+      saver.keeper().mirror();  // A new one, which reads the bucket afresh.
       require_free_names(saver.keeper().whole_run(), settings.dir, settings.name);
     });
     require_same_folder(team, environment.disk, settings.dir);
     auto start = chosen_start_ ? *chosen_start_ : resume();
     settle_origin();
-    team.on_main("on_train_begin", {},
-                 [&] { saver.keeper().folder().update_pointer(settings.pointer); });
+    team.on_main("on_train_begin", {}, [&] {
+      saver.keeper().fetch_best(interrupt.while_reading());
+      saver.keeper().folder().update_pointer(settings.pointer);
+    });
     saver.update_mirror();
+    saver.wait();
     if (start.path.empty() && std::ranges::count(settings.at_steps, 0) > 0) {
       start_save(0, {}, Occasion::call);
     }
@@ -140,6 +144,8 @@ void Checkpointer::Run::take_metrics(Step step, const Metrics& metrics) {
     if (team.is_main()) earns_a_save();
   } else if (team.lead("on_evaluation", {{"step", step}}, earns_a_save).as_bool()) {
     schedule_.request();
+  } else {
+    saver.update_mirror();  // Without its metric, the best checkpoint would be pruned from there.
   }
 }
 
@@ -189,10 +195,11 @@ bool Checkpointer::Run::is_held(Step step) {
 }
 
 void Checkpointer::Run::watch_the_deadline() {
-  const auto timed = saver.slowest_seconds();
+  const auto or_guess = [&](double timed) { return timed > 0 ? timed : guessed_save_seconds_; };
+  auto save_seconds = or_guess(saver.slowest_seconds());
+  if (!settings.mirror.empty()) save_seconds += or_guess(saver.slowest_upload_seconds());
   const int stretches = team.is_alone() ? 1 : 3;  // The ranks agree on a step that lies ahead.
-  if (deadline_ &&
-      deadline_->is_near(environment.now(), timed > 0 ? timed : guessed_save_seconds_, stretches)) {
+  if (deadline_ && deadline_->is_near(environment.now(), save_seconds, stretches)) {
     out_of_time_ = true;
   }
 }

@@ -205,9 +205,11 @@ LoadReport Checkpointer::Run::load_weights(const std::string& source, const Load
   // After this, the main rank has also pruned, and recorded every metric.
   team.on_main("load_weights", {}, [&] {
     if (settings.mirror.empty() || environment.disk.exists(source)) return;
-    const auto entry =
-        without_fallback(find_anywhere(read_catalog(environment.disk, settings.dir), source));
-    if (is_remote(entry)) saver.keeper().fetch(entry, interrupt.while_reading());
+    const auto found =
+        find_anywhere(read_catalog(environment.disk, settings.dir), source).candidates;
+    const auto* healthy = newest_healthy(found);
+    const auto& entry = healthy != nullptr ? *healthy : found.back();
+    if (is_remote(entry) && !entry.problem) saver.keeper().fetch(entry, interrupt.while_reading());
   });
   Load checked;
   LoadReport report;

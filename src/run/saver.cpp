@@ -93,7 +93,9 @@ void Saver::wait() {
 }
 
 void Saver::update_mirror() {
-  if (auto* mirror = keeper().mirror()) mirror->catch_up();
+  if (settings_.mirror.empty()) return;
+  owner_.emplace();
+  background_.post([this] { attempt(-1, settings_.dir, [&] { keeper_.mirror()->catch_up(); }); });
 }
 
 void Saver::wait_for_mirror() {

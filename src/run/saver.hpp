@@ -33,7 +33,7 @@ class Saver {
 
   /// For the main rank, with no job under way.
   Keeper& keeper();
-  /// On every rank: has the mirror, if there is one, catch up in the background.
+  /// On every rank: has the mirror, if there is one, catch up after the jobs before it.
   void update_mirror();
   /// Waits for that, within the time-out.
   void wait_for_mirror();
@@ -71,6 +71,8 @@ class Saver {
   [[nodiscard]] bool may_hold(Step step) const { return step <= highest_step_; }
   /// The longest that a save has taken, or 0.
   [[nodiscard]] double slowest_seconds() const { return slowest_seconds_; }
+  /// The same of uploads. Only while training.
+  [[nodiscard]] double slowest_upload_seconds() { return keeper_.mirror()->slowest_seconds(); }
   /// Throws the failure of the last save, if none has been committed since. Only after `wait`.
   void throw_unresolved();
   /// Whether this is a forked copy of a Saver that has threads and a lock, which it must not touch.

@@ -223,6 +223,9 @@ TEST_F(Mirroring, TheBestIsKeptAndFoundThoughItsMetricCameLateAndTheDiskIsNew) {
   }
   EXPECT_THAT(cloud.committed(), ElementsAre("step-00000002", "step-00000004"));
   const auto job = start(settings);
+  EXPECT_THAT(job->kept(), ElementsAre(2, 4));
+  job->checkpoints.on_train_end();
+  cloud.is_down = true;
   job->checkpoints.load_weights("best");
   EXPECT_EQ(job->weight(), 2);
 }
@@ -242,9 +245,85 @@ TEST_F(Mirroring, TwoRunsOnOnePrefixNeitherOverwriteNorPruneEachOther) {
     return cloud.objects;
   }();
   other->train_to(2).checkpoints.on_train_end();
-  EXPECT_THAT(other->log(), HasSubstr("belongs to another run"));
+  EXPECT_THAT(other->log(), HasSubstr("uploaded by another job"));
+  EXPECT_ERROR(start({.dir = root / "other", .on_existing = OnExisting::replace}), already_exists,
+               "another run");
   EXPECT_ERROR(start({.dir = root / "other"}), already_exists, "belongs to another run");
   EXPECT_TRUE(cloud.objects == before);
+}
+
+TEST_F(Mirroring, OfTwoJobsThatResumeOneRunTheFirstToUploadKeepsThePrefix) {
+  run_to(1);
+  const auto twin = start({.dir = root / "twin", .keep_last = 1});
+  run_to(2);
+  twin->train_to(5).checkpoints.on_train_end();
+  EXPECT_THAT(twin->log(), HasSubstr("uploaded by another job"));
+  EXPECT_THAT(cloud.folders(), ElementsAre("step-00000001", "step-00000002"));
+}
+
+TEST_F(Mirroring, ADamagedCopyDoesNotCostTheGoodLocalCheckpoint) {
+  run_to(2);
+  damage("step-00000002/manifest.json");
+  EXPECT_THAT(start()->kept(), ElementsAre(2));
+  lose_the_disk();
+  EXPECT_EQ(start()->step, 2);
+}
+
+TEST_F(Mirroring, TheJournalOfAnEmptiedPrefixCountsForNothing) {
+  run_to(3, {.every_steps = 1});
+  start()->checkpoints.rollback(1);
+  std::erase_if(cloud.objects, [](const auto& object) { return object.first.starts_with("step"); });
+  lose_the_disk();
+  Job({.dir = dir}).run_to(3);
+  EXPECT_EQ(start()->step, 3);
+  lose_the_disk();
+  EXPECT_EQ(start()->step, 3);
+}
+
+TEST_F(Mirroring, OneRetryIsEnoughAlsoUnderASpareNameAndWithoutTheRightToPrune) {
+  run_to(2, {.every_steps = 1});
+  const auto job = start({.every_steps = 1});
+  job->step = job->checkpoints.rollback(1).step;
+  std::atomic<bool> has_failed = false;
+  cloud.before = [&](auto call, const std::string& key) {
+    if (call != "write" || !key.ends_with("SHA256SUMS") || has_failed.exchange(true)) return;
+    throw Error(ErrorCode::io, "lost");
+  };
+  job->update();
+  while (!has_failed) std::this_thread::yield();
+  job->checkpoints.on_train_end();
+  EXPECT_THAT(job->steps_of(Kind::uploaded), ElementsAre(2));
+
+  cloud.before = [](auto call, const auto&) {
+    if (call == "remove") throw Error(ErrorCode::io, "access denied");
+  };
+  EXPECT_THAT(run_to(4, {.every_steps = 1, .keep_last = 1}), HasSubstr("could not be tidied"));
+  EXPECT_EQ(cloud.committed().back(), "step-00000004");
+}
+
+TEST_F(Mirroring, AnUnhealthySaveReplacesNoHealthyCopy) {
+  const auto save_tagged = [&](float weight) {
+    const auto job = start({.on_existing = OnExisting::replace});
+    job->update();
+    job->weight() = weight;
+    job->checkpoints.save(job->step, {.tag = "favourite"});
+    job->weight() = 0;
+    job->train_to(job->step + 1).checkpoints.on_train_end();
+    lose_the_disk();
+  };
+  save_tagged(1);
+  save_tagged(not_a_number);
+  EXPECT_THAT(cloud.committed(), ::testing::Contains("favourite"));
+}
+
+TEST_F(Mirroring, AnInterruptEndsTheWaitForUploads) {
+  cloud.is_slow = true;
+  const auto job = start();
+  job->checkpoints.set_interrupt([&] {
+    if (cloud.waiting > 0) throw Error(ErrorCode::callback_failed, "Ctrl-C");
+  });
+  EXPECT_ERROR(job->train_to(1).checkpoints.on_train_end(), callback_failed, "Ctrl-C");
+  EXPECT_THAT(job->kept(), ElementsAre(1));
 }
 
 TEST_F(Mirroring, RanksShareTheUploadAndResumeFromIt) {
