@@ -8,3 +8,10 @@ if(TEST BenchmarkRuns)
   set_property(TEST BenchmarkRuns APPEND PROPERTY ENVIRONMENT
     PYTHONPATH=${PROJECT_SOURCE_DIR}/adapters/python STEPKEEP_LIBRARY=$<TARGET_FILE:stepkeep_c>)
 endif()
+
+stepkeep_program(bench_ranks ranks.cpp)
+target_compile_options(bench_ranks PRIVATE -O0)
+target_link_libraries(bench_ranks PRIVATE stepkeep::libtorch)
+add_test(NAME RanksBenchmarkRuns COMMAND bench_ranks ${CMAKE_CURRENT_BINARY_DIR} 3)
+set_tests_properties(RanksBenchmarkRuns PROPERTIES TIMEOUT 600
+  PASS_REGULAR_EXPRESSION "Resume.*\n6 files.*\n0 keys left")
