@@ -24,9 +24,11 @@ stepkeep_install_component(c adapters/c/include)
 stepkeep_install_component(s3)
 if(TARGET stepkeep_cli)
   install(TARGETS stepkeep_cli)
-  # Where it finds the S3 part.
+  # It finds the S3 part in ../lib by itself, but not in such a folder as lib64.
   file(RELATIVE_PATH bindir_to_libdir ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
-  set_property(TARGET stepkeep_cli APPEND PROPERTY INSTALL_RPATH $ORIGIN/${bindir_to_libdir})
+  if(TARGET stepkeep_s3 AND NOT bindir_to_libdir STREQUAL "../lib")
+    set_property(TARGET stepkeep_cli APPEND PROPERTY INSTALL_RPATH $ORIGIN/${bindir_to_libdir})
+  endif()
   # Like the C library, the installed command must run beside an older libstdc++.
   if(STEPKEEP_STATIC_LIBSTDCXX)
     target_link_options(stepkeep_cli PRIVATE -static-libstdc++)

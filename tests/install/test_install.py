@@ -46,7 +46,7 @@ def prefix(tmp_path_factory):
     return (folder / archive.name.removesuffix(".tar.gz")).rename(folder / "moved")
 
 
-def test_every_component_and_the_command_work_from_a_moved_package(prefix, tmp_path):
+def test_every_component_and_the_command_work_from_a_moved_package(prefix, tmp_path, no_s3_server):
     build = configure(tmp_path, f"-Dstepkeep_ROOT={prefix}")
     run(CACHE["CMAKE_COMMAND"], "--build", build)
     assert [run(build / "count", cwd=tmp_path) for _ in range(2)] == ["1\n", "2\n"]
@@ -57,6 +57,15 @@ def test_every_component_and_the_command_work_from_a_moved_package(prefix, tmp_p
         run(build / "sample")
     if list(BUILD.glob("lib/libstepkeep_torchscript.*")):
         run(build / "script")
+    if list(BUILD.glob("lib/libstepkeep_s3.*")):
+        for command in (
+            [build / "count", "mirror=s3://bucket/run"],
+            [prefix / "bin/stepkeep", "ls", "s3://bucket/run"],
+        ):
+            result = subprocess.run(
+                command, capture_output=True, text=True, check=False, cwd=tmp_path, env=no_s3_server
+            )
+            assert "curlCode: 7" in result.stderr
     for file in [*prefix.rglob("*.cmake"), *prefix.rglob("*.pc")]:
         assert str(SOURCE) not in file.read_text(), file
 

@@ -18,6 +18,7 @@ import pytest
 HERE = Path(__file__).parent
 SOURCE = HERE.parents[1]
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
+HAS_S3 = any(Path(os.environ.get("PROGRAM", SOURCE / "build")).glob("lib/libstepkeep_s3.so.*"))
 OFFLINE = ["--no-build-isolation", "--no-index"]
 
 
@@ -54,7 +55,8 @@ def installed(wheel, tmp_path_factory):
     for part in Path(numpy.__file__).parents[1].glob("numpy*"):
         (packages / part.name).symlink_to(part)
     shutil.copy(SOURCE / "samples/train_numpy/train.py", folder)
-    return lambda *command: run(*command, cwd=folder, env={"PATH": str(folder / "venv/bin")})
+    path = {"PATH": str(folder / "venv/bin")}
+    return lambda *command, **variables: run(*command, cwd=folder, env=path | variables)
 
 
 def test_one_wheel_for_every_python_has_the_version_of_the_command(wheel, installed):
@@ -69,6 +71,9 @@ def test_it_holds_the_package_the_library_and_the_command_and_no_more(wheel):
     expected |= {"stepkeep/py.typed", "stepkeep/libstepkeep.so", f"{release}.data/scripts/stepkeep"}
     with zipfile.ZipFile(wheel) as archive:
         files = {entry.filename for entry in archive.infolist() if not entry.is_dir()}
+    if HAS_S3:
+        name = f"libstepkeep_s3.so.{wheel.name.split('-')[1]}"
+        expected |= {f"stepkeep/{name}", f"{release}.data/data/lib/{name}"}
     assert {name for name in files if not name.startswith(f"{release}.dist-info/")} == expected
 
 
@@ -78,7 +83,9 @@ def test_its_programs_need_no_path_of_the_builder_and_no_libstdcxx(wheel, tmp_pa
     for program in (command, tmp_path / "stepkeep/libstepkeep.so"):
         needs = run("readelf", "--dynamic", program)
         assert "libcrypto.so.3" in needs
-        assert not [word for word in ("RPATH", "RUNPATH", "libstdc++") if word in needs]
+        assert "libstdc++" not in needs and "libaws" not in needs
+        if not (HAS_S3 and program == command):  # That one keeps the way to the SDK's OpenSSL.
+            assert "RPATH" not in needs and "RUNPATH" not in needs
 
 
 def test_the_sample_resumes_exactly_without_torch_and_the_command_reads_its_run(installed):
@@ -90,6 +97,21 @@ def test_the_sample_resumes_exactly_without_torch_and_the_command_reads_its_run(
     assert train("resumed", 250) == train("unbroken", 250)
     listing = json.loads(installed("stepkeep", "ls", "--json", "resumed"))
     assert [info["step"] for info in listing] == [200, 250]
+
+
+@pytest.mark.skipif(not HAS_S3, reason="built without the AWS SDK")
+def test_the_package_and_the_command_find_the_s3_part(installed, no_s3_server):
+    code = """if True:
+        import subprocess, stepkeep
+        subprocess.run(["stepkeep", "ls", "s3://bucket/run"], stderr=1)
+        checkpoints = stepkeep.Checkpointer("mirrored", mirror="s3://bucket/run")
+        checkpoints.track(counts={"steps": 0})
+        try:
+            checkpoints.on_train_begin()
+        except stepkeep.IoError as error:
+            print(error)
+    """
+    assert installed("python", "-c", code, **no_s3_server).count("curlCode: 7") == 2
 
 
 def test_a_build_without_its_headers_names_each_missing_one(tmp_path):
