@@ -6,6 +6,7 @@ torchrun --nproc-per-node 2 --max-restarts 3 train_ranks.py
 import argparse
 import hashlib
 import logging
+import os
 
 import torch
 import torch.distributed as dist
@@ -13,6 +14,13 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import stepkeep
+
+
+def start_process_group() -> None:
+    """torchrun keeps its store across restarts, where Gloo would find dead ranks' addresses."""
+    store, rank, size = next(dist.rendezvous("env://"))
+    store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
 
 
 def train(model: nn.Module, data: TensorDataset, folder: str, epochs: int) -> int:
@@ -45,7 +53,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=30)
     arguments = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(message)s")
-    dist.init_process_group("gloo")
+    start_process_group()
 
     torch.manual_seed(0)
     inputs = torch.randn(1024, 8)

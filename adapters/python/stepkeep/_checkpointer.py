@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import builtins
 import json
-import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
 from ctypes import c_bool, c_char_p, c_double, sizeof, string_at
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self, SupportsFloat, Unpack
 
 from . import _abi, _arguments, _items
 from ._arguments import Which, options, text
 from ._errors import InvalidSettingError, InvalidUseError
-from ._events import LEVELS, Event, log_event, read_event
+from ._events import Event, read_event
 from ._generators import DefaultGenerators
 from ._overlap import Fences
 from ._results import CheckpointInfo, Control, LoadReport, Start, read_info, read_start
@@ -29,11 +27,6 @@ from ._world import Group, World
 _GENERATORS = "rng"
 
 Writer = Callable[[Path], object]
-
-
-def _log(world: World, event: Event) -> None:
-    if world.rank == 0 or LEVELS[event.kind] >= logging.ERROR:
-        log_event(event)
 
 
 class Checkpointer:
@@ -72,7 +65,7 @@ class Checkpointer:
         self._fences = Fences(self._fence)
         self._training = False
         if not quiet:
-            self.add_listener(partial(_log, self._world))
+            self.add_listener(self._world.log)
         self.pin_contract(contract)
         self.set_metadata(metadata)
 

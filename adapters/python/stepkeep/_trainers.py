@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from torch.utils.data import DataLoader
 
@@ -27,6 +27,11 @@ def wrapped(holder: object, method: str, wrapper: Callable[..., Any]) -> Iterato
             setattr(holder, method, own)
 
 
+def group_of(ranks: int) -> Literal["world", "alone"]:
+    """A trainer on one device may run while a process group exists, as for a test on rank 0."""
+    return "world" if ranks > 1 else "alone"
+
+
 def do_nothing(*_: object, **__: object) -> None:
     """A wrapper that turns its method off."""
 
@@ -44,23 +49,32 @@ class Pauses:
         self.step = step
 
     def report(
-        self, step: int, metrics: Mapping[str, float], *, trained: bool, ends_epoch: bool
+        self,
+        step: int,
+        metrics: Mapping[str, float] | None,
+        *,
+        trained: bool,
+        ends_epoch: bool,
+        save: bool = False,
     ) -> None:
-        """`trained` says that a batch was used, whether or not it completed an update."""
+        """`trained` says that a batch was used, whether or not it completed an update. Ranks may
+        differ in their metrics, but not in whether those are None. `save` is for a new step."""
         checkpoints = self._checkpoints
         answers = []
         if step > self.step:
-            if metrics or ends_epoch:
-                checkpoints.on_evaluation(step, metrics)  # Holds saves back until the step's end.
+            if metrics is not None or ends_epoch:
+                checkpoints.on_evaluation(step, metrics or {})  # Holds saves back until its end.
             if ends_epoch:
                 checkpoints.on_epoch_end()
+            if save:
+                checkpoints.save(step)
             answers.append(checkpoints.on_step_end(step))
         else:
             if trained:
                 answers.append(checkpoints.on_step_end(step))
             if ends_epoch:
                 answers.append(checkpoints.on_epoch_end())
-            if metrics:
+            if metrics is not None:
                 answers.append(checkpoints.on_evaluation(step, metrics))
         self.step = step
         self.stopped |= any(answer.stop for answer in answers)

@@ -1,5 +1,6 @@
 """A checkpointer's place among the ranks of `torch.distributed`, and their store."""
 
+import logging
 import sys
 from ctypes import c_char_p, sizeof, string_at
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from . import _abi
 from ._arrays import is_instance
 from ._errors import InvalidUseError, RankFailedError
+from ._events import LEVELS, Event, log_event
 from ._gate import Gate
 
 if TYPE_CHECKING:
@@ -31,6 +33,11 @@ class World:
         self.rank, self.size = 0, 1
         self._group: Any = group
         self._position = position
+
+    def log(self, event: Event) -> None:
+        """Ranks other than 0 log only failures."""
+        if self.rank == 0 or LEVELS[event.kind] >= logging.ERROR:
+            log_event(event)
 
     def several_ranks(self) -> Any:
         """The process group that is yet to be entered, or None."""

@@ -98,6 +98,8 @@ def train(folder, divide, steps, *, seed=0, kind=torch.optim.AdamW, **settings):
             optimizer.zero_grad()
             model(torch.randn(6, 4)).square().mean().backward()
             optimizer.step()
+            with torch.no_grad():
+                model(torch.randn(6, 4))  # An evaluation, after which FSDP leaves its root whole.
             checkpoints.on_step_end(step)
     return restored, look()
 
@@ -146,6 +148,19 @@ def test_uneven_shards_follow_from_two_ranks_to_three_to_one_and_back(tmp_path):
         assert_same(restored, trained)
         assert further["state"][0]["step"] == steps
         trained = further
+
+
+def test_ddp_on_three_ranks_resumes_exactly_if_it_keeps_its_buckets(tmp_path):
+    def ddp(model):
+        torch.manual_seed(dist.get_rank())
+        return nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+
+    def run(_):
+        _, unbroken = train(tmp_path / "unbroken", ddp, 6)
+        train(tmp_path / "broken", ddp, 3)
+        return train(tmp_path / "broken", ddp, 6, seed=1)[1], unbroken
+
+    assert_same(*on_ranks(3, run, tmp_path / "store")[0])
 
 
 def test_an_export_of_shards_is_the_ordinary_model(tmp_path):

@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import BatchSizeFinder, Checkpoint, LearningRat
 from torch.optim import Optimizer
 
 from .. import Checkpointer, CheckpointInfo, InvalidUseError, Settings
-from .._trainers import shield_workers, wrapped
+from .._trainers import group_of, shield_workers, wrapped
 from ._fit import Fit
 from ._state import TrainerState
 
@@ -90,7 +90,7 @@ class StepkeepCheckpoint(Checkpoint):
     def _begin(self, set_up_strategy: Callable[[Trainer], None], trainer: Trainer) -> None:
         """Resumes once the optimizers exist, and before any `on_fit_start` looks at the state."""
         set_up_strategy(trainer)
-        checkpoints = self._cleanup.enter_context(self._open())
+        checkpoints = self._cleanup.enter_context(self._open(group=group_of(trainer.world_size)))
         self._fit = Fit(trainer, self, checkpoints, self._best_metric, self._cleanup)
 
     def _release(self, error: BaseException | None) -> None:
@@ -109,11 +109,13 @@ class StepkeepCheckpoint(Checkpoint):
     def _load(
         self, trainer: Trainer, load_file: Callable[..., Any], path: str, **options: Any
     ) -> Any:
-        """Lets `ckpt_path` name a checkpoint's folder."""
+        """Lets `ckpt_path` name a checkpoint's folder, whatever count of ranks has saved it."""
         if not os.path.isdir(path):
             return load_file(path, **options)
         state = TrainerState(trainer)
-        with self._open() as checkpoints:
+        with self._open(
+            group=group_of(trainer.world_size), on_world_change="reshard"
+        ) as checkpoints:
             checkpoints.track(model=trainer.lightning_module, trainer=state)
             checkpoints.restore(os.path.abspath(path), skip=["rng"])
         return state.take_checkpoint()

@@ -14,7 +14,7 @@ from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, GradientAccum
 from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 from lightning.pytorch.utilities.seed import isolate_rng
 
-from .. import Checkpointer, Event
+from .. import Checkpointer, Event, per_rank
 from .._trainers import Pauses, do_nothing, wrapped
 from ._loaders import Loaders
 from ._logged import Logged
@@ -51,6 +51,7 @@ class Fit:
         start = checkpoints.on_train_begin()
         self._pauses = Pauses(checkpoints, start.step)
         self._is_resumed = start.step > 0
+        self._has_lost_its_place = "loader" in start.left_behind
         if self._is_resumed:
             self._restore()
 
@@ -80,7 +81,9 @@ class Fit:
             for index, optimizer in enumerate(self._trainer.optimizers)
         }
         self.checkpoints.track(model=self._trainer.lightning_module, **optimizers)
-        self.checkpoints.track(trainer=self._state, loader=self._loaders, logged=self._logged)
+        self.checkpoints.track(
+            trainer=self._state, loader=per_rank(self._loaders), logged=per_rank(self._logged)
+        )
         self.checkpoints.add_listener(self._events.append)
 
     def _let_lightning_take_its_signals(self) -> None:
@@ -117,6 +120,8 @@ class Fit:
         self._state.is_training = True
         if not self._is_resumed:
             return
+        if self._has_lost_its_place and self._is_in_mid_epoch:
+            self._epoch_loop.batch_progress.reset_on_run()  # The epoch has another length now.
         self._loaders.resume(self._is_in_mid_epoch)
         # Lightning's restart logic is for saves that cut a batch or an epoch's end in two. Here it
         # would repeat or leave out a plateau scheduler's step.
@@ -180,8 +185,10 @@ class Fit:
             if value.numel() == 1 and (report_all or (stepped and name == self._best_metric))
         }
         trained, self._trained, self._validated = self._trained, False, False
+        # With `rank_zero_only`, the other ranks have no metrics, but must make the same calls.
+        reported = metrics if metrics or report_all else None
         self._pauses.report(
-            self._trainer.global_step, metrics, trained=trained, ends_epoch=ends_epoch
+            self._trainer.global_step, reported, trained=trained, ends_epoch=ends_epoch
         )
         self._announce_saves()
 
@@ -198,7 +205,7 @@ class Fit:
                 self._loaders.warn_if_inexact(self._is_in_mid_epoch)
             elif event.kind == "committed" and event.step is not None:
                 figures = {"checkpoint/bytes": event.bytes, "checkpoint/seconds": event.seconds}
-                for logger in self._trainer.loggers:
+                for logger in self._trainer.loggers if self._trainer.is_global_zero else ():
                     logger.log_metrics(figures, step=event.step)
                     logger.after_save_checkpoint(proxy(self._callback))
                 self._requeue.on_commit(event.step)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from torch.utils.data import DistributedSampler
 
 T = TypeVar("T")
 
@@ -67,10 +68,11 @@ def set_own_states(loader: object, states: Mapping[str, Any]) -> None:
 
 
 def _own(part: object, path: str = "", within: tuple[int, ...] = ()) -> Iterator[Any]:
-    """The path, holder and name of each generator, and of each number that `set_epoch` keeps."""
+    """The path, holder and name of each generator, and of each number that decides an order."""
+    numbers = ("epoch", "seed") if isinstance(part, DistributedSampler) else ("epoch",)
     attributes = {"epoch": getattr(type(part), "epoch", None), **getattr(part, "__dict__", {})}
     for name, value in attributes.items():
-        if isinstance(value, _GENERATORS) or (name == "epoch" and isinstance(value, int)):
+        if isinstance(value, _GENERATORS) or (name in numbers and isinstance(value, int)):
             yield path + name, part, name
         elif name in _PARTS and id(value) not in within:
             yield from _own(value, f"{path}{name}.", (*within, id(part)))

@@ -11,6 +11,7 @@ from transformers import Trainer
 from transformers.trainer_utils import TrainOutput
 
 from .. import Checkpointer, InvalidUseError, Settings
+from .._trainers import group_of
 from ._arguments import refuse_conflicts, settings_for
 from ._run import Run, Stop
 
@@ -61,7 +62,10 @@ class StepkeepTrainer(Trainer):
         dir = self._get_output_dir(trial) if dir is None else dir
         settings = settings_for(self, given)
         with ExitStack() as cleanup:
-            checkpoints = Checkpointer(dir, contract=contract, metadata=metadata, **settings)
+            group = group_of(self.args.world_size)
+            checkpoints = Checkpointer(
+                dir, contract=contract, metadata=metadata, group=group, **settings
+            )
             cleanup.enter_context(checkpoints)
             cleanup.callback(setattr, self, "_stepkeep", None)
             self.stopped = False
@@ -79,10 +83,12 @@ class StepkeepTrainer(Trainer):
             self._stepkeep.batches.loader = dataloader
         return super().set_initial_training_values(args, dataloader)
 
-    def _init_training_state(self, max_steps: int, *args: Any, **kwargs: Any) -> tuple[int, int]:
+    def _init_training_state(
+        self, max_steps: int, num_update_steps_per_epoch: int, *args: Any, **kwargs: Any
+    ) -> tuple[int, int]:
         """The Trainer fixes its first epoch here, so the optimizer is built ahead of its turn."""
-        super()._init_training_state(max_steps, *args, **kwargs)
-        return self._stepkeep_run.begin(max_steps), 0
+        super()._init_training_state(max_steps, num_update_steps_per_epoch, *args, **kwargs)
+        return self._stepkeep_run.begin(max_steps, num_update_steps_per_epoch), 0
 
     def _run_epoch(self, **arguments: Any) -> None:  # type: ignore[override]
         run = self._stepkeep_run

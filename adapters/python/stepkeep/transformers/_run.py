@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import EarlyStoppingCallback, TrainerCallback
 
-from .. import Checkpointer, InvalidUseError, Settings
+from .. import Checkpointer, InvalidUseError, Settings, per_rank
 from .._trainers import Pauses, shield_workers, wrapped
 from . import _generators
 from ._arguments import overrides_default_interval
@@ -35,7 +35,7 @@ class Run(TrainerCallback):
         self._pauses = Pauses(checkpoints, 0)
         self._restored_generators = cleanup.enter_context(ExitStack())
         self._metrics: dict[str, float] = {}
-        self._trained = False
+        self._trained = self._should_save = False
         self._weights_item = ""
         self._best_path: str | None = None
 
@@ -43,7 +43,7 @@ class Run(TrainerCallback):
     def stopped(self) -> bool:
         return self._pauses.stopped
 
-    def begin(self, max_steps: int) -> int:
+    def begin(self, max_steps: int, steps_per_epoch: int) -> int:
         """Builds the optimizer, and resumes. Returns the first epoch to run."""
         trainer, cleanup = self._trainer, self._cleanup
         prepared = trainer._prepare_for_training(max_steps, self.batches.loader, None)
@@ -59,12 +59,15 @@ class Run(TrainerCallback):
             trainer.state.save_steps = 0
 
         self._track()
-        step = self._pauses.step = self._checkpoints.on_train_begin().step
+        start = self._checkpoints.on_train_begin()
+        step = self._pauses.step = start.step
         self.is_resumed = step > 0
         if not self.is_resumed:
             return 0
         self._restored_generators.enter_context(_generators.preserved())
         trainer.state.global_step = step
+        if "loader" in start.left_behind:
+            self.batches.epoch = step // steps_per_epoch  # Epochs have another length now.
         is_finished = step >= max_steps or any(
             callback.early_stopping_patience_counter >= max(callback.early_stopping_patience, 1)
             for callback in trainer.callback_handler.callbacks
@@ -79,7 +82,9 @@ class Run(TrainerCallback):
         if trainer.accelerator.scaler is not None:
             checkpoints.track(scaler=trainer.accelerator.scaler)
         checkpoints.track(
-            trainer_state=SharedState(trainer), loader=self.batches, logged=self._totals
+            trainer_state=SharedState(trainer),
+            loader=per_rank(self.batches),
+            logged=per_rank(self._totals),
         )
 
     def shield(self, loader: object) -> None:
@@ -94,7 +99,11 @@ class Run(TrainerCallback):
 
     def request_save(self) -> None:
         state = self._trainer.state
-        if state.save_steps or state.global_step < state.max_steps:  # Else `save_final` decides.
+        if not state.save_steps and state.global_step >= state.max_steps:
+            return  # `save_final` decides.
+        if self._trainer.args.world_size > 1 and state.global_step > self._pauses.step:
+            self._should_save = True  # All ranks are here, and a request would take a later step.
+        else:
             self._checkpoints.request_save()
 
     def before_batches(self) -> None:
@@ -118,7 +127,10 @@ class Run(TrainerCallback):
         metrics, self._metrics = self._metrics, {}
         trained, self._trained = self._trained, False
         step = self._trainer.state.global_step
-        self._pauses.report(step, metrics, trained=trained, ends_epoch=ends_epoch)
+        save, self._should_save = self._should_save, False
+        self._pauses.report(
+            step, metrics or None, trained=trained, ends_epoch=ends_epoch, save=save
+        )
 
     def end(self) -> None:
         checkpoints = self._checkpoints
