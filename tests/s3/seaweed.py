@@ -88,7 +88,7 @@ class Seaweed:
             "s3.config": "s3.json",
             "s3.port.iceberg": 0,
         }
-        command = ["weed", "-logtostderr", "server", "-s3"]
+        command = ["setpriv", "--pdeathsig", "KILL", "weed", "-logtostderr", "server", "-s3"]
         command += [f"-{key}={value}" for key, value in options.items()]
         environment = {"PATH": os.environ["PATH"], "HOME": str(self.folder)}
         with (self.folder / "log").open("a") as log:
