@@ -11,6 +11,7 @@ import os
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.rendezvous import rendezvous
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import stepkeep
@@ -18,8 +19,8 @@ import stepkeep
 
 def start_process_group() -> None:
     """torchrun keeps its store across restarts, where Gloo would find dead ranks' addresses."""
-    store, rank, size = next(dist.rendezvous("env://"))
-    store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
+    store, rank, size = next(rendezvous("env://"))
+    store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)  # type: ignore[attr-defined]
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
 
 
