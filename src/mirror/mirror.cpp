@@ -94,7 +94,8 @@ bool Mirror::upload_one(bool is_last_turn, const std::stop_token& stop) {
 
   const auto plan = [&](const std::vector<Json>& ranks) {
     // Turns that have queued up behind a slow one would each find the same to do.
-    if (!is_last_turn || !(upload = planner_.next_upload())) return Team::Answers(1);
+    if (is_last_turn) upload = planner_.next_upload();
+    if (!upload) return Team::to_all();
     event.step = upload->entry.step();
     event.path = upload->entry.path;
     return share_out(*upload, ranks.size());
@@ -106,7 +107,7 @@ bool Mirror::upload_one(bool is_last_turn, const std::stop_token& stop) {
     event.seconds = environment_.now() - began;
     slowest_seconds_ = std::max<double>(slowest_seconds_, event.seconds);
     report_(event);
-    return Team::Answers(1);
+    return Team::to_all();
   };
   bool has_uploaded = false;
   try {

@@ -69,7 +69,10 @@ struct Outgoing {
 
   void send(Bucket& bucket, const std::string& key, const Part& part,
             std::span<const std::byte> bytes) {
-    if (part.count == 1) return bucket.write(key, bytes, IfTaken::fail);
+    if (part.count == 1) {
+      bucket.write(key, bytes, IfTaken::fail);
+      return;
+    }
     std::unique_lock lock(mutex);
     const auto own = upload ? *upload : upload.emplace(bucket.begin_upload(key));
     receipts.resize(part.count);

@@ -46,9 +46,9 @@ Planner::Planner(const Settings& settings, Disk disk, Bucket& bucket, Listener r
 
 Catalog Planner::read() {
   auto remote = remote_.look();
-  if (!known_ids_) accept(remote);
+  if (!last_seen()) accept(remote);
   for (const auto& entry : remote.history) {
-    if (entry.problem || known_ids_.value().contains(entry.manifest.id)) continue;
+    if (entry.problem || known_ids_.contains(entry.manifest.id)) continue;
     fail(ErrorCode::already_exists, entry.path, " has been uploaded by another job since this one ",
          "began. Give each run a mirror of its own, or restart to go on from there");
   }
@@ -131,7 +131,7 @@ std::optional<Planner::Upload> Planner::next_upload() {
       const std::scoped_lock brief(mutex_);
       uploading_ = id;
     }
-    known_ids_.value().insert(id);
+    known_ids_.insert(id);
     return Upload{.entry = entry, .folder = remote_.claim(entry)};
   }
   return std::nullopt;

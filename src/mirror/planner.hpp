@@ -45,8 +45,8 @@ class Planner {
 
   std::mutex bucket_mutex_;  ///< Held during requests.
   Remote remote_;
-  std::optional<std::set<std::string>> known_ids_;  ///< There at the start, or claimed since.
-  std::set<std::string> uploaded_;                  ///< By id.
+  std::set<std::string> known_ids_;  ///< There at the start, or claimed since.
+  std::set<std::string> uploaded_;   ///< By id.
 
   mutable std::mutex mutex_;  ///< Never held for long.
   std::optional<Catalog> last_seen_;

@@ -23,12 +23,12 @@ Team::Answers take_largest(const std::vector<Json>& votes) {
       field.value() = std::max(field.value().as_int64(), vote.at(field.key()).as_int64());
     }
   }
-  return Team::Answers(1, result);
+  return Team::to_all(result);
 }
 
 Team::Answers are_at_one_place(const std::vector<Json>& places) {
   const auto is_there = [&](const Json& place) { return !place.is_null() && place == places[0]; };
-  return Team::Answers(1, std::ranges::all_of(places, is_there));
+  return Team::to_all(std::ranges::all_of(places, is_there));
 }
 
 }  // namespace

@@ -52,7 +52,7 @@ void require_same_terms(const Json& main, const Json& other, std::size_t rank) {
 Team::Answers judge(std::vector<Json> requests, const Team::Decide& decide,
                     std::exception_ptr& own_failure) try {
   const auto failed = std::ranges::find_if(requests, is_failure);
-  if (failed != requests.end()) return Team::Answers(1, *failed);
+  if (failed != requests.end()) return Team::to_all(*failed);
   std::vector<Json> facts;
   for (auto& request : requests) {
     require_same_terms(requests[0].at("terms"), request.at("terms"), facts.size());
@@ -63,7 +63,7 @@ Team::Answers judge(std::vector<Json> requests, const Team::Decide& decide,
   return answers;
 } catch (...) {
   own_failure = std::current_exception();
-  return Team::Answers(1, describe_failure(0));
+  return Team::to_all(describe_failure(0));
 }
 
 }  // namespace
@@ -145,7 +145,7 @@ Json Team::meet(std::string_view call, const std::function<Report()>& report,
 Json Team::lead(std::string_view call, object terms, const std::function<Json()>& work) {
   return meet(
       call, [&] { return Report{.terms = std::move(terms)}; },
-      [&](const auto&) { return Answers(1, work()); });
+      [&](const auto&) { return Team::to_all(work()); });
 }
 
 void Team::on_main(std::string_view call, object terms, const std::function<void()>& work) {
@@ -153,7 +153,7 @@ void Team::on_main(std::string_view call, object terms, const std::function<void
 }
 
 void Team::all(std::string_view call, const std::function<void()>& work) {
-  meet(call, [&] { return work(), Report{}; }, [](const auto&) { return Answers(1); });
+  meet(call, [&] { return work(), Report{}; }, [](const auto&) { return Team::to_all(); });
 }
 
 void Team::leave(std::string_view reason) noexcept {

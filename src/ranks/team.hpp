@@ -24,6 +24,11 @@ class Team {
   };
   /// One for all, or one for each rank.
   using Answers = std::vector<Json>;
+  static Answers to_all(Json answer = {}) {
+    Answers answers;
+    answers.push_back(std::move(answer));
+    return answers;
+  }
   using Decide = std::function<Answers(const std::vector<Json>& facts)>;
 
   /// `interrupt` is called now and then while the caller's line waits.

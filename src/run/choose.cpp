@@ -135,9 +135,9 @@ Choice choose(const Lookup& lookup, const Demands& demands, const ChoiceTools& t
     // Hosts may mount the run folder in different places.
     const auto path =
         entry.path.parent_path() == tools.settings.dir ? entry.path.filename() : entry.path;
-    return Team::Answers(1, Json{{"path", path.native()},
-                                 {"id", entry.manifest.id},
-                                 {"may fall back", lookup.means_latest}});
+    return Team::to_all(Json{{"path", path.native()},
+                             {"id", entry.manifest.id},
+                             {"may fall back", lookup.means_latest}});
   };
   while (true) {
     const auto proposal = team.meet("the choice of a checkpoint", report_position, propose);

@@ -76,6 +76,7 @@ class Checkpointer::Run {
   void take_metrics(Step step, const Metrics& metrics);
   void weights_reach(Step step);
   void prepare_first_save();
+  [[nodiscard]] bool wants_to_stop() const;
   Wishes sense();
   /// Saves if that is due, and stops if that is wanted. Several ranks go by `agreed`.
   Control act(Wishes agreed);

@@ -165,10 +165,13 @@ Control Checkpointer::Run::poll() {
   return ballot_ && ballot_->polled(schedule_.epoch()) ? act({.stop = true}) : Control{stopped_};
 }
 
+bool Checkpointer::Run::wants_to_stop() const {
+  return out_of_time_ || (signals_ && signals_->received());
+}
+
 /// Safe on the ballot's thread.
 Wishes Checkpointer::Run::sense() {
-  return {.save = save_requested && save_requested.exchange(false),
-          .stop = out_of_time_ || (signals_ && signals_->received())};
+  return {.save = save_requested && save_requested.exchange(false), .stop = wants_to_stop()};
 }
 
 Control Checkpointer::Run::act(Wishes agreed) {
@@ -183,7 +186,8 @@ Control Checkpointer::Run::act(Wishes agreed) {
   }
   if (schedule_.phase() != Phase::between_updates) return {};
   if (deadline_) watch_the_deadline();
-  if (!stopped_ && !agreed.stop && !(team.is_alone() && out_of_time_)) return {};
+  if (team.is_alone()) agreed.stop = wants_to_stop();  // The save may have taken a while.
+  if (!stopped_ && !agreed.stop) return {};
   stopped_ = secure_step(Occasion::call);
   saver.wait_for_mirror();
   return {.stop = stopped_};

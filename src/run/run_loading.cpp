@@ -112,7 +112,7 @@ Start Checkpointer::Run::load(const Lookup& lookup, const Scope& wanted,
   team.meet("the check of a checkpoint", check, [&](const auto&) {
     if (before_touching)
       saver.keeper().follow(before_touching(saver.keeper().whole_run(), choice.origin));
-    return Team::Answers(1);
+    return Team::to_all();
   });
   if (before_touching) saver.start_over();
   unsettled_.reset();

@@ -147,7 +147,7 @@ Path Checkpointer::Run::export_weights(const ExportOptions& options) {
   const bool main_has_all =
       team.meet("export_weights", choose_items,
                 [](const auto& have_all) {
-                  return Team::Answers(1, std::ranges::count(have_all, Json(false)) == 0);
+                  return Team::to_all(std::ranges::count(have_all, Json(false)) == 0);
                 })
           .as_bool();
   // No rank gathers what the others hold. It is read back from this step's checkpoint.

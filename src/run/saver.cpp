@@ -183,7 +183,7 @@ Json Saver::begin(Flight& flight, SaveJob& job, const std::function<SaveJob()>& 
     const auto& [entry, landing, staged] = flight.admission.emplace(keeper().admit(job.manifest));
     if (landing == Landing::skip) {
       const bool stands_in = entry.step() == job.manifest.step && !entry.manifest.partial;
-      return Team::Answers(1, boost::json::object{{"stands in", stands_in}});
+      return Team::to_all(boost::json::object{{"stands in", stands_in}});
     }
     if (forgets_positions(holdings, job.items)) {
       reporter_.post({Event::Kind::warning, job.manifest.step, entry.path,
@@ -216,8 +216,8 @@ void Saver::take_off(Flight& flight, SaveJob job, const Json& orders) try {
       plan_for(std::move(job.items), settings_, lanes, team_.seat()), settings_, buffer());
 } catch (...) {
   if (team_.is_alone()) throw;
-  flight.failure =
-      std::current_exception();  // This rank keeps in step, and all fail at the commit.
+  // This rank keeps in step, and all fail at the commit.
+  flight.failure = std::current_exception();
 }
 
 bool Saver::finish(Flight& flight) noexcept {
@@ -259,7 +259,7 @@ Event Saver::commit(Flight& flight) try {
     const auto manifest = keeper_.publish(flight.admission.value(), std::move(contributions));
     flight.is_published = true;
     attempt(flight.step, settings_.dir, [&] { keeper_.update_pointer(); });
-    return Team::Answers(1, Json{manifest.bytes(), manifest.unhealthy});
+    return Team::to_all(Json{manifest.bytes(), manifest.unhealthy});
   };
   const auto call = cat("the commit of step ", flight.step);
   const auto result = team_.meet({Line::background, call, [] {}}, report, publish);

@@ -127,8 +127,11 @@ TEST_F(RanksCommit, RanksThatFailOrLeaveAreNoticedLongBeforeTheTimeOut) {
     RankJob job(rank, {.dir = dir});
     job.begin();
     job.train_to(2);
-    if (rank.is(1)) return job.checkpoints.on_failure();
-    EXPECT_ERROR(job.checkpoints.on_train_end(), rank_failed, "rank 1 has failed");
+    if (rank.is(1)) {
+      job.checkpoints.on_failure();
+    } else {
+      EXPECT_ERROR(job.checkpoints.on_train_end(), rank_failed, "rank 1 has failed");
+    }
   });
 }
 
@@ -207,7 +210,8 @@ TEST_F(RanksCommit, KeysOfEarlierAttemptsDoNoHarmAndDoNotPileUp) {
     std::shared_ptr<KeyValueStore> inner;
     std::atomic<int> changes_left;
     KeyValueStore& alive(int changes) {
-      if ((changes_left -= changes) < 0) throw std::runtime_error("killed");
+      changes_left -= changes;
+      if (changes_left < 0) throw std::runtime_error("killed");
       return *inner;
     }
     void set(const std::string& key, const std::string& value) override {

@@ -48,6 +48,7 @@ class MemoryBucket final : public Bucket {
   std::vector<Object> list() override {
     const auto guard = request("list", "");
     std::vector<Object> listed;
+    listed.reserve(cloud_.objects.size());
     for (const auto& [key, value] : cloud_.objects) {
       listed.push_back({key, value.size(), std::to_string(std::hash<std::string>()(value))});
     }
@@ -99,6 +100,7 @@ class MemoryBucket final : public Bucket {
   std::vector<Upload> list_uploads() override {
     const auto guard = request("list_uploads", "");
     std::vector<Upload> listed;
+    listed.reserve(cloud_.uploads.size());
     for (const auto& [key, parts] : cloud_.uploads) listed.push_back({key, key});
     return listed;
   }
