@@ -137,9 +137,11 @@ Keeper::Admission Keeper::admit(Manifest manifest) {
   const auto landing =
       decide_landing(run.history(), manifest, settings_.on_existing, uncommitted_id_);
   if (landing != Landing::skip) {
+    // Not inside the braces: if it threw there, GCC 14 would destroy the nested entry twice.
+    auto staged = run.stage(name, landing);
     return {.entry = {.path = settings_.dir / name, .name = name, .manifest = std::move(manifest)},
             .landing = landing,
-            .staged = run.stage(name, landing)};
+            .staged = std::move(staged)};
   }
   // A checkpoint stands in for a save only if it is whole and of the same run.
   const auto& existing = *find_named(run.history(), name);
