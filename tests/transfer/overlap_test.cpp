@@ -83,9 +83,9 @@ TEST_F(Overlap, ExplicitSaveLetsTheStateChangeAtOnce) {
 }
 
 TEST_F(Overlap, MissedHookFailsThatSave) {
-  gated.gate.set_value();
   job.update();
   job.checkpoints.on_step_end(1);  // A micro-batch is no update.
+  gated.gate.set_value();          // Only now, or that hook could find the copy done.
   EXPECT_ERROR((job.checkpoints.on_step_end(2), job.checkpoints.wait()), invalid_use, "step 1",
                "on_before_optimizer_step");
   EXPECT_THAT(names_in(dir), ElementsAre(".stepkeep-lock"));
