@@ -74,7 +74,8 @@ Exit status: 0 if all is fine, 1 for damage, a difference or a failure, 2 for wr
   void add_readers() {
     add_run(add(ls, "ls", "List a run's checkpoints, oldest first", R"(
   stepkeep ls runs/lm
-  stepkeep ls runs/lm --json)"));
+  stepkeep ls runs/lm --json
+  stepkeep ls s3://bucket/runs/lm)"));
 
     add_checkpoint(add(show, "show", "Show a checkpoint's contract, items and tensors", R"(
   stepkeep show runs/lm                  the latest
@@ -84,7 +85,8 @@ Exit status: 0 if all is fine, 1 for damage, a difference or a failure, 2 for wr
     add_checkpoint(add(verify, "verify", "Check every byte of a checkpoint or a run", R"(
   stepkeep verify runs/lm                all that are not set aside
   stepkeep verify runs/lm latest
-  stepkeep verify runs/lm/step-00001000)"));
+  stepkeep verify runs/lm/step-00001000
+  stepkeep verify s3://bucket/runs/lm)"));
 
     auto& differ = add(diff, "diff", "Compare two checkpoints or safetensors files", R"(
   stepkeep diff runs/a runs/b            the latest of each
@@ -94,7 +96,8 @@ Exit status: 0 if all is fine, 1 for damage, a difference or a failure, 2 for wr
          {std::pair("LEFT", &arguments_.left), std::pair("RIGHT", &arguments_.right)}) {
       differ.add_option(name, *side, "A checkpoint, a run or a file")->required()->type_name("");
     }
-    differ.add_option("--in", arguments_.path, "Find both in this run, by step, tag or rank")
+    differ
+        .add_option("--in", arguments_.path, "Find both in this run, by step, tag, latest or best")
         ->type_name("DIR");
     differ.add_option("--item", arguments_.item, "Compare only this item")->type_name("NAME");
   }

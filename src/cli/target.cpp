@@ -7,14 +7,22 @@
 #include "settings/validate.hpp"
 
 namespace stepkeep::cli {
+namespace {
+
+bool is_in_a_bucket(std::string_view path) { return lowercase(path).starts_with(bucket_scheme); }
+
+}  // namespace
 
 Path resolve(const std::string& path) {
   if (path.empty()) fail(ErrorCode::invalid_use, "the path is empty; use . for the working folder");
+  if (is_in_a_bucket(path)) {
+    fail(ErrorCode::invalid_use, "only ls and verify read a bucket; download the checkpoint first");
+  }
   return validated({.dir = path}).dir;
 }
 
 Source::Source(const std::string& typed) {
-  if (!lowercase(typed).starts_with(bucket_scheme)) {
+  if (!is_in_a_bucket(typed)) {
     path_ = resolve(typed);
     return;
   }
