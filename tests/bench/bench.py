@@ -86,7 +86,7 @@ def main():
     if NO_SAVES in samples:
         loops = samples[NO_SAVES]["loop"]
         print(
-            f"The loop is {measure.LOOP_STEPS} steps with one save, timed in {len(loops)} of them. "
+            f"The loop is {measure.LOOP_STEPS} steps with one save, timed in {len(loops)} rounds. "
             f"Without the save it takes {median(loops):.2f} s."
         )
     print("", report.figures(), "", report.targets(), sep="\n")
