@@ -20,6 +20,8 @@ from torch import nn
 from torch.optim import lr_scheduler
 from torch.utils import data
 from trainer_runs import (
+    WARNINGS_ARE_ERRORS,
+    Acting,
     checkpoints,
     damage,
     end_workers,
@@ -34,9 +36,7 @@ from trainer_runs import (
 import stepkeep
 from stepkeep.lightning import StepkeepCheckpoint
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore", "error:.*ResumableLoader", "error:the loader", "error:You're resuming"
-)
+pytestmark = pytest.mark.filterwarnings("ignore", *WARNINGS_ARE_ERRORS, "error:You're resuming")
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 
 # Five batches, of which two make an update: each epoch has three steps, and the last is short.
@@ -134,6 +134,15 @@ class TwoOptimizers(Model):
         return torch.optim.Adam(first.parameters()), torch.optim.RMSprop(last.parameters())
 
 
+class TwoLoaders(Model):
+    def train_dataloader(self):
+        short = data.DataLoader(ROWS[:8], batch_size=4, shuffle=True)
+        return [loader(), stepkeep.ResumableLoader(short)]
+
+    def training_step(self, batch):
+        return super().training_step(torch.cat(batch))
+
+
 class Stream(data.IterableDataset):
     def __iter__(self):
         return iter(ROWS[torch.randperm(len(ROWS))])
@@ -196,18 +205,8 @@ class Scripted(Model):
     test_dataloader = Model.val_dataloader
 
 
-class Act(pl.Callback):
-    """Calls `action` in the `count`th call of `hook`."""
-
-    def __init__(self, hook, count, action):
-        self.left = count
-
-        def counted(*_, **__):
-            self.left -= 1
-            if self.left == 0:
-                action()
-
-        setattr(self, hook, counted)
+class Act(Acting, pl.Callback):
+    pass
 
 
 def make_trainer(callbacks, **options):
@@ -263,6 +262,7 @@ SITUATIONS = {
         "max_epochs": 2,
     },
     "a loader without a length": lambda: {"model": Streaming},
+    "two loaders, of which the short one cycles": lambda: {"model": TwoLoaders},
     "persistent workers": lambda: {"model": PersistentWorkers},
     "a stateful loader of the user's": lambda: {"model": OwnLoader},
     "a gradient scaler that skips steps": scaled,
@@ -407,9 +407,18 @@ def test_a_finished_run_does_nothing_until_it_is_given_longer(tmp_path, unbroken
     saving = StepkeepCheckpoint(tmp_path)
     finished = fit(saving, **limit)
     files = files_in(tmp_path)
-    again = fit(saving, seed=1, **limit)
+    with pytest.warns(UserWarning, match=f"had finished at step {finished.global_step}"):
+        again = fit(saving, seed=1, **limit)
     assert again.losses == [] and same_weights(again, finished) and files_in(tmp_path) == files
     assert_continues(fit(saving, seed=1), unbroken)
+
+
+def test_a_second_fit_goes_on_from_the_last_weights_and_not_from_the_best(tmp_path, unbroken):
+    model = fit(StepkeepCheckpoint(tmp_path, every_steps=1), max_epochs=2)
+    model.trainer.validate(ckpt_path=tmp_path / "step-00000002", verbose=False)
+    model.trainer.fit_loop.max_epochs = 3
+    model.trainer.fit(model)
+    assert_continues(model, unbroken)
 
 
 def test_early_stopping_keeps_its_patience_and_its_verdict(tmp_path):
@@ -419,7 +428,8 @@ def test_early_stopping_keeps_its_patience_and_its_verdict(tmp_path):
 
     run(max_epochs=3)
     assert run(max_epochs=9).global_step == 12
-    assert run(max_epochs=9).losses == []
+    with pytest.warns(UserWarning, match="had finished"):
+        assert run(max_epochs=9).losses == []
 
 
 def test_the_best_is_saved_though_not_due_and_ckpt_path_loads_it(tmp_path):
@@ -438,6 +448,22 @@ def test_the_best_is_saved_though_not_due_and_ckpt_path_loads_it(tmp_path):
     assert scores["weight"] == pytest.approx(at_six.net[0].weight[0, 0].item())
 
 
+@pytest.mark.parametrize(
+    ("trained", "tested"), [("bf16-true", "bf16-true"), ("64-true", "64-true"), (32, "bf16-true")]
+)
+def test_ckpt_path_loads_under_a_precision_that_converts_the_module(tmp_path, trained, tested):
+    model = fit(StepkeepCheckpoint(tmp_path), model=Scripted, max_epochs=1, precision=trained)
+    trainer = make_trainer([StepkeepCheckpoint(tmp_path)], precision=tested)
+    trainer.test(fresh := Scripted(), ckpt_path="best", verbose=False)
+    assert same_weights(fresh, model.to(fresh.dtype))
+
+
+@pytest.mark.parametrize("options", [{}, {"model": StepPlateau, "limit_val_batches": 0}])
+def test_a_misspelt_best_metric_is_warned_of_in_the_first_epoch(tmp_path, options):
+    with pytest.warns(UserWarning, match="'loss' has not been logged.*train_loss"):
+        fit(StepkeepCheckpoint(tmp_path, keep_best=1, best_metric="loss"), max_epochs=1, **options)
+
+
 def test_a_metric_belongs_only_to_the_step_that_logged_it(tmp_path):
     class Occasional(Model):
         def training_step(self, batch, batch_idx):
@@ -445,7 +471,8 @@ def test_a_metric_belongs_only_to_the_step_that_logged_it(tmp_path):
                 self.log("rare", 1.0)
             return super().training_step(batch)
 
-    fit(StepkeepCheckpoint(tmp_path, every_steps=1, best_metric="rare"), model=Occasional)
+    with pytest.warns(UserWarning, match="'rare' has not been logged"):  # In the first epoch.
+        fit(StepkeepCheckpoint(tmp_path, every_steps=1, best_metric="rare"), model=Occasional)
     saved = checkpoints(tmp_path)
     assert [found.step for found in saved if "rare" in found.metrics] == [4]
     assert [found.step for found in saved if "val_loss" in found.metrics] == [3, 6, 9]
@@ -465,6 +492,13 @@ def test_a_plain_loader_is_warned_of_only_if_a_save_cuts_its_epoch(tmp_path):
     for steps in (4, 6):  # When it saves, and when it resumes.
         with pytest.warns(UserWarning, match="stepkeep.ResumableLoader"):
             fit(StepkeepCheckpoint(tmp_path / "steps"), model=PlainLoader, max_steps=steps)
+
+
+def test_a_loader_that_is_wrapped_only_for_the_resume_is_warned_of(tmp_path):
+    with pytest.warns(UserWarning, match="stepkeep.ResumableLoader"):
+        fit(StepkeepCheckpoint(tmp_path), model=PlainLoader, max_steps=4)
+    with pytest.warns(UserWarning, match="had no state when it was saved"):
+        fit(StepkeepCheckpoint(tmp_path), max_steps=5)
 
 
 def test_a_loader_that_rewinds_when_exhausted_has_no_empty_epoch(tmp_path):
@@ -502,6 +536,69 @@ def test_on_load_checkpoint_can_change_the_rate(tmp_path):
     first = fit(StepkeepCheckpoint(tmp_path), max_epochs=1)
     resumed = fit(StepkeepCheckpoint(tmp_path), model=Frozen)
     assert resumed.global_step == 9 and same_weights(resumed, first)
+
+
+def test_other_schedulers_are_refused_unless_on_load_checkpoint_drops_the_saved_ones(tmp_path):
+    class Cosine(Model):
+        def configure_optimizers(self):
+            optimizer = torch.optim.AdamW(self.parameters())
+            return [optimizer], [lr_scheduler.CosineAnnealingLR(optimizer, 9)]
+
+    class OnPurpose(Cosine):
+        def on_load_checkpoint(self, checkpoint):
+            checkpoint["lr_schedulers"] = []
+
+    fit(StepkeepCheckpoint(tmp_path), max_epochs=1)
+    with pytest.raises(stepkeep.StateMismatchError, match="MultiStepLR.*CosineAnnealingLR"):
+        fit(StepkeepCheckpoint(tmp_path), model=Cosine)
+    assert fit(StepkeepCheckpoint(tmp_path), model=OnPurpose).lr_schedulers().last_epoch == 2
+
+
+def test_a_module_without_an_optimizer_resumes(tmp_path):
+    class Fixed(Model):
+        def configure_optimizers(self):
+            return None
+
+    fit(StepkeepCheckpoint(tmp_path), model=Fixed, max_epochs=1)
+    assert len(fit(StepkeepCheckpoint(tmp_path), model=Fixed).losses) == 10
+
+
+def test_what_cannot_be_stored_is_refused_after_the_first_step_though_no_save_is_due(tmp_path):
+    class Unstorable(Model):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["own"] = object()
+
+    model = Unstorable()
+    with pytest.raises(stepkeep.UnsupportedError, match=r"checkpoint\['own'\]"):
+        make_trainer([StepkeepCheckpoint(tmp_path, signals=["SIGTERM"])]).fit(model)
+    assert model.global_step == 1
+
+
+def test_optimizers_whose_steps_lightning_does_not_count_are_warned_of(tmp_path):
+    class Uncounted(TwoOptimizers):
+        def optimizers(self):
+            return super().optimizers(use_pl_optimizer=False)
+
+    with pytest.warns(UserWarning, match="nothing is saved.*use_pl_optimizer"):
+        fit(StepkeepCheckpoint(tmp_path), model=Uncounted, accumulate_grad_batches=1, max_epochs=1)
+
+
+def test_a_group_that_is_added_in_mid_run_is_warned_of_before_a_resume_needs_it(tmp_path):
+    class Thawing(Model):
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.net[2].parameters())
+
+        def on_train_epoch_start(self):
+            self.trainer.optimizers[0].add_param_group({"params": self.net[0].parameters()})
+
+    with pytest.warns(UserWarning, match="a resume from here will be refused"):
+        fit(StepkeepCheckpoint(tmp_path), model=Thawing, max_epochs=1)
+
+
+def test_a_resume_without_the_trainers_item_is_refused(tmp_path):
+    fit(StepkeepCheckpoint(tmp_path), max_epochs=1)
+    with pytest.raises(stepkeep.InvalidUseError, match="without the item 'trainer'"):
+        fit(StepkeepCheckpoint(tmp_path, skip=["trainer"]))
 
 
 def test_saves_are_reported_to_the_logger(tmp_path):

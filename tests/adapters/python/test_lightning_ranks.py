@@ -7,11 +7,11 @@ import pytest
 import torch
 from launch import assert_same, under_torchrun
 from test_lightning import Act, Model, Scripted, fit, make_trainer
-from trainer_runs import checkpoints, saved_steps, send
+from trainer_runs import WARNINGS_ARE_ERRORS, checkpoints, saved_steps, send
 
 from stepkeep.lightning import StepkeepCheckpoint
 
-pytestmark = pytest.mark.filterwarnings("ignore", "error:.*ResumableLoader", "error:the loader")
+pytestmark = pytest.mark.filterwarnings("ignore", *WARNINGS_ARE_ERRORS)
 
 
 class Synced(Model):

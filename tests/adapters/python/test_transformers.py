@@ -3,6 +3,7 @@
 import gc
 import random
 import signal
+from contextlib import nullcontext
 
 import peft
 import pytest
@@ -11,6 +12,8 @@ import torch
 import transformers as hf
 from torch.utils import data
 from trainer_runs import (
+    WARNINGS_ARE_ERRORS,
+    Acting,
     checkpoints,
     damage,
     end_workers,
@@ -25,7 +28,7 @@ from trainer_runs import (
 import stepkeep
 from stepkeep.transformers import StepkeepTrainer
 
-pytestmark = pytest.mark.filterwarnings("ignore", "error:.*ResumableLoader", "error:the loader")
+pytestmark = pytest.mark.filterwarnings("ignore", *WARNINGS_ARE_ERRORS)
 hf.logging.disable_progress_bar()
 gc.freeze()  # Every `train` collects garbage, which would walk all of the imports.
 
@@ -123,18 +126,8 @@ class Scripted(StepkeepTrainer):
         return output
 
 
-class Act(hf.TrainerCallback):
-    """Calls `action` in the `count`th call of `hook`."""
-
-    def __init__(self, hook, count, action):
-        self.left = count
-
-        def counted(*_, **__):
-            self.left -= 1
-            if self.left == 0:
-                action()
-
-        setattr(self, hook, counted)
+class Act(Acting, hf.TrainerCallback):
+    pass
 
 
 class Watcher(hf.TrainerCallback):
@@ -142,6 +135,8 @@ class Watcher(hf.TrainerCallback):
 
     def on_train_begin(self, *_, **__):
         torch.rand(())
+
+    on_epoch_begin = on_train_begin
 
     def on_step_end(self, *_, **__):
         self.steps += 1
@@ -316,7 +311,8 @@ def test_a_finished_run_does_nothing_until_it_is_given_longer(tmp_path):
     options = {"lr_scheduler_type": "constant", "eval_strategy": "no"}
     finished = train(tmp_path / "run", {}, max_steps=7, **options)
     files = files_in(tmp_path)
-    again = train(tmp_path / "run", {}, max_steps=7, init=1, **options)
+    with pytest.warns(UserWarning, match="had finished at step 7"):
+        again = train(tmp_path / "run", {}, max_steps=7, init=1, **options)
     assert again.watcher.steps == 0 and files_in(tmp_path) == files
     assert_continues(again, finished)
     longer = train(tmp_path / "run", {}, max_steps=12, init=1, **options)
@@ -335,7 +331,25 @@ def test_early_stopping_keeps_its_patience_and_its_verdict(tmp_path):
 
     run(6)
     assert run(20).state.global_step == 8
-    assert run(20).watcher.steps == 0
+    with pytest.warns(UserWarning, match="had finished"):
+        assert run(20).watcher.steps == 0
+
+
+def test_a_callback_gets_its_state_back_and_keeps_what_it_does_not_export(tmp_path):
+    class Counter(hf.TrainerCallback, hf.trainer_callback.ExportableState):
+        def __init__(self, sink):
+            self.sink, self.count = sink, 0
+
+        def on_step_end(self, *_, **__):
+            self.count += 1
+            self.sink.append(self.count)
+
+        def state(self):
+            return {"args": {}, "attributes": {"count": self.count}}
+
+    train(tmp_path, {}, Counter([]), max_steps=2)
+    train(tmp_path, {}, Counter(counts := []), max_steps=4)
+    assert counts == [3, 4]
 
 
 @pytest.mark.parametrize("model", [gpt2, lora])
@@ -343,11 +357,35 @@ def test_the_best_is_saved_though_not_due_and_loaded_at_the_end(tmp_path, model)
     options = dict(model=model, lr_scheduler_type="constant", **EVERY_OTHER)
     at_four = train(tmp_path / "four", {}, max_steps=4, **options)
     run, settings = tmp_path / "run", {"every_steps": 3, "name": "checkpoint-{step}"}
-    for _ in range(2):  # The second time, the run has finished.
-        trainer = train(run, settings, load_best_model_at_end=True, save_total_limit=1, **options)
+    options |= {"load_best_model_at_end": True, "save_total_limit": 1}
+    for expectation in nullcontext(), pytest.warns(UserWarning, match="had finished"):
+        with expectation:
+            trainer = train(run, settings, **options)
         assert saved_steps(run) == [4, 10]
         assert same_weights(trainer.model, at_four.model)
         assert trainer.state.best_model_checkpoint == str(run / "checkpoint-4")
+
+
+@pytest.mark.parametrize(
+    ("metric", "settings", "best"),
+    [
+        ("loss", {}, 2),
+        ("loss", {"best_metric": "eval_loss"}, 2),
+        (None, {"best_metric": "eval_loss"}, 2),
+        ("loss", {"best_mode": "min"}, 4),
+        ("samples_per_second", {"best_metric": "eval_loss"}, 4),
+    ],
+)
+def test_greater_is_better_holds_for_the_metric_that_it_is_about(tmp_path, metric, settings, best):
+    options = {"metric_for_best_model": metric, "greater_is_better": True, "max_steps": 6}
+    train(tmp_path, settings | {"keep_best": 1}, **options, **EVERY_OTHER)
+    assert saved_steps(tmp_path) == [best, 6]
+
+
+@pytest.mark.parametrize("strategy", ["epoch", "no"])
+def test_a_misspelt_best_metric_is_warned_of(tmp_path, strategy):
+    with pytest.warns(UserWarning, match="'accuracy' has not been logged.*loss"):
+        train(tmp_path, {"best_metric": "accuracy"}, eval_strategy=strategy, max_steps=3)
 
 
 def test_a_stopped_run_keeps_its_last_weights(tmp_path):
@@ -381,6 +419,11 @@ def test_what_the_arguments_ask_for_is_saved_by_stepkeep(tmp_path, arguments, se
     train(tmp_path, settings, **arguments)
     folders = sorted(path.name for path in tmp_path.iterdir() if path.is_dir())
     assert folders == [f"step-{step:08d}" for step in steps]
+
+
+@pytest.mark.parametrize(("every_steps", "interval"), [(4, 0), (None, 500)])
+def test_only_a_trigger_that_is_on_ends_the_default_interval(tmp_path, every_steps, interval):
+    assert train(tmp_path, {"every_steps": every_steps}, max_steps=1).state.save_steps == interval
 
 
 @pytest.mark.parametrize("shard", ["2GB", 1000])
@@ -421,6 +464,62 @@ def test_a_loader_that_gives_other_batches_is_warned_of(tmp_path):
         train(tmp_path, {}, max_steps=4, data_seed=1)
 
 
+def test_used_batches_are_not_loaded_again_in_a_later_epoch(tmp_path):
+    def collator(rows):
+        loaded.append(rows)
+        return CAUSAL(rows)
+
+    loaded = []
+    train(tmp_path, {}, max_steps=9, eval_strategy="no")  # Eight of the nine batches are used.
+    train(tmp_path, {}, max_steps=10, eval_strategy="no", collator=collator)
+    assert len(loaded) == 3 + 1
+
+
+class Recording(StepkeepTrainer):
+    examples = ()
+
+    def training_step(self, model, inputs, *others):
+        self.examples += tuple(row[row > 0].tolist() for row in inputs["input_ids"])
+        return super().training_step(model, inputs, *others)
+
+
+@pytest.mark.parametrize("rows", [ROWS[:16], Stream()], ids=["a list", "a stream"])
+def test_half_the_batch_with_twice_the_accumulation_goes_on_with_the_same_examples(tmp_path, rows):
+    options = {"kind": Recording, "rows": rows}
+    whole = train(tmp_path / "whole", {"every_steps": 6}, max_steps=9, **options)
+    options |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4}
+    start = {"init_from": tmp_path / "whole/step-00000006"}
+    with pytest.warns(UserWarning, match="Step 6 goes on after 8 batches of epoch 1"):
+        resumed = train(tmp_path / "halved", start, max_steps=9, **options)
+    assert resumed.examples == whole.examples[6 * 4 :]
+
+
+@pytest.mark.parametrize("change", [{"rows": ROWS * 3}, {"gradient_accumulation_steps": 1}])
+def test_a_run_whose_epochs_have_grown_still_reaches_its_last_step(tmp_path, change):
+    train(tmp_path, {}, max_steps=11)
+    with pytest.warns(UserWarning, match="the training loader was saved with"):
+        assert train(tmp_path, {}, max_steps=18, **change).state.global_step == 18
+
+
+@pytest.mark.parametrize(
+    ("kind", "change"), [(Wrapped, {"gradient_accumulation_steps": 3}), (StepkeepTrainer, {})]
+)
+def test_a_stateful_loader_refuses_a_place_in_mid_epoch_that_does_not_fit(tmp_path, kind, change):
+    train(tmp_path, {}, kind=kind, max_steps=2)
+    options = {"kind": Wrapped, "max_steps": 3} | change
+    with pytest.raises(stepkeep.StateMismatchError, match="ignore_data_skip"):
+        train(tmp_path, {}, **options)
+    with pytest.warns(UserWarning, match="after 0 batches of epoch 0"):
+        assert train(tmp_path, {}, ignore_data_skip=True, **options).watcher.steps == 1
+
+
+def test_a_fresh_start_beside_a_checkpoint_of_the_stock_trainer_is_warned_of(tmp_path):
+    make(tmp_path, kind=hf.Trainer, max_steps=1).train()
+    with pytest.warns(UserWarning, match="checkpoint-1, and starts at step 0"):
+        train(tmp_path, {}, max_steps=1, save_total_limit=1)
+    assert (tmp_path / "checkpoint-1/model.safetensors").exists()
+
+
 def test_a_loss_that_changes_its_batch_in_place_is_no_cause_for_warning(tmp_path):
     class Changing(StepkeepTrainer):
         def compute_loss(self, model, inputs, **options):
@@ -449,6 +548,11 @@ def test_the_trainers_other_ways_to_save_are_refused(tmp_path, argument):
 def test_resume_from_checkpoint_is_refused(tmp_path):
     with pytest.raises(stepkeep.InvalidUseError, match="resumes by itself"):
         make(tmp_path).train(resume_from_checkpoint=True)
+
+
+def test_a_hyperparameter_search_is_refused(tmp_path):
+    with pytest.raises(stepkeep.InvalidUseError, match="plain Trainer"):
+        make(tmp_path).hyperparameter_search()
 
 
 def test_another_contract_is_refused(tmp_path):

@@ -7,9 +7,9 @@ import pytest
 import transformers as hf
 from launch import assert_same, under_torchrun
 from test_transformers import MASKING, Act, Scripted, bert, history, train
-from trainer_runs import checkpoints, saved_steps, send
+from trainer_runs import WARNINGS_ARE_ERRORS, checkpoints, saved_steps, send
 
-pytestmark = pytest.mark.filterwarnings("ignore", "error:.*ResumableLoader", "error:the loader")
+pytestmark = pytest.mark.filterwarnings("ignore", *WARNINGS_ARE_ERRORS)
 
 
 def train_on(ranks, folder, settings, *callbacks, **options):

@@ -10,6 +10,33 @@ import stepkeep
 
 torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
 
+# stepkeep's own, by how they begin.
+WARNINGS_ARE_ERRORS = [
+    f"error:{start}"
+    for start in (
+        "the (training )?loader",
+        "the run",
+        "best_metric",
+        "an epoch",
+        "an optimizer",
+        "stepkeep",
+    )
+]
+
+
+class Acting:
+    """A callback that calls `action` in the `count`th call of `hook`."""
+
+    def __init__(self, hook, count, action):
+        self.left = count
+
+        def counted(*_, **__):
+            self.left -= 1
+            if self.left == 0:
+                action()
+
+        setattr(self, hook, counted)
+
 
 def checkpoints(folder):
     with stepkeep.Checkpointer(folder) as reader:

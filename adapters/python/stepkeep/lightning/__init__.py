@@ -11,7 +11,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import BatchSizeFinder, Checkpoint, LearningRateFinder
 from torch.optim import Optimizer
 
-from .. import Checkpointer, CheckpointInfo, InvalidUseError, Settings
+from .. import Checkpointer, CheckpointInfo, InvalidUseError, Settings, StateMismatchError
 from .._trainers import group_of, shield_workers, wrapped
 from ._fit import Fit
 from ._state import TrainerState
@@ -117,7 +117,13 @@ class StepkeepCheckpoint(Checkpoint):
             group=group_of(trainer.world_size), on_world_change="reshard"
         ) as checkpoints:
             checkpoints.track(model=trainer.lightning_module, trainer=state)
-            checkpoints.restore(os.path.abspath(path), skip=["rng"])
+            restore = partial(checkpoints.restore, os.path.abspath(path), skip=["rng"])
+            try:
+                restore()
+            except StateMismatchError:
+                # Lightning loads before it gives the module the dtype of `precision="bf16-true"`.
+                trainer.precision_plugin.convert_module(trainer.lightning_module)
+                restore()
         return state.take_checkpoint()
 
 

@@ -14,12 +14,13 @@ from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, GradientAccum
 from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 from lightning.pytorch.utilities.seed import isolate_rng
 
-from .. import Checkpointer, Event, per_rank
+from .. import Checkpointer, Event, InvalidUseError, per_rank
 from .._trainers import Pauses, do_nothing, wrapped
 from ._loaders import Loaders
 from ._logged import Logged
 from ._requeue import Requeue
 from ._state import TrainerState
+from ._watch import Watch
 
 
 class Fit:
@@ -42,6 +43,7 @@ class Fit:
         self._loaders = Loaders(trainer)
         self._logged = Logged(trainer)
         self._requeue = Requeue(trainer, checkpoints)
+        self._watch = Watch(trainer, best_metric)
         self._events: list[Event] = []
         self._restored_generators = cleanup.enter_context(ExitStack())
         self._trained = self._validated = self._ended = False
@@ -99,9 +101,15 @@ class Fit:
         self._restored_generators.enter_context(isolate_rng())
         connector = trainer._checkpoint_connector
         connector._loaded_checkpoint = self._state.take_checkpoint()
+        if "loops" not in connector._loaded_checkpoint:
+            raise InvalidUseError(
+                "Lightning cannot resume without the item 'trainer'. Take it out of `skip`; or, "
+                "for a new run from these weights, use load_weights and another `dir`"
+            )
         connector.restore_model()
         connector.restore_datamodule()
         connector.restore_callbacks()
+        self._state.check_schedulers(connector._loaded_checkpoint)
         if not self._state.has_other_options(connector._loaded_checkpoint):
             self._wrap(connector, "restore_optimizers", do_nothing)
         trainer.should_stop = any(
@@ -114,6 +122,8 @@ class Fit:
     def _run(self, run: Callable[[], None]) -> None:
         run()
         self._end()  # A finished run calls none of the other methods.
+        if self._is_resumed and not self._state.is_training:
+            self._watch.after_idle_resume()
 
     def _start_training(self, start: Callable[[], None]) -> None:
         start()
@@ -167,6 +177,7 @@ class Fit:
             if not self._ended:
                 self._loaders.end_epoch()
                 self._logged.end_epoch()
+                self._watch.after_epoch()
                 self._pause(ends_epoch=True)
         if self.stopped:
             raise StopIteration
@@ -184,6 +195,10 @@ class Fit:
             for name, value in self._logged.take_new().items()
             if value.numel() == 1 and (report_all or (stepped and name == self._best_metric))
         }
+        if stepped:
+            self._state.check_once()
+        if self._validated:
+            self._watch.after_validation()
         trained, self._trained, self._validated = self._trained, False, False
         # With `rank_zero_only`, the other ranks have no metrics, but must make the same calls.
         reported = metrics if metrics or report_all else None
@@ -203,6 +218,7 @@ class Fit:
             event = self._events.pop(0)
             if event.kind == "started" and event.step:
                 self._loaders.warn_if_inexact(self._is_in_mid_epoch)
+                self._watch.after_save()
             elif event.kind == "committed" and event.step is not None:
                 figures = {"checkpoint/bytes": event.bytes, "checkpoint/seconds": event.seconds}
                 for logger in self._trainer.loggers if self._trainer.is_global_zero else ():

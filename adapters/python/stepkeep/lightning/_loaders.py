@@ -1,5 +1,6 @@
 """Where one process stands in its training data."""
 
+import warnings
 from typing import Any
 
 from lightning.fabric.utilities.data import _set_sampler_epoch, sized_len
@@ -45,6 +46,12 @@ class Loaders:
         """Draws random numbers, so the generators must be put back afterwards."""
         saved, self._saved = self._saved, {}
         if saved:
+            if in_mid_epoch and not saved["states"] and self._loop._combined_loader._state_dicts():
+                warnings.warn(
+                    "the training loader had no state when it was saved, so the rest of this epoch "
+                    "comes from the loader's start",
+                    stacklevel=2,
+                )
             self._loop._combined_loader._load_state_dicts(saved["states"])
             self._loop._last_train_dl_reload_epoch = saved["built_in_epoch"]
             if saved["has_validated"]:

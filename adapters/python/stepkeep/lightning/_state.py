@@ -5,7 +5,8 @@ from typing import Any
 import lightning
 import torch
 
-from .. import InvalidUseError
+from .. import InvalidUseError, StateMismatchError
+from .._tree import Encoder
 
 # Hyperparameters may be any object, and a resumed program makes them again.
 _NOT_SAVED = (
@@ -27,6 +28,8 @@ class TrainerState:
         self._trainer = trainer
         self._optimizers = list(trainer.optimizers)
         self._saved: dict[str, Any] = {}
+        self._saved_schedulers: tuple[list[str], list[Any]] = [], []  # Types, and states.
+        self._is_checked = False
 
     def state_dict(self) -> dict[str, Any]:
         if not self.is_training:
@@ -40,6 +43,7 @@ class TrainerState:
         for key in _NOT_SAVED:
             state.pop(key, None)
         state["loops"]["fit_loop"]["state_dict"].pop("combined_loader", None)
+        state["lr_scheduler_types"] = self._scheduler_types()
 
         # Weights are kept here only if a hook, such as WeightAveraging's, has put in other ones.
         live = trainer.lightning_module.state_dict()
@@ -52,12 +56,22 @@ class TrainerState:
             state["state_dict"] = changed
         return state
 
+    def check_once(self) -> None:
+        """Refuses what cannot be stored. `track` saw none of it, and a save may be hours away."""
+        if not self._is_checked:
+            self._is_checked = True
+            Encoder("checkpoint").encode(self.state_dict())
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._saved = state
 
     def take_checkpoint(self) -> dict[str, Any]:
         """The whole dictionary, as Lightning would have loaded it, once every item is restored."""
         saved, self._saved = self._saved, {}
+        self._saved_schedulers = (
+            saved.get("lr_scheduler_types", []),
+            list(saved.get("lr_schedulers", [])),
+        )
         module = self._trainer.lightning_module
         weights = module.state_dict()
         if "state_dict" in saved:
@@ -76,8 +90,21 @@ class TrainerState:
 
     def has_other_options(self, checkpoint: dict[str, Any]) -> bool:
         """Whether an `on_load_checkpoint` hook has changed an optimizer's groups, such as a rate."""
-        live = [optimizer.state_dict()["param_groups"] for optimizer in self._optimizers]
-        return live != [state["param_groups"] for state in checkpoint["optimizer_states"]]
+        live = [optimizer.state_dict().get("param_groups") for optimizer in self._optimizers]
+        return live != [state.get("param_groups") for state in checkpoint["optimizer_states"]]
+
+    def check_schedulers(self, checkpoint: dict[str, Any]) -> None:
+        """Lightning would hand each scheduler the state at its position, whatever its type."""
+        (types, states), live = self._saved_schedulers, self._scheduler_types()
+        is_replaced = list(map(id, states)) != list(map(id, checkpoint["lr_schedulers"]))
+        if states and types != live and not is_replaced:
+            raise StateMismatchError(
+                f"the schedulers were saved as {types}, and are live as {live}. To change them on "
+                'purpose, set checkpoint["lr_schedulers"] = [] in on_load_checkpoint'
+            )
+
+    def _scheduler_types(self) -> list[str]:
+        return [type(config.scheduler).__name__ for config in self._trainer.lr_scheduler_configs]
 
 
 def _is_same(value: object, live: object) -> bool:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
-from typing import Any, Unpack
+from typing import Any, NoReturn, Unpack
 
 import torch
 from torch.utils.data import DataLoader, TensorDataset
@@ -51,15 +51,15 @@ class StepkeepTrainer(Trainer):
         refuse_conflicts(self)
         return super().train(None, *args, **kwargs)
 
+    def hyperparameter_search(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise InvalidUseError(
+            "a trial would resume from the checkpoints of one with other hyperparameters. Search "
+            "with a plain Trainer, and give the best values to a StepkeepTrainer"
+        )
+
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> TrainOutput:
         dir, contract, metadata, given = self._stepkeep_arguments
-        trial = kwargs.get("trial")
-        if dir is not None and trial is not None:
-            raise InvalidUseError(
-                "the trials of a search would resume from each other. Leave `dir` out of "
-                "configure_checkpoints, and each gets a folder under output_dir"
-            )
-        dir = self._get_output_dir(trial) if dir is None else dir
+        dir = self._get_output_dir(None) if dir is None else dir
         settings = settings_for(self, given)
         with ExitStack() as cleanup:
             group = group_of(self.args.world_size)
@@ -129,6 +129,7 @@ class StepkeepTrainer(Trainer):
         metrics = super()._evaluate(trial, ignore_keys_for_eval, skip_scheduler)
         if run:
             run.note(metrics)
+            run.warn_of_missing_metric()
         return metrics
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:

@@ -19,9 +19,10 @@ def settings_for(trainer: Any, given: Settings) -> Settings:
         implied["trainable_only"] = True
     if args.save_total_limit:
         implied["keep_last"] = args.save_total_limit
-    if (metric := args.metric_for_best_model) and "best_metric" not in given:
-        implied["best_metric"] = metric if metric.startswith("eval_") else f"eval_{metric}"
-        implied["best_mode"] = "max" if args.greater_is_better else "min"
+    if metric := args.metric_for_best_model:
+        metric = implied["best_metric"] = metric if metric.startswith("eval_") else f"eval_{metric}"
+    if args.greater_is_better and (not metric or given.get("best_metric", metric) == metric):
+        implied["best_mode"] = "max"
     settings = implied | given
     prunes = any(settings.get(key) for key in _RETENTION)
     if settings.get("best_metric") and "keep_best" not in settings:
@@ -34,7 +35,8 @@ def settings_for(trainer: Any, given: Settings) -> Settings:
 
 def overrides_default_interval(args: Any, settings: Settings) -> bool:
     """Whether the user has chosen when to save, and `save_steps` still has its default."""
-    return args.save_steps == TrainingArguments.save_steps and not _TRIGGERS.isdisjoint(settings)
+    has_trigger = any(settings.get(key) is not None for key in _TRIGGERS)
+    return has_trigger and args.save_steps == TrainingArguments.save_steps
 
 
 def refuse_conflicts(trainer: Any) -> None:

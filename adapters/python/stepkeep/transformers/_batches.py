@@ -1,5 +1,6 @@
 """Where one process stands in its training data."""
 
+import warnings
 import zlib
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -10,6 +11,7 @@ from accelerate import skip_first_batches  # type: ignore[import-untyped]
 from torch.utils.data import IterableDataset
 from transformers.trainer_utils import has_length
 
+from .. import StateMismatchError
 from .._trainers import end_pass, warn_of_loader
 from . import _generators
 
@@ -33,9 +35,10 @@ class Batches:
         self._start: _generators.States | None = None
         self._marks: deque[_generators.States] = deque(maxlen=_MARKS)
         self._last: list[tuple[torch.Tensor, int]] = []  # With versions, as the loop got them.
-        self._checksums: list[int | None] = []
+        self._checksums: list[int | None] | None = None
         self._needs_workers = False
         self._evaluated_sets: list[str] = []
+        self._saved: dict[str, Any] = {}
 
     @property
     def _is_stateful(self) -> bool:
@@ -45,6 +48,7 @@ class Batches:
 
     def state_dict(self) -> dict[str, Any]:
         return {
+            "layout": self._layout(),
             "epoch": self.epoch,
             "used": self.used,
             "loader": self.loader.state_dict() if self._is_stateful else None,
@@ -58,14 +62,54 @@ class Batches:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.epoch = state["epoch"]
-        self.used = 0 if self._trainer.args.ignore_data_skip else state["used"]
-        self._start, self._checksums = state["start"], state["checksums"]
-        self._marks.extend(state["marks"])
-        self._evaluated_sets = state["evaluated_sets"]
+        self._saved = state
+
+    def resume(self, step: int, steps_per_epoch: int) -> None:
+        saved, self._saved = self._saved, {}
+        if not saved:  # A fresh start, or another count of ranks.
+            self.epoch = step // steps_per_epoch
+            return
+        self.epoch = saved["epoch"]
+        self.used = 0 if self._trainer.args.ignore_data_skip else saved["used"]
+        self._start, self._evaluated_sets = saved["start"], saved["evaluated_sets"]
+        is_placed = self.used == saved["used"]
+        if saved["layout"] == self._layout():
+            self._checksums = saved["checksums"]
+            self._marks.extend(saved["marks"])
+        else:
+            self._count_again(saved["layout"], step, steps_per_epoch)
         self._needs_workers = self.epoch > 0
-        if self._is_stateful and state["loader"] is not None and self.used == state["used"]:
-            self.loader.load_state_dict(state["loader"])
+        if self._is_stateful and saved["loader"] is not None and is_placed:
+            self.loader.load_state_dict(saved["loader"])
+
+    def _layout(self) -> dict[str, Any]:
+        """What must be equal for counts of epochs and batches to mean the same step."""
+        return {
+            "batches": len(self.loader) if has_length(self.loader) else None,
+            "batch_size": self._trainer._train_batch_size,
+            "accumulation": self._trainer.args.gradient_accumulation_steps,
+            "has_state": self._is_stateful,
+        }
+
+    def _count_again(self, layout: dict[str, Any], step: int, steps_per_epoch: int) -> None:
+        """Finds where the step falls now, as the Trainer does, so that the run ends at its last."""
+        args = self._trainer.args
+        change = f"the training loader was saved with {layout}, and now has {self._layout()}"
+        if self._is_stateful and self.used:
+            raise StateMismatchError(
+                f"{change}, so it cannot go on in mid-epoch. Set ignore_data_skip to start the "
+                "epoch afresh"
+            )
+        steps = self.used // layout["accumulation"]
+        if has_length(self.loader):
+            self.epoch, steps = divmod(step, steps_per_epoch)
+        can_skip = not self._is_stateful and not args.ignore_data_skip
+        self.used = steps * args.gradient_accumulation_steps if can_skip else 0
+        self._start = self._start or _generators.get_states()
+        warnings.warn(
+            f"{change}. Step {step} goes on after {self.used} batches of epoch {self.epoch}",
+            stacklevel=2,
+        )
 
     def warn_if_inexact(self) -> None:
         if not self._is_stateful and getattr(self.loader, "generator", None) is not None:
@@ -122,12 +166,7 @@ class Batches:
 
     def _catch_up(self) -> None:
         loader = self.loader
-        for part in (
-            loader,
-            getattr(getattr(loader, "batch_sampler", None), "batch_sampler", None),
-        ):
-            if part is not None and hasattr(part, "set_epoch"):
-                part.set_epoch(self.epoch)
+        self._set_epoch(loader)
         self._needs_workers = True
         if self._is_stateful:
             self._batches = iter(loader)
@@ -138,16 +177,25 @@ class Batches:
         if not (is_indexed and skip > 0 and self._repeats(skip)) and not self._repeats(skip=0):
             warn_of_loader("the training loader did not repeat the start of its epoch")
 
+    def _set_epoch(self, loader: Any) -> None:
+        for part in loader, getattr(getattr(loader, "batch_sampler", None), "batch_sampler", None):
+            if part is not None and hasattr(part, "set_epoch"):
+                part.set_epoch(self.epoch)
+
     def _repeats(self, skip: int) -> bool:
         """Loads the used batches after `skip` again. Whether the last is as it was, on all ranks."""
         assert self._start is not None
         _generators.set_states(self._start)
-        self._batches = iter(skip_first_batches(self.loader, skip) if skip else self.loader)
+        loader = skip_first_batches(self.loader, skip) if skip else self.loader
+        self._set_epoch(loader)  # One that skips would take its sampler back to epoch 0.
+        self._batches = iter(loader)
         batch = None
         for left in range(self.used - skip, 0, -1):
             if left <= len(self._marks):
                 _generators.set_states(self._marks[-left])
             batch = next(self._batches, None)
+        if self._checksums is None:
+            return True  # The batches are others by design.
         found = [_checksum(tensor) for tensor in _tensors(batch)]
         differs = len(found) != len(self._checksums) or any(
             saved not in (None, now) for saved, now in zip(self._checksums, found, strict=True)

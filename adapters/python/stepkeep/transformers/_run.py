@@ -1,8 +1,10 @@
 """One call of `Trainer.train`."""
 
+import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 from transformers import EarlyStoppingCallback, TrainerCallback
@@ -36,6 +38,7 @@ class Run(TrainerCallback):
         self._restored_generators = cleanup.enter_context(ExitStack())
         self._metrics: dict[str, float] = {}
         self._trained = self._should_save = False
+        self._awaited_metric = settings.get("best_metric")
         self._weights_item = ""
         self._best_path: str | None = None
 
@@ -62,18 +65,46 @@ class Run(TrainerCallback):
         start = self._checkpoints.on_train_begin()
         step = self._pauses.step = start.step
         self.is_resumed = step > 0
-        if not self.is_resumed:
-            return 0
-        self._restored_generators.enter_context(_generators.preserved())
-        trainer.state.global_step = step
-        if "loader" in start.left_behind:
-            self.batches.epoch = step // steps_per_epoch  # Epochs have another length now.
-        is_finished = step >= max_steps or any(
+        if start.path is None:
+            self._warn_of_stock_checkpoint()
+        if self.is_resumed:
+            self._restored_generators.enter_context(_generators.preserved())
+            trainer.state.global_step = step
+        if self.is_resumed and (step >= max_steps or self._has_stopped_early()):
+            self._warn(
+                f"the run had finished at step {step}, so `train` only restores {start.path}. "
+                "For a new run, choose another folder"
+            )
+            return int(trainer.state.num_train_epochs)
+        self.batches.resume(step, steps_per_epoch)
+        return self.batches.epoch
+
+    def _has_stopped_early(self) -> bool:
+        return any(
             callback.early_stopping_patience_counter >= max(callback.early_stopping_patience, 1)
-            for callback in trainer.callback_handler.callbacks
+            for callback in self._trainer.callback_handler.callbacks
             if isinstance(callback, EarlyStoppingCallback)
         )
-        return int(trainer.state.num_train_epochs) if is_finished else self.batches.epoch
+
+    def _warn_of_stock_checkpoint(self) -> None:
+        found = next(Path(self._trainer.args.output_dir).glob("checkpoint-*/optimizer.pt"), None)
+        if found:
+            self._warn(
+                f"stepkeep cannot resume from the Trainer's {found.parent}, and starts at step 0"
+            )
+
+    def warn_of_missing_metric(self) -> None:
+        metric, self._awaited_metric = self._awaited_metric, None
+        logged = sorted({name for line in self._trainer.state.log_history for name in line})
+        if metric and metric not in logged:
+            self._warn(
+                f"best_metric={metric!r} has not been logged, and no checkpoint ranks until it is. "
+                f"Logged so far: {logged}"
+            )
+
+    def _warn(self, message: str) -> None:
+        if self._trainer.is_world_process_zero():
+            warnings.warn(message, stacklevel=2)
 
     def _track(self) -> None:
         trainer, checkpoints = self._trainer, self._checkpoints
@@ -135,6 +166,8 @@ class Run(TrainerCallback):
     def end(self) -> None:
         checkpoints = self._checkpoints
         checkpoints.on_train_end()
+        if not self.stopped:
+            self.warn_of_missing_metric()
         self._best_path = next((str(one.path) for one in checkpoints.list() if one.best), None)
         if self._best_path and self._trainer.args.load_best_model_at_end and not self.stopped:
             checkpoints.load_weights("best", item=self._weights_item)
@@ -142,7 +175,11 @@ class Run(TrainerCallback):
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         if self.is_resumed:
             self._totals.resume()
-        self._restored_generators.close()
+        if not self.batches.used:
+            self._restored_generators.close()
+
+    def on_epoch_begin(self, *_: Any, **__: Any) -> None:
+        self._restored_generators.close()  # In mid-epoch, the other callbacks have drawn twice.
 
     def on_substep_end(self, *_: Any, **__: Any) -> None:
         self._trained = True

@@ -39,12 +39,21 @@ class SharedState:
         for callback in self._callbacks():
             # In place, so that the callbacks keep their order, and the user's references hold.
             if states := unclaimed.get(type(callback).__name__):
-                saved = {"args": {}, "attributes": {}} | states.pop(0)
-                vars(callback).update(vars(callback.from_state(saved)))
+                _restore(callback, {"args": {}, "attributes": {}} | states.pop(0))
 
     def _callbacks(self) -> list[Any]:
         callbacks = self._trainer.callback_handler.callbacks
         return [callback for callback in callbacks if isinstance(callback, ExportableState)]
+
+
+def _restore(callback: Any, saved: dict[str, Any]) -> None:
+    """Builds it anew only if it must, as that resets whatever its state leaves out."""
+    has_own_way = callback.from_state.__qualname__ != ExportableState.from_state.__qualname__
+    if has_own_way or callback.state().get("args", {}) != saved["args"]:
+        vars(callback).update(vars(callback.from_state(saved)))
+    else:
+        for name, value in saved["attributes"].items():
+            setattr(callback, name, value)
 
 
 class RunningTotals:

@@ -1,0 +1,49 @@
+"""Warns, while there is time to act, of a run that will not leave what its user counts on."""
+
+import warnings
+from typing import Any
+
+
+class Watch:
+    def __init__(self, trainer: Any, best_metric: str | None) -> None:
+        self._trainer = trainer
+        self._awaited_metric = best_metric
+        self._groups = self._count_groups()
+
+    def after_validation(self) -> None:
+        metric, self._awaited_metric = self._awaited_metric, None
+        logged = sorted(self._trainer.callback_metrics)
+        if metric and metric not in logged:
+            self._warn(
+                f"best_metric={metric!r} has not been logged, and no checkpoint ranks until it is. "
+                f"Logged so far: {logged}"
+            )
+
+    def after_epoch(self) -> None:
+        if not self._trainer.enable_validation:
+            self.after_validation()
+        if self._trainer.global_step == 0:
+            self._warn(
+                "an epoch has ended at global_step 0, and nothing is saved until that moves. Step "
+                "the optimizers that self.optimizers() returns, without use_pl_optimizer=False"
+            )
+
+    def after_save(self) -> None:
+        if self._count_groups() != self._groups:
+            self._warn(
+                "an optimizer's parameter groups have changed during `fit`, so a resume from here "
+                "will be refused. Give it all its groups in configure_optimizers, also frozen ones"
+            )
+
+    def after_idle_resume(self) -> None:
+        self._warn(
+            f"the run had finished at step {self._trainer.global_step}, so `fit` has only restored "
+            "it. For a new run, give StepkeepCheckpoint another `dir`"
+        )
+
+    def _count_groups(self) -> list[int]:
+        return [len(optimizer.param_groups) for optimizer in self._trainer.optimizers]
+
+    def _warn(self, message: str) -> None:
+        if self._trainer.is_global_zero:
+            warnings.warn(message, stacklevel=2)
