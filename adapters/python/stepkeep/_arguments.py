@@ -5,9 +5,10 @@ import os
 from collections.abc import Mapping
 from typing import Any, SupportsIndex
 
-from ._errors import Error, InvalidUseError, UnsupportedError
+from ._errors import Error, InvalidSettingError, InvalidUseError, UnsupportedError
+from ._plain import plain
 from ._state import dump
-from ._tree import encode_value, plain
+from ._tree import encode_value
 
 Which = str | int | os.PathLike[str]
 
@@ -38,9 +39,21 @@ def step(value: SupportsIndex) -> int:
 
 
 def which(value: Which) -> bytes:
-    if isinstance(value, os.PathLike):  # Never to be taken for "best", a step or a tag.
-        return text(os.path.join(os.curdir, value), "the checkpoint")
-    return text(value if isinstance(value, str) else str(step(value)), "the checkpoint")
+    if not isinstance(value, str | os.PathLike):
+        value = str(step(value))
+    return text(_unmistakable(value), "the checkpoint")
+
+
+def _unmistakable(value: Any) -> Any:
+    """A path object is never to be taken for "best", a step or a tag."""
+    if isinstance(value, os.PathLike) and os.sep not in (name := os.fsdecode(value)):
+        return os.path.join(os.curdir, name)
+    return value
+
+
+def settings(values: Mapping[str, object]) -> bytes:
+    resume = {"resume": _unmistakable(values["resume"])} if "resume" in values else {}
+    return options({**values, **resume}, "settings", InvalidSettingError)
 
 
 def options(values: Mapping[str, object], what: str, error: type[Error] = InvalidUseError) -> bytes:
@@ -51,11 +64,13 @@ def options(values: Mapping[str, object], what: str, error: type[Error] = Invali
 
 
 def metrics(values: Mapping[str, Any]) -> dict[bytes, float]:
+    if not hasattr(values, "items"):
+        raise InvalidUseError(f"the metrics must be a dict by name, not {values!r}")
     numbers = {}
     for name, value in values.items():
         try:
             number = float(value.item() if hasattr(value, "item") else value)
-        except (TypeError, ValueError, RuntimeError):
+        except (TypeError, ValueError, OverflowError, RuntimeError):
             raise InvalidUseError(f"the metric {name!r} is no single number: {value!r}") from None
         numbers[text(name, "a metric's name")] = number
     return numbers

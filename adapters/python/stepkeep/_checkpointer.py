@@ -6,25 +6,24 @@ import builtins
 import json
 import os
 from collections.abc import Callable, Iterable, Mapping
-from ctypes import c_bool, c_char_p, c_double, sizeof, string_at
+from ctypes import c_char_p, c_double, sizeof, string_at
 from pathlib import Path
-from typing import Any, Literal, Self, SupportsFloat, Unpack
+from typing import Any, Literal, Self, SupportsFloat, SupportsIndex, Unpack
 
-from . import _abi, _arguments, _items
+from . import _abi, _arguments
 from ._arguments import Which, options, text
-from ._errors import InvalidSettingError, InvalidUseError
+from ._errors import InvalidSettingError
 from ._events import Event, read_event
-from ._generators import DefaultGenerators
 from ._overlap import Fences
+from ._plain import plain
 from ._results import CheckpointInfo, Control, LoadReport, Start, read_info, read_start
 from ._session import Session
 from ._settings import Settings, StrPath
 from ._sharing import Shared, unwrap
-from ._state import Item, dump
-from ._tree import encode_value, plain
+from ._state import dump
+from ._tracked import Tracked
+from ._tree import encode_value
 from ._world import Group, World
-
-_GENERATORS = "rng"
 
 Writer = Callable[[Path], object]
 
@@ -58,11 +57,11 @@ class Checkpointer:
         quiet = settings.get("quiet", False)
         if not isinstance(quiet, bool):
             raise InvalidSettingError(f"quiet = {quiet!r}: expected True or False")
-        self._overlap = str(plain(settings.get("mode"))).strip().lower() == "overlap"
-        given = options({**settings, "dir": dir, "quiet": True}, "settings", InvalidSettingError)
-        self._session = Session(self, given, overlap=self._overlap)
-        self._holders: dict[str, Item] = {}  # The items but for optimizers, which refer to them.
+        overlap = str(plain(settings.get("mode"))).strip().lower() == "overlap"
+        given = _arguments.settings({**settings, "dir": dir, "quiet": True})
+        self._session = Session(self, given, overlap=overlap)
         self._fences = Fences(self._fence)
+        self._tracked = Tracked(self._session, self._fences if overlap else None)
         self._training = False
         if not quiet:
             self.add_listener(self._world.log)
@@ -75,11 +74,13 @@ class Checkpointer:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if not self._session.is_open:
             return
-        if kind is not None:
-            self.on_failure()
-            self._release()
+        if kind is None:
+            self._closing(self.on_train_end if self._training else self.wait)
             return
-        self._closing(self.on_train_end if self._training else self.wait)
+        try:
+            self.on_failure()
+        finally:
+            self._release()
 
     def close(self) -> None:
         """Finishes a save in flight, starts none, and unlocks the run folder."""
@@ -92,22 +93,7 @@ class Checkpointer:
         """Tracks modules, optimizers, generators, dicts, arrays, and whatever has `state_dict`
         and `load_state_dict`. The default generators come along as the item "rng".
         `per_rank`, `per_position` or `replicated` around an item says which ranks share it."""
-        unwrapped = [(name, *unwrap(given)) for name, given in items.items()]
-        for name, value, sharing in sorted(unwrapped, key=lambda each: _items.rank(each[1])):
-            try:
-                if name == _GENERATORS and not isinstance(value, DefaultGenerators):
-                    raise InvalidUseError("the default generators have that name; choose another")
-                item = _items.make_item(value, self._holders)
-            except InvalidUseError as refusal:
-                raise InvalidUseError(f"cannot track {name!r}: {refusal}") from None
-            if sharing is not None:
-                item.sharing = sharing
-            self._session.track(text(name, "the name"), item)
-            optimizer = _items.optimizer_in(value)
-            if optimizer is None:
-                self._holders[name] = item
-            elif self._overlap:
-                self._fences.hook(optimizer)
+        self._tracked.add(items)
 
     def track_files(self, name: str, path: StrPath) -> None:
         """Copies a file, or a folder's contents, into `assets/<name>/` at every save."""
@@ -127,7 +113,7 @@ class Checkpointer:
         self._session.call(_abi.pin_contract, dump(encode_value(plain(contract), "contract")))
 
     def set_metadata(self, metadata: Any) -> None:
-        """Sets what is recorded, and returned on resume."""
+        """Sets what is recorded, and returned on resume. It is copied now."""
         self._session.call(_abi.set_metadata, dump(encode_value(metadata, "metadata")))
 
     def set_progress(self, progress: Any) -> None:
@@ -154,25 +140,25 @@ class Checkpointer:
         self._fences.loop_has_its_own = True
         self._session.call(_abi.on_before_optimizer_step)
 
-    def on_step_end(self, step: int) -> Control:
+    def on_step_end(self, step: SupportsIndex) -> Control:
         """After the optimizer and scheduler calls of `step`."""
-        return self._control(_abi.on_step_end, self._reach(step))
+        return self._session.control(_abi.on_step_end, self._reach(step))
 
-    def on_evaluation(self, step: int, metrics: Mapping[str, SupportsFloat]) -> Control:
+    def on_evaluation(self, step: SupportsIndex, metrics: Mapping[str, SupportsFloat]) -> Control:
         """With the metrics of the weights of `step`, before or after that step's end."""
         self._join()
         numbers = _arguments.metrics(metrics)
         count = len(numbers)
         names, values = (c_char_p * count)(*numbers), (c_double * count)(*numbers.values())
-        return self._control(_abi.on_evaluation, self._reach(step), names, values, count)
+        return self._session.control(_abi.on_evaluation, self._reach(step), names, values, count)
 
     def on_epoch_end(self) -> Control:
         """After an epoch's evaluation."""
-        return self._control(_abi.on_epoch_end)
+        return self._session.control(_abi.on_epoch_end)
 
     def poll(self) -> Control:
         """Acts on signals, time and requests between two steps, as in a long evaluation."""
-        return self._control(_abi.poll)
+        return self._session.control(_abi.poll)
 
     def on_train_end(self) -> None:
         """Saves the final step unless it is saved, exports, waits, and unlocks the run folder."""
@@ -189,7 +175,7 @@ class Checkpointer:
 
     def save(
         self,
-        step: int,
+        step: SupportsIndex,
         *,
         tag: str | None = None,
         folder: str | None = None,
@@ -199,9 +185,9 @@ class Checkpointer:
         """The state may change once this returns. It is durable once `wait` does.
         `tag` and `folder` name the folder, and a tag exempts it from retention."""
         self._join()
-        self._track_generators()
+        self._tracked.add_generators(self._world)
         given = {"tag": tag, "folder": folder, "skip": skip, "trainable_only": trainable_only}
-        return Path(self._text(_abi.save, self._reach(step), options(given, "options")))
+        return Path(self._session.text(_abi.save, self._reach(step), options(given, "options")))
 
     def request_save(self) -> None:
         """Asks for a save at the next hook. Safe from any thread and in a signal handler."""
@@ -241,7 +227,7 @@ class Checkpointer:
         self._join()
         given = {"item": item, "from_item": from_item, "rename": rename, "exclude": exclude}
         encoded = options({**given, "convert": convert}, "options")
-        report = json.loads(self._text(_abi.load_weights, _arguments.which(which), encoded))
+        report = json.loads(self._session.text(_abi.load_weights, _arguments.which(which), encoded))
         return LoadReport(report["missing"], report["unused"])
 
     def export_weights(
@@ -250,11 +236,11 @@ class Checkpointer:
         """Publishes weights alone under `exports/`. `module` is like "model.encoder"."""
         self._join()
         given = options({"module": module, "dtype": dtype}, "options")
-        return Path(self._text(_abi.export_weights, given))
+        return Path(self._session.text(_abi.export_weights, given))
 
     def list(self) -> builtins.list[CheckpointInfo]:
         """The run's checkpoints, oldest first."""
-        return [read_info(row) for row in json.loads(self._text(_abi.list_checkpoints))]
+        return [read_info(row) for row in json.loads(self._session.text(_abi.list_checkpoints))]
 
     def verify(self, which: Which = "latest") -> None:
         """Checks every byte, and the contract if one is pinned."""
@@ -265,33 +251,18 @@ class Checkpointer:
         if not self._training:
             self._session.join(self._world)
 
-    def _track_generators(self) -> None:
-        """As late as can be, so that they are restored after whatever might draw from them."""
-        if self._holders and _GENERATORS not in self._holders:
-            self.track(rng=DefaultGenerators(world=self._world))
-
     def _fence(self) -> None:
         if self._training:
             self._session.call(_abi.on_before_optimizer_step)
 
-    def _reach(self, step: int) -> int:
-        step = _arguments.step(step)
-        self._fences.reach(step)
-        return step
-
-    def _control(self, function: Any, *arguments: object) -> Control:
-        stop = c_bool()
-        self._session.call(function, *arguments, stop)
-        return Control(stop.value)
-
-    def _text(self, function: Any, *arguments: object) -> str:
-        result = c_char_p()
-        self._session.call(function, *arguments, result)
-        return os.fsdecode(result.value or b"")
+    def _reach(self, step: SupportsIndex) -> int:
+        number = _arguments.step(step)
+        self._fences.reach(number)
+        return number
 
     def _start(self, function: Any, *arguments: object) -> Start:
         self._join()
-        self._track_generators()
+        self._tracked.add_generators(self._world)
         start = _abi.Start(sizeof(_abi.Start))
         self._session.call(function, *arguments, start)
         self._fences.start_at(start.step)
@@ -309,5 +280,4 @@ class Checkpointer:
     def _release(self) -> None:
         self._session.close()
         self._training = False
-        self._fences.unhook()
-        self._holders.clear()
+        self._tracked.clear()

@@ -1,11 +1,10 @@
-"""The memory that a restore is going to fill.
+"""The memory and the containers that a restore is going to fill.
 
 Arrays that share memory now need not have done so when they were saved: a dict of the best weights
 may start out as the model's own. Filling both would overwrite one with the other.
 """
 
 import bisect
-from collections.abc import Iterable
 from typing import Any
 
 from . import _arrays
@@ -15,8 +14,10 @@ Span = tuple[int, int]
 
 
 class Claims:
-    def __init__(self, arrays: Iterable[Any]) -> None:
-        """`arrays` can only be filled in place, and may overlap."""
+    def __init__(self, fixed: list[Any]) -> None:
+        """`fixed` can only be filled in place, and may overlap."""
+        self._containers = {id(each): each for each in fixed}  # Held, so that ids stay theirs.
+        arrays = filter(_arrays.is_array, fixed)
         self._spans: list[Span] = []
         for start, end in sorted(_measure(array)[0] for array in arrays):
             if self._spans and start < self._spans[-1][1]:
@@ -34,6 +35,11 @@ class Claims:
         if span[0] < span[1]:
             self._spans.insert(place, span)
         return True
+
+    def take_container(self, container: object) -> bool:
+        is_free = id(container) not in self._containers
+        self._containers[id(container)] = container
+        return is_free
 
 
 def _measure(array: Any) -> tuple[Span, bool]:

@@ -16,8 +16,9 @@ from ._abi import Sharing
 from ._arrays import is_instance
 from ._errors import StateMismatchError
 from ._objects import TreeItem
+from ._plain import plain
 from ._state import Item, Saved, State
-from ._tree import Encoder, decode, plain
+from ._tree import Encoder, decode
 from ._world import World
 
 _WAY_OUT = 'skip "rng" to go on with other random numbers'

@@ -4,15 +4,17 @@ from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 from ._arrays import is_array, is_instance
+from ._dicts import DictItem
 from ._generators import generator_item
-from ._objects import ArrayItem, dict_item, stateful_item
+from ._objects import ArrayItem, stateful_item
 from ._parameter_names import ParameterNames
 from ._state import Item
 
 
 def optimizer_in(value: Any) -> Any:
     """The torch optimizer that `value` is or wraps, or None."""
-    if not hasattr(value, "param_groups"):
+    # A dict with its keys as attributes may answer any name, or raise KeyError.
+    if isinstance(value, Mapping) or not hasattr(value, "param_groups"):
         return None
     inner = getattr(value, "optimizer", None)
     inner = None if inner is value else optimizer_in(inner)
@@ -54,5 +56,5 @@ def make_item(value: Any, tracked: Mapping[str, Item]) -> Item:
     if is_array(value):
         return ArrayItem(value)
     if isinstance(value, MutableMapping) and not hasattr(type(value), "load_state_dict"):
-        return dict_item(value)
+        return DictItem(value)
     return generator_item(value) or stateful_item(value)

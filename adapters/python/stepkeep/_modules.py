@@ -1,5 +1,6 @@
 """A torch module: its state dict's tensors under their own names, and the rest as the value."""
 
+import inspect
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -46,19 +47,21 @@ class ModuleItem(Item):
             for name, value in _saved_extras(saved, targets, tensors, extras).items():
                 state_dict[extras[name][0]] = value
         is_inference = any(tensor.is_inference() for tensor in tensors.values())
+        # The library compares the names. A module's own method may lack the argument.
+        lenient = {"strict": False} if _takes_strict(self._module.load_state_dict) else {}
 
         def load() -> None:
             # For extra state and hooks. The tensors are the live ones, which torch does not copy
-            # onto themselves, and the library has compared their names.
+            # onto themselves.
             with torch.inference_mode() if is_inference else nullcontext():
-                self._module.load_state_dict(state_dict, strict=False)
+                self._module.load_state_dict(state_dict, **lenient)
 
         return load
 
     def parameters(self) -> dict[str, Any]:
         return Outline(self._module).parameters
 
-    def fixed_arrays(self) -> list[Any]:
+    def fixed(self) -> list[Any]:
         tensors = [*self._module.parameters(), *self._module.buffers()]
         return [tensor for tensor in tensors if address_of(tensor)]
 
@@ -77,6 +80,11 @@ class ModuleItem(Item):
         return state_dict, tensors, extras
 
 
+def _takes_strict(load: Callable[..., object]) -> bool:
+    parameters = inspect.signature(load).parameters.values()
+    return any(each.name == "strict" or each.kind is each.VAR_KEYWORD for each in parameters)
+
+
 def _saved_extras(saved: Saved, targets: State, tensors: Tensors, extras: Extras) -> dict[str, Any]:
     value = {} if saved.value is None else saved.value
     if not isinstance(value, dict):
@@ -87,5 +95,6 @@ def _saved_extras(saved: Saved, targets: State, tensors: Tensors, extras: Extras
             raise StateMismatchError(f"only the {side} module has {', '.join(sorted(names))}")
     encoder = Encoder("state_dict()", taken=tensors)
     encoder.encode({name: live for name, (_, live) in extras.items()})
-    result: dict[str, Any] = decode(value, Targets(saved, targets, encoder.arrays).resolve)
+    chosen = Targets(saved, targets, encoder.arrays, fill_live=False)
+    result: dict[str, Any] = decode(value, chosen.resolve)
     return result

@@ -1,6 +1,8 @@
-"""Items whose state is any tree: objects with a `state_dict`, dicts, and single arrays."""
+"""Items whose state is any tree: objects with a `state_dict`, and single arrays."""
 
-from collections.abc import Callable, MutableMapping
+import os
+from collections.abc import Callable
+from dataclasses import is_dataclass
 from typing import Any
 
 from ._abi import Role, Sharing
@@ -19,6 +21,8 @@ class TreeItem(Item):
     """State that `get` returns and `put` takes back. The saved tree may differ from the live one.
     `vet` raises for one that `put` could not take, before its arrays are filled."""
 
+    fills_live_arrays = False
+
     def __init__(
         self,
         get: Callable[[], Any],
@@ -36,6 +40,10 @@ class TreeItem(Item):
             state.add(name, array, _role(array))
 
     def check(self, saved: Saved, targets: State) -> Callable[[], object]:
+        tree = self._saved_tree(saved, targets)
+        return lambda: self._put(tree)
+
+    def _saved_tree(self, saved: Saved, targets: State) -> Any:
         tree = self._get()
         encoder = Encoder()
         encoder.encode(tree)
@@ -43,9 +51,10 @@ class TreeItem(Item):
             for name, array in encoder.arrays.items():
                 targets.add(name, array, _role(array))
         else:
-            tree = decode(saved.value, Targets(saved, targets, encoder.arrays).resolve)
+            chosen = Targets(saved, targets, encoder.arrays, fill_live=self.fills_live_arrays)
+            tree = decode(saved.value, chosen.resolve)
             self._vet(tree)
-        return lambda: self._put(tree)
+        return tree
 
     def parameters(self) -> dict[str, Any]:
         encoder = Encoder()
@@ -56,15 +65,6 @@ class TreeItem(Item):
 def require_dict(tree: Any) -> None:
     if not isinstance(tree, dict):
         raise StateMismatchError(f"a dict is live, but a {type(tree).__name__} was saved")
-
-
-def dict_item(members: MutableMapping[Any, Any]) -> Item:
-    def put(saved: dict[Any, Any]) -> None:
-        members.clear()
-        for key, value in saved.items():
-            members[key] = value
-
-    return TreeItem(lambda: dict(members), put, require_dict)
 
 
 class ArrayItem(Item):
@@ -83,18 +83,25 @@ class ArrayItem(Item):
     def parameters(self) -> dict[str, Any]:
         return {"value": self._array}
 
-    def fixed_arrays(self) -> list[Any]:
+    def fixed(self) -> list[Any]:
         return [self._array]
+
+
+def _way_out(value: object) -> str:
+    if is_instance(value, "torch.utils.data", "DataLoader"):
+        return "wrap it in stepkeep.ResumableLoader"
+    if isinstance(value, os.PathLike):
+        return "to save a file or a folder, use track_files"
+    if is_dataclass(type(value)) or type(value).__name__.endswith("Namespace"):
+        return "track its vars(), or give it state_dict and load_state_dict"
+    return "keep it in a dict and track that, or give it state_dict and load_state_dict"
 
 
 def stateful_item(value: Any) -> Item:
     if isinstance(value, type) or not (
         hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
     ):
-        raise InvalidUseError(
-            f"a {type(value).__name__} cannot be restored in place; "
-            "put it into a dict, or give it state_dict and load_state_dict"
-        )
+        raise InvalidUseError(f"a {type(value).__name__} is no item; {_way_out(value)}")
     if is_instance(value, "stepkeep.loader", "ResumableLoader"):
         item = TreeItem(value.state_dict, value.load_state_dict, value._check_state)
     else:

@@ -80,7 +80,7 @@ class OptimizerItem(Item):
         groups = self._tracked.param_groups
         names = self._names.of(groups)
         live = self._tracked.state_dict()
-        chosen = Targets(saved, targets, self._encode(live)[1])
+        chosen = Targets(saved, targets, self._encode(live)[1], fill_live=True)
         found = SavedOptimizer(saved, names, keep_order=_is_flat(self._optimizer))
 
         loaded = {key: found.decode(key, chosen.resolve) for key in found.keys() - _OWN_KEYS}

@@ -4,7 +4,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from ctypes import byref, c_void_p, sizeof
+from ctypes import byref, c_bool, c_char_p, c_void_p, sizeof
 from typing import Any
 
 from . import _abi
@@ -12,6 +12,7 @@ from ._claims import Claims
 from ._errors import InvalidUseError, raise_if
 from ._gate import Gate
 from ._loans import Loans
+from ._results import Control
 from ._state import Descriptions, Item, Saved, State, dump
 from ._world import World
 
@@ -78,6 +79,18 @@ class Session:
                 self._pending.clear()
                 self._claims = None
 
+    def control(self, hook: Callable[..., int | None], *arguments: object) -> Control:
+        """Calls a hook whose last argument is its answer."""
+        stop = c_bool()
+        self.call(hook, *arguments, stop)
+        return Control(stop.value)
+
+    def text(self, function: Callable[..., int | None], *arguments: object) -> str:
+        """Calls a function whose last argument is its result."""
+        result = c_char_p()
+        self.call(function, *arguments, result)
+        return os.fsdecode(result.value or b"")
+
     def join(self, world: World) -> None:
         if group := world.several_ranks():
             gate = self._ending.store_gate = self._gate.side_gate()
@@ -123,9 +136,7 @@ class Session:
             targets = State(pointer, restoring=True)
             self._borrowed.append(targets)
             if self._claims is None:
-                self._claims = Claims(
-                    array for each in self._items for array in each.fixed_arrays()
-                )
+                self._claims = Claims([each for other in self._items for each in other.fixed()])
             finish = item.check(
                 Saved(saved, self._claims, weights_only=self._weights_only), targets
             )

@@ -182,6 +182,6 @@ class Item(ABC):
         """The tensors that an optimizer may update, by name."""
         return {}
 
-    def fixed_arrays(self) -> list[Any]:
-        """The arrays that a restore has no choice but to fill in place."""
+    def fixed(self) -> list[Any]:
+        """The arrays and containers that a restore has no choice but to fill in place."""
         return []

@@ -10,11 +10,17 @@ from ._views import Spec, Unstorable
 
 
 class Targets:
-    def __init__(self, saved: Saved, state: State, live: Mapping[str, Any]) -> None:
+    def __init__(
+        self, saved: Saved, state: State, live: Mapping[str, Any], *, fill_live: bool
+    ) -> None:
+        """`fill_live` is not for state that is handed to the user's own code. What that shows may
+        be a constant, or a view of its data, which it would replace and never write to."""
         self._saved = saved
         self._state = state
         self._live = live
+        self._fill_live = fill_live
         self._chosen: dict[str, Any] = {}
+        self._by_identity: dict[str, Any] = {}  # Under the first name that the saved array had.
 
     def resolve(self, reference: Json, like: Any = None, device: object = None) -> Any:
         """The array for a reference in the saved tree. A new tensor is put on `device`, and laid
@@ -22,8 +28,12 @@ class Targets:
         name = reference.get("$tensor", reference.get("$array"))
         if name not in self._chosen:
             saved, live = self._saved.spec(name), self._live.get(name)
-            if live is None or not self._claim(name, live, saved, reference):
+            identity = reference.get("same_as", name)
+            if identity in self._by_identity and not _arrays.is_parameter(live):
+                live = self._by_identity[identity]
+            elif live is None or not self._claim(name, live, saved, reference):
                 live = _allocate(reference, name, saved, live if like is None else like, device)
+            self._by_identity.setdefault(identity, live)
             self._state.add(name, live)
             self._chosen[name] = live
         return self._chosen[name]
@@ -33,8 +43,10 @@ class Targets:
             # An optimizer may hold it, so it is never replaced for its shape: the library refuses.
             return self._saved.claims.take(live) or "parameter" in reference
         is_tensor = _arrays.is_tensor(live)
+        can_be_made = is_tensor or _arrays.is_instance(live, "numpy", "ndarray")
         return (
-            is_tensor == ("$tensor" in reference)
+            (self._fill_live or not can_be_made)
+            and is_tensor == ("$tensor" in reference)
             and self._state.spec(name, live) == saved
             and not (live.requires_grad if is_tensor else _arrays.is_read_only(live))
             and self._saved.claims.take(live)

@@ -5,12 +5,11 @@ A value comes back with the type that it had, or is refused.
 
 import base64
 import math
-import os
 import re
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping
-from datetime import timedelta
+from dataclasses import is_dataclass
 from enum import Enum
 from pathlib import PosixPath
 from typing import Any
@@ -21,7 +20,7 @@ from ._state import Json
 
 Path = tuple[object, ...]
 
-_DEEPEST = 128
+DEEPEST = 128
 _SMALL = range(-(2**63), 2**64)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _SEQUENCES: dict[type, str] = {tuple: "$tuple", set: "$set", frozenset: "$frozenset"}
@@ -41,9 +40,24 @@ def _is_plain_key(key: object) -> bool:
     return type(key) is str and not key.startswith("$") and not _SURROGATE.search(key)
 
 
-def _are_small_integers(values: Collection[Any]) -> bool:
+def are_small_integers(values: Collection[Any]) -> bool:
     """A generator's state is hundreds of them, which are not worth a call each."""
     return set(map(type, values)) == {int} and min(values) in _SMALL and max(values) in _SMALL
+
+
+def _way_out(value: object) -> str:
+    if hasattr(value, "state_dict") or type(value).__name__.endswith(("Generator", "Random")):
+        return "track it as an item of its own"
+    if isinstance(value, Enum):
+        return "store its name"
+    if is_dataclass(type(value)):
+        return "convert it with dataclasses.asdict()"
+    if type(value).__name__.endswith("Namespace"):
+        return "convert it with vars()"
+    for base in (str, int, float, tuple, list, dict):
+        if isinstance(value, base):
+            return f"convert it with {base.__name__}()"
+    return "convert it to plain values"
 
 
 class Encoder:
@@ -52,6 +66,7 @@ class Encoder:
     def __init__(self, subject: str = "state", taken: Iterable[str] = ()) -> None:
         self.arrays: dict[str, Any] = {}
         self._subject = subject
+        self._first_names: dict[int, str] = {}
         self._taken = {"__metadata__", *taken}
         self._tensor_type = getattr(sys.modules.get("torch"), "Tensor", ())
 
@@ -68,8 +83,8 @@ class Encoder:
             return value if is_unicode else {"$str": _to_text(value.encode(errors="surrogatepass"))}
         if is_array(value):
             return self.refer(value, ".".join(map(str, path)) or "value")
-        if len(path) > _DEEPEST:
-            raise self._refusal(path, f"is nested deeper than {_DEEPEST} levels, or holds itself")
+        if len(path) > DEEPEST:
+            raise self._refusal(path, f"is nested deeper than {DEEPEST} levels, or holds itself")
         if kind is dict:
             return self.encode_members(value, path)
         if kind is list:
@@ -90,7 +105,7 @@ class Encoder:
         return {"$dict": pairs}
 
     def _elements(self, values: Collection[Any], path: Path) -> list[Json]:
-        if _are_small_integers(values):
+        if are_small_integers(values):
             return list(values)
         return [self.encode(value, (*path, index)) for index, value in enumerate(values)]
 
@@ -118,7 +133,7 @@ class Encoder:
         raise self._refusal(
             path,
             f"is a {kind.__module__}.{kind.__qualname__}, which cannot be stored without pickle; "
-            "convert it to plain values, or track it as an item of its own",
+            + _way_out(value),
         )
 
     def refer(self, array: Any, name: str) -> Json:
@@ -128,9 +143,12 @@ class Encoder:
         while name in self.arrays or name in self._taken:
             name += "'"
         self.arrays[name] = array
-        if not isinstance(array, self._tensor_type):
-            return {"$array": name}
-        reference: Json = {"$tensor": name}
+        is_tensor = isinstance(array, self._tensor_type)
+        reference: Json = {"$tensor" if is_tensor else "$array": name}
+        if (first := self._first_names.setdefault(id(array), name)) != name:
+            reference["same_as"] = first
+        if not is_tensor:
+            return reference
         if not array.is_cpu:
             reference["device"] = array.device.type
         if array.requires_grad and array.is_leaf:
@@ -206,25 +224,3 @@ def encode_value(value: Any, subject: str) -> Json:
     for name in encoder.arrays:
         raise UnsupportedError(f"{subject} holds the array {name!r}; use its item() or tolist()")
     return encoded
-
-
-def plain(value: Any, depth: int = 0) -> Any:
-    """For settings and contracts, where only the meaning counts: a tuple is a list, a path is text."""
-    if isinstance(value, tuple | list) and _are_small_integers(value):
-        return list(value)
-    if isinstance(value, Enum):
-        return value.name
-    if isinstance(value, os.PathLike):
-        return os.fsdecode(value)
-    if isinstance(value, timedelta):
-        return value.total_seconds()
-    if is_array(value) or is_instance(value, "numpy", "generic"):
-        return value.tolist()
-    if isinstance(value, str | bytes) or not isinstance(value, Iterable):
-        return value
-    if depth > _DEEPEST:
-        raise UnsupportedError(f"a value is nested deeper than {_DEEPEST} levels, or holds itself")
-    if isinstance(value, Mapping):
-        return {key: plain(member, depth + 1) for key, member in value.items()}
-    elements = [plain(element, depth + 1) for element in value]
-    return sorted(elements, key=repr) if isinstance(value, set | frozenset) else elements

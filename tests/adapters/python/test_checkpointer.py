@@ -52,6 +52,15 @@ def test_an_exception_in_the_block_finishes_the_save_in_flight_and_starts_none(t
     assert steps(tmp_path) == [10]
 
 
+def test_a_listener_that_fails_after_an_exception_in_the_block_does_not_keep_it_open(tmp_path):
+    with pytest.raises(KeyError), opened(tmp_path) as checkpoints:
+        checkpoints.save(1)
+        checkpoints.add_listener(lambda event: {}[event.kind])
+        raise ZeroDivisionError
+    with pytest.raises(stepkeep.InvalidUseError, match="closed"):
+        checkpoints.wait()
+
+
 def test_dropping_a_checkpointer_finishes_its_save_and_unlocks_the_folder(tmp_path):
     first = opened(tmp_path)
     first.save(1)
@@ -123,6 +132,8 @@ def test_a_bad_setting_is_refused_by_name(tmp_path, settings, cause):
         (lambda each: each.save(1, tag="../up"), "cannot name"),
         (lambda each: each.save(1, skip="state"), "skip"),
         (lambda each: each.on_evaluation(1, {"loss": np.ones(2)}), "'loss' is no single number"),
+        (lambda each: each.on_evaluation(1, {"loss": 10**400}), "'loss' is no single number"),
+        (lambda each: each.on_evaluation(1, 0.5), "must be a dict"),
     ],
 )
 def test_a_bad_argument_is_refused_and_nothing_is_saved(tmp_path, call, cause):
@@ -160,6 +171,13 @@ def test_metrics_choose_the_best_and_a_rollback_sets_the_rest_aside(tmp_path, mo
         assert checkpoints.rollback("best") == stepkeep.Start(2, 1, best.path, None, None)
     assert state == {"step": 2}
     assert restore(tmp_path, state={}).step == 2
+
+
+def test_a_path_to_resume_from_is_never_taken_for_a_keyword(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save("never", 3, state={})
+    with opened("run", resume=Path("never")) as checkpoints:
+        assert checkpoints.on_train_begin().step == 3
 
 
 def test_files_and_writers_land_in_the_checkpoint(tmp_path):

@@ -199,6 +199,22 @@ def test_extra_state_comes_back_but_is_no_part_of_the_weights(tmp_path, extra):
     assert_same(live.extra, extra)
 
 
+def test_extra_state_that_starts_out_as_a_constant_is_not_written_to(tmp_path):
+    save(tmp_path, model=WithExtras(torch.ones(3)))
+    restore(tmp_path, model=(live := WithExtras(constant := torch.zeros(3))))
+    assert_same((live.extra, constant), (torch.ones(3), torch.zeros(3)))
+
+
+def test_a_modules_own_load_state_dict_needs_no_strict_argument(tmp_path):
+    class Marking(nn.Linear):
+        def load_state_dict(self, state):
+            self.loaded = list(state)
+
+    save(tmp_path, model=(saved := Marking(2, 2)))
+    restore(tmp_path, model=(live := Marking(2, 2)))
+    assert live.loaded == ["weight", "bias"] and torch.equal(live.weight, saved.weight)
+
+
 def test_extra_state_on_one_side_only_is_refused(tmp_path):
     save(tmp_path / "with", model=WithExtras(1))
     save(tmp_path / "without", model=nn.Linear(2, 2))

@@ -101,6 +101,16 @@ def test_a_tensor_rate_stays_a_tensor(tmp_path, saved_rate):
     assert (restored is rate) == torch.is_tensor(saved_rate)
 
 
+def test_groups_that_share_a_tensor_rate_still_do(tmp_path):
+    def make(parameters):
+        return optim.Adam([{"params": each} for each in parameters], lr=torch.tensor(0.5))
+
+    save(tmp_path, **trained(make))
+    restore(tmp_path, **(live := trained(lambda each: make(list(each)[::-1]))))
+    live["optimizer"].defaults["lr"].fill_(0.25)
+    assert [group["lr"] for group in live["optimizer"].param_groups] == [0.25, 0.25]
+
+
 def test_parameters_in_another_order_get_their_own_moments(tmp_path):
     saved, model = trained(), network()
     save(tmp_path, **saved)

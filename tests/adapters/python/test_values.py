@@ -1,7 +1,11 @@
 """Plain values, arrays and generators come back as they were, or are refused."""
 
+import argparse
 import collections
+import copy
+import dataclasses
 import enum
+import itertools
 import json
 import random
 from pathlib import Path
@@ -48,15 +52,17 @@ def test_every_kind_of_value_comes_back_with_its_type(tmp_path):
     assert_same(box.state, LEAVES)
 
 
-def test_any_tree_comes_back_over_any_other(tmp_path):
+@pytest.mark.parametrize("in_dict", [False, True], ids=["object", "dict"])
+def test_any_tree_comes_back_over_any_other(tmp_path, in_dict):
     def boxes(seed):
-        return {f"box{n}": Box(random_tree(random.Random(seed + n), 3)) for n in range(200)}
+        trees = [copy.deepcopy(random_tree(random.Random(seed + n), 3)) for n in range(200)]
+        return {f"box{n}": {0: tree} if in_dict else Box(tree) for n, tree in enumerate(trees)}
 
     save(tmp_path, **boxes(0))
     for seed in (0, 1000):
         restore(tmp_path, **(live := boxes(seed)))
         for name, expected in boxes(0).items():
-            assert_same(live[name].state, expected.state)
+            assert_same(*(each[0] if in_dict else each.state for each in (live[name], expected)))
 
 
 def test_metadata_and_progress_come_back_as_they_were(tmp_path):
@@ -81,8 +87,12 @@ def holds_itself():
     [
         (object(), r"state\['a'\]\[1\] is a builtins.object"),
         (len, r"state\['a'\]\[1\] is a builtins.builtin_function"),
-        (enum.IntEnum("Phase", "fit").fit, "Phase"),
-        (collections.namedtuple("Pair", "a b")(1, 2), "Pair"),
+        (enum.IntEnum("Phase", "fit").fit, "Phase.*store its name"),
+        (collections.namedtuple("Pair", "a b")(1, 2), r"Pair.*tuple\(\)"),
+        (dataclasses.make_dataclass("Totals", [])(), "Totals.*asdict"),
+        (argparse.Namespace(), "Namespace.*vars"),
+        (torch.__version__, r"TorchVersion.*str\(\)"),
+        (np.random.default_rng(), "Generator.*an item of its own"),
         (collections.defaultdict(lambda: 3), "defaultdict"),
         (torch.nn.Linear(1, 1), "Linear.*an item of its own"),
         (np.ndarray, "is a builtins.type"),
@@ -113,10 +123,72 @@ def test_what_turns_up_later_fails_that_save_alone(tmp_path):
         assert [info.step for info in checkpoints.list()] == [2]
 
 
-@pytest.mark.parametrize("value", [3, "text", [1], None, Box], ids=repr)
-def test_what_cannot_be_restored_in_place_is_refused(tmp_path, value):
-    with pytest.raises(stepkeep.InvalidUseError, match="cannot track 'count'.*into a dict"):
+@pytest.mark.parametrize(
+    "value, way_out",
+    [
+        *((value, "in a dict") for value in (3, "text", [1], None, Box)),
+        (torch.utils.data.DataLoader(range(3)), "ResumableLoader"),
+        (Path("words.txt"), "track_files"),
+        (dataclasses.make_dataclass("Totals", [])(), "vars"),
+    ],
+)
+def test_what_is_no_item_is_refused_with_the_way_out(tmp_path, value, way_out):
+    with pytest.raises(stepkeep.InvalidUseError, match=f"cannot track 'count'.*{way_out}"):
         stepkeep.Checkpointer(tmp_path).track(count=value)
+
+
+def test_the_programs_own_names_for_a_dicts_containers_see_the_restore(tmp_path):
+    def containers(*values):
+        counts = collections.defaultdict(list, a=list(values))
+        return [list(values), set(values), collections.deque(values, 3), counts, counts["a"]]
+
+    def tree(losses, seen, window, counts, _):
+        return {"losses": losses, "deeper": {"pair": (seen, [window]), "counts": counts}}
+
+    save(tmp_path, log=tree(*containers(1, 2)))
+    restore(tmp_path, log=tree(*(own := containers(7, 8, 9))))
+    assert_same(own, containers(1, 2))
+
+
+def test_containers_that_start_out_as_one_do_not_overwrite_each_other(tmp_path):
+    saved = {"log": {"best": {"rate": 1}, "rows": [[1], [2]]}, "config": {"rate": 2}}
+    save(tmp_path, **saved)
+    config = {"rate": 0}
+    restore(tmp_path, **(live := {"log": {"best": config, "rows": [[0]] * 2}, "config": config}))
+    assert live == saved
+
+
+def test_a_dict_whose_keys_are_attributes_is_a_dict(tmp_path):
+    class Attributes(dict):
+        __getattr__ = dict.__getitem__
+
+    save(tmp_path, log=Attributes(seen=3))
+    restore(tmp_path, log=(log := Attributes()))
+    assert log.seen == 3
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy])
+def test_what_an_object_shows_at_its_start_is_not_written_to(tmp_path, wrap):
+    save(tmp_path, sampler=Box({"order": wrap(np.array([2, 0, 1]))}))
+    unshuffled = wrap(np.arange(3))
+    restore(tmp_path, sampler=(sampler := Box({"order": unshuffled})))
+    assert (sampler.state["order"].tolist(), unshuffled.tolist()) == ([2, 0, 1], [0, 1, 2])
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy])
+@pytest.mark.parametrize("live_names", [[], ["head"], ["embed", "head"]], ids=len)
+def test_one_array_at_two_places_comes_back_as_one(tmp_path, wrap, live_names):
+    save(tmp_path, model=dict.fromkeys(["embed", "head"], wrap(np.ones(2))))
+    restore(tmp_path, model=(live := dict.fromkeys(live_names, wrap(np.zeros(2)))))
+    assert live["embed"] is live["head"] and live["head"].tolist() == [1, 1]
+
+
+def test_untied_parameters_both_stay_and_get_the_saved_tie(tmp_path):
+    save(tmp_path, model=dict.fromkeys("ab", torch.ones(2, requires_grad=True)))
+    own = [torch.zeros(2, requires_grad=True) for _ in "ab"]
+    restore(tmp_path, model=(live := dict(zip("ab", own, strict=True))))
+    assert live["a"] is own[0] and live["b"] is own[1]
+    assert [each.tolist() for each in own] == [[1, 1]] * 2
 
 
 def test_a_dict_and_its_arrays_are_restored_in_place(tmp_path):
@@ -232,3 +304,33 @@ def test_a_contract_compares_meanings_and_not_python_types(tmp_path):
             stepkeep.ContractMismatchError, match=r"shape\[1\] was 3.0 and is now 4"
         ):
             checkpoints.restore()
+
+
+def test_a_config_object_is_a_contract_as_it_stands(tmp_path):
+    config = argparse.Namespace(
+        data=dataclasses.make_dataclass("Data", ["labels"])({0: "cat", np.int64(1): "dog"}),
+        torch=torch.__version__,
+        split=enum.StrEnum("Split", {"FIRST": "train"}).FIRST,
+    )
+    with stepkeep.Checkpointer(tmp_path, contract=config) as checkpoints:
+        checkpoints.track(log={})
+        checkpoints.save(1)
+        typed = {"split": "train", "torch": str(torch.__version__)}
+        checkpoints.pin_contract(typed | {"data": {"labels": {1: "dog", 0: "cat"}}})
+        checkpoints.restore()
+        checkpoints.pin_contract(typed | {"data": {"labels": {0: "dog", 1: "cat"}}})
+        with pytest.raises(stepkeep.ContractMismatchError, match="labels"):
+            checkpoints.restore()
+
+
+@pytest.mark.parametrize(
+    "value, cause",
+    [
+        (torch.utils.data.DataLoader(range(3), shuffle=True), "DataLoader"),
+        (itertools.count(), "more than 1,000,000"),
+        (range(10**15), "more than 1,000,000"),
+    ],
+)
+def test_a_contract_does_not_run_through_data(tmp_path, value, cause):
+    with pytest.raises(stepkeep.UnsupportedError, match=cause):
+        stepkeep.Checkpointer(tmp_path, contract={"data": value})
