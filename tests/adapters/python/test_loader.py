@@ -264,6 +264,35 @@ def test_an_epoch_that_the_loop_cuts_short_ends_with_end_epoch():
     assert len(list(resumed(lambda: loader(range(SIZE)), snapshot(batches)))) == 4
 
 
+@pytest.mark.parametrize(
+    "intrude", [list, lambda batches: batches.load_state_dict(batches.state_dict())]
+)
+def test_an_evaluation_or_a_restore_inside_the_loop_is_reported(intrude):
+    batches = ResumableLoader(loader())
+    with pytest.warns(UserWarning, match="inside a loop over it"):
+        [intrude(batches) for _ in batches]
+
+
+def test_a_peek_that_costs_the_resumed_epoch_is_reported():
+    _, saves = unbroken(loader)
+    batches = resumed(loader, saves[0])
+    next(iter(batches))
+    with pytest.warns(UserWarning, match="before its resumed epoch had ended"):
+        list(batches)
+
+
+@pytest.mark.parametrize("kind", ["shuffled", "own generator"])
+def test_an_evaluation_through_the_plain_loader_leaves_the_resume_exact(kind):
+    def steps(batches):
+        for batch in batches:
+            yield batch.tolist(), next(iter(batches.loader)).tolist()
+
+    seed(0)
+    batches = ResumableLoader(LOADERS[kind]())
+    history, saves = zip(*[(step, snapshot(batches)) for step in steps(batches)], strict=True)
+    assert tuple(steps(resumed(LOADERS[kind], saves[0]))) == history[1:]
+
+
 def test_an_order_that_does_not_repeat_is_reported():
     def make():
         return loader(sampler=random.SystemRandom().sample(range(10**6), SIZE))
@@ -308,11 +337,11 @@ def test_what_cannot_resume_is_refused_when_it_is_wrapped():
         def __iter__(self):
             yield from super().__iter__()
 
-    with pytest.raises(TypeError, match="got list"):
+    with pytest.raises(stepkeep.InvalidUseError, match="got list"):
         ResumableLoader([1, 2])
-    with pytest.raises(TypeError, match="got OwnIteration"):
+    with pytest.raises(stepkeep.InvalidUseError, match="got OwnIteration"):
         ResumableLoader(OwnIteration(range(4)))
-    with pytest.raises(ValueError, match="in_order=False"):
+    with pytest.raises(stepkeep.InvalidUseError, match="in_order=False"):
         ResumableLoader(loader(num_workers=2, in_order=False))
 
 
@@ -333,21 +362,31 @@ def test_a_checkpointer_resumes_it_after_every_step(kind, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "target", "status", "step"),
+    ("name", "target", "start", "status", "step"),
     [
-        ("SIGTERM", "group", 0, 4),
-        ("SIGUSR1", "group", 0, 4),
-        ("SIGKILL", "trainer", -signal.SIGKILL, 2),
+        ("SIGTERM", "group", "fork", 0, 4),
+        ("SIGTERM", "group", "spawn", 0, 4),
+        ("SIGXCPU", "group", "fork", 0, 4),
+        ("SIGKILL", "trainer", "fork", -signal.SIGKILL, 2),
     ],
 )
 def test_a_job_with_workers_is_signalled_and_restarted_at_once(
-    name, target, status, step, tmp_path
+    name, target, start, status, step, tmp_path
 ):
-    command = [sys.executable, train_with_workers.__file__, tmp_path / "run", name, target]
+    command = [sys.executable, train_with_workers.__file__, tmp_path / "run", name, target, start]
     assert subprocess.call(command, start_new_session=True, timeout=120) == status
     assert (tmp_path / f"run/step-{step:08d}").is_dir()
     resumed_batches, _ = train_with_workers.train(tmp_path / "run")
     assert resumed_batches == train_with_workers.train(tmp_path / "unbroken")[0]
+
+
+def test_a_program_that_ends_in_mid_epoch_does_not_hang_on_a_fork_servers_worker():
+    program = """
+import stepkeep, torch
+plain = torch.utils.data.DataLoader(range(9), num_workers=1, multiprocessing_context="forkserver")
+next(batches := iter(stepkeep.ResumableLoader(plain)))
+"""
+    assert subprocess.call([sys.executable, "-c", program], timeout=120) == 0
 
 
 def test_another_batch_size_is_refused_before_any_item_is_restored(tmp_path):

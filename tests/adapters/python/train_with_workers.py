@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 import time
 
 import torch
@@ -25,12 +26,12 @@ def send(name, target):
     subprocess.run([sys.executable, "-c", kill], start_new_session=True, check=True)
 
 
-def train(folder, name=None, target=None):
+def train(folder, name=None, target=None, start=None):
     torch.manual_seed(0)
-    loader = DataLoader(Noisy(), 2, shuffle=True, num_workers=1, persistent_workers=True)
-    loader = stepkeep.ResumableLoader(loader)
+    workers = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": start}
+    loader = stepkeep.ResumableLoader(DataLoader(Noisy(), 2, shuffle=True, **workers))
     seen = {"batches": []}
-    signals = ["SIGTERM", "SIGUSR1"]
+    signals = ["SIGTERM", "SIGUSR1", "SIGXCPU"]
     with stepkeep.Checkpointer(folder, at_steps=[2], signals=signals) as checkpoints:
         checkpoints.track(loader=loader, seen=seen)
         checkpoints.on_train_begin()
@@ -47,3 +48,7 @@ def train(folder, name=None, target=None):
 
 if __name__ == "__main__":
     still_there_at_exit = train(*sys.argv[1:])
+elif (
+    __name__ == "__mp_main__"
+):  # A spawned worker, whose imports may start threads, as NumPy's does.
+    threading.Thread(target=threading.Event().wait, daemon=True).start()

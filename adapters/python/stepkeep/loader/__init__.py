@@ -9,10 +9,10 @@ from typing import Any, TypedDict, TypeVar
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from .._errors import StateMismatchError
+from .._errors import InvalidUseError, StateMismatchError
 from . import _chance
 from ._order import Order
-from ._workers import start_worker
+from ._workers import iterate, start_worker
 
 __all__ = ["ResumableLoader"]
 
@@ -34,29 +34,33 @@ class ResumableLoader(DataLoader[T]):
 
     A batch counts as used when the loop has it, however far the workers have fetched ahead. Used
     batches are not loaded again, except from an IterableDataset or with `replay`, which is for
-    datasets that keep state in their workers. `changes` override the arguments of `loader`.
+    datasets that keep state in their workers. `changes` override the arguments of `loader`, which
+    stays at hand as an attribute, for a peek or an evaluation that is not to count.
     """
 
     def __init__(self, loader: DataLoader[T], *, replay: bool = False, **changes: Any) -> None:
         if getattr(type(loader), "__iter__", None) is not DataLoader.__iter__:
-            raise TypeError(
+            raise InvalidUseError(
                 "ResumableLoader needs a DataLoader that keeps torch's own __iter__, "
                 f"but got {type(loader).__name__}"
             )
         super().__init__(**_arguments_of(loader) | changes)
         if self.num_workers > 0 and not getattr(self, "in_order", True):
-            raise ValueError("a loader with in_order=False cannot resume: its order never repeats")
+            raise InvalidUseError("with in_order=False, the order never repeats and cannot resume")
         self.loader = loader
         self.replay = replay
         self._is_stream = isinstance(self.dataset, IterableDataset)
         self._passes = 0  # Those begun.
         self._position: _Position | None = None
         self._is_restored = False
+        self._in_resumed_pass = False
+        self._current: object = None  # Stands for the iteration that `_position` follows.
         self._persistent: tuple[DataLoader[T], Order] | None = None
 
     def end_epoch(self) -> None:
         """Gives up the rest of the pass, for a loop that ends its epochs without exhausting it."""
-        self._position, self._is_restored = None, False
+        self._position = None
+        self._is_restored = self._in_resumed_pass = False
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -70,7 +74,8 @@ class ResumableLoader(DataLoader[T]):
         self._check_state(state)
         self._passes, self._position = state["passes"], state["position"]
         self._is_restored = self._position is not None
-        self._persistent = None
+        self._in_resumed_pass = False
+        self._current = self._persistent = None
         _chance.set_own_states(self, state["generators"])
 
     # torch annotates its private iterator class here.
@@ -79,16 +84,22 @@ class ResumableLoader(DataLoader[T]):
             number, position = self._passes - 1, self._position
             batches = self._catch_up(number, position)
         else:
+            if self._in_resumed_pass:
+                _warn_of_other_pass("started afresh before its resumed epoch had ended")
             number = self._passes
             position = _Position(start=_chance.all_states(self), consumed=0, checksum=0)
             batches, _ = self._begin(number, skip=0)
-        self._is_restored = False
+        self._in_resumed_pass, self._is_restored = self._is_restored, False
+        current = self._current = object()
         for consumed, (batch, checksum) in enumerate(batches, position["consumed"] + 1):
             self._passes = max(self._passes, number + 1)
             self._position = _Position(
                 start=position["start"], consumed=consumed, checksum=checksum
             )
             yield batch
+            if self._current is not current:
+                _warn_of_other_pass("was iterated or restored inside a loop over it")
+                self._current = current
         if not self._is_restored:
             self.end_epoch()
 
@@ -132,7 +143,7 @@ class ResumableLoader(DataLoader[T]):
         seed = _chance.seed_of_pass(self.generator, number)
         feed, order = self._persistent or self._make_feed(number)
         order.plan(seed, skip)
-        batches: Iterator[Any] = iter(feed)
+        batches = iterate(feed)
         if self._is_stream:
             if self.num_workers == 0:
                 batches = _chance.drawing_apart(batches, seed)
@@ -165,8 +176,16 @@ class ResumableLoader(DataLoader[T]):
                 stacklevel=2,
             )
         live = _chance.all_states(self)
-        iter(feed)
+        iterate(feed)
         _chance.set_all_states(self, live)
+
+
+def _warn_of_other_pass(what: str) -> None:
+    warnings.warn(
+        f"the loader {what}, so a resume can miss or repeat examples. Peek or evaluate through "
+        "its attribute `loader`, and call end_epoch() where you cut an epoch short",
+        stacklevel=3,
+    )
 
 
 def _arguments_of(loader: DataLoader[Any]) -> dict[str, Any]:

@@ -4,18 +4,45 @@ A scheduler signals every process of a job. torch raises in the trainer as soon 
 which would be before the trainer has finished its step and saved.
 """
 
+import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from multiprocessing import resource_tracker
+from typing import Any
 
-_WARNINGS = (signal.SIGHUP, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+from torch.utils.data import DataLoader
+
+# All that the setting `signals` allows, but for SIGTERM.
+_WARNINGS = [
+    signal.Signals[f"SIG{name}"] for name in ("HUP", "INT", "QUIT", "USR1", "USR2", "ALRM", "XCPU")
+]
+
+
+def iterate(loader: DataLoader[Any]) -> Iterator[Any]:
+    """Its workers are born with the signals blocked. A spawned one takes seconds to reach
+    `start_worker`, and by then has threads, such as NumPy's, whose masks cannot be changed."""
+    if loader.num_workers == 0:
+        return iter(loader)
+    method = (loader.multiprocessing_context or multiprocessing).get_start_method()
+    if method == "forkserver":  # The server would hand the mask to all of its later children.
+        return iter(loader)
+    if method == "spawn":
+        resource_tracker.ensure_running()  # Its launch unblocks SIGTERM in older Pythons.
+    blocked = {signal.SIGTERM, *_WARNINGS} - {signal.SIGINT}  # Ctrl-C must end a start that hangs.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
+    try:
+        return iter(loader)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def start_worker(users_init: Callable[[int], None] | None, worker: int) -> None:
     """A worker still ends when its trainer tells it to, or is gone."""
     for number in _WARNINGS:
         signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _WARNINGS)
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     threading.Thread(target=_end_when_the_trainer_says, daemon=True).start()
     if users_init is not None:
@@ -23,7 +50,9 @@ def start_worker(users_init: Callable[[int], None] | None, worker: int) -> None:
 
 
 def _end_when_the_trainer_says() -> None:
+    trainer = multiprocessing.parent_process()  # Not the parent, if that is a fork server.
+    assert trainer is not None
     # Only sigwaitinfo tells who sent a signal.
-    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != trainer.pid:
         pass
     os._exit(0)
