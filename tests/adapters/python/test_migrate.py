@@ -1,5 +1,6 @@
 """Runs that were saved by hand-written routines go on under stepkeep."""
 
+import datetime
 import json
 import os
 import shutil
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import zipfile
 
+import numpy as np
 import old_routines as old
 import pytest
 import safetensors.torch
@@ -82,7 +84,7 @@ def edit(file, change):
 def test_it_resumes_to_the_bits_of_the_unbroken_run(routine, whole_run, source, new, migrate):
     last = saved_by(routine, source)
     before = contents(source)
-    migrate(source if whole_run else last)
+    assert "not carried over from" not in migrate(source if whole_run else last)
     assert contents(source) == before
     assert len({manifest["run_id"] for manifest in manifests(new)}) == 1
     assert steps_in(new) == ([2, 4] if whole_run else [4])
@@ -179,6 +181,54 @@ def test_tags_survive_and_the_pointer_decides_between_equal_steps(source, new, m
     assert resume(old.model_parallel, new).start.path.name == "cool"
 
 
+def test_names_that_end_in_one_step_all_survive(source, new, migrate):
+    run = Run(old.model_parallel).train_to(2)
+    for name in ("2", "best_2", "global_step2"):
+        old.model_parallel(run, source, name)
+    migrate(source)
+    assert {m["tag"] for m in manifests(new)} == {None, "best_2", "old-global_step2"}
+
+
+@pytest.mark.parametrize(
+    ("routine", "name"),
+    [
+        (old.interval, "metadata.pt"),
+        (old.pretrained, "trainer_state.pt"),
+        (old.model_parallel, "mp_rank_00_model_states.pt"),
+    ],
+)
+def test_fields_that_a_routine_has_gained_are_named_as_left(routine, name, source, migrate):
+    file = saved_by(routine, source, [2]) / name
+    edit(file, lambda state: state.update(scaler={"scale": 2.0}, ema=torch.ones(1), unused=None))
+    assert f"not carried over from {name}: ema, scaler\n" in migrate(source)
+
+
+def test_a_models_own_code_goes_with_its_config(source, new, migrate):
+    old.write(saved_by(old.pretrained, source, [2]) / "model/modeling_mine.py", "pass")
+    migrate(source)
+    assert (new / "step-00000002/modeling_mine.py").read_text() == "pass"
+
+
+def test_a_config_may_hold_versions_dates_and_any_numpy_number(source, new, migrate):
+    began = datetime.datetime(2025, 1, 2, tzinfo=datetime.UTC)
+    config = {"torch": torch.__version__, "began": began, "rate": np.float16(0.5)}
+    config["labels"] = np.array(["cat", "dog"])
+    edit(saved_by(old.interval, source, [2]) / "metadata.pt", lambda s: s.update(config=config))
+    migrate(source)
+    assert manifests(new)[0]["metadata"]["config"] == {
+        "torch": torch.__version__,
+        "began": "2025-01-02 00:00:00+00:00",
+        "rate": 0.5,
+        "labels": ["cat", "dog"],
+    }
+
+
+def test_an_array_that_is_not_allowed_is_named_and_not_called_damage(source, migrate):
+    file = saved_by(old.interval, source, [2]) / "metadata.pt"
+    edit(file, lambda state: state.update(config=np.array([None])))
+    assert "would run numpy.dtypes.ObjectDType" in migrate(source, status=1)
+
+
 def test_a_save_without_optimizer_and_frozen_parameters_resumes_with_those_skipped(
     source, new, migrate
 ):
@@ -261,6 +311,13 @@ def test_a_torn_save_beside_the_pointers_is_left_out(source, new, migrate):
     (source / "latest_checkpointed_iteration.txt").write_text("2")
     assert f"left out: {torn} is damaged" in migrate(source)
     assert steps_in(new) == [2]
+
+
+def test_torn_weights_behind_the_pointers_are_left_out(source, new, migrate):
+    saved_by(old.pretrained, source)
+    cut_short(torn := source / "checkpoint-00000002/model/model-00001-of-00002.safetensors")
+    assert f"left out: {torn} is damaged" in migrate(source)
+    assert steps_in(new) == [4]
 
 
 def flip_a_bit(file):

@@ -4,12 +4,15 @@ import os
 import re
 import shutil
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from .. import AlreadyExistsError, Checkpointer, Event, InvalidUseError
 from ._history import Say, history
 from ._items import Weights, as_json, generators_item
 from ._layouts import Old
+
+_WORDS_FOR_STEP = "(|step|global[-_]?step|iter|iteration|update|checkpoint|ckpt)"
 
 
 def migrate(
@@ -45,6 +48,8 @@ def _save(old: Old, step: int, run: Path, trainable_only: bool, say: Say) -> str
         "scheduler": old.scheduler,
         "rng_tracker": old.named_generators,
     }
+    model = Weights(old, trainable_only)
+    old.notes += [note for record in old.records for note in record.left_behind()]
     old.notes += [f"it has no {name}" for name in ("optimizer", "scheduler") if not items[name]]
     if absent := [kind for kind in ("python", "numpy", "torch") if kind not in old.generators]:
         old.notes.append(f"it has no generators of {', '.join(absent)}")
@@ -64,15 +69,22 @@ def _save(old: Old, step: int, run: Path, trainable_only: bool, say: Say) -> str
     ) as checkpoints:
         checkpoints.add_listener(pass_on_warning)
         checkpoints.set_progress(old.progress)
-        checkpoints.track(model=Weights(old, trainable_only), rng=generators_item(old.generators))
+        checkpoints.track(model=model, rng=generators_item(old.generators))
         checkpoints.track(**{name: state for name, state in items.items() if state})
         checkpoints.track_writer("old_files", lambda folder: _copy(old.files, folder))
-        if not old.named_by_caller or re.search(rf"(?<!\d)0*{step}$", old.folder.name):
-            return checkpoints.save(step).name
-        try:
-            return checkpoints.save(step, tag=old.folder.name).name
-        except InvalidUseError:  # A word such as "best".
-            return checkpoints.save(step, tag=f"old-{old.folder.name}").name
+        *preferred, last_resort = _tags_for(old, step)
+        for tag in preferred:
+            with suppress(AlreadyExistsError, InvalidUseError):  # Taken, or a word such as "best".
+                return checkpoints.save(step, tag=tag).name
+        return checkpoints.save(step, tag=last_resort).name
+
+
+def _tags_for(old: Old, step: int) -> list[str | None]:
+    if not old.named_by_caller:
+        return [None]
+    name = old.folder.name
+    spells_step = re.fullmatch(rf"(?i){_WORDS_FOR_STEP}[-_=]?0*{step}", name)
+    return [None if spells_step else name, f"old-{name}"]
 
 
 def _copy(files: dict[str, Path], checkpoint: Path) -> None:

@@ -9,7 +9,9 @@ import zipfile
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import date, datetime, timedelta, timezone
 from pathlib import Path, PosixPath
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -20,16 +22,17 @@ from .. import ChecksumMismatchError, FileListMismatchError, MalformedError, Uns
 
 _TEXT_LIMIT = 100_000_000
 _NUMPY_MAKERS = (np.zeros(1).__reduce__()[0], np.float64().__reduce__()[0])
-_NUMPY_DTYPES = ("bool", "uint8", "int32", "uint32", "int64", "uint64", "float32", "float64")
+_NUMPY_DTYPES = "?bBhHiIlLefdU"
 
 # Beyond torch's own list: NumPy's generator state and numbers, and what configs often hold.
 _ALLOWED: list[Any] = [
-    argparse.Namespace,
+    *(argparse.Namespace, SimpleNamespace, torch.torch_version.TorchVersion),
+    *(date, datetime, timedelta, timezone),
     (PosixPath, "pathlib.PosixPath"),
     (PosixPath, "pathlib._local.PosixPath"),
     np.dtype,
     np.ndarray,
-    *(type(np.dtype(name)) for name in _NUMPY_DTYPES),
+    *(type(np.dtype(code)) for code in _NUMPY_DTYPES),
     *(
         (maker, f"numpy.{core}.multiarray.{getattr(maker, '__name__', '')}")
         for maker in _NUMPY_MAKERS
@@ -46,9 +49,11 @@ class Record:
             raise MalformedError(f"{path} holds a {type(fields).__name__} where a dict belongs")
         self.path = path
         self.fields: dict[Any, Any] = fields
+        self._asked: set[str] = set()
 
     def get(self, key: str, kind: type = object) -> Any:
         """None if it is absent."""
+        self._asked.add(key)
         value = self.fields.get(key)
         if value is not None and not isinstance(value, kind):
             raise MalformedError(
@@ -60,6 +65,12 @@ class Record:
         if (value := self.get(key, kind)) is None:
             raise MalformedError(f"{self.path} lacks {key!r}")
         return value
+
+    def left_behind(self) -> list[str]:
+        """A note of the fields that nobody has asked for, if there are any."""
+        rest = [key for key in self.fields.keys() - self._asked if self.fields[key] is not None]
+        names = ", ".join(sorted(map(str, rest)))
+        return [f"not carried over from {self.path.name}: {names}"] if rest else []
 
 
 @contextmanager
@@ -96,7 +107,7 @@ def read_pickle(path: Path) -> Record:
             fields = torch.load(path, map_location="cpu", weights_only=True, mmap=is_archive)
         except pickle.UnpicklingError as error:
             # torch's own text advises weights_only=False.
-            if (named := re.search(r"GLOBAL (\S+)", str(error))) is None:
+            if (named := re.search(r"(?:GLOBAL |but got <class ')([^\s']+)", str(error))) is None:
                 raise ValueError("it is no pickle of plain data and tensors") from error
             raise UnsupportedError(
                 f"{path} was not loaded, as it would run {named[1]}. If you trust the file, load "

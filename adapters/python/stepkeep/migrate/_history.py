@@ -36,7 +36,10 @@ def _read_run(run: Path, say: Say) -> list[Old]:
             say(f"{folder}: left out, as it is no finished checkpoint")
             continue
         try:
-            olds.append(layout.read(folder))
+            old = layout.read(folder)
+            if newest not in (None, folder):
+                old.weights()  # Now, as their damage is not to end the migration.
+            olds.append(old)
         except Error as error:
             if newest in (None, folder):
                 raise
@@ -93,4 +96,5 @@ def _updates_counted_by(optimizer: dict[str, object] | None) -> int | None:
     states = (optimizer or {}).get("state")
     if not isinstance(states, dict):
         return None
-    return max((int(state["step"]) for state in states.values() if "step" in state), default=None)
+    counts = (state.get("step") for state in states.values() if isinstance(state, dict))
+    return max((int(count) for count in counts if count is not None), default=None)

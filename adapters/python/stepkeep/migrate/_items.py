@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -59,7 +60,7 @@ def as_json(value: Any, depth: int = 0) -> Any:
     if depth > _DEEPEST_CONFIG:
         raise UnsupportedError(f"the old config is nested deeper than {_DEEPEST_CONFIG} levels")
     match value:
-        case argparse.Namespace():
+        case argparse.Namespace() | SimpleNamespace():
             return as_json(vars(value), depth)
         case dict():
             return {key: as_json(member, depth + 1) for key, member in value.items()}
@@ -67,6 +68,6 @@ def as_json(value: Any, depth: int = 0) -> Any:
             return [as_json(member, depth + 1) for member in value]
         case torch.Tensor() | np.ndarray() | np.generic():
             return as_json(value.tolist(), depth + 1)
-        case None | int() | float() | str():
+        case None | int() | float():
             return value
     return str(value)

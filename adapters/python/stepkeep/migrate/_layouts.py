@@ -17,6 +17,8 @@ from ._files import (
     read_weights,
 )
 
+_WEIGHTS = re.compile(r"(model.*\.safetensors|pytorch_model.*\.bin)(\.index\.json)?")
+
 
 @dataclass
 class Old:
@@ -34,6 +36,7 @@ class Old:
     progress: Any = None
     files: dict[str, Path] = field(default_factory=dict)  # By their place in the new checkpoint.
     notes: list[str] = field(default_factory=list)  # What cannot be carried over.
+    records: list[Record] = field(default_factory=list)  # Their unread fields are left behind.
     named_by_caller: bool = False
 
 
@@ -55,12 +58,14 @@ def _left_behind(folder: Path, *carried: str) -> list[str]:
 def _interval(folder: Path) -> Old:
     summary = read_pickle(folder / "metadata.pt")
     index = summary.need("global_step", int)
+    metadata = {key: summary.get(key) for key in ("config", "timestamp")}
     return Old(
         folder,
         steps=(index, index + 1),
         weights=lambda: read_weights(folder / "model.safetensors"),
         optimizer=read_pickle(folder / "optimizer.pt").fields,
-        metadata={key: summary.get(key) for key in ("config", "timestamp")},
+        metadata=metadata,
+        records=[summary],
         files={"assets": folder / "assets"} if (folder / "assets").is_dir() else {},
         notes=_left_behind(folder, "metadata.pt", "model.safetensors", "optimizer.pt", "assets"),
     )
@@ -74,8 +79,8 @@ def _pretrained(folder: Path) -> Old:
     names = ("model.safetensors", "pytorch_model.bin")
     found = [path for name in names for path in (model / name, model / f"{name}.index.json")]
     weights = next(filter(Path.is_file, found), found[0])
-    # The config goes beside the weights, where from_pretrained looks for it.
-    files = {path.name: path for path in model.glob("*config.json")}
+    # The config and any code go beside the weights, where from_pretrained looks for them.
+    files = {path.name: path for path in model.glob("*") if not _WEIGHTS.fullmatch(path.name)}
     if (folder / "tokenizer").is_dir():
         files["assets/tokenizer"] = folder / "tokenizer"
     notes = _left_behind(folder, "model", "tokenizer", "trainer_state.pt", "state_summary.json")
@@ -90,6 +95,7 @@ def _pretrained(folder: Path) -> Old:
         generators=_of_rank_zero(state, state.get("rng") or {}),
         metadata={"config": state.get("training_config"), "world_size": world},
         files=files,
+        records=[state],
         notes=notes,
     )
 
@@ -118,6 +124,7 @@ def _model_parallel(folder: Path) -> Old:
             cuda="cuda_rng_state",
         ),
         named_generators=state.get("rng_tracker_states", dict),
+        records=[state],
         notes=notes,
         named_by_caller=True,
     )
@@ -143,6 +150,7 @@ def _pinned_contract(folder: Path) -> Old:
         generators=_of_rank_zero(state, by_rank[0]),
         contract=state.get("contract"),
         metadata={"timestamp": marker.get("created_at"), "world_size": state.get("world")},
+        records=[state],
         notes=notes,
     )
 
@@ -167,6 +175,7 @@ def _identity(folder: Path) -> Old:
         generators=_generators(state, python="python_rng", torch="torch_rng", cuda="cuda_rng"),
         contract=marker.need("identity"),
         progress=progress,
+        records=[state],
         notes=_left_behind(folder, marker.path.name, *expected),
         named_by_caller=True,
     )
