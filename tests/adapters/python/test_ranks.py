@@ -26,12 +26,29 @@ SAMPLE = str(ROOT / "samples/train_torch/train_ranks.py")
 torch.optim.SGD(nn.Linear(1, 1).parameters())  # Makes torch's late imports once, for every fork.
 
 
+def opened(folder, **settings):
+    checkpoints = stepkeep.Checkpointer(folder, **settings)
+    checkpoints.track(weights=torch.ones(3))
+    return checkpoints
+
+
 def until_stopped(checkpoints, each_step=lambda step: None):
     for step in count(checkpoints.on_train_begin().step + 1):
         dist.barrier()
         each_step(step)
         if checkpoints.on_step_end(step).stop:
             return step
+
+
+def assert_two_ranks_can_save_after(upset, folder):
+    def run(rank):
+        upset(rank)
+        dist.barrier()
+        with opened(folder) as checkpoints:
+            checkpoints.save(1)
+
+    assert on_ranks(2, run) == [None, None]
+    assert saved_steps(folder) == [1]
 
 
 def test_a_run_that_torchrun_restarts_after_a_kill_ends_with_the_bits_of_an_unbroken_one(
@@ -179,8 +196,7 @@ def test_a_signal_to_one_rank_stops_all_at_one_saved_step_which_rank_0_alone_log
             if (rank, step) == (1, 5):
                 os.kill(os.getpid(), signal.SIGTERM)
 
-        with stepkeep.Checkpointer(tmp_path, signals=["SIGTERM"]) as checkpoints:
-            checkpoints.track(weights=torch.ones(3))
+        with opened(tmp_path, signals=["SIGTERM"]) as checkpoints:
             step = until_stopped(checkpoints, each_step)
         return step, [line for line in caplog.messages if "checkpoints" in line]
 
@@ -198,8 +214,7 @@ def test_a_rank_killed_in_mid_save_is_named_and_nothing_is_published(tmp_path, c
             if rank == 2 and second:
                 os.kill(os.getpid(), signal.SIGKILL)
 
-        with stepkeep.Checkpointer(tmp_path, timeout_seconds=5) as checkpoints:
-            checkpoints.track(weights=torch.ones(3))
+        with opened(tmp_path, timeout_seconds=5) as checkpoints:
             checkpoints.track_writer("engine", stepkeep.per_rank(writer))
             second = False
             checkpoints.save(1)
@@ -218,8 +233,7 @@ def test_a_rank_killed_in_mid_save_is_named_and_nothing_is_published(tmp_path, c
 
 def test_the_death_of_the_stores_host_is_an_error_of_stepkeeps(tmp_path):
     def run(rank):
-        with stepkeep.Checkpointer(tmp_path) as checkpoints:
-            checkpoints.track(weights=torch.ones(3))
+        with opened(tmp_path) as checkpoints:
             checkpoints.save(1)
             checkpoints.wait()
             dist.barrier()
@@ -251,19 +265,12 @@ def test_ctrl_c_ends_a_wait_for_another_rank_wherever_it_lands(tmp_path):
     def run(rank):
         chance = random.Random(0)
         for _ in range(40 if rank == 0 else 0):
-            with stepkeep.Checkpointer(tmp_path) as checkpoints:
-                checkpoints.track(weights=torch.ones(3))
-                with pytest.raises(KeyboardInterrupt):
-                    signal.signal(signal.SIGALRM, signal.default_int_handler)
-                    signal.setitimer(signal.ITIMER_REAL, chance.uniform(0.002, 0.01))
-                    checkpoints.on_train_begin()
-        dist.barrier()
-        with stepkeep.Checkpointer(tmp_path) as checkpoints:
-            checkpoints.track(weights=torch.ones(3))
-            checkpoints.save(1)
+            with opened(tmp_path) as checkpoints, pytest.raises(KeyboardInterrupt):
+                signal.signal(signal.SIGALRM, signal.default_int_handler)
+                signal.setitimer(signal.ITIMER_REAL, chance.uniform(0.002, 0.01))
+                checkpoints.on_train_begin()
 
-    assert on_ranks(2, run) == [None, None]
-    assert saved_steps(tmp_path) == [1]
+    assert_two_ranks_can_save_after(run, tmp_path)
 
 
 def test_a_checkpointer_that_is_collected_on_the_librarys_own_thread_unlocks_its_folder(tmp_path):
@@ -290,8 +297,7 @@ def test_a_checkpointer_that_is_collected_on_the_librarys_own_thread_unlocks_its
         gc.disable()
         groups, group = dist.distributed_c10d._world.pg_map, dist.group.WORLD
         groups[group] = (groups[group][0], Collecting(groups[group][1]))
-        checkpoints = stepkeep.Checkpointer(tmp_path)
-        checkpoints.track(weights=torch.ones(3))
+        checkpoints = opened(tmp_path)
         checkpoints.on_train_begin()
         dist.barrier()
         checkpoints.cycle = checkpoints
@@ -301,13 +307,8 @@ def test_a_checkpointer_that_is_collected_on_the_librarys_own_thread_unlocks_its
         for thread in threading.enumerate():
             if not thread.daemon and thread is not threading.current_thread():
                 thread.join()
-        dist.barrier()
-        with stepkeep.Checkpointer(tmp_path) as checkpoints:
-            checkpoints.track(weights=torch.ones(3))
-            checkpoints.save(1)
 
-    assert on_ranks(2, run) == [None, None]
-    assert saved_steps(tmp_path) == [1]
+    assert_two_ranks_can_save_after(run, tmp_path)
 
 
 def test_an_interpreter_that_exits_in_mid_training_finishes_the_save(tmp_path):
