@@ -39,6 +39,11 @@ def is_array(value: object) -> bool:
     return hasattr(type(value), "__dlpack__")
 
 
+def can_be_made(array: Any) -> bool:
+    """Whether a restore can make a new array of its library."""
+    return is_tensor(array) or is_instance(array, "numpy", "ndarray")
+
+
 def is_read_only(array: Any) -> bool:
     return is_instance(array, "numpy", "ndarray") and not array.flags.writeable
 

@@ -6,7 +6,7 @@ from dataclasses import is_dataclass
 from typing import Any
 
 from ._abi import Role, Sharing
-from ._arrays import is_instance, is_parameter
+from ._arrays import can_be_made, is_instance, is_parameter
 from ._errors import InvalidUseError, StateMismatchError
 from ._state import Item, Saved, State
 from ._targets import Targets
@@ -60,6 +60,11 @@ class TreeItem(Item):
         encoder = Encoder()
         encoder.encode(self._get())
         return encoder.arrays
+
+    def fixed(self) -> list[Any]:
+        """`put` may copy into its own arrays, so no other item may fill and keep them."""
+        arrays = self.parameters().values()
+        return [each for each in arrays if can_be_made(each) and not is_parameter(each)]
 
 
 def require_dict(tree: Any) -> None:

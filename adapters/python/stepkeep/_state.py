@@ -183,5 +183,5 @@ class Item(ABC):
         return {}
 
     def fixed(self) -> list[Any]:
-        """The arrays and containers that a restore has no choice but to fill in place."""
+        """The arrays and containers that a restore of this item may write to, whoever shares them."""
         return []

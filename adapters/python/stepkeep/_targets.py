@@ -43,9 +43,8 @@ class Targets:
             # An optimizer may hold it, so it is never replaced for its shape: the library refuses.
             return self._saved.claims.take(live) or "parameter" in reference
         is_tensor = _arrays.is_tensor(live)
-        can_be_made = is_tensor or _arrays.is_instance(live, "numpy", "ndarray")
         return (
-            (self._fill_live or not can_be_made)
+            (self._fill_live or not _arrays.can_be_made(live))
             and is_tensor == ("$tensor" in reference)
             and self._state.spec(name, live) == saved
             and not (live.requires_grad if is_tensor else _arrays.is_read_only(live))

@@ -183,6 +183,16 @@ def test_one_array_at_two_places_comes_back_as_one(tmp_path, wrap, live_names):
     assert live["embed"] is live["head"] and live["head"].tolist() == [1, 1]
 
 
+@pytest.mark.parametrize("order", [["best", "average"], ["average", "best"]], ids="-".join)
+def test_a_dict_that_starts_out_with_an_objects_array_gets_one_of_its_own(tmp_path, order):
+    save(tmp_path, average=Box(np.ones(2)), best={"w": np.full(2, 2.0)})
+    average = Box(np.zeros(2))
+    average.load_state_dict = lambda saved: np.copyto(average.state, saved)
+    live = {"average": average, "best": {"w": average.state}}
+    restore(tmp_path, **{name: live[name] for name in order})
+    assert (average.state.tolist(), live["best"]["w"].tolist()) == ([1, 1], [2, 2])
+
+
 def test_untied_parameters_both_stay_and_get_the_saved_tie(tmp_path):
     save(tmp_path, model=dict.fromkeys("ab", torch.ones(2, requires_grad=True)))
     own = [torch.zeros(2, requires_grad=True) for _ in "ab"]
