@@ -62,11 +62,11 @@ TEST_F(Mirroring, AFailureAtAnyRequestLeavesWholeCheckpointsAndIsMadeUpFor) {
     cloud.objects.clear();
     run_to(1);
     std::atomic<int> count = 0;
-    cloud.before = [&](auto call, const auto&) {
+    cloud.before_each_request([&](auto call, const auto&) {
       if (call != "list" && call != "read" && ++count == last_request) cloud.is_down = true;
-    };
+    });
     const auto log = run_to(2, {.keep_last = 1});
-    cloud.before = [](auto, const auto&) {};
+    cloud.before_each_request({});
     requests = cloud.is_down.exchange(false) ? count.load() : -1;
     EXPECT_EQ(log.find("upload failed") != std::string::npos, requests != -1);
 
@@ -82,12 +82,11 @@ TEST_F(Mirroring, AFailureAtAnyRequestLeavesWholeCheckpointsAndIsMadeUpFor) {
 TEST_F(Mirroring, AbandonedPartsAreCleared) {
   Job job(mirrored(), cloud.environment());
   job.model.add("large", {5'000'000});
-  cloud.before = [&](auto call, const auto&) {
-    cloud.is_down = cloud.is_down || call == "finish_upload";
-  };
+  cloud.before_each_request(
+      [&](auto call, const auto&) { cloud.is_down = cloud.is_down || call == "finish_upload"; });
   EXPECT_THAT(job.run_to(1).log(), HasSubstr("upload failed step 1"));
   EXPECT_EQ(cloud.uploads.size(), 1);
-  cloud.before = [](auto, const auto&) {};
+  cloud.before_each_request({});
   cloud.is_down = false;
   lose_the_disk();
   run_to(1);  // Another run, which finds the name taken.
@@ -280,23 +279,32 @@ TEST_F(Mirroring, TheJournalOfAnEmptiedPrefixCountsForNothing) {
   EXPECT_EQ(start()->step, 3);
 }
 
+TEST_F(Mirroring, TheJournalOfAnEmptiedRunFolderAbandonsNothingOfAnotherRun) {
+  Job({.dir = dir, .every_steps = 1}).run_to(3).checkpoints.rollback(1);
+  for (const auto* name : {"step-00000001", "set-aside"}) fs::remove_all(dir / name);
+  run_to(5, {.dir = root / "elsewhere"});
+  EXPECT_EQ(start()->step, 5);
+  lose_the_disk();
+  EXPECT_EQ(start()->step, 5);
+}
+
 TEST_F(Mirroring, OneRetryIsEnoughAlsoUnderASpareNameAndWithoutTheRightToPrune) {
   run_to(2, {.every_steps = 1});
   const auto job = start({.every_steps = 1});
   job->step = job->checkpoints.rollback(1).step;
   std::atomic<bool> has_failed = false;
-  cloud.before = [&](auto call, const std::string& key) {
+  cloud.before_each_request([&](auto call, const std::string& key) {
     if (call != "write" || !key.ends_with("SHA256SUMS") || has_failed.exchange(true)) return;
     throw Error(ErrorCode::io, "lost");
-  };
+  });
   job->update();
   while (!has_failed) std::this_thread::yield();
   job->checkpoints.on_train_end();
   EXPECT_THAT(job->steps_of(Kind::uploaded), ElementsAre(2));
 
-  cloud.before = [](auto call, const auto&) {
+  cloud.before_each_request([](auto call, const auto&) {
     if (call == "remove") throw Error(ErrorCode::io, "access denied");
-  };
+  });
   EXPECT_THAT(run_to(4, {.every_steps = 1, .keep_last = 1}), HasSubstr("could not be tidied"));
   EXPECT_EQ(cloud.committed().back(), "step-00000004");
 }

@@ -14,15 +14,21 @@
 namespace stepkeep::test {
 
 struct Cloud {
-  /// Gets each request's name and key, on any thread. It may throw or block.
-  std::function<void(std::string_view call, const std::string& key)> before = [](auto,
-                                                                                 const auto&) {};
+  /// Gets a request's name and key, on any thread, with `mutex` held. It may throw.
+  using Hook = std::function<void(std::string_view call, const std::string& key)>;
+
+  void before_each_request(Hook hook) {
+    const std::scoped_lock guard(mutex);
+    before = std::move(hook);
+  }
+
   std::atomic<bool> is_down = false;
   /// While this is set, writes of tensors wait, and count themselves.
   std::atomic<bool> is_slow = false;
   std::atomic<int> waiting = 0;
 
   std::mutex mutex;
+  Hook before;
   std::map<std::string, std::string> objects;
   std::map<std::string, std::map<std::size_t, std::string>> uploads;
 
@@ -113,14 +119,15 @@ class MemoryBucket final : public Bucket {
   }
 
   std::unique_lock<std::mutex> request(std::string_view call, const std::string& key) {
-    cloud_.before(call, key);
     if (call.starts_with("write") && key.ends_with(".safetensors") && cloud_.is_slow) {
       ++cloud_.waiting;
       while (cloud_.is_slow && !is_cancelled_)
         std::this_thread::sleep_for(std::chrono::milliseconds(1));
     }
+    std::unique_lock lock(cloud_.mutex);
+    if (cloud_.before) cloud_.before(call, key);
     if (cloud_.is_down || is_cancelled_) throw Error(ErrorCode::io, "the bucket does not answer");
-    return std::unique_lock(cloud_.mutex);
+    return lock;
   }
 
   void put(const std::string& key, std::string value, IfTaken if_taken) {
