@@ -41,7 +41,6 @@ std::string quote(std::string_view text) {
 }
 
 std::string printable(std::string_view text) {
-  constexpr std::string_view hex = "0123456789abcdef";
   std::string result;
   while (!text.empty()) {
     const auto before = text;
@@ -51,7 +50,7 @@ std::string printable(std::string_view text) {
       result += bytes;
       continue;
     }
-    for (const unsigned char byte : bytes) result += cat("\\x", hex[byte / 16], hex[byte % 16]);
+    for (const unsigned char byte : bytes) result += cat("\\x", hex(byte));
   }
   return result;
 }
@@ -86,6 +85,11 @@ std::optional<std::int64_t> parse_digits(std::string_view text) {
   const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
   if (error != std::errc{} || end != text.end() || text.starts_with('-')) return std::nullopt;
   return value;
+}
+
+std::string hex(unsigned char byte) {
+  constexpr std::string_view digits = "0123456789abcdef";
+  return {digits[byte / 16], digits[byte % 16]};
 }
 
 std::string count_of(std::size_t count, std::string_view noun) {

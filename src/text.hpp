@@ -48,6 +48,8 @@ std::string_view without_byte_order_mark(std::string_view text);
 /// The value of `text`, if it is nothing but decimal digits and fits.
 std::optional<std::int64_t> parse_digits(std::string_view text);
 
+/// Two lower-case digits.
+std::string hex(unsigned char byte);
 /// Such as "1 tensor" and "2 tensors".
 std::string count_of(std::size_t count, std::string_view noun);
 /// Such as "1.49 GB".

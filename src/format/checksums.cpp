@@ -10,7 +10,6 @@
 namespace stepkeep {
 namespace {
 
-constexpr std::string_view hex = "0123456789abcdef";
 constexpr std::size_t digest_bytes = 32;
 constexpr std::size_t hex_digits = 2 * digest_bytes;
 constexpr std::string_view separator = "  ";
@@ -39,7 +38,7 @@ std::string Sha256::finish() {
   std::array<unsigned char, digest_bytes> digest{};
   require(EVP_DigestFinal_ex(context_.get(), digest.data(), nullptr) == 1);
   std::string text;
-  for (const auto byte : digest) text += {hex[byte / 16], hex[byte % 16]};
+  for (const auto byte : digest) text += hex(byte);
   return text;
 }
 
@@ -62,7 +61,7 @@ Checksums parse_checksums(std::string_view text, std::string_view source) {
     const auto end = text.find('\n');
     const auto line = text.substr(0, end);
     const bool valid =
-        end != std::string_view::npos && line.find_first_not_of(hex) == hex_digits &&
+        end != std::string_view::npos && line.find_first_not_of("0123456789abcdef") == hex_digits &&
         line.substr(hex_digits).starts_with(separator) &&
         names::is_inner_path(line.substr(name_starts)) &&
         checksums.emplace(line.substr(name_starts), line.substr(0, hex_digits)).second;

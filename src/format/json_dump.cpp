@@ -98,14 +98,13 @@ class Printer {
   /// Escapes DEL and the C1 controls too, so that the text is safe on a terminal.
   void write_string(std::string_view string) {
     if (!is_utf8(string)) fail(ErrorCode::unsupported, "the text ", quote(string), " is not UTF-8");
-    constexpr std::string_view hex = "0123456789abcdef";
     const auto byte_at = [&](std::size_t i) { return static_cast<unsigned char>(string[i]); };
     text_ += '"';
     for (std::size_t i = 0; i < string.size(); ++i) {
       const bool c1_control = byte_at(i) == 0xc2 && byte_at(i + 1) < 0xa0;
       const auto byte = byte_at(c1_control ? ++i : i);
       if (c1_control || byte < 0x20 || byte == 0x7f) {
-        text_ += cat("\\u00", hex[byte / 16], hex[byte % 16]);
+        text_ += cat("\\u00", hex(byte));
         continue;
       }
       if (byte == '"' || byte == '\\') text_ += '\\';

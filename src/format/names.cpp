@@ -69,11 +69,7 @@ bool is_scratch(std::string_view name) { return name.starts_with(scratch_prefix)
 std::string random_id() {
   std::random_device source;
   std::string id;
-  while (id.size() < 16) {
-    for (auto bits = source(), digit = 0U; digit < 8; ++digit, bits /= 16) {
-      id += "0123456789abcdef"[bits % 16];
-    }
-  }
+  while (id.size() < 16) id += hex(static_cast<unsigned char>(source()));
   return id;
 }
 
