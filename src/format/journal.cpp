@@ -11,7 +11,8 @@ std::string encode_journal(const Journal& journal) {
   for (const auto& fork : journal.forks) {
     forks.push_back({{"generation", fork.generation},
                      {"from_generation", fork.from_generation},
-                     {"from_step", fork.from_step}});
+                     {"from_step", fork.from_step},
+                     {"runs", boost::json::array(fork.runs.begin(), fork.runs.end())}});
   }
   boost::json::object late_metrics;
   for (const auto& [id, metrics] : journal.late_metrics) late_metrics[id] = encode_metrics(metrics);
@@ -31,6 +32,7 @@ Journal parse_journal(std::string_view text, std::string_view source) {
     journal.forks.push_back({.generation = fork["generation"].counter(),
                              .from_generation = fork["from_generation"].count(),
                              .from_step = fork["from_step"].count()});
+    for (const auto& run : fork["runs"].elements()) journal.forks.back().runs.insert(run.string());
   }
   const auto late_metrics = content["late_metrics"];
   for (const auto& entry : late_metrics.object()) {

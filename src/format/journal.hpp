@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <map>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -12,12 +13,15 @@
 
 namespace stepkeep {
 
-/// A point where history went back. It abandons every checkpoint of an earlier generation than
-/// `generation` that is newer than the one it went back to.
+/// A point where history went back. It abandons every checkpoint of `runs` that is of an earlier
+/// generation than `generation` and newer than the one it went back to.
 struct Fork {
   std::int64_t generation = 0;
   std::int64_t from_generation = 0;
   Step from_step = 0;
+  /// The ids of the runs that were there. A hidden journal outlives `rm -r dir/*`, and must mean
+  /// nothing to the next run.
+  std::set<std::string> runs{};
 
   auto operator<=>(const Fork&) const = default;
 };

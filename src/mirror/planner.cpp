@@ -12,12 +12,10 @@
 namespace stepkeep {
 namespace {
 
-std::set<std::string> runs_in(const Catalog& catalog) {
+std::set<std::string> runs_anywhere_in(const Catalog& catalog) {
   std::set<std::string> runs;
   for (const auto* group : {&catalog.history, &catalog.abandoned, &catalog.set_aside}) {
-    for (const auto& entry : *group) {
-      if (!entry.problem) runs.insert(entry.manifest.run_id);
-    }
+    runs.merge(runs_in(*group));
   }
   return runs;
 }
@@ -57,8 +55,8 @@ Catalog Planner::read() {
 }
 
 void Planner::accept(const Catalog& remote) {
-  const auto local_runs = runs_in(read_catalog(disk_, settings_.dir));
-  const auto remote_runs = runs_in(remote);
+  const auto local_runs = runs_anywhere_in(read_catalog(disk_, settings_.dir));
+  const auto remote_runs = runs_anywhere_in(remote);
   const bool are_related =
       std::ranges::any_of(local_runs, [&](const auto& run) { return remote_runs.contains(run); });
   const bool starts_over = settings_.on_existing == OnExisting::replace &&
@@ -94,7 +92,7 @@ void Planner::tidy(const Catalog& local, const Catalog& remote) {
     remote_.write_journal(kept.journal);
 
   // Once this run has a checkpoint there, no other can commit one.
-  const auto own_runs = runs_in(local);
+  const auto own_runs = runs_anywhere_in(local);
   remote_.clear_unfinished(
       [&](const auto& run) { return !held.empty() || own_runs.contains(run); });
   if (uploaded_.empty()) return;  // As on disk, nothing is pruned before a successor is committed.

@@ -20,12 +20,7 @@ std::string claim_of(const Entry& entry) {
 
 Catalog Remote::look() {
   files_.refresh();
-  auto catalog = files_.catalog();
-  if (catalog.is_empty() && !catalog.journal.forks.empty()) {
-    catalog.journal = {};  // Whoever emptied the prefix has overlooked it.
-    write_journal(catalog.journal);
-  }
-  return catalog;
+  return files_.catalog();
 }
 
 std::string Remote::claim(const Entry& entry) {

@@ -23,8 +23,9 @@ void require_digest(const Entry& entry, const std::string& file, std::string_vie
 
 bool is_older(const Entry& left, const Entry& right) {
   const auto key = [](const Entry& entry) {
-    // A user's copy of a checkpoint comes before the original.
-    return std::tuple(position(entry), std::string_view(entry.manifest.created_at),
+    // An export, or a user's copy, comes before the checkpoint that it was made from.
+    return std::tuple(position(entry), !entry.manifest.partial,
+                      std::string_view(entry.manifest.created_at),
                       entry.name == entry.manifest.folder, std::string_view(entry.name));
   };
   return key(left) < key(right);
@@ -34,9 +35,18 @@ bool is_ahead(const Entry& entry, const Entry& point) { return position(entry) >
 
 bool is_abandoned(const Entry& entry, std::span<const Fork> forks) {
   return std::ranges::any_of(forks, [&](const Fork& fork) {
-    return entry.manifest.generation < fork.generation &&
+    return fork.runs.contains(entry.manifest.run_id) &&
+           entry.manifest.generation < fork.generation &&
            position(entry) > std::pair(fork.from_generation, fork.from_step);
   });
+}
+
+std::set<std::string> runs_in(const History& history) {
+  std::set<std::string> runs;
+  for (const auto& entry : history) {
+    if (!entry.problem) runs.insert(entry.manifest.run_id);
+  }
+  return runs;
 }
 
 const Entry* newest(const History& history) {
@@ -64,6 +74,8 @@ std::vector<const Entry*> ranked(const History& history, const Retention& rules)
       entries.push_back(&entry);
     }
   }
+  std::ranges::stable_partition(entries,
+                                [](const Entry* entry) { return !entry->manifest.partial; });
   std::ranges::stable_sort(
       entries, [&](double left, double right) { return is_better(left, right, rules.best_mode); },
       [&](const Entry* entry) { return entry->manifest.metrics.at(rules.best_metric); });

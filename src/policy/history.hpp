@@ -4,6 +4,7 @@
 
 #include <filesystem>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -43,14 +44,17 @@ bool is_ahead(const Entry& entry, const Entry& point);
 
 bool is_abandoned(const Entry& entry, std::span<const Fork> forks);
 
+/// The ids of the runs that the entries belong to.
+std::set<std::string> runs_in(const History& history);
+
 /// The newest entry with a readable manifest, or null.
 const Entry* newest(const History& history);
 /// The entry that "latest" means: the newest healthy one, or null.
 const Entry* newest_healthy(const History& history);
 const Entry* find_named(const History& history, std::string_view name);
 
-/// The healthy entries of the newest run that have the metric, best first. Of equals, the older
-/// wins. NaN never ranks.
+/// The healthy entries of the newest run that have the metric, best first. Of equals, a complete
+/// one wins, and then the older. NaN never ranks.
 std::vector<const Entry*> ranked(const History& history, const Retention& rules);
 bool is_better(double left, double right, BestMode mode);
 

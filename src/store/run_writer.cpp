@@ -130,6 +130,7 @@ void RunWriter::fork_at(const Entry& target, const std::map<std::string, std::st
   journal.forks.push_back({.generation = generation() + 1,
                            .from_generation = target.manifest.generation,
                            .from_step = target.step()});
+  journal.forks.back().runs = runs_in(overall().history);
   const auto back_to = cat("rolled back to step ", target.step());
   write_journal(std::move(journal));
   auto& live = catalog_.history;

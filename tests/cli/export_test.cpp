@@ -21,6 +21,16 @@ TEST_F(Export, CopiesOnlyTheWeightsAndOnlyOnce) {
   EXPECT_EQ(job.weight(), 20);
 }
 
+TEST_F(Export, AnExportIntoTheRunFolderIsNeitherItsLatestNorItsBest) {
+  train();
+  const auto latest = json_of({"show", "run"}).at("path");
+  const auto best = json_of({"show", "run", "best"}).at("path");
+  json_of({"export", "run", "--dtype", "bf16", "--to", "run/final"});
+  json_of({"export", "run", "best", "--dtype", "bf16", "--to", "run/favourite"});
+  EXPECT_EQ(json_of({"show", "run"}).at("path"), latest);
+  EXPECT_EQ(json_of({"show", "run", "best"}).at("path"), best);
+}
+
 TEST_F(Export, ConvertsASubModuleAndKeepsItsTies) {
   Job job({.dir = dir});
   job.model.add("encoder.embedding", {4}, Role::parameter, 1.5);

@@ -24,6 +24,9 @@ TEST_F(FormatVersions, Version1Opens) {
   EXPECT_EQ(dump_json(job.optimizer.value), R"({"lr":0.001,"best":{"$float":"inf"}})");
   EXPECT_EQ(read_file(start.path / "assets/vocabulary/words.txt"), "a b c\n");
   EXPECT_EQ(job.checkpoints.list()[0].metrics, (Metrics{{"loss", 0.25}}));
+  job.checkpoints.save(4);
+  job.checkpoints.wait();
+  EXPECT_EQ(job.checkpoints.list().back().generation, 1);  // The journal records a rollback.
 }
 
 TEST_F(FormatVersions, NewerFormatIsAnErrorAndNoReasonToFallBack) {

@@ -27,5 +27,5 @@ fuzz manifest <$checkpoint/manifest.json
 fuzz pointer <$run/current.json
 fuzz journal <$run/.stepkeep-journal.json
 fuzz journal_content <<'END'
-{"forks": [{"generation": 1, "from_generation": 0, "from_step": 5}], "late_metrics": {"a": {"loss": 0.5}}}
+{"forks": [{"generation": 1, "from_generation": 0, "from_step": 5, "runs": ["a"]}], "late_metrics": {"a": {"loss": 0.5}}}
 END
