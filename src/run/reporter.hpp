@@ -25,8 +25,19 @@ class Reporter {
   Listener inbox();
   /// Posts a `failed` event for the exception being handled.
   void post_failed(Step step, const std::filesystem::path& path);
-  /// Keeps the exception being handled for `take_failure`, unless an earlier one is waiting.
-  void keep_failure();
+  /// Runs part of a background job, and returns whether it succeeded. A failure is posted, and kept
+  /// for `take_failure` unless an earlier one is waiting.
+  template <class Work>
+  bool attempt(Step step, const std::filesystem::path& path, const Work& work) noexcept {
+    try {
+      work();
+      return true;
+    } catch (...) {
+      post_failed(step, path);
+      keep_failure();
+      return false;
+    }
+  }
 
   /// Whether there is anything to deliver or take. It costs one load.
   [[nodiscard]] bool has_news() const { return has_news_; }
@@ -37,6 +48,8 @@ class Reporter {
   void print_remaining();
 
  private:
+  void keep_failure();
+
   bool quiet_;
   std::vector<Listener> listeners_;
   std::mutex mutex_;

@@ -8,24 +8,14 @@
 #include "environment.hpp"
 #include "process_mark.hpp"
 #include "ranks/team.hpp"
+#include "run/flight.hpp"
 #include "run/interrupt.hpp"
-#include "run/items.hpp"
-#include "run/keeper.hpp"
 #include "transfer/background.hpp"
 
 namespace stepkeep {
 
-struct SaveJob {
-  Manifest manifest;  ///< Without its identity, lineage, items and files.
-  std::vector<CapturedItem> items;
-  std::vector<Items::Writer> writers;
-  bool prune = true;
-  bool overlap = false;  ///< The deferred tensors stay unchanged until `end_overlap`.
-};
-
-/// Carries out one rank's side of saves. The ranks meet to begin one, each takes its snapshot and
-/// writes its files, and they meet again for the Keeper to publish. All after the snapshot runs in
-/// the background, one job at a time, and failures there go to the Reporter.
+/// Runs one rank's saves. All after the snapshot happens in the background, one job at a time, and
+/// failures there go to the Reporter.
 class Saver {
  public:
   Saver(const Settings& settings, const Environment& environment, Team& team, Reporter& reporter,
@@ -79,18 +69,10 @@ class Saver {
   [[nodiscard]] bool is_forked_copy() const { return owner_ && owner_->is_in_child(); }
 
  private:
-  struct Flight;
-
-  /// The first meeting. Returns this rank's orders.
-  Json begin(Flight& flight, SaveJob& job, const std::function<SaveJob()>& prepare);
-  void take_off(Flight& flight, SaveJob job, const Json& orders);
-  /// Writes, and goes to the second meeting. Returns the event.
-  Event commit(Flight& flight);
   /// Returns whether the checkpoint was committed.
-  bool finish(Flight& flight) noexcept;
+  bool land(Flight& flight) noexcept;
+  void nudge_mirror() noexcept;
   void hold(Step step);
-  template <class Work>
-  bool attempt(Step step, const Path& path, const Work& work) noexcept;
 
   const Settings& settings_;
   const Environment& environment_;
