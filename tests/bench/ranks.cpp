@@ -101,18 +101,22 @@ void live(const World& world, const fs::path& dir, Meter& meter) {
   const auto mark = [&](const std::string& name = "") { meter.mark(world.rank, name); };
   Number model;  // Not sliced: one process cannot hold every file open for every rank.
   Number rng;
-  bool has_begun = false;
+  int saves_begun = 0;
   Checkpointer checkpoints({.dir = dir, .save_final = false, .quiet = true});
   checkpoints.join(world);
   checkpoints.track("model", model);
   checkpoints.track("rng", rng, Sharing::per_rank);
-  checkpoints.add_listener([&](const Event& e) { has_begun |= e.kind == Event::Kind::started; });
+  checkpoints.add_listener(
+      [&](const Event& e) { saves_begun += e.kind == Event::Kind::started ? 1 : 0; });
 
   mark();
   auto step = checkpoints.on_train_begin().step;
   const bool has_resumed = step > 0;
   mark(has_resumed ? "Resume" : "Fresh start");
-  if (has_resumed) return checkpoints.on_train_end();
+  if (has_resumed) {
+    checkpoints.on_train_end();
+    return;
+  }
 
   const auto train = [&] {
     std::this_thread::sleep_for(step_time);
@@ -126,7 +130,7 @@ void live(const World& world, const fs::path& dir, Meter& meter) {
   checkpoints.wait();
   mark("From there to the commit");
   if (world.rank == world.size - 1) checkpoints.request_save();
-  for (has_begun = false; !has_begun;) train();
+  while (saves_begun < 2) train();
   mark("From a request to the end of its stall");
   checkpoints.on_train_end();
 }
@@ -140,8 +144,8 @@ void print_files(const fs::path& checkpoint) {
 
 }  // namespace
 
-int main(int argc, char** argv) {
-  const int size = argc == 3 ? std::atoi(argv[2]) : 256;
+int main(int argc, char** argv) try {
+  const int size = argc == 3 ? std::stoi(argv[2]) : 256;
   if (argc < 2 || argc > 3 || size < 2) {
     std::fputs("usage: bench_ranks FOLDER [RANKS], with at least 2 ranks\n", stderr);
     return 2;
@@ -167,4 +171,7 @@ int main(int argc, char** argv) {
   std::printf("%lld keys left in the store\n",
               static_cast<long long>(server->getNumKeys() - own_keys));
   fs::remove_all(root);
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "bench_ranks: %s\n", error.what());
+  return 1;
 }

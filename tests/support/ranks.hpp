@@ -49,7 +49,7 @@ class MemoryStore final : public KeyValueStore {
 
 /// One rank's view of its job.
 struct Rank {
-  World world;
+  stepkeep::World world;
   std::barrier<>* everyone;
 
   [[nodiscard]] bool is(int rank) const { return world.rank == rank; }

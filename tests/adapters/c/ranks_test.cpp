@@ -91,7 +91,7 @@ TEST_F(CRanks, EachGetsItsRowsAndItsOwnNumberBack) {
   launch(2, [&](const Rank& rank) { Member(rank.world, dir).train(); });
   EXPECT_THAT(store->keys(), ::testing::IsEmpty());
   launch(2, [&](const Rank& rank) {
-    Member member(rank.world, dir);
+    Member member(rank.world, dir);  // NOLINT(misc-const-correctness): callbacks write to it
     EXPECT_EQ(member.restore(), "[]");
     EXPECT_EQ(member.number, rank.world.rank);
     const auto first = 3 * rank.world.rank;
@@ -106,6 +106,7 @@ TEST_F(CRanks, AnotherCountIsRefusedOrCutsTheRowsAnewAndSaysWhatIsLeftBehind) {
                    WORLD_MISMATCH, "by 2 ranks", "has 3");
   });
   launch(3, [&](const Rank& rank) {
+    // NOLINTNEXTLINE(misc-const-correctness): callbacks write to it
     Member member(rank.world, dir, R"("on_world_change": "reshard")");
     EXPECT_EQ(member.restore(), R"(["own"])");
     EXPECT_EQ(member.number, -1);

@@ -238,7 +238,7 @@ Client* stepkeep_s3_connect(const char* bucket, Reply* reply) noexcept {
   Client* client = nullptr;
   serve(*reply, [&] {
     start_sdk();
-    client = new SdkClient(bucket);
+    client = std::make_unique<SdkClient>(bucket).release();
   });
   return client;
 }

@@ -42,7 +42,7 @@ class StoppableTransport final : public Aws::Http::CurlHttpClient {
  public:
   using CurlHttpClient::CurlHttpClient;
 
- private:
+ protected:
   void OverrideOptionsOnConnectionHandle(CURL* handle) const override {
     curl_easy_setopt(handle, CURLOPT_NOPROGRESS, 0L);
     curl_easy_setopt(handle, CURLOPT_XFERINFOFUNCTION, should_stop);
@@ -51,6 +51,7 @@ class StoppableTransport final : public Aws::Http::CurlHttpClient {
     curl_easy_setopt(handle, CURLOPT_UPLOAD_BUFFERSIZE, socket_buffer_bytes);
   }
 
+ private:
   static int should_stop(void* self, curl_off_t, curl_off_t, curl_off_t, curl_off_t) {
     auto& transport = *static_cast<StoppableTransport*>(self);
     if (is_exiting()) transport.DisableRequestProcessing();

@@ -26,9 +26,7 @@ class Sink final : public std::stringbuf {
  public:
   Sink(std::span<std::byte> out, std::size_t& received) : out_(out), received_(received = 0) {}
 
- private:
-  static constexpr std::size_t longest_error = 16 << 10;
-
+ protected:
   std::streamsize xsputn(const char* data, std::streamsize count) override {
     const auto size = static_cast<std::size_t>(count);
     if (received_ < longest_error) {
@@ -39,6 +37,9 @@ class Sink final : public std::stringbuf {
     received_ += size;
     return count;
   }
+
+ private:
+  static constexpr std::size_t longest_error = 16 << 10;
 
   std::span<std::byte> out_;
   std::size_t& received_;
