@@ -26,6 +26,7 @@ class Items {
            std::optional<Sharing> sharing);
   void add_writer(const std::string& name, FileWriter writer, Sharing sharing);
 
+  [[nodiscard]] bool contains(const std::string& name) const { return find(name) != nullptr; }
   /// Throws Error{invalid_use} unless `name` is a tracked Stateful.
   [[nodiscard]] Stateful& at(const std::string& name) const;
   /// Throws Error{invalid_setting} if `scope` skips a name that is not tracked, or leaves nothing.

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "environment.hpp"
+#include "policy/metric_watch.hpp"
 #include "policy/schedule.hpp"
 #include "ranks/ballot.hpp"
 #include "run/choose.hpp"
@@ -82,6 +83,7 @@ class Checkpointer::Run {
   Control act(Wishes agreed);
   bool is_held(Step step);
   void watch_the_deadline();
+  void warn_of_missing_metric();
   void finish();
   void close(std::string_view reason);
 
@@ -102,6 +104,8 @@ class Checkpointer::Run {
   std::optional<Lookup> look_for_a_start();
   /// Lets the saves go on from a checkpoint that `restore` has loaded, or refuses to.
   void settle_origin();
+  /// Refuses to go on with an item that was tracked too late to get its saved state.
+  void require_all_restored() const;
   void save_before_loading();
   [[nodiscard]] Lookup find(const Catalog& catalog, const std::string& which) const;
   /// For the main rank: looks in the mirror too.
@@ -114,6 +118,7 @@ class Checkpointer::Run {
   [[nodiscard]] std::size_t threads() const;
 
   Schedule schedule_;
+  MetricWatch metric_watch_;
   std::optional<Deadline> deadline_;
   double guessed_save_seconds_ = 0;
   std::optional<SignalWatch> signals_;
@@ -123,9 +128,10 @@ class Checkpointer::Run {
   bool loop_fences_ = false;  ///< It has been seen to call `on_before_optimizer_step`.
   bool prepared_ = false;
   bool half_restored_ = false;
-  std::optional<Start> chosen_start_;  ///< From a `restore` or `rollback` before training.
-  std::optional<Origin> unsettled_;    ///< Restored, and not yet trained on or saved from.
-  std::map<Step, Metrics> metrics_;    ///< Of the current step and later ones.
+  std::optional<Start> chosen_start_;   ///< From a `restore` or `rollback` before training.
+  std::optional<Origin> unsettled_;     ///< Restored, and not yet trained on or saved from.
+  std::vector<std::string> untracked_;  ///< Items that the last restore had no place for.
+  std::map<Step, Metrics> metrics_;     ///< Of the current step and later ones.
   std::optional<Ballot> ballot_;  ///< While several ranks train. Last, as its thread uses the rest.
 };
 

@@ -13,7 +13,8 @@ Checkpointer::Run::Run(Settings given, Environment outside)
       reporter(settings.quiet),
       team(settings, interrupt.check),
       saver(settings, environment, team, reporter, interrupt),
-      schedule_(settings) {
+      schedule_(settings),
+      metric_watch_(settings) {
   if (settings.stop_after_seconds) {
     deadline_.emplace(environment.now(), *settings.stop_after_seconds);
   }
@@ -42,6 +43,7 @@ Start Checkpointer::Run::train_begin() {
     });
     require_same_folder(team, environment.disk, settings.dir);
     auto start = chosen_start_ ? *chosen_start_ : resume();
+    require_all_restored();
     settle_origin();
     team.on_main("on_train_begin", {}, [&] {
       saver.keeper().fetch_best(interrupt.while_reading());
@@ -79,13 +81,13 @@ void Checkpointer::Run::weights_reach(Step step) {
   schedule_.update_began();
 }
 
-/// Not before the first step has ended, which creates most optimizer state.
+/// Not before the first step has ended, which creates most optimizer state. What cannot be stored
+/// fails here, and not at a save that may be days away.
 void Checkpointer::Run::prepare_first_save() {
   prepared_ = true;
   const bool saves_in_mid_run = settings.every_steps || settings.every_epochs ||
                                 settings.every_seconds || settings.keep_best ||
                                 !settings.at_steps.empty();
-  if (!saves_in_mid_run && !deadline_) return;
   auto captured = items.capture(scope());
   if (deadline_) {
     std::uint64_t bytes = 0;
@@ -97,6 +99,7 @@ void Checkpointer::Run::prepare_first_save() {
 
 Control Checkpointer::Run::step_end(Step step) {
   require_training("on_step_end");
+  require_all_restored();
   settle_origin();
   weights_reach(step);
   schedule_.step_ended(step);
@@ -115,6 +118,7 @@ Control Checkpointer::Run::step_end(Step step) {
 
 Control Checkpointer::Run::evaluation(Step step, const Metrics& metrics) {
   static_cast<void>(dump_json(encode_metrics(metrics)));  // Refuses names that cannot be stored.
+  metric_watch_.note(metrics);
   weights_reach(step);
   if (step <= schedule_.step() && (unsettled_ || schedule_.is_disowned())) {
     reporter.post({.kind = Event::Kind::skipped,
@@ -183,6 +187,7 @@ Control Checkpointer::Run::act(Wishes agreed) {
   if (agreed.save) schedule_.request();
   if (schedule_.take_due() && !is_held(schedule_.step())) {
     start_save(schedule_.step(), {}, Occasion::trigger);
+    if (settings.keep_best && metric_watch_.count_save()) warn_of_missing_metric();
   }
   if (schedule_.phase() != Phase::between_updates) return {};
   if (deadline_) watch_the_deadline();
@@ -208,6 +213,11 @@ void Checkpointer::Run::watch_the_deadline() {
   }
 }
 
+void Checkpointer::Run::warn_of_missing_metric() {
+  auto warning = metric_watch_.take_warning();
+  if (!warning.empty() && team.is_main()) reporter.post({.message = std::move(warning)});
+}
+
 void Checkpointer::Run::train_end() {
   const auto meet = [&] { team.on_main("on_train_end", {{"step", schedule_.step()}}, [] {}); };
   try {
@@ -228,6 +238,7 @@ void Checkpointer::Run::train_end() {
 }
 
 void Checkpointer::Run::finish() {
+  if (schedule_.has_trained() && !stopped_) warn_of_missing_metric();
   if (settings.save_final && !secure_step(Occasion::call)) return;
   const bool finished =
       !stopped_ || (settings.total_steps && schedule_.step() >= settings.total_steps);

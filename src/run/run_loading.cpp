@@ -70,6 +70,7 @@ Start Checkpointer::Run::resume() {
   saver.start_over();
   schedule_.start(0, 0, environment.now());
   unsettled_.reset();
+  untracked_.clear();
   metrics_.clear();
   return {};
 }
@@ -123,8 +124,11 @@ Start Checkpointer::Run::load(const Lookup& lookup, const Scope& wanted,
   schedule_.start(manifest.step, manifest.epoch, environment.now());
   metrics_.clear();
   progress = manifest.progress;
+  untracked_.clear();
   for (const auto& [name, item] : manifest.items) {
-    if (!demands.sharing.contains(name)) left_out.push_back(name);
+    if (demands.sharing.contains(name)) continue;
+    left_out.push_back(name);
+    if (!items.contains(name)) untracked_.push_back(name);
   }
   reporter.post({Event::Kind::restored, start.step, start.path,
                  left_out.empty() ? "" : cat("left out ", stepkeep::join(left_out))});
@@ -142,6 +146,14 @@ void Checkpointer::Run::apply(Load& checked) {
   const bool before = std::exchange(half_restored_, true);
   team.all("a restore", [&] { checked.apply(threads(), saver.buffer()); });
   half_restored_ = before;
+}
+
+void Checkpointer::Run::require_all_restored() const {
+  for (const auto& name : untracked_) {
+    if (!items.contains(name)) continue;
+    fail(ErrorCode::invalid_use, item_label(name), " was tracked after the checkpoint that holds ",
+         "it was loaded, and so has not been restored. Track it before on_train_begin or restore");
+  }
 }
 
 void Checkpointer::Run::save_before_loading() {

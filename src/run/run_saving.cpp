@@ -53,6 +53,7 @@ void Checkpointer::Run::require_savable(Step step) const {
   const auto refuse = [&](const auto&... cause) {
     fail(ErrorCode::invalid_use, "cannot save step ", step, ": ", cause...);
   };
+  require_all_restored();
   if (step < 0) refuse("steps count from 0");
   if (half_restored_) refuse("a restore failed half-way, and one must succeed first");
   if (training_ && step < schedule_.step()) refuse("the run is at step ", schedule_.step());

@@ -146,6 +146,31 @@ TEST_F(Resuming, SavedItemThatIsNotTrackedIsReported) {
   EXPECT_THAT(job.log(), HasSubstr("left out optimizer"));
 }
 
+TEST_F(Resuming, ItemThatIsTrackedAfterItsCheckpointWasLoadedIsNotTrainedOnOrSaved) {
+  int average = 7;
+  const Settings own{.dir = root / "own"};
+  Job first(own);
+  first.begin();
+  first.checkpoints.track("average", average);
+  first.train_to(2).checkpoints.on_train_end();
+
+  average = 0;
+  Job late(own);
+  late.checkpoints.restore();
+  late.checkpoints.track("average", average);
+  EXPECT_ERROR(late.checkpoints.save(3), invalid_use, "'average'", "before on_train_begin");
+  EXPECT_ERROR(late.begin(), invalid_use, "'average'");
+  late.checkpoints.restore();
+  EXPECT_EQ(average, 7);
+  late.run_to(3);
+
+  Job later(own);
+  later.begin();
+  later.checkpoints.track("average", average);
+  EXPECT_ERROR(later.update(), invalid_use, "'average'");
+  EXPECT_THAT(later.kept(), ElementsAre(2, 3));
+}
+
 TEST_F(Resuming, LoadingTheBestSavesTheFinalStepFirst) {
   Job job({.dir = dir, .keep_last = 1, .best_metric = "loss"});
   job.begin();

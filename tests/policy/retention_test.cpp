@@ -98,6 +98,27 @@ TEST_F(Keeping, BestMetricOfAStepThatIsGoneIsReported) {
   EXPECT_THAT(job.steps_of(Kind::skipped), ElementsAre(3));
 }
 
+TEST_F(Keeping, MisspeltMetricIsWarnedOfOnceWhenPruningBeginsOrAtTheEnd) {
+  Job job(best_and_last);
+  job.begin();
+  job.train_to(10).checkpoints.on_evaluation(10, {{"val_loss", 1}});
+  EXPECT_THAT(job.steps_of(Kind::warning), IsEmpty());
+  EXPECT_EQ(job.train_to(20).steps_of(Kind::warning).size(), 1);
+  EXPECT_THAT(job.log(), ::testing::ContainsRegex("'loss' has not been reported.*'val_loss'"));
+  job.train_to(40).checkpoints.on_train_end();
+  EXPECT_EQ(job.steps_of(Kind::warning).size(), 1);
+  EXPECT_THAT(Job(best_and_last).run_to(41).log(), HasSubstr("Reported so far: nothing"));
+}
+
+TEST_F(Keeping, OtherMetricsMayComeBeforeTheOneThatRanks) {
+  Job job(best_and_last);
+  job.begin();
+  job.train_to(5).checkpoints.on_evaluation(5, {{"rate", 1}});
+  evaluate_at(job, 10, 1);
+  job.train_to(40).checkpoints.on_train_end();
+  EXPECT_THAT(job.steps_of(Kind::warning), IsEmpty());
+}
+
 TEST_F(Keeping, NanMetricNeverRanks) {
   Job job(best_and_last);
   job.begin();
@@ -188,6 +209,9 @@ History random_history(std::mt19937& random) {
 }
 
 TEST(KeepingProperties, NeverDropsTheNewestGoodOrTheBestAndNothingPilesUp) {
+  const auto rank = [](const Entry& entry) {
+    return std::pair(entry.manifest.metrics.at("m"), entry.manifest.partial);
+  };
   std::mt19937 random(2);
   for (int trial = 0; trial < 3000; ++trial) {
     SCOPED_TRACE(trial);
@@ -203,7 +227,7 @@ TEST(KeepingProperties, NeverDropsTheNewestGoodOrTheBestAndNothingPilesUp) {
       if (std::ranges::count(dropped, &entry) == 0) kept.push_back(entry);
       if (!entry.is_healthy()) continue;
       if (!entry.manifest.partial) good = &entry;
-      if (!metrics.empty() && (best == nullptr || metrics < best->manifest.metrics)) best = &entry;
+      if (!metrics.empty() && (best == nullptr || rank(entry) < rank(*best))) best = &entry;
     }
     ASSERT_EQ(std::ranges::count(dropped, good) + std::ranges::count(dropped, best), 0);
     ASSERT_THAT(to_prune(kept, rules), IsEmpty());

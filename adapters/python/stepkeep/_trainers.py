@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from torch.utils.data import DataLoader
 
-from . import Checkpointer
+from . import Checkpointer, Settings
 from .loader import ResumableLoader
 from .loader._workers import start_worker
 
@@ -30,6 +30,12 @@ def wrapped(holder: object, method: str, wrapper: Callable[..., Any]) -> Iterato
 def group_of(ranks: int) -> Literal["world", "alone"]:
     """A trainer on one device may run while a process group exists, as for a test on rank 0."""
     return "world" if ranks > 1 else "alone"
+
+
+def has_trigger(settings: Settings) -> bool:
+    """Whether the user has said when to save, in place of the trainer's default."""
+    triggers = "every_steps", "every_epochs", "every_seconds", "at_steps"
+    return any(settings.get(key) is not None for key in triggers)
 
 
 def do_nothing(*_: object, **__: object) -> None:

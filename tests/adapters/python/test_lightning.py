@@ -326,7 +326,7 @@ def test_a_killed_run_resumes(tmp_path, unbroken, hook, count, last_saved):
 def test_sigterm_stops_at_the_end_of_the_step_and_is_no_finish(
     tmp_path, unbroken, hook, count, stops_at
 ):
-    saving = StepkeepCheckpoint(tmp_path, signals=["SIGTERM"], export="bf16")
+    saving = StepkeepCheckpoint(tmp_path, every_epochs=None, signals=["SIGTERM"], export="bf16")
 
     def preempted():
         model = fit(saving, Act(hook, count, send(signal.SIGTERM)), min_epochs=3)
@@ -388,7 +388,7 @@ def test_slurms_warning_requeues_after_a_stepkeep_save(tmp_path, monkeypatch):
     for name, value in (job | {"SLURM_NODEID": 0, "PATH": tmp_path}).items():
         monkeypatch.setenv(name, str(value))
     warn = Act("on_train_batch_start", 6, send(signal.SIGUSR1))
-    fit(StepkeepCheckpoint(run, mode="sync"), warn, default_root_dir=tmp_path)
+    fit(StepkeepCheckpoint(run, every_epochs=None, mode="sync"), warn, default_root_dir=tmp_path)
     assert (tmp_path / "requeued").read_text() == "requeue 7 run/step-00000004\n"
     assert not list(tmp_path.rglob("*.ckpt"))
 
@@ -459,9 +459,15 @@ def test_ckpt_path_loads_under_a_precision_that_converts_the_module(tmp_path, tr
 
 
 @pytest.mark.parametrize("options", [{}, {"model": StepPlateau, "limit_val_batches": 0}])
-def test_a_misspelt_best_metric_is_warned_of_in_the_first_epoch(tmp_path, options):
-    with pytest.warns(UserWarning, match="'loss' has not been logged.*train_loss"):
-        fit(StepkeepCheckpoint(tmp_path, keep_best=1, best_metric="loss"), max_epochs=1, **options)
+def test_a_misspelt_best_metric_is_warned_of(tmp_path, caplog, options):
+    fit(StepkeepCheckpoint(tmp_path, keep_best=1, best_metric="loss"), max_epochs=1, **options)
+    assert "'loss' has not been reported" in caplog.text and "'train_loss'" in caplog.text
+
+
+@pytest.mark.parametrize(("settings", "steps"), [({}, [3, 6, 9]), ({"every_epochs": None}, [9])])
+def test_without_a_trigger_it_saves_every_epoch(tmp_path, settings, steps):
+    fit(StepkeepCheckpoint(tmp_path, **settings))
+    assert [found.step for found in checkpoints(tmp_path)] == steps
 
 
 def test_a_metric_belongs_only_to_the_step_that_logged_it(tmp_path):
@@ -471,8 +477,7 @@ def test_a_metric_belongs_only_to_the_step_that_logged_it(tmp_path):
                 self.log("rare", 1.0)
             return super().training_step(batch)
 
-    with pytest.warns(UserWarning, match="'rare' has not been logged"):  # In the first epoch.
-        fit(StepkeepCheckpoint(tmp_path, every_steps=1, best_metric="rare"), model=Occasional)
+    fit(StepkeepCheckpoint(tmp_path, every_steps=1, best_metric="rare"), model=Occasional)
     saved = checkpoints(tmp_path)
     assert [found.step for found in saved if "rare" in found.metrics] == [4]
     assert [found.step for found in saved if "val_loss" in found.metrics] == [3, 6, 9]
@@ -569,8 +574,8 @@ def test_what_cannot_be_stored_is_refused_after_the_first_step_though_no_save_is
             checkpoint["own"] = object()
 
     model = Unstorable()
-    with pytest.raises(stepkeep.UnsupportedError, match=r"checkpoint\['own'\]"):
-        make_trainer([StepkeepCheckpoint(tmp_path, signals=["SIGTERM"])]).fit(model)
+    with pytest.raises(stepkeep.UnsupportedError, match=r"'trainer'.*\['own'\]"):
+        make_trainer([StepkeepCheckpoint(tmp_path, every_epochs=None)]).fit(model)
     assert model.global_step == 1
 
 

@@ -65,7 +65,10 @@ def test_a_signal_to_one_rank_stops_both_at_a_step_that_resumes_exactly(tmp_path
     signal_rank_1 = Act(
         "on_train_batch_end", 2, lambda: os.environ["RANK"] == "1" and send(signal.SIGTERM)()
     )
-    options = {"settings": {"signals": ["SIGTERM"]}, "accumulate_grad_batches": 2}
+    options = {
+        "settings": {"signals": ["SIGTERM"], "every_epochs": None},
+        "accumulate_grad_batches": 2,
+    }
     first, second = fit_on(2, tmp_path / "broken", signal_rank_1, max_epochs=-1, **options)
     assert first["stopped"] and second["stopped"]
     assert saved_steps(tmp_path / "broken") == [first["step"]] == [second["step"]]

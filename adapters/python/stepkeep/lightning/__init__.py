@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import BatchSizeFinder, Checkpoint, LearningRat
 from torch.optim import Optimizer
 
 from .. import Checkpointer, CheckpointInfo, InvalidUseError, Settings, StateMismatchError
-from .._trainers import group_of, shield_workers, wrapped
+from .._trainers import group_of, has_trigger, shield_workers, wrapped
 from ._fit import Fit
 from ._state import TrainerState
 
@@ -32,6 +32,8 @@ class StepkeepCheckpoint(Checkpoint):
         metadata: Any = None,
         **settings: Unpack[Settings],
     ) -> None:
+        if not has_trigger(settings):
+            settings.setdefault("every_epochs", 1)
         self._open = partial(Checkpointer, dir, contract=contract, metadata=metadata, **settings)
         self._best_metric = settings.get("best_metric")
         self._takes_signals = bool(settings.get("signals"))

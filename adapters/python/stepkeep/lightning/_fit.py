@@ -43,7 +43,7 @@ class Fit:
         self._loaders = Loaders(trainer)
         self._logged = Logged(trainer)
         self._requeue = Requeue(trainer, checkpoints)
-        self._watch = Watch(trainer, best_metric)
+        self._watch = Watch(trainer)
         self._events: list[Event] = []
         self._restored_generators = cleanup.enter_context(ExitStack())
         self._trained = self._validated = self._ended = False
@@ -195,10 +195,6 @@ class Fit:
             for name, value in self._logged.take_new().items()
             if value.numel() == 1 and (report_all or (stepped and name == self._best_metric))
         }
-        if stepped:
-            self._state.check_once()
-        if self._validated:
-            self._watch.after_validation()
         trained, self._trained, self._validated = self._trained, False, False
         # With `rank_zero_only`, the other ranks have no metrics, but must make the same calls.
         reported = metrics if metrics or report_all else None

@@ -6,7 +6,6 @@ import lightning
 import torch
 
 from .. import InvalidUseError, StateMismatchError
-from .._tree import Encoder
 
 # Hyperparameters may be any object, and a resumed program makes them again.
 _NOT_SAVED = (
@@ -29,7 +28,6 @@ class TrainerState:
         self._optimizers = list(trainer.optimizers)
         self._saved: dict[str, Any] = {}
         self._saved_schedulers: tuple[list[str], list[Any]] = [], []  # Types, and states.
-        self._is_checked = False
 
     def state_dict(self) -> dict[str, Any]:
         if not self.is_training:
@@ -55,12 +53,6 @@ class TrainerState:
         if changed.keys() != live.keys() or any(value is not None for value in changed.values()):
             state["state_dict"] = changed
         return state
-
-    def check_once(self) -> None:
-        """Refuses what cannot be stored. `track` saw none of it, and a save may be hours away."""
-        if not self._is_checked:
-            self._is_checked = True
-            Encoder("checkpoint").encode(self.state_dict())
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._saved = state

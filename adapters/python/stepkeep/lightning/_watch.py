@@ -5,23 +5,11 @@ from typing import Any
 
 
 class Watch:
-    def __init__(self, trainer: Any, best_metric: str | None) -> None:
+    def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self._awaited_metric = best_metric
         self._groups = self._count_groups()
 
-    def after_validation(self) -> None:
-        metric, self._awaited_metric = self._awaited_metric, None
-        logged = sorted(self._trainer.callback_metrics)
-        if metric and metric not in logged:
-            self._warn(
-                f"best_metric={metric!r} has not been logged, and no checkpoint ranks until it is. "
-                f"Logged so far: {logged}"
-            )
-
     def after_epoch(self) -> None:
-        if not self._trainer.enable_validation:
-            self.after_validation()
         if self._trainer.global_step == 0:
             self._warn(
                 "an epoch has ended at global_step 0, and nothing is saved until that moves. Step "

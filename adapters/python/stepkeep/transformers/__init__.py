@@ -129,7 +129,6 @@ class StepkeepTrainer(Trainer):
         metrics = super()._evaluate(trial, ignore_keys_for_eval, skip_scheduler)
         if run:
             run.note(metrics)
-            run.warn_of_missing_metric()
         return metrics
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:

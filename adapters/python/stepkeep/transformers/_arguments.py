@@ -6,9 +6,9 @@ from typing import Any
 from transformers import TrainingArguments
 
 from .. import InvalidUseError, Settings
+from .._trainers import has_trigger
 from ._model import has_adapter
 
-_TRIGGERS = {"every_steps", "every_epochs", "every_seconds", "at_steps"}
 _RETENTION = {"keep_last", "keep_best", "keep_every_steps"}
 
 
@@ -35,8 +35,7 @@ def settings_for(trainer: Any, given: Settings) -> Settings:
 
 def overrides_default_interval(args: Any, settings: Settings) -> bool:
     """Whether the user has chosen when to save, and `save_steps` still has its default."""
-    has_trigger = any(settings.get(key) is not None for key in _TRIGGERS)
-    return has_trigger and args.save_steps == TrainingArguments.save_steps
+    return has_trigger(settings) and args.save_steps == TrainingArguments.save_steps
 
 
 def refuse_conflicts(trainer: Any) -> None:

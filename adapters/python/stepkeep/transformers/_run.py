@@ -38,7 +38,6 @@ class Run(TrainerCallback):
         self._restored_generators = cleanup.enter_context(ExitStack())
         self._metrics: dict[str, float] = {}
         self._trained = self._should_save = False
-        self._awaited_metric = settings.get("best_metric")
         self._weights_item = ""
         self._best_path: str | None = None
 
@@ -91,15 +90,6 @@ class Run(TrainerCallback):
         if found:
             self._warn(
                 f"stepkeep cannot resume from the Trainer's {found.parent}, and starts at step 0"
-            )
-
-    def warn_of_missing_metric(self) -> None:
-        metric, self._awaited_metric = self._awaited_metric, None
-        logged = sorted({name for line in self._trainer.state.log_history for name in line})
-        if metric and metric not in logged:
-            self._warn(
-                f"best_metric={metric!r} has not been logged, and no checkpoint ranks until it is. "
-                f"Logged so far: {logged}"
             )
 
     def _warn(self, message: str) -> None:
@@ -166,8 +156,6 @@ class Run(TrainerCallback):
     def end(self) -> None:
         checkpoints = self._checkpoints
         checkpoints.on_train_end()
-        if not self.stopped:
-            self.warn_of_missing_metric()
         self._best_path = next((str(one.path) for one in checkpoints.list() if one.best), None)
         if self._best_path and self._trainer.args.load_best_model_at_end and not self.stopped:
             checkpoints.load_weights("best", item=self._weights_item)
