@@ -49,8 +49,10 @@ Team::Answers Flight::give_orders(const std::vector<Json>& holdings) {
   }
   auto orders = assign_duties(holdings);
   for (auto& each : orders) {
-    each = {
-        {"staged", staged.filename().native()}, {"lanes", lanes_of(settings_)}, {"duties", each}};
+    each = {{"staged", staged.filename().native()},
+            {"lanes", lanes_of(settings_)},
+            {"has writers", !job_.writers.empty()},
+            {"duties", each}};
   }
   return orders;
 }
@@ -78,7 +80,17 @@ void Flight::take_off(StagingBuffer& buffer) try {
   failure_ = std::current_exception();
 }
 
+/// A writer that met another rank's files could change them after they were hashed.
+void Flight::let_writers_finish() {
+  if (!orders_.at("has writers").as_bool()) return;
+  const auto call = cat("the writers of step ", step());
+  team_.meet(
+      {Line::background, call, [] {}}, [] { return Team::Report{}; },
+      [](const auto&) { return Team::to_all(); });
+}
+
 Event Flight::commit() try {
+  let_writers_finish();
   std::vector<Contribution> contributions;
   const auto report = [&] {
     if (failure_) std::rethrow_exception(failure_);
@@ -108,6 +120,8 @@ Event Flight::commit() try {
           .bytes = result.at(0).to_number<std::uint64_t>(),
           .seconds = seconds()};
 } catch (...) {
+  if (writer_)
+    pipeline()->abort(std::current_exception());  // The snapshot may be waiting for room.
   abandon();
   throw;
 }

@@ -52,6 +52,7 @@ class Flight {
 
  private:
   Team::Answers give_orders(const std::vector<Json>& holdings);
+  void let_writers_finish();
 
   const Settings& settings_;
   const Environment& environment_;

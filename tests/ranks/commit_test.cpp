@@ -112,6 +112,35 @@ TEST_F(RanksCommit, AWriterThatThrowsOnOneRankFailsTheSaveOnAll) {
   EXPECT_THAT(names_in(dir), ElementsAre(".stepkeep-lock"));
 }
 
+TEST_F(RanksCommit, ASlowWriterNeitherSeesNorOverwritesTheFilesOfAnotherRank) {
+  launch(2, [&](const Rank& rank) {
+    RankJob job(rank, {.dir = dir});
+    job.checkpoints.track_writer("engine", [&](const Path& folder) {
+      std::this_thread::sleep_for(200ms);
+      EXPECT_THAT(names_in(folder), IsEmpty());
+      write_file(folder / "rng.rank-00001.json", "7\n");
+    });
+    EXPECT_ERROR((job.checkpoints.save(1), job.checkpoints.wait()), io, "rng.rank-00001.json");
+  });
+  EXPECT_THAT(saved_steps(), IsEmpty());
+}
+
+TEST_F(RanksCommit, ASnapshotThatWaitsForRoomEndsWhenAWriterOutlastsTheTimeOut) {
+  std::atomic<bool> has_given_up = false;
+  launch(2, [&](const Rank& rank) {
+    RankJob job(rank, {.dir = dir, .max_staging_bytes = 1 << 20, .timeout_seconds = 2});
+    Toy expert;
+    expert.add("w", {1 << 20});
+    job.checkpoints.track("expert", expert, Sharing::per_rank);
+    job.checkpoints.track_writer("engine", [&](const Path&) {
+      while (!has_given_up) std::this_thread::sleep_for(10ms);
+    });
+    EXPECT_ERROR((job.checkpoints.save(1), job.checkpoints.wait()), rank_failed, "rank");
+    has_given_up = true;
+  });
+  EXPECT_THAT(saved_steps(), IsEmpty());
+}
+
 TEST_F(RanksCommit, NanOnOneRankMarksTheCheckpoint) {
   launch(2, [&](const Rank& rank) {
     RankJob job(rank, {.dir = dir});

@@ -3,6 +3,7 @@
 import copy
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from transformers import PreTrainedModel
@@ -48,11 +49,11 @@ def _write_config(model: Any, folder: Path) -> None:
 
 def _write_tokenizer(tokenizer: Any, files: dict[Path, bytes], folder: Path) -> None:
     """Keeps its `files` from the first save, as training waits while a vocabulary is serialised."""
+    if not files:
+        with TemporaryDirectory(dir=folder) as own:  # Other ranks' writers use `folder` meanwhile.
+            tokenizer.save_pretrained(own)
+            written = filter(Path.is_file, Path(own).rglob("*"))
+            files |= {path.relative_to(own): path.read_bytes() for path in written}
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
-    if not files:
-        others = set(folder.rglob("*"))
-        tokenizer.save_pretrained(str(folder))
-        written = [path for path in folder.rglob("*") if path.is_file() and path not in others]
-        files |= {path.relative_to(folder): path.read_bytes() for path in written}
