@@ -110,14 +110,14 @@ void Planner::tidy(const Catalog& local, const Catalog& remote) {
 
 std::optional<Planner::Upload> Planner::next_upload() {
   const std::scoped_lock guard(bucket_mutex_);
-  const auto untidy = read();
+  auto remote = read();
   try {
-    tidy(read_catalog(disk_, settings_.dir), untidy);
+    tidy(read_catalog(disk_, settings_.dir), remote);
   } catch (const Error& error) {
     report_({.message =
                  cat("the mirror could not be tidied: ", error.what())});  // Uploads matter more.
   }
-  const auto remote = read();
+  if (remote_.has_tidied()) remote = read();
   const auto both = overall(read_catalog(disk_, settings_.dir), remote).history;
   const auto dropped = to_prune(both, retention_of(settings_));
   const auto mirrored = ids_in(remote.history);

@@ -20,6 +20,7 @@ std::string claim_of(const Entry& entry) {
 
 Catalog Remote::look() {
   files_.refresh();
+  has_tidied_ = false;
   return files_.catalog();
 }
 
@@ -61,10 +62,12 @@ void Remote::commit(const Entry& entry, const std::string& folder) {
 }
 
 void Remote::write_journal(const Journal& journal) {
+  has_tidied_ = true;
   bucket_.write(std::string(names::journal), bytes_of(encode_journal(journal)), IfTaken::overwrite);
 }
 
 void Remote::remove(const Entry& entry) {
+  has_tidied_ = true;
   const auto folder = entry.path.filename().native();
   bucket_.remove(std::array{cat(folder, '/', names::checksums)});  // From here on it is not listed.
   remove_folder(folder);
@@ -86,6 +89,7 @@ void Remote::clear_unfinished(const std::function<bool(const std::string&)>& is_
     if (folder.empty()) continue;
     const auto claim = read_claim(folder);
     if (!is_abandoned(claim.substr(0, claim.find(' ')))) continue;
+    has_tidied_ = true;
     for (const auto& upload : bucket_.list_uploads()) {
       if (upload.key.starts_with(folder + '/')) bucket_.abort_upload(upload);
     }

@@ -18,6 +18,8 @@ class Remote {
 
   /// Lists the bucket afresh. The other calls go by what this has seen.
   Catalog look();
+  /// Whether a tidying call has touched the bucket since then.
+  [[nodiscard]] bool has_tidied() const { return has_tidied_; }
 
   /// Returns the folder to upload `entry` into: that of its name, or a spare one if that is taken.
   std::string claim(const Entry& entry);
@@ -25,6 +27,7 @@ class Remote {
   /// follows the upload.
   void commit(const Entry& entry, const std::string& folder);
 
+  // Tidying.
   void write_journal(const Journal& journal);
   void remove(const Entry& entry);
   /// Removes the uploads that were never committed, if `is_abandoned` says so of their run's id.
@@ -37,6 +40,7 @@ class Remote {
   Bucket& bucket_;
   Path address_;
   BucketFiles files_;
+  bool has_tidied_ = false;
 };
 
 }  // namespace stepkeep
