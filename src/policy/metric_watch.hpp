@@ -23,8 +23,9 @@ class MetricWatch {
     for (const auto& [name, value] : metrics) reported_.insert(quote(name));
   }
 
-  /// Counts a save. Returns whether retention can now drop one of those counted.
-  bool count_save() { return --harmless_saves_ < 0; }
+  /// Counts a save. Returns whether other metrics have come, and retention can now drop one of
+  /// those counted.
+  bool count_save() { return --harmless_saves_ < 0 && !reported_.empty(); }
 
   /// Empty if the metric has come, or the warning has been taken.
   std::string take_warning() {

@@ -47,7 +47,9 @@ Start Checkpointer::Run::train_begin() {
     settle_origin();
     team.on_main("on_train_begin", {}, [&] {
       saver.keeper().fetch_best(interrupt.while_reading());
-      saver.keeper().folder().update_pointer(settings.pointer);
+      auto& run = saver.keeper().folder();
+      run.update_pointer(settings.pointer);
+      for (const auto& entry : run.history()) metric_watch_.note(entry.manifest.metrics);
     });
     saver.update_mirror();
     saver.wait();

@@ -117,6 +117,14 @@ TEST_F(Keeping, OtherMetricsMayComeBeforeTheOneThatRanks) {
   evaluate_at(job, 10, 1);
   job.train_to(40).checkpoints.on_train_end();
   EXPECT_THAT(job.steps_of(Kind::warning), IsEmpty());
+  EXPECT_THAT(Job(best_and_last).run_to(45).steps_of(Kind::warning), IsEmpty());
+}
+
+TEST_F(Keeping, FirstEvaluationMayComeAfterPruningHasBegun) {
+  Job job(best_and_last);
+  job.begin();
+  evaluate_at(job, 40, 1);
+  EXPECT_THAT(job.steps_of(Kind::warning), IsEmpty());
 }
 
 TEST_F(Keeping, NanMetricNeverRanks) {
