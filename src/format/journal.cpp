@@ -32,6 +32,7 @@ Journal parse_journal(std::string_view text, std::string_view source) {
     journal.forks.push_back({.generation = fork["generation"].counter(),
                              .from_generation = fork["from_generation"].count(),
                              .from_step = fork["from_step"].count()});
+    if (fork["runs"].is_null()) continue;
     for (const auto& run : fork["runs"].elements()) journal.forks.back().runs.insert(run.string());
   }
   const auto late_metrics = content["late_metrics"];

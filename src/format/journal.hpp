@@ -20,7 +20,7 @@ struct Fork {
   std::int64_t from_generation = 0;
   Step from_step = 0;
   /// The ids of the runs that were there. A hidden journal outlives `rm -r dir/*`, and must mean
-  /// nothing to the next run.
+  /// nothing to the next run. None means all.
   std::set<std::string> runs{};
 
   auto operator<=>(const Fork&) const = default;

@@ -35,7 +35,7 @@ bool is_ahead(const Entry& entry, const Entry& point) { return position(entry) >
 
 bool is_abandoned(const Entry& entry, std::span<const Fork> forks) {
   return std::ranges::any_of(forks, [&](const Fork& fork) {
-    return fork.runs.contains(entry.manifest.run_id) &&
+    return (fork.runs.empty() || fork.runs.contains(entry.manifest.run_id)) &&
            entry.manifest.generation < fork.generation &&
            position(entry) > std::pair(fork.from_generation, fork.from_step);
   });

@@ -149,8 +149,6 @@ REFUSED_BY(Journal, "journal",  //
 REFUSED_BY(JournalContent, "journal_content",  //
            {"NoForks", R"({"late_metrics":{}})", "forks"},
            {"ForkWithoutAStep", R"({"forks":[{"generation":1,"from_generation":0}]})", "from_step"},
-           {"ForkOfNoRuns", R"({"forks":[{"generation":1,"from_generation":0,"from_step":1}]})",
-            "runs"},
            {"GenerationWithNoSuccessor", R"({"forks":[{"generation":9223372036854775807}]})",
             "at most"},
            {"MetricThatIsText", R"({"forks":[],"late_metrics":{"a":{"loss":"low"}}})", "a number"});

@@ -1,3 +1,4 @@
+#include "format/checksums.hpp"
 #include "support/core_test.hpp"
 
 namespace stepkeep::test {
@@ -113,6 +114,14 @@ TEST_F(Resuming, RollbackHoldsAfterACrash) {
   Job job(settings);
   EXPECT_EQ(job.begin(), 550);
   EXPECT_THAT(job.set_aside(), ElementsAre(600, 700));
+}
+
+TEST_F(Resuming, ForkThatNamesNoRunsHoldsForAll) {
+  const std::string content =
+      R"({"forks":[{"generation":1,"from_generation":0,"from_step":500}],"late_metrics":{}})";
+  write_file(dir / ".stepkeep-journal.json",
+             R"({"sha256":")" + sha256(content) + R"(","content":)" + content + "}");
+  EXPECT_EQ(start_with("auto"), 500);
 }
 
 TEST_F(Resuming, InitFromIsUsedOnlyWhileTheRunIsEmptyAndIsNeverChanged) {
