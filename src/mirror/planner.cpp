@@ -81,6 +81,9 @@ std::optional<Catalog> Planner::last_seen() const {
 }
 
 void Planner::tidy(const Catalog& local, const Catalog& remote) {
+  // Going back can make a checkpoint wanted again that was pruned after its upload.
+  const auto forks = local.journal.forks.size();
+  if (std::exchange(forks_, forks) != forks) uploaded_.clear();
   auto kept = overall(
       {.history = {}, .abandoned = {}, .set_aside = {}, .journal = local.journal, .others = {}},
       remote);
@@ -95,7 +98,8 @@ void Planner::tidy(const Catalog& local, const Catalog& remote) {
   const auto own_runs = runs_anywhere_in(local);
   remote_.clear_unfinished(
       [&](const auto& run) { return !held.empty() || own_runs.contains(run); });
-  if (uploaded_.empty()) return;  // As on disk, nothing is pruned before a successor is committed.
+  // As on disk, nothing is pruned before a successor is committed.
+  if (uploaded_.empty() || !may_prune_) return;
   const auto dropped = to_prune(kept.history, retention_of(settings_));
   for (const auto& entry : kept.history) {
     const bool is_gone =

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <mutex>
 #include <optional>
 #include <set>
@@ -32,6 +33,8 @@ class Planner {
   /// Whether the local checkpoint is between `next_upload` and `end_upload`.
   [[nodiscard]] bool is_uploading(const Entry& entry) const;
   void end_upload();
+  /// The bucket is not pruned while the run folder is not: an older checkpoint is being loaded.
+  void allow_pruning(bool allowed) { may_prune_ = allowed; }
 
  private:
   /// Throws Error{already_exists} if another run or job uses the prefix.
@@ -46,7 +49,9 @@ class Planner {
   std::mutex bucket_mutex_;  ///< Held during requests.
   Remote remote_;
   std::set<std::string> known_ids_;  ///< There at the start, or claimed since.
-  std::set<std::string> uploaded_;   ///< By id.
+  std::set<std::string> uploaded_;   ///< By id, since the last fork.
+  std::size_t forks_ = 0;
+  std::atomic<bool> may_prune_ = true;
 
   mutable std::mutex mutex_;  ///< Never held for long.
   std::optional<Catalog> last_seen_;

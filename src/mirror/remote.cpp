@@ -88,7 +88,7 @@ void Remote::clear_unfinished(const std::function<bool(const std::string&)>& is_
   for (const auto& folder : files_.unfinished()) {
     if (folder.empty()) continue;
     const auto claim = read_claim(folder);
-    if (!is_abandoned(claim.substr(0, claim.find(' ')))) continue;
+    if (claim.empty() || !is_abandoned(claim.substr(0, claim.find(' ')))) continue;
     has_tidied_ = true;
     for (const auto& upload : bucket_.list_uploads()) {
       if (upload.key.starts_with(folder + '/')) bucket_.abort_upload(upload);

@@ -70,8 +70,14 @@ Entry Keeper::fetch(const Entry& remote, const Progress& progress) {
   if (const auto problem = names::entry_name_problem(remote.name); !problem.empty()) {
     fail(ErrorCode::malformed, remote.path, " cannot name a checkpoint: ", problem);
   }
+  const auto* holder = find_named(run.history(), remote.name);
+  if (holder != nullptr && is_ahead(*holder, remote) && !holder->manifest.partial &&
+      why_unusable(disk_, *holder, {}, thread_count(settings_.threads)).empty()) {
+    fail(ErrorCode::already_exists, remote.path, " has been replaced by ", holder->path,
+         ", which is newer and good. To load it all the same, download it elsewhere");
+  }
   // What has the name gives way only once the download is verified, if folders can be renamed.
-  const bool is_taken = find_named(run.history(), remote.name) != nullptr;
+  const bool is_taken = holder != nullptr;
   const auto landing = run.mode() == CommitMode::marker ? Landing::supersede : Landing::replace;
   Admission admission{.entry = remote,
                       .staged = run.stage(remote.name, is_taken ? landing : Landing::add)};
@@ -98,6 +104,7 @@ void Keeper::fetch_best(const Progress& progress) {
   const auto history = whole_run().overall().history;
   const auto best = ranked(history, rules_);
   if (best.empty() || !is_remote(*best.front())) return;
+  if (find_named(folder_->history(), best.front()->name) != nullptr) return;  // It is replaced.
   try {
     fetch(*best.front(), progress);
   } catch (const Error& error) {
@@ -167,6 +174,7 @@ void Keeper::abandon(const Admission& admission) noexcept {
 }
 
 void Keeper::tidy_after(const Admission& admission, bool prunes) {
+  if (mirror_) mirror_->planner().allow_pruning(prunes);
   if (admission.landing == Landing::replace) folder_->drop_replaced(admission.entry.name);
   if (prunes) prune(admission.entry.name);
 }

@@ -15,17 +15,6 @@ bool is_in(const History& history, const Entry& entry) {
       history, [&](const Entry& each) { return each.manifest.id == entry.manifest.id; });
 }
 
-std::string why_unusable(Disk disk, const Entry& entry, const Needs& needs, std::size_t threads) {
-  if (auto reason = why_unfit(entry, needs); !reason.empty() || is_remote(entry)) return reason;
-  try {
-    CheckpointReader(disk, entry).verify(threads);
-    return "";
-  } catch (const Error& error) {
-    if (!is_damage(error.code())) throw;
-    return error.what();
-  }
-}
-
 void set_aside_unreadable(RunWriter& run) {
   while (!run.history().empty() && run.history().front().problem) {
     const auto entry = run.history().front();
@@ -63,6 +52,17 @@ Lineage continue_from_elsewhere(RunWriter& run, const Entry& origin) {
 }
 
 }  // namespace
+
+std::string why_unusable(Disk disk, const Entry& entry, const Needs& needs, std::size_t threads) {
+  if (auto reason = why_unfit(entry, needs); !reason.empty() || is_remote(entry)) return reason;
+  try {
+    CheckpointReader(disk, entry).verify(threads);
+    return "";
+  } catch (const Error& error) {
+    if (!is_damage(error.code())) throw;
+    return error.what();
+  }
+}
 
 Lineage newest_lineage(const RunWriter& run) {
   const auto history = run.overall().history;

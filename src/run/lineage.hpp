@@ -29,6 +29,9 @@ struct Origin {
   Reasons passed_over;
 };
 
+/// As `why_unfit`, and verifies a local entry too. Empty if it is usable.
+std::string why_unusable(Disk disk, const Entry& entry, const Needs& needs, std::size_t threads);
+
 /// That of the newest checkpoint, or a first one.
 Lineage newest_lineage(const RunWriter& run);
 /// One that is newer than everything in the folder, and shares no ranking with it.

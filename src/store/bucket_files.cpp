@@ -57,6 +57,20 @@ void BucketFiles::refuse() {
 }
 
 void BucketFiles::refresh() {
+  take_stock();
+  const auto journal = listed_.find(std::string(names::journal));
+  if (journal == listed_.end()) return;
+  try {
+    auto text = Disk(*this).read_text(address_ / names::journal, limits::text_bytes);
+    parse_journal(text, names::journal);
+    journal->second.contents = std::move(text);
+  } catch (const Error& error) {
+    if (!is_damage(error.code()) && !is_absent(error)) throw;
+    take_stock();  // A live run may have rewritten it, at another size than was listed.
+  }
+}
+
+void BucketFiles::take_stock() {
   std::map<std::string, Listed> now;
   for (auto& object : bucket_.list()) {
     auto& listed = now[object.key];
@@ -75,7 +89,9 @@ void BucketFiles::refresh() {
     const auto folder = slash == std::string::npos ? "" : key.substr(0, slash);
     const auto file = std::string_view(key).substr(as_prefix(folder).size());
     if (!listed_.contains(cat(as_prefix(folder), names::checksums))) {
-      if (file == names::claim) unfinished_.insert(folder);
+      // A part can land after another job has cleared its folder, and the claim with it.
+      if (file == names::claim || (file == names::manifest && !folder.empty()))
+        unfinished_.insert(folder);
     } else if ((file == names::manifest || file == names::checksums) &&
                listed.contents.size() < listed.object.bytes &&
                listed.object.bytes <= limits::typed_bytes) {

@@ -20,7 +20,7 @@ class BucketFiles final : public FileSystem {
   Catalog catalog();
   /// The objects in a top-level folder, hidden or not.
   [[nodiscard]] std::vector<Bucket::Object> objects_in(const std::string& folder) const;
-  /// The top-level folders that are claimed and not committed.
+  /// The top-level folders that are begun and not committed.
   [[nodiscard]] const std::set<std::string>& unfinished() const { return unfinished_; }
 
   std::unique_ptr<File> open(const Path& path) override;
@@ -38,10 +38,11 @@ class BucketFiles final : public FileSystem {
   class ObjectFile;
   struct Listed {
     Bucket::Object object;
-    std::string contents{};  ///< Of a manifest or SHA256SUMS, kept for as long as its version is.
+    std::string contents{};  ///< Of a small file, kept for as long as its version is.
   };
 
   [[noreturn]] static void refuse();
+  void take_stock();
   [[nodiscard]] std::string key_of(const Path& path) const;
   [[nodiscard]] bool is_hidden(const std::string& key) const;
 

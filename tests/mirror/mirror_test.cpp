@@ -1,3 +1,4 @@
+#include "format/journal.hpp"
 #include "support/core_test.hpp"
 #include "support/memory_bucket.hpp"
 
@@ -27,6 +28,9 @@ class Mirroring : public WithRanks {
   void lose_the_disk() const { fs::remove_all(dir); }
   void until_an_upload_waits() const {
     while (cloud.waiting == 0) std::this_thread::yield();
+  }
+  void until_the_bucket_holds(const std::vector<std::string>& folders) {
+    while (cloud.committed() != folders) std::this_thread::yield();
   }
   void damage(const std::string& key) { cloud.objects.at(key).back() ^= 1; }
 
@@ -199,6 +203,75 @@ TEST_F(Mirroring, ARollbackMadeWhileTheBucketWasDownHolds) {
               ElementsAre("step-00000006", StartsWith("step-00000006."), "step-00000007"));
   lose_the_disk();
   EXPECT_THAT(start()->log(), HasSubstr("from s3://bucket/run/step-00000006."));
+}
+
+TEST_F(Mirroring, ARollbackUploadsAgainWhatTheBucketHasPruned) {
+  const auto job = start({.every_steps = 1, .keep_last = 1});
+  job->train_to(1);
+  until_the_bucket_holds({"step-00000001"});
+  job->checkpoints.wait();
+  fs::copy(folder_of(1), root / "backup");
+  job->train_to(2).checkpoints.wait();
+  until_the_bucket_holds({"step-00000002"});
+  fs::rename(root / "backup", folder_of(1));
+  job->checkpoints.rollback(1);
+  job->checkpoints.on_train_end();
+  lose_the_disk();
+  EXPECT_EQ(start()->step, 1);
+}
+
+TEST_F(Mirroring, TheSaveBeforeALoadPrunesNothingFromTheBucket) {
+  const Settings settings{.every_steps = 2, .keep_last = 2};
+  run_to(4, settings);
+  lose_the_disk();
+  const auto job = start(settings);
+  job->train_to(5).checkpoints.load_weights("2");
+  job->checkpoints.on_train_end();
+  EXPECT_EQ(job->weight(), 2);
+  EXPECT_THAT(cloud.committed(), ElementsAre("step-00000002", "step-00000004", "step-00000005"));
+}
+
+TEST_F(Mirroring, ADownloadDoesNotDisplaceTheCheckpointThatHasReplacedIt) {
+  Settings settings{.dir = dir,
+                    .save_final = false,
+                    .keep_best = 1,
+                    .best_metric = "loss",
+                    .on_existing = OnExisting::replace};
+  const auto save_last = [&](const Settings& own, double loss) {
+    Job job(own, cloud.environment());
+    job.begin();
+    job.checkpoints.on_evaluation(job.step + 1, {{"loss", loss}});
+    job.checkpoints.save(job.step + 1, {.tag = "last"});
+    job.checkpoints.on_train_end();
+  };
+  save_last(mirrored(settings), 1);
+  save_last(settings, 2);
+  settings.resume = "1";
+  EXPECT_ERROR(start(settings), already_exists, "has been replaced by");
+  settings.resume = "auto";
+  EXPECT_THAT(start(settings)->kept(), ElementsAre(2));
+}
+
+TEST_F(Mirroring, AFolderWithNeitherClaimNorChecksumsIsNotListedAndNotRemoved) {
+  run_to(2, {.every_steps = 1});
+  cloud.objects.erase("step-00000002/SHA256SUMS");
+  cloud.objects.erase("step-00000002/.stepkeep-claim");
+  lose_the_disk();
+  EXPECT_THAT(run_to(3),
+              ::testing::AllOf(HasSubstr("restored step 1"), Not(HasSubstr("fell back"))));
+  EXPECT_TRUE(cloud.objects.contains("step-00000002/manifest.json"));
+}
+
+TEST_F(Mirroring, AJournalThatIsRewrittenAfterTheListingIsNoDamage) {
+  run_to(2, {.every_steps = 1});
+  start()->checkpoints.rollback(1);
+  lose_the_disk();
+  auto& journal = cloud.objects.at(".stepkeep-journal.json");
+  const auto longer = std::exchange(journal, encode_journal({}));
+  cloud.before_each_request([&](auto call, const auto&) {
+    if (call == "read") journal = longer;
+  });
+  EXPECT_EQ(start()->step, 1);
 }
 
 TEST_F(Mirroring, GoingBehindTheBucketTakesARollback) {
