@@ -78,7 +78,11 @@ void Mirror::take_turns(const std::stop_token& stop) {
   while (changed_.wait(lock, stop, [&] { return turns_left_ > 0; }) && !stop.stop_requested()) {
     const bool is_last_turn = turns_left_ == 1;
     lock.unlock();
-    while (!stop.stop_requested() && upload_one(is_last_turn, stop)) {
+    // No later turn may follow, so one failure does not end this one.
+    for (int failures = 0; failures < 2 && !stop.stop_requested();) {
+      const auto outcome = upload_one(is_last_turn, stop);
+      if (outcome == Outcome::nothing_left) break;
+      if (outcome == Outcome::failed) ++failures;
     }
     lock.lock();
     if (--turns_left_ == 0) has_waited_in_vain_ = false;
@@ -86,7 +90,7 @@ void Mirror::take_turns(const std::stop_token& stop) {
   }
 }
 
-bool Mirror::upload_one(bool is_last_turn, const std::stop_token& stop) {
+Mirror::Outcome Mirror::upload_one(bool is_last_turn, const std::stop_token& stop) {
   const auto disk = environment_.disk;
   const auto began = environment_.now();
   std::optional<Planner::Upload> upload;
@@ -109,7 +113,7 @@ bool Mirror::upload_one(bool is_last_turn, const std::stop_token& stop) {
     report_(event);
     return Team::to_all();
   };
-  bool has_uploaded = false;
+  auto outcome = Outcome::failed;
   try {
     const auto share =
         team_.meet_until(stop, Line::mirror, "an upload", [] { return Team::Report{}; }, plan);
@@ -119,7 +123,7 @@ bool Mirror::upload_one(bool is_last_turn, const std::stop_token& stop) {
       return Team::Report{};
     };
     if (!share.is_null()) team_.meet_until(stop, Line::mirror, "an upload", send, commit);
-    has_uploaded = !share.is_null();
+    outcome = share.is_null() ? Outcome::nothing_left : Outcome::uploaded;
   } catch (...) {
     // What has been rolled back or replaced meanwhile needs no copy, and a later turn follows.
     bool is_wanted = true;
@@ -130,7 +134,7 @@ bool Mirror::upload_one(bool is_last_turn, const std::stop_token& stop) {
     }
   }
   planner_.end_upload();
-  return has_uploaded;
+  return outcome;
 }
 
 void Mirror::download(const Entry& entry, const Path& staged, const Progress& progress) {

@@ -40,9 +40,11 @@ class Mirror {
   void download(const Entry& entry, const Path& staged, const Progress& progress);
 
  private:
+  enum class Outcome : std::uint8_t { uploaded, nothing_left, failed };
+
   void take_turns(const std::stop_token& stop);
-  /// Returns whether there may be more to do.
-  bool upload_one(bool is_last_turn, const std::stop_token& stop);
+  /// The same on every rank.
+  Outcome upload_one(bool is_last_turn, const std::stop_token& stop);
 
   const Settings& settings_;
   const Environment& environment_;

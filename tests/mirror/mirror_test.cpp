@@ -371,7 +371,7 @@ TEST_F(Mirroring, OneRetryIsEnoughAlsoUnderASpareNameAndWithoutTheRightToPrune) 
     throw Error(ErrorCode::io, "lost");
   });
   job->update();
-  while (!has_failed) std::this_thread::yield();
+  while (cloud.committed().size() < 3) std::this_thread::yield();  // With no later save or end.
   job->checkpoints.on_train_end();
   EXPECT_THAT(job->steps_of(Kind::uploaded), ElementsAre(2));
 
