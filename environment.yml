@@ -13,6 +13,7 @@ dependencies:
   - ninja=1.13
   - openssl=3.6
   - pytorch=2.13=cpu*
+  - xxhash=0.8
   # To test
   - accelerate=1.13
   - gmock=1.17

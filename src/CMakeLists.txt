@@ -5,6 +5,7 @@ target_include_directories(stepkeep_core
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/plugin>
   PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_features(stepkeep_core PUBLIC cxx_std_20)
+target_include_directories(stepkeep_core SYSTEM PRIVATE ${xxHash_INCLUDE_DIR})
 # A consumer that has chosen no build type still gets fast saves.
 target_compile_options(stepkeep_core PRIVATE $<$<CONFIG:>:-O3>)
 target_link_libraries(stepkeep_core PUBLIC Boost::headers PRIVATE OpenSSL::Crypto Threads::Threads)

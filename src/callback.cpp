@@ -1,37 +1,122 @@
 #include "stepkeep/callback.hpp"
 
+#include <algorithm>
 #include <exception>
 #include <utility>
+
+#include "stepkeep/checkpointer.hpp"
 
 namespace stepkeep {
 namespace {
 
-template <class Hook>
-void tell_all(const std::vector<Callback*>& callbacks, const Hook& hook) {
-  std::exception_ptr first_failure;
-  for (auto* callback : callbacks) {
+/// Lets every call run, and keeps the first failure for afterwards.
+class Failures {
+ public:
+  /// Returns whether `work` has succeeded.
+  template <class Work>
+  bool attempt(const Work& work) {
     try {
-      hook(*callback);
+      work();
+      return true;
     } catch (...) {
-      if (!first_failure) first_failure = std::current_exception();
+      if (!first_) first_ = std::current_exception();
+      return false;
     }
   }
-  if (first_failure) std::rethrow_exception(first_failure);
-}
 
-template <class Hook>
-Control ask_all(const std::vector<Callback*>& callbacks, const Hook& hook) {
-  Control answer;
-  tell_all(callbacks, [&](Callback& each) { answer.stop |= hook(each).stop; });
-  return answer;
-}
+  void throw_first() const {
+    if (first_) std::rethrow_exception(first_);
+  }
+
+ private:
+  std::exception_ptr first_;
+};
+
+Checkpointer* as_checkpointer(Callback* callback) { return dynamic_cast<Checkpointer*>(callback); }
 
 }  // namespace
 
+void CallbackList::add(Callback& callback) {
+  members_.push_back(std::make_shared<Member>(Member{&callback, callback.checkpoint_state()}));
+  try {
+    connect();
+  } catch (...) {
+    members_.pop_back();
+    throw;
+  }
+}
+
+std::vector<std::shared_ptr<CallbackList::Member>> CallbackList::all_members() const {
+  std::vector<std::shared_ptr<Member>> all;
+  for (const auto& member : members_) {
+    const auto* list = dynamic_cast<const CallbackList*>(member->callback);
+    std::ranges::copy(list != nullptr ? list->all_members() : std::vector{member},
+                      std::back_inserter(all));
+  }
+  return all;
+}
+
+/// Has each Checkpointer track the others' state, and tell them of its restores and commits.
+void CallbackList::connect() {
+  const auto members = all_members();
+  for (const auto& candidate : members) {
+    auto* checkpoints = as_checkpointer(candidate->callback);
+    if (checkpoints == nullptr) continue;
+    for (const auto& member : members) {
+      if (member == candidate || std::ranges::count(member->connected, checkpoints) > 0) continue;
+      if (member->state.item) checkpoints->track(member->state.name, member->state.item);
+      checkpoints->add_listener([checkpoints, weak = std::weak_ptr(member)](const Event& event) {
+        const auto alive = weak.lock();
+        if (!alive) return;
+        if (event.kind == Event::Kind::committed) alive->callback->on_commit(event);
+        if (event.kind == Event::Kind::restored) {
+          alive->callback->on_restore(checkpoints->last_restore());
+        }
+      });
+      member->connected.push_back(checkpoints);
+    }
+  }
+}
+
+/// A Checkpointer hears of a hook first, so that the others find it at the right step, and acts on
+/// it last.
+template <class Hook>
+Control CallbackList::dispatch(const Hook& hook) {
+  std::vector<Checkpointer*> checkpointers;
+  std::vector<Callback*> others;
+  for (const auto& member : all_members()) {
+    auto* checkpoints = as_checkpointer(member->callback);
+    if (checkpoints != nullptr) checkpointers.push_back(checkpoints);
+    if (checkpoints == nullptr) others.push_back(member->callback);
+  }
+
+  Failures failures;
+  for (auto* checkpoints : checkpointers) {
+    failures.attempt([&] {
+      checkpoints->hold_saves();
+      hook(*checkpoints);
+    });
+  }
+  bool failed = false;
+  bool stopped = false;
+  for (auto* callback : others)
+    failed |= !failures.attempt([&] { stopped |= hook(*callback).stop; });
+  Control answer{stopped};
+  for (auto* checkpoints : checkpointers) {
+    failures.attempt([&] { answer.stop |= checkpoints->release_saves(failed, stopped).stop; });
+  }
+  failures.throw_first();
+  return answer;
+}
+
 Start CallbackList::on_train_begin() {
+  connect();  // A nested list may have grown.
+  auto members = all_members();
+  std::ranges::stable_partition(members,
+                                [](const auto& each) { return each->state.item != nullptr; });
   Start start;
-  for (auto* callback : callbacks_) {
-    auto answer = callback->on_train_begin();
+  for (const auto& member : members) {
+    auto answer = member->callback->on_train_begin();
     if (start.path.empty() && (!answer.path.empty() || answer.step > start.step)) {
       start = std::move(answer);
     }
@@ -40,31 +125,35 @@ Start CallbackList::on_train_begin() {
 }
 
 void CallbackList::on_before_optimizer_step() {
-  tell_all(callbacks_, [](Callback& each) { each.on_before_optimizer_step(); });
+  dispatch([](Callback& each) { return each.on_before_optimizer_step(), Control{}; });
 }
 
 Control CallbackList::on_step_end(Step step) {
-  return ask_all(callbacks_, [&](Callback& each) { return each.on_step_end(step); });
+  return dispatch([&](Callback& each) { return each.on_step_end(step); });
 }
 
 Control CallbackList::on_evaluation(Step step, const Metrics& metrics) {
-  return ask_all(callbacks_, [&](Callback& each) { return each.on_evaluation(step, metrics); });
+  return dispatch([&](Callback& each) { return each.on_evaluation(step, metrics); });
 }
 
 Control CallbackList::on_epoch_end() {
-  return ask_all(callbacks_, [](Callback& each) { return each.on_epoch_end(); });
+  return dispatch([](Callback& each) { return each.on_epoch_end(); });
 }
 
 Control CallbackList::poll() {
-  return ask_all(callbacks_, [](Callback& each) { return each.poll(); });
+  return dispatch([](Callback& each) { return each.poll(); });
 }
 
 void CallbackList::on_train_end() {
-  tell_all(callbacks_, [](Callback& each) { each.on_train_end(); });
+  Failures failures;
+  for (const auto& member : all_members()) {
+    failures.attempt([&] { member->callback->on_train_end(); });
+  }
+  failures.throw_first();
 }
 
 void CallbackList::on_failure() noexcept {
-  for (auto* callback : callbacks_) callback->on_failure();
+  for (const auto& member : members_) member->callback->on_failure();
 }
 
 }  // namespace stepkeep

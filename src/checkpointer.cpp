@@ -86,7 +86,7 @@ void Checkpointer::join(World world) {
 
 void Checkpointer::track(const std::string& name, std::shared_ptr<Stateful> item,
                          std::optional<Sharing> sharing) {
-  run_->items.add(name, std::move(item), sharing);
+  run_->track(name, std::move(item), sharing);
 }
 
 void Checkpointer::track_files(const std::string& name, const std::filesystem::path& source) {
@@ -152,6 +152,17 @@ void Checkpointer::on_failure() noexcept {
   best_effort([&] { reporting<Failures::leave>(*run_, [&] { run_->failure(); }); });
 }
 
+void Checkpointer::hold_saves() { run_->hold_saves(); }
+
+Control Checkpointer::release_saves(bool failed, bool stopped) {
+  // A failure in the background waits for a hook between updates.
+  const auto release = [&] { return run_->release_saves(failed, stopped); };
+  return run_->is_updating() || failed ? reporting<Failures::leave>(*run_, release)
+                                       : reporting(*run_, release);
+}
+
+const Start& Checkpointer::last_restore() const { return run_->last_restore; }
+
 std::filesystem::path Checkpointer::save(Step step, const SaveOptions& options) {
   return reporting(*run_, [&] { return run_->save(step, options); });
 }
@@ -159,7 +170,7 @@ std::filesystem::path Checkpointer::save(Step step, const SaveOptions& options) 
 void Checkpointer::request_save() noexcept { run_->save_requested = true; }
 
 void Checkpointer::wait() {
-  reporting(*run_, [&] { run_->saver.wait(); });
+  reporting(*run_, [&] { run_->saver.wait_alone(); });
 }
 
 Start Checkpointer::restore(const Which& which, const RestoreOptions& options) {

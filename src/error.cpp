@@ -1,7 +1,10 @@
 #include "stepkeep/error.hpp"
 
+#include <sys/resource.h>
+
 #include <array>
 
+#include "fail.hpp"
 #include "text.hpp"
 
 namespace stepkeep {
@@ -33,6 +36,17 @@ std::string_view to_string(ErrorCode code) {
 bool is_damage(ErrorCode code) {
   return code == ErrorCode::checksum_mismatch || code == ErrorCode::file_list_mismatch ||
          code == ErrorCode::malformed;
+}
+
+Error out_of_memory(std::string_view doing) {
+  rlimit limit{};
+  const bool is_limited = ::getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
+  return {ErrorCode::io,
+          cat("not enough memory to ", doing,
+              is_limited ? cat("; this process has a limit of ", format_bytes(limit.rlim_cur),
+                               " (ulimit -v)")
+                         : ""),
+          std::make_error_code(std::errc::not_enough_memory)};
 }
 
 Error::Error(ErrorCode code, std::string_view message, std::error_code cause)

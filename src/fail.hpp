@@ -12,6 +12,9 @@ template <class... Parts>
   throw Error(code, cat(parts...));
 }
 
+/// What to report in place of std::bad_alloc. It names the process's limit, if there is one.
+Error out_of_memory(std::string_view doing);
+
 /// Runs `work` and puts `context` before the message of whatever it throws. Exceptions of other
 /// families become an Error with the code `foreign`.
 template <class Work>

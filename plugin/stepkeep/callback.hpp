@@ -3,11 +3,14 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <memory>
 #include <string>
 #include <vector>
 
+#include "stepkeep/event.hpp"
 #include "stepkeep/json.hpp"
 #include "stepkeep/settings.hpp"
+#include "stepkeep/stateful.hpp"
 
 namespace stepkeep {
 
@@ -22,6 +25,7 @@ struct Start {
   Json metadata{};               ///< What `set_metadata` had been given at that save.
   /// The items of each rank's own that were not restored, because the count of ranks has changed.
   std::vector<std::string> left_behind{};
+  Metrics metrics{};  ///< Those of `step`, also if they were reported after its save.
 };
 
 /// A callback's answer to the loop.
@@ -53,20 +57,39 @@ class Callback {
   /// In place of `on_train_end`, when the loop has thrown.
   virtual void on_failure() noexcept {}
 
+  // These three are for a callback in a `CallbackList` that has a Checkpointer. The last two run
+  // inside a call of that Checkpointer, and so may call nothing of it but `request_save`.
+
+  /// The callback's own state, which is saved and restored as any item is. Asked once, by `add`.
+  virtual NamedItem checkpoint_state() { return {}; }
+  /// After a resume, a `restore` or a `rollback`, when all state is in place.
+  virtual void on_restore(const Start& /*start*/) {}
+  /// When a checkpoint is on stable storage, which may be some steps after its own.
+  virtual void on_commit(const Event& /*commit*/) {}
+
  protected:
   Callback() = default;
   Callback(const Callback&) = default;
   Callback& operator=(const Callback&) = default;
 };
 
-/// Calls several callbacks as one, in the order they were added. It answers "stop" if any does,
-/// and starts where the first callback that restored a checkpoint does. If one throws, the others
-/// still hear of every hook but the first, and then the first failure is thrown.
+class Checkpointer;
+
+/// Calls several callbacks as one, in the order they were added, and answers "stop" if any does.
+///
+/// A Checkpointer among them saves only when all the others have returned, wherever it stands, and
+/// does not save a step in which one of them has thrown. It takes another's "stop" as it does a
+/// signal: `on_train_end` saves the step, and exports nothing before `total_steps`.
+///
+/// If one throws, the others still hear of every hook but `on_train_begin`, and then the first
+/// failure is thrown.
 class CallbackList final : public Callback {
  public:
-  /// `callback` must outlive the list.
-  void add(Callback& callback) { callbacks_.push_back(&callback); }
+  /// `callback` must outlive the list, and every save and restore of its state.
+  void add(Callback& callback);
 
+  /// Callbacks with state begin first, so that a resume replaces whatever they set up. Returns the
+  /// `Start` of the first callback that has restored a checkpoint.
   Start on_train_begin() override;
   void on_before_optimizer_step() override;
   Control on_step_end(Step step) override;
@@ -77,7 +100,19 @@ class CallbackList final : public Callback {
   void on_failure() noexcept override;
 
  private:
-  std::vector<Callback*> callbacks_;
+  struct Member {
+    Callback* callback;
+    NamedItem state;
+    std::vector<Checkpointer*> connected{};
+  };
+
+  /// With the members of nested lists in the place of those lists.
+  [[nodiscard]] std::vector<std::shared_ptr<Member>> all_members() const;
+  void connect();
+  template <class Hook>
+  Control dispatch(const Hook& hook);
+
+  std::vector<std::shared_ptr<Member>> members_;  ///< Listeners hold them weakly.
 };
 
 }  // namespace stepkeep

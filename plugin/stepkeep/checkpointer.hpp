@@ -63,7 +63,7 @@ class Checkpointer final : public Callback {
     }
   }
   /// Copies a file, or a folder's contents, into `assets/<name>/` at every save. A restore leaves
-  /// `source` alone: read the copy under `Start::path`.
+  /// `source` alone: read the copy under `Start::path`. This name may also be a relative path.
   void track_files(const std::string& name, const std::filesystem::path& source);
   /// Calls `writer` in every save, on the caller's thread. Its files are hashed, synced and
   /// published with the rest once it has returned. Of the ranks that share it, the first runs it.
@@ -100,6 +100,14 @@ class Checkpointer final : public Callback {
   /// Acts on signals, time and requests between two steps, as in a long evaluation.
   Control poll() override;
 
+  // For a dispatcher of callbacks, such as `CallbackList`.
+
+  /// Until `release_saves`, the hooks only take note: they neither save nor answer "stop".
+  void hold_saves();
+  /// Does what the hooks since `hold_saves` have left undone. `failed` says that another callback
+  /// has thrown, so that the step is not to be saved, and `stopped` that one has answered "stop".
+  Control release_saves(bool failed, bool stopped);
+
   // Explicit calls.
 
   /// Saves the live state as `step` and returns the checkpoint's path. The state may change once
@@ -129,6 +137,10 @@ class Checkpointer final : public Callback {
   void verify(const Which& which = "latest") const;
 
  private:
+  friend CallbackList;
+  /// What the last restore has returned.
+  [[nodiscard]] const Start& last_restore() const;
+
   class Run;
   std::unique_ptr<Run> run_;
 };

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include <memory>
 #include "stepkeep/json.hpp"
 #include "stepkeep/tensor.hpp"
 
@@ -31,6 +32,17 @@ struct RestorePlan {
   std::vector<std::string> ignored{};
 };
 
+class Stateful;
+
+/// An item with the name to track it under.
+struct NamedItem {
+  std::string name{};
+  std::shared_ptr<Stateful> item{};
+};
+
+/// The moments of a run at which an item may warn.
+enum class Stage : std::uint8_t { start, first_step, second_step, end };
+
 /// A part of the training state. Every call comes on the thread that called the Checkpointer.
 class Stateful {
  public:
@@ -52,7 +64,17 @@ class Stateful {
   virtual RestorePlan check(const State& /*saved*/) { return {.targets = capture().tensors}; }
 
   /// The second phase, once every item has passed and the targets are filled: takes over the rest.
-  virtual void apply(const State& /*saved*/) {}
+  /// An item whose value changes must override this, which only throws if the values differ.
+  virtual void apply(const State& saved);
+
+  /// State that comes along with this item, as a framework's generators do with its models. Asked
+  /// once, when the item is tracked. Each gives way to anything else that is tracked under its
+  /// name, and a checkpoint may lack it.
+  virtual std::vector<NamedItem> companion_items() { return {}; }
+
+  /// What the user should be warned of, such as a reason that a resume will not be exact. May be
+  /// empty.
+  virtual std::string warning_at(Stage /*stage*/) { return {}; }
 };
 
 }  // namespace stepkeep

@@ -7,6 +7,7 @@
 #include <cstdio>
 
 #include "cli/commands.hpp"
+#include "fail.hpp"
 #include "format/json.hpp"
 #include "stepkeep/error.hpp"
 
@@ -193,6 +194,9 @@ Each flag overrides one recorded rule; the value `none` turns it off.)");
 
 int stepkeep::run_cli(int argc, const char* const* argv) try {
   return cli::CommandLine().run(argc, argv);
+} catch (const std::bad_alloc&) {
+  cli::CommandLine::complain(out_of_memory("run this command").what());
+  return cli::exit_failure;
 } catch (const std::exception& error) {
   cli::CommandLine::complain(error.what());
   return cli::exit_failure;

@@ -2,6 +2,7 @@
 #include "cli/progress_bar.hpp"
 #include "cli/target.hpp"
 #include "format/dtype.hpp"
+#include "format/json.hpp"
 #include "policy/contract.hpp"
 #include "run/warm_start.hpp"
 #include "transfer/convert.hpp"
@@ -189,8 +190,6 @@ class Comparison {
     json["tensors_compared"] = pairs_.size();
     json["largest_difference"] = or_null(largest);
   }
-
-  static Json or_null(std::optional<double> number) { return number ? Json(*number) : Json(); }
 
   std::vector<Field> fields_;
   std::vector<Pair> pairs_;

@@ -18,11 +18,12 @@ std::string age_of(const std::string& created_at) {
   return cat(std::max<std::time_t>(seconds, 0), 's');  // The writer's clock may be ahead.
 }
 
-std::string notes_on(const CheckpointInfo& info) {
+std::string notes_on(const CheckpointInfo& info, bool is_export) {
   std::vector<std::string> notes;
   if (info.latest) notes.emplace_back("latest");
   if (info.best) notes.emplace_back("best");
-  if (!info.tag.empty()) notes.push_back(cat("tag ", info.tag));
+  if (is_export) notes.emplace_back("export");
+  if (!is_export && !info.tag.empty()) notes.push_back(cat("tag ", info.tag));
   if (info.set_aside) notes.emplace_back("set aside");
   if (!info.unhealthy.empty()) notes.push_back(cat("unhealthy: ", info.unhealthy));
   if (!info.damage.empty()) notes.push_back(cat("unreadable: ", info.damage));
@@ -37,12 +38,20 @@ Report ls(const Arguments& arguments) {
   const auto catalog = read_run(dir, source.disk());
   Report report{.json = boost::json::array()};
   std::vector<Row> rows{{"NAME", "STEP", "AGE", "SIZE", "METRICS", "NOTES"}};
-  for (const auto& info : describe(catalog, recorded_retention(catalog.history))) {
-    report.json.get_array().push_back(to_json(info));
+  const auto add_row = [&](const CheckpointInfo& info, bool is_export) {
     report.fine &= info.damage.empty() || info.set_aside;
     rows.push_back({info.path.lexically_relative(dir), format_step(info.step),
                     age_of(info.created_at), info.damage.empty() ? format_bytes(info.bytes) : "",
-                    format_metrics(info.metrics), notes_on(info)});
+                    format_metrics(info.metrics), notes_on(info, is_export)});
+  };
+  for (const auto& info : describe(catalog, recorded_retention(catalog.history))) {
+    report.json.get_array().push_back(to_json(info));
+    add_row(info, false);
+  }
+  // Scripts take each element of the JSON array for a checkpoint.
+  if (!arguments.json) {
+    for (const auto& entry : read_exports(source.disk(), dir, catalog))
+      add_row(describe(entry), true);
   }
   report.page.table("<>>><<", std::move(rows));
   if (catalog.is_empty()) report.page.line(dir, " holds no stepkeep checkpoint");

@@ -49,22 +49,40 @@ array list_tensors(const std::string& item, const std::vector<Tensor>& tensors,
   return listed;
 }
 
-object list_items(const Entry& entry, Page& page) {
+/// Takes the large values out of `entry`, as parsing one needs many times its size in memory.
+/// Returns their sizes by item.
+std::map<std::string, std::string> drop_large_values(Entry& entry) {
+  constexpr std::uint64_t largest = 1'000'000;
+  std::map<std::string, std::string> sizes;
+  for (auto& [item, record] : entry.manifest.items) {
+    for (auto& part : record.parts) {
+      if (part.value.empty() || entry.manifest.files.at(part.value) <= largest) continue;
+      const auto bytes = entry.manifest.files.at(std::exchange(part.value, {}));
+      sizes[item] = cat(format_bytes(bytes), " of JSON");
+    }
+  }
+  return sizes;
+}
+
+object list_items(Entry entry, bool needs_whole_values, Page& page) {
   constexpr std::size_t cell_width = 36;
+  std::map<std::string, std::string> sizes;
+  if (!needs_whole_values) sizes = drop_large_values(entry);
   CheckpointReader reader(Disk(), entry);
   object items;
   std::vector<Row> item_rows{{"ITEM", "TENSORS", "NOTES", "CONTRACT", "VALUE"}};
   std::vector<Row> tensor_rows{{"TENSOR", "DTYPE", "SHAPE", "SIZE", "TIED TO"}};
   for (const auto& [item, record] : entry.manifest.items) {
-    for (const auto& [name, state] : read_parts(reader, item)) {
+    for (auto& [name, state] : read_parts(reader, item)) {
+      item_rows.push_back({name, cat(state.tensors.size()),
+                           record.trainable_only ? "trainable only" : "",
+                           brief(record.contract, cell_width),
+                           state.value.is_null() ? sizes[item] : brief(state.value, cell_width)});
       items[name] = object{{"weights", record.weights},
                            {"trainable_only", record.trainable_only},
                            {"contract", record.contract},
-                           {"value", state.value},
+                           {"value", std::move(state.value)},
                            {"tensors", list_tensors(name, state.tensors, tensor_rows)}};
-      item_rows.push_back({name, cat(state.tensors.size()),
-                           record.trainable_only ? "trainable only" : "",
-                           brief(record.contract, cell_width), brief(state.value, cell_width)});
     }
   }
   page.table("<><<<", std::move(item_rows));
@@ -110,7 +128,7 @@ Report show(const Arguments& arguments) {
   json["contract"] = manifest.contract;
   json["metadata"] = manifest.metadata;
   json["progress"] = manifest.progress;
-  json["items"] = list_items(entry, report.page);
+  json["items"] = list_items(entry, arguments.json, report.page);
   json["other_files"] = list_other_files(manifest, report.page);
   return report;
 }

@@ -44,7 +44,7 @@ Catalog read_run(const Path& dir, Disk disk) {
     fail(ErrorCode::invalid_use, dir, " is a ", kind == FileKind::folder ? "checkpoint" : "file",
          "; name the run folder, which holds the checkpoints");
   }
-  return read_catalog(disk, dir);
+  return read_run_or_exports(disk, dir);
 }
 
 Catalog read_used_run(const Path& dir) {

@@ -1,5 +1,6 @@
 #include "cli/progress_bar.hpp"
 #include "cli/target.hpp"
+#include "format/names.hpp"
 #include "transfer/parallel.hpp"
 
 namespace stepkeep::cli {
@@ -19,13 +20,25 @@ Verdict check(Disk disk, const Entry& entry, ProgressBar& bar) try {
   return {.status = is_damage(error.code()) ? "damaged" : "unchecked", .problem = error.what()};
 }
 
+/// A run folder stands for its live checkpoints and its exports.
+History entries_to_check(const Source& source, const std::string& which) {
+  const auto& path = source.path();
+  const auto disk = source.disk();
+  if (which.empty() && disk.kind(path, Links::follow) == FileKind::folder &&
+      !read_entry(disk, path)) {
+    auto catalog = read_run(path, disk);
+    std::ranges::move(read_exports(disk, path, catalog), std::back_inserter(catalog.history));
+    if (!catalog.history.empty()) return catalog.history;
+  }
+  const auto lookup = find(path, which, disk);
+  return which.empty() ? lookup.candidates : History{without_fallback(lookup)};
+}
+
 }  // namespace
 
 Report verify(const Arguments& arguments) {
   const Source source(arguments.path);
-  const auto lookup = find(source.path(), arguments.which, source.disk());
-  const auto entries =
-      arguments.which.empty() ? lookup.candidates : History{without_fallback(lookup)};
+  const auto entries = entries_to_check(source, arguments.which);
   std::uint64_t bytes = 0;
   for (const auto& entry : entries) bytes += entry.manifest.bytes();
   ProgressBar bar(bytes);
@@ -44,7 +57,9 @@ Report verify(const Arguments& arguments) {
     for (const auto* key : {"step", "path", "damage", "unhealthy"}) json[key] = described.at(key);
     report.json.get_array().push_back(std::move(json));
     const bool unhealthy = problem.empty() && !entry.is_healthy();
-    rows.push_back({entry.name, format_step(entry.step()), status,
+    const bool is_in_exports = entry.path.parent_path() == source.path() / names::exports;
+    rows.push_back({is_in_exports ? cat(names::exports, '/', entry.name) : entry.name,
+                    format_step(entry.step()), status,
                     unhealthy ? cat("unhealthy: ", entry.manifest.unhealthy) : problem});
   }
   report.fine &= intact > 0;

@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include <optional>
 #include "format/limits.hpp"
 #include "stepkeep/json.hpp"
 
@@ -14,10 +15,18 @@ namespace stepkeep {
 /// As `parse_json`, but allows comments, trailing commas and a byte-order mark.
 Json parse_typed_json(std::string_view text, std::string_view source);
 
+/// The size of the largest object or array in `text`, not counting the top-level `uncounted_key`.
+/// It allocates nothing, and is many times as fast as `parse_json`.
+std::size_t largest_container(std::string_view text, std::string_view uncounted_key);
+
 /// As `dump_json`, but indented and with a final newline.
 std::string dump_json_file(const Json& value);
 
 inline Json or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
+template <class Number>
+Json or_null(const std::optional<Number>& number) {
+  return number ? Json(*number) : Json();
+}
 
 /// Reads a parsed document. Whatever is absent or of another type throws Error{malformed} with the
 /// document's name and the field's. The document and `source` must outlive the reader.

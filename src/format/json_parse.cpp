@@ -116,7 +116,58 @@ class Builder {
   std::string text_;
 };
 
-Json parse(std::string_view text, std::string_view source, bool typed_by_hand) {
+/// Finds the largest object or array, and builds nothing.
+class Counter {
+  using Text = boost::json::string_view;
+  using Status = boost::system::error_code;
+
+ public:
+  static constexpr std::size_t max_object_size = limits::text_bytes;
+  static constexpr std::size_t max_array_size = limits::text_bytes;
+  static constexpr std::size_t max_key_size = limits::text_bytes;
+  static constexpr std::size_t max_string_size = limits::text_bytes;
+
+  explicit Counter(std::string_view uncounted_key) : uncounted_key_(uncounted_key) {}
+
+  std::size_t largest = 0;
+
+  bool on_object_begin(Status&) { return ++depth_ > 0; }
+  bool on_object_end(std::size_t size, Status&) {
+    return note(--depth_ == 0 && has_uncounted_key_ ? size - 1 : size);
+  }
+  bool on_array_end(std::size_t size, Status&) { return note(size); }
+  bool on_key(Text key, std::size_t, Status&) {
+    has_uncounted_key_ |= depth_ == 1 && key == uncounted_key_;
+    return true;
+  }
+
+  static bool on_document_begin(Status&) { return true; }
+  static bool on_document_end(Status&) { return true; }
+  static bool on_array_begin(Status&) { return true; }
+  static bool on_comment_part(Text, Status&) { return true; }
+  static bool on_comment(Text, Status&) { return true; }
+  static bool on_key_part(Text, std::size_t, Status&) { return true; }
+  static bool on_string_part(Text, std::size_t, Status&) { return true; }
+  static bool on_string(Text, std::size_t, Status&) { return true; }
+  static bool on_number_part(Text, Status&) { return true; }
+  static bool on_double(double, Text, Status&) { return true; }
+  static bool on_int64(std::int64_t, Text, Status&) { return true; }
+  static bool on_uint64(std::uint64_t, Text, Status&) { return true; }
+  static bool on_bool(bool, Status&) { return true; }
+  static bool on_null(Status&) { return true; }
+
+ private:
+  bool note(std::size_t size) {
+    largest = std::max(largest, size);
+    return true;
+  }
+
+  std::string_view uncounted_key_;
+  bool has_uncounted_key_ = false;
+  std::size_t depth_ = 0;
+};
+
+Json parse(std::string_view text, std::string_view source, bool typed_by_hand) try {
   if (text.size() > limits::text_bytes) {
     fail(ErrorCode::malformed, source, " is longer than ", limits::text_bytes, " bytes");
   }
@@ -138,9 +189,20 @@ Json parse(std::string_view text, std::string_view source, bool typed_by_hand) {
   const auto rest = text.substr(used, 30);
   fail(ErrorCode::malformed, source, " is not valid UTF-8 JSON: line ", line, ": ", cause,
        rest.empty() ? "" : cat(" at ", quote(rest.substr(0, rest.find_first_of("\r\n")))));
+} catch (const std::bad_alloc&) {
+  throw out_of_memory(cat("parse the ", format_bytes(text.size()), " of JSON in ", source));
 }
 
 }  // namespace
+
+std::size_t largest_container(std::string_view text, std::string_view uncounted_key) {
+  boost::json::parse_options options;
+  options.max_depth = limits::json_depth;
+  boost::json::basic_parser<Counter> parser(options, uncounted_key);
+  boost::system::error_code left_to_parse_json;
+  parser.write_some(false, text.data(), text.size(), left_to_parse_json);
+  return parser.handler().largest;
+}
 
 Json parse_json(std::string_view text, std::string_view source) {
   return parse(text, source, false);

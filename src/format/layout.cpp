@@ -145,6 +145,7 @@ CheckpointPlan plan_files(std::vector<CapturedItem> items, const FileLayout& lay
           .sliced = has_slices(item.state.tensors),
           .weights = std::ranges::any_of(item.state.tensors, is_parameter, &Tensor::role),
           .trainable_only = item.trainable_only,
+          .frozen_weights = std::move(item.frozen_weights),
           .contract = std::move(item.contract)};
     }
     if (!item.is_common()) {

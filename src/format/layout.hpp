@@ -28,7 +28,8 @@ struct CapturedItem {
   std::string name;
   State state;
   Json contract{};
-  bool trainable_only = false;  ///< Frozen parameters were left out.
+  bool trainable_only = false;                          ///< Frozen parameters were left out.
+  std::map<std::string, std::string> frozen_weights{};  ///< As in `ItemRecord`.
   Sharing sharing = Sharing::replicated;
   Duty duty{};
 

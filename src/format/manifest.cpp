@@ -5,6 +5,7 @@
 #include <chrono>
 #include <ctime>
 
+#include <boost/json/value_from.hpp>
 #include "fail.hpp"
 #include "format/limits.hpp"
 #include "format/names.hpp"
@@ -17,9 +18,6 @@ using Object = boost::json::object;
 constexpr std::string_view format_prefix = "stepkeep/";
 constexpr auto sharing_names =
     std::to_array<std::string_view>({"replicated", "per_rank", "per_position"});
-
-using stepkeep::or_null;
-Json or_null(std::optional<std::int64_t> count) { return count ? Json(*count) : Json(); }
 
 std::optional<std::int64_t> optional_positive(const JsonReader& field) {
   if (field.is_null()) return std::nullopt;
@@ -65,6 +63,9 @@ Json encode_item(const ItemRecord& item) {
   if (item.sliced) record["sliced"] = true;
   if (item.weights) record["weights"] = true;
   if (item.trainable_only) record["trainable_only"] = true;
+  if (!item.frozen_weights.empty()) {
+    record["frozen_weights"] = boost::json::value_from(item.frozen_weights);
+  }
   if (!item.contract.is_null()) record["contract"] = item.contract;
   return record;
 }
@@ -93,6 +94,11 @@ ItemRecord parse_item(const JsonReader& item, const Manifest& manifest) {
                     .weights = item["weights"].flag(),
                     .trainable_only = item["trainable_only"].flag(),
                     .contract = item["contract"].value()};
+  if (const auto fingerprints = item["frozen_weights"]; !fingerprints.is_null()) {
+    for (const auto& each : fingerprints.object()) {
+      record.frozen_weights.emplace(each.key(), fingerprints[each.key()].string());
+    }
+  }
   // Each part has a rank and files of its own, so a forged list cannot multiply the reading.
   std::set<std::string> tensor_files;
   for (const auto& part : item["parts"].is_null() ? std::vector{item} : item["parts"].elements()) {
@@ -101,6 +107,13 @@ ItemRecord parse_item(const JsonReader& item, const Manifest& manifest) {
   }
   if (record.parts.empty()) item["parts"].refuse("at least one part");
   return record;
+}
+
+/// For a manifest without the field `export`. A partial save also says what it has left out.
+bool is_unmarked_export(const Manifest& manifest) {
+  const auto is_trainable_only = [](const auto& item) { return item.second.trainable_only; };
+  return manifest.partial && !manifest.tag.empty() && manifest.skipped.empty() &&
+         std::ranges::none_of(manifest.items, is_trainable_only);
 }
 
 void require_known_format(const JsonReader& field, std::string_view source) {
@@ -152,6 +165,7 @@ std::string encode_manifest(const Manifest& manifest) {
        {"created_at", manifest.created_at},
        {"world_size", manifest.world_size},
        {"partial", manifest.partial},
+       {"export", manifest.is_export},
        {"skipped", boost::json::array(manifest.skipped.begin(), manifest.skipped.end())},
        {"unhealthy", or_null(manifest.unhealthy)},
        {"contract", manifest.contract},
@@ -201,6 +215,8 @@ Manifest parse_manifest(std::string_view text, std::string_view source) {
     if (!names::item_name_problem(item.key()).empty()) items[item.key()].refuse("a plain name");
     manifest.items.emplace(item.key(), parse_item(items[item.key()], manifest));
   }
+  manifest.is_export =
+      root["export"].is_null() ? is_unmarked_export(manifest) : root["export"].flag();
   return manifest;
 }
 

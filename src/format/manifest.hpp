@@ -41,6 +41,8 @@ struct ItemRecord {
   bool sliced = false;          ///< Some of its tensors are slices.
   bool weights = false;         ///< It has parameters, so an export takes it.
   bool trainable_only = false;  ///< Frozen parameters were left out.
+  /// Their fingerprints, by how a rank held them. Empty if none was recorded.
+  std::map<std::string, std::string> frozen_weights{};
   Json contract{};
 
   [[nodiscard]] std::set<std::int64_t> owners() const;
@@ -61,6 +63,7 @@ struct Manifest {
   std::string created_at{};
   std::int64_t world_size = 1;
   bool partial = false;                ///< It lacks something that the run which saved it needs.
+  bool is_export = false;              ///< Weights alone, and no part of any run's history.
   std::vector<std::string> skipped{};  ///< The names that this save was told to leave out.
   std::string unhealthy{};
   Json contract{};

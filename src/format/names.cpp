@@ -95,6 +95,13 @@ std::string item_name_problem(std::string_view name) {
   return value_file(lower) == manifest ? "stepkeep uses that name itself" : "";
 }
 
+std::string writer_name_problem(std::string_view name) {
+  if (name.size() <= limits::name_bytes && is_inner_path(cat(assets, '/', name, "/file")))
+    return "";
+  return cat("it must be a relative path of 1 to ", limits::name_bytes,
+             " bytes, such as org/data-set, without '..', '\\' or control characters");
+}
+
 std::string entry_name_problem(std::string_view name) {
   if (name.empty() || name.size() > limits::name_bytes) {
     return cat("it must be 1 to ", limits::name_bytes, " bytes long");

@@ -59,6 +59,8 @@ bool is_inner_path(std::string_view path);
 
 // Each of these returns what is wrong with a name that a user chose, or an empty string.
 std::string item_name_problem(std::string_view name);
+/// For tracked files and writers. It may have slashes.
+std::string writer_name_problem(std::string_view name);
 /// For a tag, a checkpoint's folder or the pointer file.
 std::string entry_name_problem(std::string_view name);
 

@@ -25,7 +25,7 @@ std::filesystem::path parse_pointer(const std::filesystem::path& file, std::stri
   }
   if (folder.empty() || printable(folder) != folder) {
     fail(ErrorCode::malformed, file, ": expected one line that names a checkpoint, found ",
-         quote(folder));
+         is_utf8(folder) ? quote(folder) : "bytes that are not UTF-8 text");
   }
   return file.parent_path() / folder;
 }

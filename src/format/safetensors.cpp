@@ -29,6 +29,16 @@ boost::json::array stored_shape(const Tensor& tensor) {
   return sizes;
 }
 
+/// Parses a header or an index, unless a quick count shows that it lists too many tensors.
+Json parse_listing(std::string_view json, std::string_view source) {
+  if (json.size() > limits::tensors_per_item &&
+      largest_container(json, metadata_key) > limits::tensors_per_item) {
+    fail(ErrorCode::malformed, source, ": more than ", limits::tensors_per_item, " tensors, ",
+         "which is the limit for one item");
+  }
+  return parse_json(json, source);
+}
+
 Shape parse_shape(const JsonReader& dimensions) {
   Shape shape;
   for (const auto& size : dimensions.elements(limits::dimensions)) shape.push_back(size.count());
@@ -148,7 +158,7 @@ std::size_t parse_header_length(std::string_view first_bytes, std::uint64_t file
 }
 
 Header parse_header(std::string_view json, std::uint64_t data_bytes, std::string_view source) {
-  const auto document = parse_json(json, source);
+  const auto document = parse_listing(json, source);
   const JsonReader reader(document, source);
   Header header{.slots = {}, .ties = parse_ties(reader)};
   for (const auto& entry : reader.object()) {
@@ -182,7 +192,7 @@ std::string encode_index(const WeightMap& weight_map, std::uint64_t total_bytes)
 }
 
 WeightMap parse_index(std::string_view json, std::string_view source) {
-  const auto document = parse_json(json, source);
+  const auto document = parse_listing(json, source);
   const auto files = JsonReader(document, source)["weight_map"];
   WeightMap weight_map;
   for (const auto& entry : files.object()) {

@@ -85,9 +85,18 @@ std::vector<Difference> differences(const Contract& left, const Contract& right)
 
 std::vector<std::string> require_contract(const Entry& entry, const Contract& live,
                                           const std::vector<std::string>& accepted) {
+  return require_accepted(entry, differences(contract_of(entry.manifest), live), accepted);
+}
+
+std::string describe_accepted(const std::vector<std::string>& changes) {
+  return cat("accepted changes to the contract: ", join(changes, "; "));
+}
+
+std::vector<std::string> require_accepted(const Entry& entry, const std::vector<Difference>& found,
+                                          const std::vector<std::string>& accepted) {
   std::vector<std::string> allowed;
   std::vector<std::string> refused;
-  for (const auto& difference : differences(contract_of(entry.manifest), live)) {
+  for (const auto& difference : found) {
     const bool is_accepted = std::ranges::any_of(
         accepted, [&](const auto& outer) { return is_within(difference.field, outer); });
     (is_accepted ? allowed : refused)

@@ -36,4 +36,11 @@ std::vector<Difference> differences(const Contract& left, const Contract& right)
 std::vector<std::string> require_contract(const Entry& entry, const Contract& live,
                                           const std::vector<std::string>& accepted);
 
+/// The same, for differences that have been found already.
+std::vector<std::string> require_accepted(const Entry& entry, const std::vector<Difference>& found,
+                                          const std::vector<std::string>& accepted);
+
+/// The warning for what those two have returned.
+std::string describe_accepted(const std::vector<std::string>& changes);
+
 }  // namespace stepkeep

@@ -23,7 +23,7 @@ void require_digest(const Entry& entry, const std::string& file, std::string_vie
 
 bool is_older(const Entry& left, const Entry& right) {
   const auto key = [](const Entry& entry) {
-    // An export, or a user's copy, comes before the checkpoint that it was made from.
+    // A partial save, or a user's copy, comes before the checkpoint that it was made from.
     return std::tuple(position(entry), !entry.manifest.partial,
                       std::string_view(entry.manifest.created_at),
                       entry.name == entry.manifest.folder, std::string_view(entry.name));

@@ -21,7 +21,7 @@ void Schedule::start(Step step, std::int64_t epoch, double now) {
   epoch_ = epoch;
   phase_ = Phase::between_updates;
   standing_ = Standing::as_started;
-  due_ = end_awaited_ = false;
+  due_ = is_postponed_ = is_unfinished_ = end_awaited_ = false;
   last_save_ = now;
 }
 
@@ -34,7 +34,8 @@ void Schedule::step_ended(Step step) {
     phase_ = Phase::accumulating;
     return;
   }
-  due_ |= triggers_between(step_, step);
+  due_ |= std::exchange(is_postponed_, false) || triggers_between(step_, step);
+  is_unfinished_ = false;
   step_ = step;
   phase_ = Phase::between_updates;
   standing_ = Standing::trained;

@@ -32,7 +32,11 @@ class Schedule {
   /// The caller has saved `step` itself, perhaps before that step's end or in place of it.
   void step_saved(Step step);
   void epoch_ended();
+  /// Another callback has thrown, and may have left its part of the current step half done.
+  void callback_failed() { is_unfinished_ = true; }
   void request() { due_ = true; }
+  /// The save that was due has not been made, and is due again at the next step.
+  void postpone() { is_postponed_ = true; }
   /// Whether `every_seconds` have passed since the last save began, or this last answered yes.
   bool is_time(double now);
   void save_began(double now) { last_save_ = now; }
@@ -46,6 +50,7 @@ class Schedule {
   [[nodiscard]] Phase phase() const { return phase_; }
   /// Whether training has produced the live state, so that a save would record something new.
   [[nodiscard]] bool has_trained() const { return standing_ == Standing::trained; }
+  [[nodiscard]] bool is_unfinished() const { return is_unfinished_; }
   [[nodiscard]] bool is_disowned() const { return standing_ == Standing::disowned; }
 
  private:
@@ -63,6 +68,8 @@ class Schedule {
   Phase phase_ = Phase::between_updates;
   Standing standing_ = Standing::as_started;
   bool due_ = false;
+  bool is_postponed_ = false;
+  bool is_unfinished_ = false;
   bool end_awaited_ = false;  ///< `step_saved` has reached the step before `step_ended` did.
   double last_save_ = 0;
 };

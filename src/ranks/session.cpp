@@ -155,6 +155,7 @@ void Session::linger() noexcept {
         while (get(key(line, "answer", rank), id_) && steady_seconds() < end) sleep_for(0.002);
       }
     }
+    remove(key("awaited"));
     if (!get(key("ballot"), id_)) return;
     // The end of training may have cut a ballot short.
     for (int rank = 0; rank < world_.size; ++rank) {
@@ -230,6 +231,12 @@ void Session::answer(Line line, const std::function<std::string(std::size_t)>& a
     set(key(line, "answer", rank), tag(line) + answer_for(rank));
   }
   ++rounds_.at(index_of(line));
+}
+
+void Session::announce_wait(Step step) { set(key("awaited"), cat(id_, ' ', step, ' ')); }
+
+bool Session::is_awaited(Step step) {
+  return get(key("awaited"), cat(id_, ' ', step, ' ')).has_value();
 }
 
 void Session::call_ballot() { set(key("ballot"), tag(Line::ballot)); }

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "stepkeep/error.hpp"
+#include "stepkeep/settings.hpp"
 #include "stepkeep/world.hpp"
 
 namespace stepkeep {
@@ -49,6 +50,9 @@ class Session {
   /// Asks the other ranks to come to the next round on the ballot line.
   void call_ballot();
   bool is_ballot_called();
+  /// Tells the other ranks that this one goes no further until the save of `step` is committed.
+  void announce_wait(Step step);
+  bool is_awaited(Step step);
   /// How often a rank may look at the store without crowding it.
   [[nodiscard]] double tick_seconds() const;
 

@@ -32,7 +32,10 @@ FileWriter asset_copier(Disk disk, const std::string& name, const Path& source, 
   return [disk, name, origin](const Path& checkpoint) {
     const auto [root, tree] = survey(disk, origin);
     const auto copy = checkpoint / names::assets / name;
-    if (!disk.exists(copy.parent_path())) disk.make_folder(copy.parent_path());
+    auto parent = checkpoint;
+    for (const auto& part : (Path(names::assets) / name).parent_path()) {
+      if (!disk.exists(parent /= part)) disk.make_folder(parent);
+    }
     disk.make_folder(copy);
     for (const auto& folder : tree.folders) disk.make_folder(copy / folder);
     // The workers sync the copies later, with every other file that they did not write.

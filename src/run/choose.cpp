@@ -111,6 +111,7 @@ std::map<std::string, State> read_verified(const Entry& entry, const Demands& de
   reader.verify(thread_count(tools.settings.threads), tools.progress, seat);
   std::map<std::string, State> saved;
   for (const auto& [name, sharing] : demands.sharing) {
+    if (!entry.manifest.items.contains(name)) continue;  // A companion item.
     const auto owner = saved_owner(entry.manifest, name, sharing, seat);
     if (owner) saved.emplace(name, reader.item(name, *owner));
   }
@@ -157,7 +158,7 @@ Choice choose(const Lookup& lookup, const Demands& demands, const ChoiceTools& t
   const auto warn = [&](const std::string& message) {
     tools.report({.step = entry.step(), .path = entry.path, .message = message});
   };
-  if (!accepted.empty()) warn(cat("accepted changes to the contract: ", join(accepted, "; ")));
+  if (!accepted.empty()) warn(describe_accepted(accepted));
   if (!entry.is_healthy()) warn(why_unfit(entry, {}));
   return choice;
 }

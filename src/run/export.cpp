@@ -9,6 +9,7 @@
 #include "policy/resume.hpp"
 #include "store/catalog.hpp"
 #include "store/commit.hpp"
+#include "store/writer_lock.hpp"
 #include "transfer/checkpoint_reader.hpp"
 #include "transfer/checkpoint_writer.hpp"
 #include "transfer/convert.hpp"
@@ -89,12 +90,15 @@ Entry write_and_publish(ExportJob job, const Settings& settings, Disk disk) {
                           buffer);
   const auto staged = commit->stage(job.destination);
   try {
+    auto lock = lock_staged_folder(disk, staged);
     auto writing = std::async(std::launch::async, [&] { return writer.write(disk, staged); });
     writer.pipeline().snapshot();
     auto entry =
         seal(disk, staged,
              {.path = job.destination, .name = job.manifest.folder, .manifest = job.manifest},
              {writing.get()}, settings);
+    lock.reset();
+    if (staged != job.destination) disk.remove(staged / names::unfinished);
     commit->publish(staged, encode_checksums(entry.checksums), job.destination);
     return entry;
   } catch (...) {
@@ -108,7 +112,7 @@ Manifest export_manifest(const Manifest& source, const Path& destination) {
   if (const auto problem = names::entry_name_problem(name); !problem.empty()) {
     fail(ErrorCode::invalid_use, "cannot export to ", destination, ": ", problem);
   }
-  // The tag keeps retention away, should the export be put among a run's checkpoints.
+  // The tag keeps the retention of earlier releases away from an export in a run folder.
   return {.id = names::random_id(),
           .run_id = source.run_id,
           .generation = source.generation,
@@ -118,6 +122,7 @@ Manifest export_manifest(const Manifest& source, const Path& destination) {
           .tag = name,
           .created_at = timestamp_now(),
           .partial = true,
+          .is_export = true,
           .contract = source.contract,
           .metadata = source.metadata,
           .metrics = source.metrics};

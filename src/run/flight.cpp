@@ -5,6 +5,7 @@
 #include "fail.hpp"
 #include "ranks/duties.hpp"
 #include "ranks/same_folder.hpp"
+#include "run/interrupt.hpp"
 #include "settings/validate.hpp"
 
 namespace stepkeep {
@@ -21,7 +22,8 @@ Flight::Clearance Flight::begin(const std::function<SaveJob()>& prepare) {
   const auto report = [&]() -> Team::Report {
     job_ = prepare();
     const auto& manifest = job_.manifest;
-    Team::Report own{.facts = encode_holdings(job_.items, team_.seat())};
+    Team::Report own{.facts =
+                         job_.is_unfinished ? Json() : encode_holdings(job_.items, team_.seat())};
     if (team_.is_alone()) return own;
     own.terms = {{"step", manifest.step},         {"folder", manifest.folder},
                  {"partial", manifest.partial},   {"settings", shared_settings(settings_)},
@@ -30,12 +32,14 @@ Flight::Clearance Flight::begin(const std::function<SaveJob()>& prepare) {
   };
   orders_ =
       team_.meet("a save", report, [&](const auto& holdings) { return give_orders(holdings); });
+  if (orders_.is_null()) return Clearance::unfinished;
   const auto* stands_in = orders_.as_object().if_contains("stands in");
   if (stands_in == nullptr) return Clearance::go;
   return stands_in->as_bool() ? Clearance::stood_in_for : Clearance::name_taken;
 }
 
 Team::Answers Flight::give_orders(const std::vector<Json>& holdings) {
+  if (std::ranges::any_of(holdings, &Json::is_null)) return Team::to_all();
   began_ = environment_.now();
   const auto& [entry, landing, staged] = admission_.emplace(keeper_.admit(job_.manifest));
   if (landing == Landing::skip) {
@@ -89,12 +93,23 @@ void Flight::let_writers_finish() {
       [](const auto&) { return Team::to_all(); });
 }
 
+/// This rank's trainer may be stuck in a collective call until another rank's `wait` returns. The
+/// overlap must then be checked without it.
+void Flight::await_trainer() {
+  const auto idle_from = environment_.now();
+  while (!pipeline()->await_check(Interrupt::interval)) {
+    if (!team_.is_alone() && team_.session().is_awaited(step())) pipeline()->check_overlap();
+  }
+  if (overlaps()) idle_seconds_ = environment_.now() - idle_from;
+}
+
 Event Flight::commit() try {
   let_writers_finish();
   std::vector<Contribution> contributions;
   const auto report = [&] {
     if (failure_) std::rethrow_exception(failure_);
     const auto& own = contributions.emplace_back(writer_->write(environment_.disk, staged_));
+    await_trainer();
     if (team_.is_main()) return Team::Report{};
     // Where hosts cache a shared folder, each must flush its own entries.
     environment_.disk.sync_folder(staged_);

@@ -13,6 +13,7 @@ struct SaveJob {
   Manifest manifest;  ///< Without its identity, lineage, items and files.
   std::vector<CapturedItem> items;
   std::vector<Items::Writer> writers;
+  bool is_unfinished = false;  ///< A callback has failed in this step, so no rank saves it.
   bool prune = true;
   bool overlap = false;  ///< The deferred tensors stay unchanged until `end_overlap`.
 };
@@ -24,6 +25,7 @@ class Flight {
   /// What the first meeting has decided.
   enum class Clearance : std::uint8_t {
     go,
+    unfinished,    ///< Some rank's step is.
     stood_in_for,  ///< A complete checkpoint of the step is there, and `on_existing=skip`.
     name_taken,    ///< The same, but that checkpoint is partial or of another step.
   };
@@ -47,12 +49,15 @@ class Flight {
   [[nodiscard]] bool is_partial() const { return job_.manifest.partial; }
   [[nodiscard]] bool overlaps() const { return job_.overlap; }
   [[nodiscard]] double seconds() const { return environment_.now() - began_; }
+  /// Without the time for which an overlapping save has only waited for the trainer.
+  [[nodiscard]] double busy_seconds() const { return seconds() - idle_seconds_; }
   /// After `take_off`. Null on a rank that has failed there, and goes on only to keep in step.
   Pipeline* pipeline() { return writer_ ? &writer_->pipeline() : nullptr; }
 
  private:
   Team::Answers give_orders(const std::vector<Json>& holdings);
   void let_writers_finish();
+  void await_trainer();
 
   const Settings& settings_;
   const Environment& environment_;
@@ -64,6 +69,7 @@ class Flight {
   Json orders_;
   Path staged_;
   double began_ = 0;
+  double idle_seconds_ = 0;
   std::optional<Keeper::Admission> admission_;  ///< On the main rank.
   std::unique_ptr<CheckpointWriter> writer_;
   std::exception_ptr failure_;  ///< Why there is no writer.

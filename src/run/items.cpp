@@ -37,16 +37,6 @@ State capture_one(const std::string& name, Stateful& item) {
   });
 }
 
-/// Leaves those in `unique`, and adds the trainable ones to it. Returns whether any was left out.
-bool leave_out_frozen(std::vector<Tensor>& tensors, std::set<std::string>& unique) {
-  for (const auto& tensor : tensors) {
-    if (tensor.role == Role::parameter) unique.insert(tensor.name);
-  }
-  return std::erase_if(tensors, [&](const Tensor& tensor) {
-           return tensor.role == Role::frozen_parameter && !unique.contains(tensor.name);
-         }) > 0;
-}
-
 Json contract_of_one(const std::string& name, Stateful& item) {
   return with_context(item_label(name), ErrorCode::callback_failed,
                       [&] { return item.contract(); });
@@ -75,10 +65,16 @@ void Items::add(const std::string& name, std::shared_ptr<Stateful> state,
     with_context(item_label(name), ErrorCode::unsupported, [&] { dump_json(value); });
     if (!sharing) sharing = state->sharing();
   }
+  auto companions = state ? state->companion_items() : std::vector<NamedItem>();
   insert({.name = name,
           .state = std::move(state),
           .writer = {},
           .sharing = sharing.value_or(Sharing::replicated)});
+  for (auto& companion : companions) {
+    if (contains(companion.name)) continue;
+    add(companion.name, std::move(companion.item), {});
+    std::ranges::find(items_, companion.name, &Item::name)->is_companion = true;
+  }
 }
 
 void Items::add_writer(const std::string& name, FileWriter writer, Sharing sharing) {
@@ -86,12 +82,22 @@ void Items::add_writer(const std::string& name, FileWriter writer, Sharing shari
 }
 
 void Items::insert(Item item) {
-  auto problem = names::item_name_problem(item.name);
-  if (find(item.name) != nullptr) problem = "that name is tracked already";
+  auto problem =
+      item.writer ? names::writer_name_problem(item.name) : names::item_name_problem(item.name);
+  for (const auto& other : items_) {
+    const bool is_nested =
+        other.name.starts_with(item.name + '/') || item.name.starts_with(other.name + '/');
+    if (other.writer && item.writer && is_nested) {
+      problem = cat("its folder would overlap that of ", quote(other.name));
+    }
+  }
+  const auto* holder = find(item.name);
+  if (holder != nullptr && !holder->is_companion) problem = "that name is tracked already";
   if (!item.state && !item.writer) problem = "it is null";
   if (!problem.empty()) {
     fail(ErrorCode::invalid_use, "cannot track ", quote(item.name), ": ", problem);
   }
+  std::erase_if(items_, [&](const Item& each) { return each.name == item.name; });
   items_.push_back(std::move(item));
 }
 
@@ -120,28 +126,82 @@ void Items::require_valid(const Scope& scope) const {
     if (find(name) != nullptr) continue;
     fail(ErrorCode::invalid_setting, "skip names ", quote(name), ", but ", list_names());
   }
-  if (std::ranges::none_of(items_, [&](const Item& item) { return scope.covers(item.name); })) {
+  if (std::ranges::none_of(items_, [&](const Item& item) {
+        return !item.is_companion && scope.covers(item.name);
+      })) {
     fail(ErrorCode::invalid_use, "there is no state to save or restore: ",
          items_.empty() ? "call track first" : "every item is skipped");
   }
 }
 
-std::vector<CapturedItem> Items::capture(const Scope& scope) {
+std::vector<CapturedItem> Items::capture(const Scope& scope, const Seat& seat) const {
   std::vector<CapturedItem> captured;
-  for (const auto& [name, state, writer, sharing] : items_) {
+  for (const auto& [name, state, writer, sharing, is_companion] : items_) {
     if (!state || !scope.covers(name)) continue;
     auto& item = captured.emplace_back(CapturedItem{.name = name,
                                                     .state = capture_one(name, *state),
                                                     .contract = contract_of_one(name, *state),
                                                     .sharing = sharing});
-    if (scope.trainable_only)
-      item.trainable_only = leave_out_frozen(item.state.tensors, unique_[name]);
+    if (!scope.trainable_only || !frozen_.contains(name)) continue;
+    auto left_out = frozen_.at(name).leave_out(item.state.tensors);
+    item.trainable_only = !left_out.empty();
+    auto [layout, digest] =
+        frozen_.at(name).fingerprint(std::move(left_out), owner_of(sharing, seat));
+    if (!digest.empty()) item.frozen_weights.emplace(std::move(layout), std::move(digest));
   }
   return captured;
 }
 
-void Items::note_restored(const std::string& name, const State& saved) {
-  for (const auto& tensor : saved.tensors) unique_[name].insert(tensor.name);
+void Items::note_starting_weights(const std::string& name, std::size_t threads) {
+  frozen_.insert_or_assign(name, FrozenWeights(capture_one(name, at(name)).tensors, threads));
+}
+
+Items::WeightNames Items::changed_weights(const Scope& scope, std::size_t threads) {
+  WeightNames changed;
+  for (const auto& name : names(scope)) {
+    if (!frozen_.contains(name)) {
+      note_starting_weights(name, threads);
+      continue;
+    }
+    for (auto& tensor : frozen_.at(name).changed(capture_one(name, at(name)).tensors, threads)) {
+      changed.insert({name, std::move(tensor)});
+    }
+  }
+  return changed;
+}
+
+void Items::always_save(const WeightNames& weights) {
+  for (const auto& [name, tensor] : weights) {
+    if (frozen_.contains(name)) frozen_.at(name).always_save(tensor);
+  }
+}
+
+Fingerprint Items::fingerprint(const std::string& name, const std::vector<std::string>& left_out,
+                               const Seat& seat, bool may_have_changed, std::size_t threads) const {
+  const std::unordered_set<std::string_view> wanted(left_out.begin(), left_out.end());
+  auto live = capture_one(name, at(name)).tensors;
+  std::erase_if(live, [&](const Tensor& each) { return !wanted.contains(each.name); });
+  const auto weights =
+      may_have_changed || !frozen_.contains(name) ? FrozenWeights(live, threads) : frozen_.at(name);
+  return weights.fingerprint(weights.leave_out(live), owner_of(find(name)->sharing, seat));
+}
+
+std::vector<std::string> Items::warnings(const Scope& scope, Stage stage) const {
+  std::vector<std::string> all;
+  for (const auto& name : names(scope)) {
+    const auto warning = with_context(item_label(name), ErrorCode::callback_failed,
+                                      [&] { return at(name).warning_at(stage); });
+    if (!warning.empty()) all.push_back(cat(item_label(name), ": ", warning));
+  }
+  return all;
+}
+
+std::vector<std::string> Items::names(const Scope& scope) const {
+  std::vector<std::string> all;
+  for (const auto& item : items_) {
+    if (item.state && scope.covers(item.name)) all.push_back(item.name);
+  }
+  return all;
 }
 
 std::vector<Items::Writer> Items::writers(const Scope& scope) const {
@@ -167,14 +227,15 @@ std::map<std::string, Sharing> Items::sharing(const Scope& scope) const {
 Needs Items::needs(const Scope& scope) const {
   Needs needs{.trainable_only = scope.trainable_only};
   for (const auto& item : items_) {
-    if (scope.covers(item.name)) (item.state ? needs.items : needs.writers).push_back(item.name);
+    if (item.is_companion || !scope.covers(item.name)) continue;
+    (item.state ? needs.items : needs.writers).push_back(item.name);
   }
   return needs;
 }
 
 std::map<std::string, Json> Items::contracts(const Scope& scope) const {
   std::map<std::string, Json> contracts;
-  for (const auto& name : needs(scope).items) contracts[name] = contract_of_one(name, at(name));
+  for (const auto& name : names(scope)) contracts[name] = contract_of_one(name, at(name));
   return contracts;
 }
 

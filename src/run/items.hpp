@@ -6,9 +6,12 @@
 #include <string>
 #include <vector>
 
+#include <array>
 #include "format/layout.hpp"
 #include "policy/contract.hpp"
+#include "policy/division.hpp"
 #include "policy/resume.hpp"
+#include "run/frozen_weights.hpp"
 #include "stepkeep/checkpointer.hpp"
 #include "store/disk.hpp"
 
@@ -32,14 +35,28 @@ class Items {
   /// Throws Error{invalid_setting} if `scope` skips a name that is not tracked, or leaves nothing.
   void require_valid(const Scope& scope) const;
 
-  [[nodiscard]] std::vector<CapturedItem> capture(const Scope& scope);
-  /// From now on, `trainable_only` keeps these tensors of the item even if they are frozen.
-  void note_restored(const std::string& name, const State& saved);
+  [[nodiscard]] std::vector<CapturedItem> capture(const Scope& scope, const Seat& seat) const;
+  /// What the items have to say at `stage`, each under its name.
+  [[nodiscard]] std::vector<std::string> warnings(const Scope& scope, Stage stage) const;
+  /// Of each Stateful, in order.
+  [[nodiscard]] std::vector<std::string> names(const Scope& scope) const;
   [[nodiscard]] std::vector<Writer> writers(const Scope& scope) const;
   /// Of each Stateful.
   [[nodiscard]] std::map<std::string, Sharing> sharing(const Scope& scope) const;
   [[nodiscard]] Needs needs(const Scope& scope) const;
   [[nodiscard]] std::map<std::string, Json> contracts(const Scope& scope) const;
+
+  // For `trainable_only`. See `FrozenWeights`.
+
+  using WeightNames = std::set<std::array<std::string, 2>>;  ///< An item's, and its tensor's.
+  void note_starting_weights(const std::string& name, std::size_t threads);
+  /// An item whose starting weights have not been noted starts now.
+  WeightNames changed_weights(const Scope& scope, std::size_t threads);
+  void always_save(const WeightNames& weights);
+  /// Of the item's weights that are `left_out`. Reads them only if they `may_have_changed`.
+  [[nodiscard]] Fingerprint fingerprint(const std::string& name,
+                                        const std::vector<std::string>& left_out, const Seat& seat,
+                                        bool may_have_changed, std::size_t threads) const;
 
  private:
   struct Item {
@@ -47,6 +64,7 @@ class Items {
     std::shared_ptr<Stateful> state;  ///< Either this or `writer` is set.
     FileWriter writer;
     Sharing sharing;
+    bool is_companion = false;  ///< See `Stateful::companion_items`.
   };
 
   void insert(Item item);
@@ -54,8 +72,7 @@ class Items {
   [[nodiscard]] std::string list_names() const;
 
   std::vector<Item> items_;
-  /// By item, the tensors that a new process would not have by itself: once trained, or restored.
-  std::map<std::string, std::set<std::string>> unique_;
+  std::map<std::string, FrozenWeights> frozen_;  ///< By item.
 };
 
 /// Throws, naming the tensor, unless each can be stored and reached, and has a name of its own.

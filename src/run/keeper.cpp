@@ -203,6 +203,13 @@ void Keeper::add_metrics(Step step, const Metrics& metrics, bool prunes) {
   }
 }
 
+void Keeper::add_metrics_as_guest(Step step, const Metrics& metrics) {
+  const bool was_open = is_open();
+  auto* run = &folder();
+  const auto borrowed = was_open ? nullptr : std::move(folder_);
+  run->add_metrics(newest_lineage(*run).run_id, step, metrics);
+}
+
 bool Keeper::would_rank(const Metrics& metrics) {
   const auto& history = folder().history();
   const bool same_run =

@@ -60,6 +60,8 @@ class Keeper {
 
   /// Attaches metrics to the checkpoints of `step`.
   void add_metrics(Step step, const Metrics& metrics, bool prunes);
+  /// The same for another process's run. It prunes nothing, and holds the lock only meanwhile.
+  void add_metrics_as_guest(Step step, const Metrics& metrics);
   /// Whether `keep_best` would keep a checkpoint with these metrics.
   bool would_rank(const Metrics& metrics);
   /// The same as of the last change to the folder, and so never too strict.

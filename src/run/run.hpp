@@ -34,6 +34,7 @@ class Checkpointer::Run {
   Json contract;
   Json metadata;
   Json progress;
+  Start last_restore;
   std::atomic<bool> save_requested = false;
   Saver saver;
 
@@ -41,6 +42,8 @@ class Checkpointer::Run {
     return saver.is_forked_copy() || team.is_forked_copy();
   }
   void join_world(World world);
+  void track(const std::string& name, std::shared_ptr<Stateful> item,
+             std::optional<Sharing> sharing);
   /// Finishes what is in flight, and lets go of the folder and the ranks. See `Team::leave`.
   void release(std::string_view reason);
 
@@ -52,6 +55,9 @@ class Checkpointer::Run {
   Control poll();
   void train_end();
   void failure();
+  void hold_saves() { is_holding_saves_ = true; }
+  Control release_saves(bool failed, bool stopped);
+  [[nodiscard]] bool is_updating() const { return schedule_.phase() == Schedule::Phase::updating; }
 
   Path save(Step step, const SaveOptions& options);
   Path export_weights(const ExportOptions& options);
@@ -75,7 +81,13 @@ class Checkpointer::Run {
 
   void require_training(std::string_view hook) const;
   void take_metrics(Step step, const Metrics& metrics);
+  /// For a Checkpointer that only evaluates. Returns whether the run has a checkpoint of `step`.
+  bool record_for_saved_step(Step step, const Metrics& metrics);
   void weights_reach(Step step);
+  void report_warnings(Stage stage);
+  /// With `trainable_only`, records the frozen weights as those that a new process starts with.
+  /// Does nothing once this Checkpointer has trained, saved or restored.
+  void note_starting_weights(const Scope& wanted);
   void prepare_first_save();
   [[nodiscard]] bool wants_to_stop() const;
   Wishes sense();
@@ -92,7 +104,9 @@ class Checkpointer::Run {
   [[nodiscard]] Manifest describe_state(Step step) const;
   void require_savable(Step step) const;
   SaveJob prepare_save(Step step, const SaveOptions& options, Occasion occasion);
-  Path start_save(Step step, const SaveOptions& options, Occasion occasion);
+  /// Empty if some rank's callback has failed in that step, which is then not saved.
+  std::optional<Path> start_save(Step step, const SaveOptions& options, Occasion occasion);
+  void keep_changed_weights(const Scope& wanted);
   [[nodiscard]] bool has_unsaved_step() const;
   /// Makes the current step durable, unless it is. Returns false if that cannot be done.
   bool secure_step(Occasion occasion);
@@ -114,6 +128,10 @@ class Checkpointer::Run {
   /// Verifies and checks a checkpoint, calls `before_touching`, and loads it. The main rank alone
   /// has the `lookup`, and makes that call.
   Start load(const Lookup& lookup, const Scope& wanted, const BeforeTouching& before_touching);
+  /// Throws Error{contract_mismatch} unless the live weights that are `left_out` are those that the
+  /// checkpoint was trained on.
+  void require_same_frozen_weights(const Entry& entry, const std::string& item,
+                                   const std::vector<std::string>& left_out);
   void apply(Load& checked);
   [[nodiscard]] std::size_t threads() const;
 
@@ -126,7 +144,12 @@ class Checkpointer::Run {
   bool training_ = false;
   bool stopped_ = false;
   bool loop_fences_ = false;  ///< It has been seen to call `on_before_optimizer_step`.
-  bool prepared_ = false;
+  bool has_begun_ = false;    ///< It has trained, saved or restored.
+  bool has_written_ = false;  ///< It has trained or saved.
+  bool callback_stopped_ = false;
+  bool is_holding_saves_ = false;
+  std::optional<Wishes> held_back_;  ///< What a hook would have acted on, but for `hold_saves`.
+  int new_steps_ = 0;                ///< Since `train_begin`, counted up to 2.
   bool half_restored_ = false;
   std::optional<Start> chosen_start_;   ///< From a `restore` or `rollback` before training.
   std::optional<Origin> unsettled_;     ///< Restored, and not yet trained on or saved from.

@@ -1,4 +1,5 @@
 #include "fail.hpp"
+#include "format/keywords.hpp"
 #include "ranks/same_folder.hpp"
 #include "run/run.hpp"
 #include "settings/validate.hpp"
@@ -31,12 +32,30 @@ void Checkpointer::Run::join_world(World world) {
   reporter.set_quiet(settings.quiet || !team.is_main());
 }
 
+void Checkpointer::Run::track(const std::string& name, std::shared_ptr<Stateful> item,
+                              std::optional<Sharing> sharing) {
+  items.add(name, std::move(item), sharing);
+  // For a program that calls no hook. One that does may still load its weights before the start.
+  if (settings.trainable_only) items.note_starting_weights(name, threads());
+}
+
+void Checkpointer::Run::note_starting_weights(const Scope& wanted) {
+  if (has_begun_ || !wanted.trainable_only) return;
+  for (const auto& name : items.names({})) items.note_starting_weights(name, threads());
+}
+
+void Checkpointer::Run::report_warnings(Stage stage) {
+  for (auto& warning : items.warnings(scope(), stage))
+    reporter.post({.message = std::move(warning)});
+}
+
 Start Checkpointer::Run::train_begin() {
   if (training_) fail(ErrorCode::invalid_use, "on_train_begin was called twice");
   items.require_valid(scope());
   try {
     signals_.emplace(settings.signals);  // First, so that a signal during a long restore counts.
     saver.wait();
+    note_starting_weights(scope());
     team.on_main("on_train_begin", terms(scope()), [&] {
       saver.keeper().mirror();  // A new one, which reads the bucket afresh.
       require_free_names(saver.keeper().whole_run(), settings.dir, settings.name);
@@ -56,8 +75,10 @@ Start Checkpointer::Run::train_begin() {
     if (start.path.empty() && std::ranges::count(settings.at_steps, 0) > 0) {
       start_save(0, {}, Occasion::call);
     }
-    training_ = true;
-    stopped_ = loop_fences_ = prepared_ = false;
+    report_warnings(Stage::start);
+    training_ = has_begun_ = has_written_ = true;
+    stopped_ = callback_stopped_ = loop_fences_ = false;
+    new_steps_ = 0;
     out_of_time_ = false;
     if (!team.is_alone()) {
       ballot_.emplace(team, [this] { return sense(); }, interrupt.check, settings.timeout_seconds);
@@ -86,11 +107,10 @@ void Checkpointer::Run::weights_reach(Step step) {
 /// Not before the first step has ended, which creates most optimizer state. What cannot be stored
 /// fails here, and not at a save that may be days away.
 void Checkpointer::Run::prepare_first_save() {
-  prepared_ = true;
   const bool saves_in_mid_run = settings.every_steps || settings.every_epochs ||
                                 settings.every_seconds || settings.keep_best ||
                                 !settings.at_steps.empty();
-  auto captured = items.capture(scope());
+  auto captured = items.capture(scope(), team.seat());
   if (deadline_) {
     std::uint64_t bytes = 0;
     for (const auto& item : captured) bytes += total_bytes(item.state.tensors);
@@ -105,16 +125,17 @@ Control Checkpointer::Run::step_end(Step step) {
   settle_origin();
   weights_reach(step);
   schedule_.step_ended(step);
-  if (!prepared_ && schedule_.has_trained()) prepare_first_save();
+  const bool is_new = schedule_.phase() == Phase::between_updates;
+  if (is_new && schedule_.has_trained() && new_steps_ < 2) {
+    report_warnings(++new_steps_ == 1 ? Stage::first_step : Stage::second_step);
+    if (new_steps_ == 1) prepare_first_save();
+  }
   if (!metrics_.empty()) {
     metrics_.erase(metrics_.begin(), metrics_.lower_bound(step));
     // Metrics that came before their step's end.
     const auto early = metrics_.find(step);
-    if (early != metrics_.end() && schedule_.phase() == Phase::between_updates) {
-      take_metrics(step, early->second);
-    }
+    if (early != metrics_.end() && is_new) take_metrics(step, early->second);
   }
-  const bool is_new = schedule_.phase() == Phase::between_updates;
   return act(ballot_ && is_new ? ballot_->step_ended() : Wishes{});
 }
 
@@ -122,7 +143,8 @@ Control Checkpointer::Run::evaluation(Step step, const Metrics& metrics) {
   static_cast<void>(dump_json(encode_metrics(metrics)));  // Refuses names that cannot be stored.
   metric_watch_.note(metrics);
   weights_reach(step);
-  if (step <= schedule_.step() && (unsettled_ || schedule_.is_disowned())) {
+  const bool is_recorded = !has_written_ && record_for_saved_step(step, metrics);
+  if (!is_recorded && step <= schedule_.step() && (unsettled_ || schedule_.is_disowned())) {
     reporter.post({.kind = Event::Kind::skipped,
                    .step = step,
                    .message = "metrics are not recorded for weights that were loaded in mid-run"});
@@ -131,9 +153,30 @@ Control Checkpointer::Run::evaluation(Step step, const Metrics& metrics) {
       auto& known = metrics_[step];
       for (const auto& [name, value] : metrics) known[name] = value;
     }
-    if (step <= schedule_.step() || saver.holds(step)) take_metrics(step, metrics);
+    if (!is_recorded && (step <= schedule_.step() || saver.holds(step)))
+      take_metrics(step, metrics);
   }
   return training_ ? act({}) : Control{};
+}
+
+bool Checkpointer::Run::record_for_saved_step(Step step, const Metrics& metrics) {
+  const bool has_foreign_weights =
+      unsettled_ && unsettled_->entry.path.parent_path() != settings.dir;
+  if (has_foreign_weights || schedule_.is_disowned() ||
+      keyword_of(settings.resume) == Keyword::never) {
+    return false;
+  }
+  const auto history = read_catalog(environment.disk, settings.dir).history;
+  if (std::ranges::count(history, step, &Entry::step) > 0) {
+    if (team.is_main()) saver.keeper().add_metrics_as_guest(step, metrics);
+    return true;
+  }
+  if (step > schedule_.step() && !history.empty() && step < history.back().step()) {
+    reporter.post({.kind = Event::Kind::skipped,
+                   .step = step,
+                   .message = "its metrics are not recorded, as the run has no checkpoint of it"});
+  }
+  return false;
 }
 
 /// The best weights are kept whether their metric comes before their save, after it, or without it.
@@ -180,7 +223,21 @@ Wishes Checkpointer::Run::sense() {
   return {.save = save_requested && save_requested.exchange(false), .stop = wants_to_stop()};
 }
 
+Control Checkpointer::Run::release_saves(bool failed, bool stopped) {
+  is_holding_saves_ = false;
+  const auto agreed = std::exchange(held_back_, std::nullopt);
+  if (!training_) return {};
+  if (failed) schedule_.callback_failed();
+  callback_stopped_ |= stopped;
+  return agreed ? act(*agreed) : Control{stopped_};
+}
+
 Control Checkpointer::Run::act(Wishes agreed) {
+  if (is_holding_saves_) {
+    const auto before = held_back_.value_or(Wishes{});
+    held_back_ = {.save = before.save || agreed.save, .stop = before.stop || agreed.stop};
+    return {};
+  }
   saver.end_overlap_if_copied();
   if (settings.every_seconds && team.is_main() && schedule_.is_time(environment.now())) {
     save_requested = true;
@@ -188,8 +245,11 @@ Control Checkpointer::Run::act(Wishes agreed) {
   if (team.is_alone()) agreed = sense();
   if (agreed.save) schedule_.request();
   if (schedule_.take_due() && !is_held(schedule_.step())) {
-    start_save(schedule_.step(), {}, Occasion::trigger);
-    if (settings.keep_best && metric_watch_.count_save()) warn_of_missing_metric();
+    if (!start_save(schedule_.step(), {}, Occasion::trigger)) {
+      schedule_.postpone();
+    } else if (settings.keep_best && metric_watch_.count_save()) {
+      warn_of_missing_metric();
+    }
   }
   if (schedule_.phase() != Phase::between_updates) return {};
   if (deadline_) watch_the_deadline();
@@ -221,7 +281,15 @@ void Checkpointer::Run::warn_of_missing_metric() {
 }
 
 void Checkpointer::Run::train_end() {
-  const auto meet = [&] { team.on_main("on_train_end", {{"step", schedule_.step()}}, [] {}); };
+  const auto meet = [&] {
+    const auto report = [&] {
+      return Team::Report{{{"step", schedule_.step()}}, callback_stopped_};
+    };
+    const auto any = [](const auto& each) {
+      return Team::to_all(std::ranges::count(each, Json(true)) > 0);
+    };
+    callback_stopped_ = team.meet("on_train_end", report, any).as_bool();
+  };
   try {
     saver.end_overlap();
     meet();  // Until all are here, one of them may need this rank's vote.
@@ -240,12 +308,22 @@ void Checkpointer::Run::train_end() {
 }
 
 void Checkpointer::Run::finish() {
-  if (schedule_.has_trained() && !stopped_) warn_of_missing_metric();
-  if (settings.save_final && !secure_step(Occasion::call)) return;
-  const bool finished =
-      !stopped_ || (settings.total_steps && schedule_.step() >= settings.total_steps);
-  if (settings.export_as == ExportType::none || !training_ || !finished) return;
-  if (schedule_.is_disowned()) {
+  if (schedule_.has_trained() && !stopped_) {
+    warn_of_missing_metric();
+    report_warnings(Stage::end);
+  }
+  if ((settings.save_final || callback_stopped_) && !secure_step(Occasion::call)) return;
+  const bool finished = !(stopped_ || callback_stopped_) ||
+                        (settings.total_steps && schedule_.step() >= settings.total_steps);
+  if (settings.export_as == ExportType::none || !training_) return;
+  if (!finished) {
+    if (!callback_stopped_) return;
+    reporter.post(
+        {.kind = Event::Kind::skipped,
+         .step = schedule_.step(),
+         .message =
+             "no export, as a callback has stopped the run; call export_weights to make one"});
+  } else if (schedule_.is_disowned()) {
     reporter.post({.kind = Event::Kind::skipped,
                    .step = schedule_.step(),
                    .message = "no export, as the live weights are not this step's"});

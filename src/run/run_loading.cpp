@@ -91,21 +91,23 @@ Start Checkpointer::Run::load(const Lookup& lookup, const Scope& wanted,
               .epoch = manifest.epoch,
               .path = entry.path,
               .progress = manifest.progress,
-              .metadata = manifest.metadata};
+              .metadata = manifest.metadata,
+              .metrics = manifest.metrics};
 
   Load checked;
   std::vector<std::string> left_out;
+  std::vector<std::string> absent;
   const auto check = [&] {
-    for (const auto& name : demands.needs.items) {
+    for (const auto& name : items.names(wanted)) {
       const auto saved = choice.saved.find(name);
       if (saved == choice.saved.end()) {
-        start.left_behind.push_back(name);
+        (manifest.items.contains(name) ? start.left_behind : absent).push_back(name);
         continue;
       }
       const auto allowances = allowances_for({}, manifest.items.at(name).trainable_only);
-      if (settings.trainable_only) items.note_restored(name, saved->second);
       const auto report =
           checked.add(name, items.at(name), std::move(saved->second), allowances, entry.path);
+      require_same_frozen_weights(entry, name, report.missing);
       for (const auto& tensor : report.unused) left_out.push_back(cat(name, '.', tensor));
     }
     return Team::Report{};
@@ -117,6 +119,7 @@ Start Checkpointer::Run::load(const Lookup& lookup, const Scope& wanted,
   });
   if (before_touching) saver.start_over();
   unsettled_.reset();
+  has_begun_ = true;
   apply(checked);
   half_restored_ = false;
   if (!before_touching) unsettled_ = choice.origin;
@@ -130,6 +133,12 @@ Start Checkpointer::Run::load(const Lookup& lookup, const Scope& wanted,
     left_out.push_back(name);
     if (!items.contains(name)) untracked_.push_back(name);
   }
+  last_restore = start;
+  if (!absent.empty()) {
+    reporter.post({Event::Kind::warning, start.step, start.path,
+                   cat("it was saved without ", stepkeep::join(absent),
+                       ", so this run may differ from an unbroken one")});
+  }
   reporter.post({Event::Kind::restored, start.step, start.path,
                  left_out.empty() ? "" : cat("left out ", stepkeep::join(left_out))});
   if (!start.left_behind.empty()) {
@@ -139,6 +148,27 @@ Start Checkpointer::Run::load(const Lookup& lookup, const Scope& wanted,
                        stepkeep::join(start.left_behind))});
   }
   return start;
+}
+
+void Checkpointer::Run::require_same_frozen_weights(const Entry& entry, const std::string& item,
+                                                    const std::vector<std::string>& left_out) {
+  const auto& recorded = entry.manifest.items.at(item).frozen_weights;
+  if (recorded.empty()) return;
+  const auto warn = [&](const std::string& message) {
+    reporter.post({.step = entry.step(), .path = entry.path, .message = message});
+  };
+  const auto [layout, digest] =
+      items.fingerprint(item, left_out, team.seat(), has_begun_, threads());
+  if (!recorded.contains(layout)) {
+    if (digest.empty()) return;
+    warn(cat("the frozen weights of ", quote(item), " cannot be checked, as they were divided ",
+             "differently among the ranks"));
+    return;
+  }
+  const auto accepted = require_accepted(
+      entry, differences(Json(recorded.at(layout)), Json(digest), item + ".frozen_weights"),
+      settings.accept_changes);
+  if (!accepted.empty()) warn(describe_accepted(accepted));
 }
 
 /// If this throws, on any rank, saving stays refused.
@@ -177,6 +207,7 @@ void Checkpointer::Run::save_before_loading() {
 Start Checkpointer::Run::restore(const std::string& which, const RestoreOptions& options) {
   save_before_loading();
   const auto wanted = scope(options.skip, options.trainable_only);
+  note_starting_weights(wanted);
   Lookup lookup;
   team.on_main(cat("restore ", quote(which)), terms(wanted), [&] {
     lookup = find_anywhere(read_catalog(environment.disk, settings.dir), which);
@@ -198,6 +229,7 @@ void Checkpointer::Run::settle_origin() {
 
 Start Checkpointer::Run::rollback(const std::string& which) {
   saver.wait();
+  note_starting_weights(scope());
   Lookup lookup;
   team.on_main(cat("rollback ", quote(which)), terms(scope()),
                [&] { lookup = find_anywhere(saver.keeper().whole_run().catalog(), which); });
@@ -216,7 +248,7 @@ LoadReport Checkpointer::Run::load_weights(const std::string& source, const Load
   save_before_loading();
   // After this, the main rank has also pruned, and recorded every metric.
   team.on_main("load_weights", {}, [&] {
-    if (settings.mirror.empty() || environment.disk.exists(source)) return;
+    if (settings.mirror.empty() || means_a_path(environment.disk, settings.dir, source)) return;
     const auto found =
         find_anywhere(read_catalog(environment.disk, settings.dir), source).candidates;
     const auto* healthy = newest_healthy(found);
@@ -228,17 +260,23 @@ LoadReport Checkpointer::Run::load_weights(const std::string& source, const Load
   team.all("load_weights", [&] {
     const auto disk = environment.disk;
     const auto& from_item = options.from_item.empty() ? options.item : options.from_item;
-    auto weights = read_weight_files(disk, source, from_item, threads());
+    auto weights = means_a_path(disk, settings.dir, source)
+                       ? read_weight_files(disk, source, from_item, threads())
+                       : std::nullopt;
     if (!weights) {
       const auto entry = without_fallback(find(read_catalog(disk, settings.dir), source));
       weights = read_weights(disk, entry, from_item, threads(), team.seat());
     }
+    const auto warn = [&](std::string message) {
+      reporter.post({.path = weights->source, .message = std::move(message)});
+    };
     report = checked.add(options.item, item,
-                         {.tensors = adapt(std::move(weights->tensors), item, options)},
+                         {.tensors = adapt(std::move(weights->tensors), item, options, warn)},
                          allowances_for(options, weights->trainable_only), weights->source);
   });
   if (schedule_.step() > 0) schedule_.disown_step();
   apply(checked);
+  note_starting_weights(scope());
   return report;
 }
 

@@ -1,3 +1,5 @@
+#include <boost/json/value_from.hpp>
+#include <boost/json/value_to.hpp>
 #include "fail.hpp"
 #include "format/dtype.hpp"
 #include "format/keywords.hpp"
@@ -9,18 +11,25 @@ namespace stepkeep {
 namespace {
 
 /// The folder that the caller has named, or an empty string.
-std::string chosen_folder(const SaveOptions& options, const Settings& settings) {
+std::string chosen_folder(Step step, const SaveOptions& options, const Settings& settings) {
+  const names::Pattern pattern(settings.name);
+  auto folder = options.folder.empty() ? options.tag : options.folder;
   for (const auto& name : {options.tag, options.folder}) {
     if (name.empty()) continue;
     auto problem = names::entry_name_problem(name);
     if (keyword_of(name) != Keyword::none)
       problem = "`restore` and `resume` give that word another meaning";
+    // A tag would keep that step from its folder for good.
+    if (!options.tag.empty() && name == folder && pattern.matches(name) &&
+        name != pattern.format(step)) {
+      problem = "it is the folder of another step";
+    }
     if (name == settings.pointer) problem = "the pointer file has that name";
     if (!problem.empty()) {
       fail(ErrorCode::invalid_use, quote(name), " cannot name a checkpoint: ", problem);
     }
   }
-  return options.folder.empty() ? options.tag : options.folder;
+  return folder;
 }
 
 bool is_partial(const SaveJob& job, const Needs& needs) {
@@ -66,7 +75,10 @@ void Checkpointer::Run::require_savable(Step step) const {
 
 Path Checkpointer::Run::save(Step step, const SaveOptions& options) {
   weights_reach(step);
-  auto path = start_save(step, options, Occasion::call);
+  const auto path = start_save(step, options, Occasion::call);
+  if (!path)
+    fail(ErrorCode::invalid_use, "cannot save step ", step, ": a callback has failed in it");
+  has_begun_ = has_written_ = true;
   chosen_start_.reset();
   if (training_) {
     schedule_.step_saved(step);
@@ -74,7 +86,7 @@ Path Checkpointer::Run::save(Step step, const SaveOptions& options) {
     schedule_.start(step, schedule_.epoch(), environment.now());
     metrics_.erase(metrics_.begin(), metrics_.lower_bound(step));
   }
-  return path;
+  return *path;
 }
 
 SaveJob Checkpointer::Run::prepare_save(Step step, const SaveOptions& options, Occasion occasion) {
@@ -83,11 +95,12 @@ SaveJob Checkpointer::Run::prepare_save(Step step, const SaveOptions& options, O
   items.require_valid(wanted);
   SaveJob job{
       .manifest = describe_state(step),
-      .items = items.capture(wanted),
+      .items = items.capture(wanted, team.seat()),
       .writers = items.writers(wanted),
+      .is_unfinished = training_ && step == schedule_.step() && schedule_.is_unfinished(),
       .prune = occasion != Occasion::before_loading,
       .overlap = settings.mode == Mode::overlap && occasion == Occasion::trigger && loop_fences_};
-  if (auto folder = chosen_folder(options, settings); !folder.empty()) {
+  if (auto folder = chosen_folder(step, options, settings); !folder.empty()) {
     job.manifest.folder = std::move(folder);
   }
   job.manifest.tag = options.tag;
@@ -96,7 +109,23 @@ SaveJob Checkpointer::Run::prepare_save(Step step, const SaveOptions& options, O
   return job;
 }
 
-Path Checkpointer::Run::start_save(Step step, const SaveOptions& options, Occasion occasion) try {
+/// A slice that has changed on one rank must be saved by all, or its tensor would have a hole.
+void Checkpointer::Run::keep_changed_weights(const Scope& wanted) {
+  if (!wanted.trainable_only) return;
+  const auto report = [&] {
+    return Team::Report{.facts = boost::json::value_from(items.changed_weights(wanted, threads()))};
+  };
+  const auto unite = [](const std::vector<Json>& of_ranks) {
+    Items::WeightNames all;
+    for (const auto& each : of_ranks) all.merge(boost::json::value_to<Items::WeightNames>(each));
+    return Team::to_all(boost::json::value_from(all));
+  };
+  items.always_save(boost::json::value_to<Items::WeightNames>(team.meet("a save", report, unite)));
+}
+
+std::optional<Path> Checkpointer::Run::start_save(Step step, const SaveOptions& options,
+                                                  Occasion occasion) try {
+  keep_changed_weights(scope(options.skip, options.trainable_only));
   // Nothing is set aside for a save that is going to be refused.
   if (unsettled_) team.all("a save", [&] { prepare_save(step, options, occasion); });
   settle_origin();
@@ -135,7 +164,7 @@ Path Checkpointer::Run::export_weights(const ExportOptions& options) {
                 .manifest = describe_state(step)};
   const auto choose_items = [&] {
     require_savable(step);
-    job.items = items.capture({});
+    job.items = items.capture({}, team.seat());
     const ModulePath module(options.module);
     std::erase_if(job.items, [&](const CapturedItem& item) {
       return module.item.empty()

@@ -64,6 +64,12 @@ void Saver::wait() {
   background_.drain();
 }
 
+void Saver::wait_alone() {
+  const auto step = std::exchange(last_overlapped_step_, std::nullopt);
+  if (step && !team_.is_alone() && !background_.is_idle()) team_.session().announce_wait(*step);
+  wait();
+}
+
 void Saver::update_mirror() {
   if (settings_.mirror.empty()) return;
   owner_.emplace();
@@ -108,11 +114,15 @@ void Saver::throw_unresolved() {
   std::rethrow_exception(std::exchange(unresolved_, nullptr));
 }
 
-Path Saver::save(const std::function<SaveJob()>& prepare) {
+std::optional<Path> Saver::save(const std::function<SaveJob()>& prepare) {
   const auto flight = std::make_shared<Flight>(settings_, environment_, team_, reporter_, keeper());
   const auto clearance = flight->begin(prepare);
   const auto step = flight->step();
   auto destination = flight->destination();
+  if (clearance == Flight::Clearance::unfinished) {
+    reporter_.post({Event::Kind::skipped, step, destination, "a callback has failed in this step"});
+    return std::nullopt;
+  }
   if (clearance != Flight::Clearance::go) {
     if (clearance == Flight::Clearance::stood_in_for) hold(step);
     reporter_.post({Event::Kind::skipped, step, destination, "it exists, and on_existing=skip"});
@@ -135,6 +145,7 @@ Path Saver::save(const std::function<SaveJob()>& prepare) {
   if (auto* pipeline = flight->pipeline(); pipeline != nullptr && flight->overlaps()) {
     pipeline->begin_overlap();
     overlapping_ = flight;
+    last_overlapped_step_ = step;
   } else if (pipeline != nullptr) {
     pipeline->snapshot();
   }
@@ -155,7 +166,7 @@ bool Saver::land(Flight& flight) noexcept {
   if (!committed) return false;
   reporter_.attempt(flight.step(), settings_.dir, [&] { flight.tidy(); });
   nudge_mirror();
-  slowest_seconds_ = std::max<double>(slowest_seconds_, flight.seconds());
+  slowest_seconds_ = std::max<double>(slowest_seconds_, flight.busy_seconds());
   return true;
 }
 

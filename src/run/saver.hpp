@@ -31,7 +31,8 @@ class Saver {
   void start_over();
 
   /// Waits for the save before, calls `prepare`, and returns once the live state may change.
-  Path save(const std::function<SaveJob()>& prepare);
+  /// Empty if the step is unfinished on any rank.
+  std::optional<Path> save(const std::function<SaveJob()>& prepare);
   /// For the main rank: attaches metrics to the checkpoints of `step`, after the jobs before it.
   void add_metrics(Step step, Metrics metrics);
   /// For the main rank: whether `keep_best` would keep a checkpoint with these metrics.
@@ -48,6 +49,8 @@ class Saver {
 
   /// The caller can interrupt this, and every call that waits but `release`.
   void wait();
+  /// The same, where the other ranks may be doing anything else.
+  void wait_alone();
   [[nodiscard]] bool is_idle() { return background_.is_idle(); }
   /// The snapshot's memory, with no job under way.
   StagingBuffer& buffer();
@@ -86,6 +89,7 @@ class Saver {
   std::exception_ptr unresolved_;
 
   std::shared_ptr<Flight> overlapping_;
+  std::optional<Step> last_overlapped_step_;
   std::stop_source warming_;
   std::optional<ProcessMark> owner_;
   std::atomic<Step> held_step_ = -1;

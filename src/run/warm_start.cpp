@@ -10,6 +10,7 @@
 #include "format/names.hpp"
 #include "run/items.hpp"
 #include "store/catalog.hpp"
+#include "store/lookup.hpp"
 #include "transfer/checkpoint_reader.hpp"
 #include "transfer/convert.hpp"
 
@@ -35,15 +36,41 @@ Weights read_weight_file(Disk disk, const Path& file, std::size_t threads) {
   return {.source = file, .tensors = read_tensors(file.filename(), open)};
 }
 
-void rename(std::vector<Tensor>& tensors, const LoadOptions& options) {
+void rename(std::vector<Tensor>& tensors, const LoadOptions& options, const Warn& warn) {
   std::set<std::string_view> seen;
+  std::set<std::string_view> used_prefixes;
   for (auto& tensor : tensors) {
     const auto rule = std::ranges::find_if(
         options.rename, [&](const auto& each) { return tensor.name.starts_with(each.first); });
-    if (rule != options.rename.end()) tensor.name.replace(0, rule->first.size(), rule->second);
+    if (rule != options.rename.end()) {
+      tensor.name.replace(0, rule->first.size(), rule->second);
+      used_prefixes.insert(rule->first);
+    }
     if (!seen.insert(tensor.name).second) {
       fail(ErrorCode::invalid_use, "rename gives two tensors the name ", quote(tensor.name));
     }
+  }
+  for (const auto& [prefix, replacement] : options.rename) {
+    if (used_prefixes.contains(prefix)) continue;
+    warn(cat("rename: the prefix ", quote(prefix), " applies to no saved tensor"));
+  }
+}
+
+bool matches(const std::string& pattern, const Tensor& tensor) {
+  return pattern == tensor.name || ::fnmatch(pattern.c_str(), tensor.name.c_str(), 0) == 0;
+}
+
+void check_exclusions(const std::vector<Tensor>& saved, const std::vector<Tensor>& live,
+                      const LoadOptions& options, const Warn& warn) {
+  if (!saved.empty() && std::ranges::all_of(saved, allowances_for(options, false).leave_unused)) {
+    fail(ErrorCode::invalid_use, "exclude (", join(options.exclude), ") matches every saved ",
+         "tensor, so nothing would be loaded");
+  }
+  for (const auto& pattern : options.exclude) {
+    const auto is_match = std::bind_front(matches, pattern);
+    if (std::ranges::any_of(saved, is_match) || std::ranges::any_of(live, is_match)) continue;
+    warn(cat("exclude: ", quote(pattern), " matches no tensor. A pattern must match a whole ",
+             "name, as 'head.*' does"));
   }
 }
 
@@ -53,8 +80,7 @@ std::optional<Weights> read_weight_files(Disk disk, const Path& path, const std:
                                          std::size_t threads) {
   if (path.empty()) return std::nullopt;
   for (const auto& file : {path, path / names::index_file(item), path / names::tensor_file(item)}) {
-    if ((names::is_tensor_file(file.native()) || names::is_index_file(file.native())) &&
-        disk.kind(file, Links::follow) == FileKind::file) {
+    if (is_weights_file(disk, file)) {
       // A checkpoint's folder is read as a checkpoint, even if its manifest is damaged.
       if (file != path && read_entry(disk, path)) return std::nullopt;
       return read_weight_file(disk, absolute(file), threads);
@@ -77,11 +103,13 @@ Weights read_weights(Disk disk, const Entry& entry, const std::string& item, std
           .trainable_only = record->second.trainable_only};
 }
 
-std::vector<Tensor> adapt(std::vector<Tensor> saved, Stateful& live, const LoadOptions& options) {
-  rename(saved, options);
+std::vector<Tensor> adapt(std::vector<Tensor> saved, Stateful& live, const LoadOptions& options,
+                          const Warn& warn) {
+  const auto state = live.capture();
+  rename(saved, options, warn);
+  check_exclusions(saved, state.tensors, options, warn);
   if (!options.convert) return saved;
   std::map<std::string, DType> wanted;
-  const auto state = live.capture();
   for (const auto& tensor : state.tensors) wanted.emplace(tensor.name, tensor.dtype);
   for (auto& tensor : saved) {
     const auto found = wanted.find(tensor.name);
@@ -94,9 +122,7 @@ std::vector<Tensor> adapt(std::vector<Tensor> saved, Stateful& live, const LoadO
 
 Allowances allowances_for(const LoadOptions& options, bool trainable_only) {
   const auto excluded = [patterns = options.exclude](const Tensor& tensor) {
-    return std::ranges::any_of(patterns, [&](const std::string& pattern) {
-      return pattern == tensor.name || ::fnmatch(pattern.c_str(), tensor.name.c_str(), 0) == 0;
-    });
+    return std::ranges::any_of(patterns, [&](const auto& each) { return matches(each, tensor); });
   };
   return {.may_be_missing =
               [excluded, trainable_only](const Tensor& tensor) {

@@ -29,8 +29,12 @@ std::optional<Weights> read_weight_files(Disk disk, const Path& path, const std:
 Weights read_weights(Disk disk, const Entry& entry, const std::string& item, std::size_t threads,
                      const Seat& seat = {});
 
-/// Renames and converts as `options` say.
-std::vector<Tensor> adapt(std::vector<Tensor> saved, Stateful& live, const LoadOptions& options);
+using Warn = std::function<void(std::string message)>;
+
+/// Renames and converts as `options` say, and warns of each rule that matches nothing.
+/// Throws Error{invalid_use} if they exclude everything.
+std::vector<Tensor> adapt(std::vector<Tensor> saved, Stateful& live, const LoadOptions& options,
+                          const Warn& warn);
 
 /// What `options` exclude, and frozen parameters if the saved item is `trainable_only`.
 Allowances allowances_for(const LoadOptions& options, bool trainable_only);

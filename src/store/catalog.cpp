@@ -145,6 +145,11 @@ bool is_still_there(Disk disk, const Entry& entry) {
 
 void apply_journal(History found, Catalog& catalog) {
   for (auto& entry : found) {
+    if (entry.manifest.is_export) {
+      catalog.others.push_back(entry.name);
+      catalog.exports.push_back(std::move(entry));
+      continue;
+    }
     const auto late = catalog.journal.late_metrics.find(entry.manifest.id);
     if (late != catalog.journal.late_metrics.end()) {
       for (const auto& [name, value] : late->second) entry.manifest.metrics[name] = value;
@@ -164,6 +169,20 @@ Catalog read_catalog(Disk disk, const Path& dir) {
     catalog.set_aside = read_history(disk, dir / names::set_aside, others);
   }
   return catalog;
+}
+
+Catalog read_run_or_exports(Disk disk, const Path& dir) {
+  auto catalog = read_catalog(disk, dir);
+  const bool is_a_run = !catalog.is_empty() || disk.exists(dir / names::lock);
+  if (!is_a_run) catalog.history = std::exchange(catalog.exports, {});
+  return catalog;
+}
+
+History read_exports(Disk disk, const Path& dir, const Catalog& catalog) {
+  auto exports = catalog.exports;
+  std::vector<std::string> others;
+  std::ranges::move(read_history(disk, dir / names::exports, others), std::back_inserter(exports));
+  return exports;
 }
 
 Retention recorded_retention(const History& history) {

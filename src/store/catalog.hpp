@@ -24,6 +24,7 @@ struct Catalog {
   History history;    ///< The live checkpoints, with their late metrics.
   History abandoned;  ///< Set aside by the journal, but not yet moved.
   History set_aside;
+  History exports{};  ///< Those that lie among the checkpoints. See `read_exports`.
   Journal journal;
   std::vector<std::string> others;  ///< The visible names that are no checkpoints.
 
@@ -33,6 +34,12 @@ struct Catalog {
 };
 
 Catalog read_catalog(Disk disk, const Path& dir);
+/// As `read_catalog`, but in a folder of exports alone, those stand in for its checkpoints.
+Catalog read_run_or_exports(Disk disk, const Path& dir);
+
+/// The exports in the catalog's run folder `dir`, and then those under its exports/.
+History read_exports(Disk disk, const Path& dir, const Catalog& catalog);
+
 /// Adds `found` to the live or the abandoned ones, as the catalog's journal says.
 void apply_journal(History found, Catalog& catalog);
 

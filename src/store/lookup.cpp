@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "fail.hpp"
+#include "format/file_type.hpp"
 #include "format/keywords.hpp"
 #include "format/limits.hpp"
 #include "format/names.hpp"
@@ -33,6 +34,18 @@ const Entry* find_step(const History& history, Step step) {
   return found;
 }
 
+const Entry* find_step_or_name(const History& history, const std::string& which) {
+  const auto step = parse_digits(which);
+  const auto* entry = step ? find_step(history, *step) : nullptr;
+  return entry != nullptr ? entry : find_named(history, which);
+}
+
+FileType type_of(Disk disk, const Path& path) {
+  const auto file = disk.open(path);
+  return type_of_file(
+      file.read_text(0, std::min<std::uint64_t>(file_signature_bytes, file.size())));
+}
+
 [[noreturn]] void fail_to_find(const Path& dir, const History& history, const std::string& which) {
   std::vector<std::string> present;
   for (const auto& entry : std::views::reverse(history)) {
@@ -44,6 +57,20 @@ const Entry* find_step(const History& history, Step step) {
 }
 
 }  // namespace
+
+bool means_a_path(Disk disk, const Path& dir, const std::string& which) {
+  const auto keyword = keyword_of(which);
+  if ((keyword != Keyword::none && keyword != Keyword::never) || !disk.exists(which)) return false;
+  // Only a plain name can be a step or a tag, and so a path needs no readable run folder.
+  return which.find('/') != std::string::npos ||
+         find_step_or_name(read_catalog(disk, dir).history, which) == nullptr;
+}
+
+bool is_weights_file(Disk disk, const Path& path) {
+  return disk.kind(path, Links::follow) == FileKind::file &&
+         (names::is_index_file(path.native()) || type_of(disk, path) == FileType::safetensors ||
+          (names::is_tensor_file(path.native()) && type_of(disk, path) != FileType::pickle));
+}
 
 Lookup look_up(Disk disk, const Path& dir, const Catalog& catalog, const std::string& which,
                const Retention& rules) {
@@ -57,10 +84,7 @@ Lookup look_up(Disk disk, const Path& dir, const Catalog& catalog, const std::st
     fail(ErrorCode::not_found, "no healthy checkpoint in ", dir, " has the metric ",
          quote(rules.best_metric));
   }
-  const auto step = parse_digits(which);
-  if (const auto* entry = step ? find_step(catalog.history, *step) : nullptr)
-    return exactly(*entry);
-  if (const auto* entry = find_named(catalog.history, which)) return exactly(*entry);
+  if (const auto* entry = find_step_or_name(catalog.history, which)) return exactly(*entry);
   if (which.empty()) fail_to_find(dir, catalog.history, which);
   if (disk.exists(which)) return look_up_path(disk, std::filesystem::absolute(which));
   if (disk.exists(dir / which)) return look_up_path(disk, dir / which);
@@ -72,11 +96,20 @@ Lookup look_up_path(Disk disk, const Path& path) {
   if (kind == FileKind::absent) fail(ErrorCode::not_found, path, " does not exist");
   if (kind == FileKind::folder) {
     if (const auto entry = read_entry(disk, path)) return exactly(*entry);
-    return latest_of(path, read_catalog(disk, path));
+    return latest_of(path, read_run_or_exports(disk, path));
   }
-  if (names::is_tensor_file(path.native()) || names::is_index_file(path.native())) {
+  if (is_weights_file(disk, path)) {
     fail(ErrorCode::not_found, path, " holds only weights; name the checkpoint's folder, ",
          "or use load_weights");
+  }
+  const auto type = type_of(disk, path);
+  if (type == FileType::pickle) {
+    fail(ErrorCode::malformed, path, " is a torch.save archive or another pickle, and loading one ",
+         "can run code. Write its weights with safetensors.torch.save_file, and give that file ",
+         "to load_weights");
+  }
+  if (type == FileType::other) {
+    fail(ErrorCode::malformed, path, " is a binary file, and neither safetensors nor a pointer");
   }
   const auto folder = parse_pointer(path, disk.read_text(path, limits::typed_bytes));
   if (const auto entry = read_entry(disk, folder)) return exactly(*entry);

@@ -15,6 +15,12 @@ struct Lookup {
   bool means_latest = false;
 };
 
+/// Whether `which` is an existing path, and neither a keyword nor a checkpoint of the run `dir`.
+bool means_a_path(Disk disk, const Path& dir, const std::string& which);
+
+/// Whether `path` is a safetensors file, under any name, or an index of such files.
+bool is_weights_file(Disk disk, const Path& path);
+
 /// Looks in the run `dir`, whose contents are `catalog`, and then for a path.
 /// Throws Error{not_found} or Error{none_usable}.
 Lookup look_up(Disk disk, const Path& dir, const Catalog& catalog, const std::string& which,

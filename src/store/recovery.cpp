@@ -4,6 +4,7 @@
 #include "format/names.hpp"
 #include "store/catalog.hpp"
 #include "store/commit.hpp"
+#include "store/writer_lock.hpp"
 #include "text.hpp"
 
 namespace stepkeep {
@@ -42,31 +43,31 @@ void settle_unfinished(Disk disk, const Path& folder) {
   }
 }
 
+/// An export may be using it without a lock. Once its folder is renamed it can only fail, and not
+/// be published with files missing.
+void discard_scratch(Disk disk, Path scratch) {
+  try {
+    const auto renamed = scratch.parent_path() / names::scratch();
+    disk.rename(scratch, renamed);
+    scratch = renamed;
+  } catch (const Error& error) {
+    if (!is_absent(error) && !is_unsupported(error)) throw;
+  }
+  disk.remove_scratch(scratch);
+}
+
 void clear_folder(Disk disk, const Path& folder) {
   // A killed writer's renames may be in memory only. Nothing is deleted on the strength of those.
   disk.sync_folder(folder);
   for (const auto& name : disk.list(folder)) {
     const auto path = folder / name;
     if (names::is_scratch(name)) {
-      disk.remove_scratch(path);
+      if (!is_being_written(disk, path)) discard_scratch(disk, path);
     } else if (name.starts_with(names::replaced_prefix)) {
       settle_replacement(disk, path, folder / name.substr(names::replaced_prefix.size()));
     } else if (!names::is_hidden(name) && disk.kind(path) == FileKind::folder &&
-               disk.exists(path / names::unfinished)) {
+               disk.exists(path / names::unfinished) && !is_being_written(disk, path)) {
       settle_unfinished(disk, path);
-    }
-  }
-}
-
-/// Exports take no lock, so one may be under way. Once its folder is renamed it can only fail, and
-/// not be published with files missing.
-void take_scratch_away(Disk disk, const Path& exports) {
-  for (const auto& name : disk.list(exports)) {
-    if (!names::is_scratch(name)) continue;
-    try {
-      disk.rename(exports / name, exports / names::scratch());
-    } catch (const Error& error) {
-      if (!is_absent(error) && !is_unsupported(error)) throw;
     }
   }
 }
@@ -81,9 +82,7 @@ void clear_leftovers(Disk disk, const Path& dir) {
   settle_journal(disk, dir / names::journal, dir / names::draft(names::journal));
   clear_folder(disk, dir);
   for (const auto inner : {names::set_aside, names::exports}) {
-    if (disk.kind(dir / inner) != FileKind::folder) continue;
-    if (inner == names::exports) take_scratch_away(disk, dir / inner);
-    clear_folder(disk, dir / inner);
+    if (disk.kind(dir / inner) == FileKind::folder) clear_folder(disk, dir / inner);
   }
 }
 

@@ -17,6 +17,10 @@ std::string this_process() {
   return cat("process ", ::getpid(), " on host ", host.data());
 }
 
+bool has_no_locks(const Error& error) {
+  return is_unsupported(error) || error.cause() == std::errc::no_lock_available;
+}
+
 }  // namespace
 
 std::optional<OutputFile> lock_run_folder(Disk disk, const Path& dir, const Listener& report) {
@@ -36,12 +40,28 @@ std::optional<OutputFile> lock_run_folder(Disk disk, const Path& dir, const List
       fail(ErrorCode::locked, dir, " is being written by ",
            holder.empty() ? "another process" : holder, "; stop that run, or use another dir");
     }
-    if (!is_unsupported(error) && error.cause() != std::errc::no_lock_available) throw;
+    if (!has_no_locks(error)) throw;
     report({.kind = Event::Kind::warning,
             .path = dir,
             .message = cat(error.what(), "; nothing keeps a second writer out")});
     return std::nullopt;
   }
+}
+
+std::optional<OutputFile> lock_staged_folder(Disk disk, const Path& staged) try {
+  return disk.lock(staged / names::unfinished);
+} catch (const Error& error) {
+  if (!has_no_locks(error)) throw;
+  return std::nullopt;
+}
+
+bool is_being_written(Disk disk, const Path& staged) try {
+  if (disk.exists(staged / names::unfinished)) lock_staged_folder(disk, staged);
+  return false;
+} catch (const Error& error) {
+  if (is_absent(error)) return false;
+  if (error.cause() != std::errc::operation_would_block) throw;
+  return true;
 }
 
 }  // namespace stepkeep

@@ -12,4 +12,11 @@ namespace stepkeep {
 /// it reports a warning and returns nothing.
 std::optional<OutputFile> lock_run_folder(Disk disk, const Path& dir, const Listener& report);
 
+/// For an export, which runs beside the run's writer: tells that writer's recovery that `staged` is
+/// no leftover. The lock is on the folder's `names::unfinished`, which it creates.
+std::optional<OutputFile> lock_staged_folder(Disk disk, const Path& staged);
+
+/// Whether anyone holds that lock.
+bool is_being_written(Disk disk, const Path& staged);
+
 }  // namespace stepkeep

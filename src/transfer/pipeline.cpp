@@ -82,6 +82,7 @@ void Pipeline::begin_overlap() noexcept {
     snapshot();
     return;
   }
+  is_overlapping_ = true;
   fill_all(Pieces::urgent);
   aborting_on_failure([&] {
     devices_.hold_back_trainer();
@@ -94,11 +95,24 @@ void Pipeline::begin_overlap() noexcept {
 void Pipeline::end_overlap() noexcept {
   if (snapshot_ended_) return;
   if (overlapping_copy_.joinable()) overlapping_copy_.join();
-  aborting_on_failure([&] {
-    devices_.hold_back_trainer();
-    require_unchanged();
-  });
+  aborting_on_failure([&] { devices_.hold_back_trainer(); });
+  check_overlap();
   end_snapshot();
+}
+
+void Pipeline::check_overlap() noexcept {
+  const std::scoped_lock guard(check_mutex_);
+  if (is_checked_ || !is_overlapping_) return;
+  aborting_on_failure([&] { require_unchanged(); });
+  is_checked_ = true;
+}
+
+bool Pipeline::await_check(std::chrono::milliseconds patience) {
+  std::unique_lock lock(mutex_);
+  const bool is_over =
+      filled_.wait_for(lock, patience, [&] { return failure_ || snapshot_ended_ || is_checked_; });
+  if (failure_) std::rethrow_exception(failure_);
+  return is_over;
 }
 
 void Pipeline::fill_all(Pieces pieces) noexcept {
@@ -191,7 +205,7 @@ std::vector<Pipeline::Written> Pipeline::write(Disk disk, const Path& folder) {
       }
     });
   }
-  wait_until(filled_, [&] { return snapshot_ended_; });
+  wait_until(filled_, [] { return true; });  // Throws any failure.
   return written;
 }
 

@@ -50,8 +50,15 @@ class Pipeline {
   /// Makes the other calls end early, and `write` throw `failure`.
   void abort(std::exception_ptr failure) noexcept;
 
-  /// Returns when the snapshot has ended, and the files' contents are durable in `folder`.
+  /// Returns when the files' contents are durable in `folder`. They count only once `await_check`
+  /// has returned true.
   std::vector<Written> write(Disk disk, const Path& folder);
+  /// Whether the snapshot has ended or been checked, after waiting no longer than `patience`.
+  /// Throws if it has failed.
+  bool await_check(std::chrono::milliseconds patience);
+  /// After `write`, on any thread: checks that no deferred tensor has changed, in place of
+  /// `end_overlap`.
+  void check_overlap() noexcept;
 
  private:
   enum class Pieces : std::uint8_t { all, urgent, deferred };
@@ -93,6 +100,9 @@ class Pipeline {
   std::vector<Progress> progress_;  ///< Of each chunk.
   std::size_t oldest_held_ = 0;
   bool snapshot_ended_ = false;
+  std::mutex check_mutex_;  ///< Held during `check_overlap`.
+  std::atomic<bool> is_overlapping_ = false;
+  std::atomic<bool> is_checked_ = false;
   std::exception_ptr failure_;
   std::atomic<bool> copying_ = true;
   std::jthread overlapping_copy_;

@@ -21,6 +21,7 @@ void add(Entry& entry, Contribution contribution) {
     place->second.sliced |= record.sliced;
     place->second.weights |= record.weights;
     place->second.trainable_only |= record.trainable_only;
+    place->second.frozen_weights.merge(record.frozen_weights);
   }
   manifest.files.merge(share.files);
   entry.checksums.merge(contribution.checksums);

@@ -29,7 +29,8 @@ Outcome Command::stepkeep(const Words& words, const fs::path& out, const fs::pat
   posix_spawn_file_actions_addopen(&actions, STDERR_FILENO, err_path.c_str(), flags, 0600);
 
   // `env -C` changes the working folder, which posix_spawn cannot do in older C libraries.
-  Words all{"env", "-C", root, STEPKEEP_COMMAND};
+  Words all = launcher;
+  all.insert(all.end(), {"env", "-C", root, STEPKEEP_COMMAND});
   all.insert(all.end(), words.begin(), words.end());
   std::vector<char*> argv(all.size() + 1);
   std::ranges::transform(all, argv.begin(), [](std::string& word) { return word.data(); });

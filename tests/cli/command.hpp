@@ -32,6 +32,7 @@ class Command : public InScratchFolder {
  protected:
   /// Runs in `root`. `out` and `err` name what to open in place of files that are read back.
   Outcome stepkeep(const Words& words, const fs::path& out = {}, const fs::path& err = {}) const;
+  Words launcher;  ///< A command that runs `stepkeep`, such as one that limits it.
   /// The JSON result of a command that must end with `status`.
   Json json_of(Words words, int status = 0) const;
 

@@ -91,5 +91,35 @@ TEST_F(Export, RefusesBadFlagsAndNeverOverwrites) {
   EXPECT_EQ(read_file(root / "taken/model.safetensors"), "mine");
 }
 
+using ExportsOfARun = Command;
+
+TEST_F(ExportsOfARun, OneInTheRunFolderIsNoPartOfItsHistory) {
+  train();
+  Job({.dir = root / "teacher"}).run_to(500);
+  json_of({"export", "teacher", "--to", dir / "teacher"});
+  EXPECT_THAT(live(), ElementsAre(10, 20, 30, 40));
+  EXPECT_THAT(stepkeep({"ls", dir}).out, ContainsRegex("teacher +500 .*export"));
+  json_of({"rollback", dir, "--to", "20"});
+
+  Job job({.dir = dir, .keep_last = 1, .accept_changes = {"*"}});
+  EXPECT_EQ(job.run_to(21).weight(), 21);
+  job.checkpoints.load_weights("teacher");
+  EXPECT_EQ(job.weight(), 500);
+}
+
+TEST_F(ExportsOfARun, VerifyAndLsFindTheirDamage) {
+  train();
+  json_of({"export", dir});
+  const auto exported = dir / "exports/step-00000040";
+  EXPECT_THAT(steps_of(json_of({"verify", dir})), ElementsAre(10, 20, 30, 40, 40));
+  EXPECT_THAT(steps_of(json_of({"ls", dir / "exports"})), ElementsAre(40));
+  flip_a_bit(exported / "model.safetensors");
+  EXPECT_EQ(json_of({"verify", dir}, 1).at(4).at("status"), "damaged");
+  flip_a_bit(exported / "manifest.json");
+  const auto listed = stepkeep({"ls", dir});
+  EXPECT_EQ(listed.status, 1);
+  EXPECT_THAT(listed.out, ContainsRegex("exports/step-00000040 .*unreadable"));
+}
+
 }  // namespace
 }  // namespace stepkeep::test

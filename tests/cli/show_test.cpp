@@ -37,5 +37,29 @@ TEST_F(Show, ShowsContractItemsTensorsAndOtherFiles) {
                     ContainsRegex("model.head +F32 +\\[2, 3\\] +model.weight\n")));
 }
 
+using Limits = Command;
+
+TEST_F(Limits, AHeaderWithTooManyTensorsIsRefusedBeforeAnyIsParsed) {
+  for (const int count : {1'000'000, 1'000'001}) {
+    std::string header = R"({"__metadata__":{})";
+    for (int i = 0; i < count; ++i) header += ",\"" + std::to_string(i) + "\":0";
+    const std::uint64_t length = (header += '}').size();
+    write_file(root / "many",
+               std::string(reinterpret_cast<const char*>(&length), sizeof length) + header);
+    EXPECT_TRUE(refused(stepkeep({"diff", "many", "many"}), 1,
+                        {count > 1'000'000 ? "more than 1000000 tensors" : "expected an object"}));
+  }
+}
+
+TEST_F(Limits, ShowGivesTheSizeOfALargeValueAndItsJsonAllOfIt) {
+  Job job({.dir = dir});
+  job.optimizer.value = boost::json::array(2'000'000, 0);
+  job.run_to(1);
+  EXPECT_EQ(json_of({"show", dir}).at_pointer("/items/optimizer/value"), job.optimizer.value);
+  launcher = {"prlimit", "--as=60000000"};
+  EXPECT_THAT(stepkeep({"show", dir}).out, HasSubstr("6 MB of JSON"));
+  EXPECT_TRUE(refused(stepkeep({"show", dir, "--json"}), 1, {"optimizer.json", "limit of 60 MB"}));
+}
+
 }  // namespace
 }  // namespace stepkeep::test

@@ -249,5 +249,25 @@ TEST(KeepingProperties, NeverDropsTheNewestGoodOrTheBestAndNothingPilesUp) {
   }
 }
 
+using SecondProcess = InScratchFolder;
+
+TEST_F(SecondProcess, RecordsMetricsOfSavedStepsAndNeitherPrunesNorKeepsTheLock) {
+  Job({.dir = dir, .every_steps = 2}).run_to(6);
+  Job evaluator({.dir = dir, .keep_best = 1, .best_metric = "loss"});
+  evaluator.checkpoints.on_evaluation(2, {{"loss", 0.2}});
+  evaluator.checkpoints.on_evaluation(3, {{"loss", 0.3}});
+  evaluator.checkpoints.restore(4);
+  evaluator.checkpoints.on_evaluation(4, {{"loss", 0.4}});
+  EXPECT_THAT(evaluator.steps_of(Kind::skipped), ElementsAre(3));
+  const auto listed = evaluator.checkpoints.list();
+  ASSERT_EQ(listed.size(), 3);
+  EXPECT_EQ(listed[0].metrics.at("loss"), 0.2);
+  EXPECT_EQ(listed[1].metrics.at("loss"), 0.4);
+
+  Job trainer({.dir = dir});
+  trainer.begin();
+  EXPECT_ERROR(evaluator.checkpoints.on_evaluation(6, {{"loss", 0.6}}), locked, "is being written");
+}
+
 }  // namespace
 }  // namespace stepkeep::test

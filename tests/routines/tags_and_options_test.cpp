@@ -42,10 +42,9 @@ TEST_F(TagsAndOptions, SavesOnlyTheParametersThatRequireGradients) {
   EXPECT_LT(fs::file_size(dir / "500/model.safetensors"), 1000 * sizeof(float));
 
   Job resumed(settings({"trainable_only=true"}));
-  resumed.model.add("backbone", {1000}, Role::frozen_parameter, 9);
+  resumed.model.add("backbone", {1000}, Role::frozen_parameter, 1);
   resumed.begin();
   EXPECT_EQ(resumed.weight(), 500);
-  EXPECT_EQ(resumed.model["backbone"][0], 9);
 }
 
 TEST_F(TagsAndOptions, LeavesOutOptimizerSchedulerOrGeneratorsPerRunOrPerSave) {

@@ -106,5 +106,19 @@ TEST_F(ExportRace, AWriterThatStartsMeanwhileCannotMakeItPublishAHole) {
   EXPECT_THAT(names_in(dir / "exports"), IsEmpty());
 }
 
+TEST_F(Exporting, ARunThatStartsMeanwhileLeavesAnUnfinishedExportAlone) {
+  for (const auto mode : {CommitMode::rename, CommitMode::marker}) {
+    fs::remove_all(dir);
+    WatchedFiles files;
+    files.before = [&](std::string_view call, const fs::path& path) {
+      if (call == "create" && path.filename() == "manifest.json") Job({.dir = dir}).run_to(1);
+    };
+    Job exporter({.dir = dir, .commit = mode}, files.environment());
+    const auto folder = exporter.checkpoints.export_weights();
+    exporter.checkpoints.verify(folder);
+    EXPECT_THAT(names_in(folder), ElementsAre("SHA256SUMS", "manifest.json", "model.safetensors"));
+  }
+}
+
 }  // namespace
 }  // namespace stepkeep::test

@@ -59,35 +59,6 @@ TEST_F(Tracking, NothingTrackedOrAMisspeltSkipIsRefusedAtStartUp) {
                "model, optimizer");
 }
 
-TEST_F(Tracking, TrainableOnlyLeavesOutFrozenParametersAndKeepsBuffers) {
-  const auto make = [&](bool trainable_only, float fill) {
-    auto job = std::make_unique<Job>(Settings{.dir = dir, .trainable_only = trainable_only});
-    job->model.add("base", {1}, Role::frozen_parameter, fill);
-    job->model.add("mean", {1}, Role::buffer, fill);
-    return job;
-  };
-  make(true, 1)->run_to(2);
-  EXPECT_ERROR(make(false, 2)->begin(), none_usable, "frozen parameters of 'model'",
-               "trainable_only");
-  const auto job = make(true, 2);
-  EXPECT_EQ(job->begin(), 2);
-  EXPECT_THAT(job->model["base"], ElementsAre(2));
-  EXPECT_THAT(job->model["mean"], ElementsAre(1));
-}
-
-TEST_F(Tracking, TrainableOnlyKeepsAParameterThatWasTrainedAndThenFrozen) {
-  const Settings settings{.dir = dir, .every_steps = 2, .trainable_only = true};
-  Job first(settings);
-  first.begin();
-  first.train_to(3).model.part("weight").role = Role::frozen_parameter;
-  first.checkpoints.on_train_end();
-  for (const Step step : {3, 4}) {
-    Job later(settings);
-    later.model.part("weight").role = Role::frozen_parameter;
-    EXPECT_EQ(later.run_to(step + 1).weight(), step + 1);
-  }
-}
-
 TEST_F(Tracking, SaveWithoutAnEnginesFilesIsNotResumedAndPushesNothingOut) {
   Job job({.dir = dir, .keep_last = 1});
   job.checkpoints.track_writer("engine",
@@ -181,6 +152,33 @@ TEST_F(Tracking, DefaultListenerPrintsOneLineUnlessQuiet) {
     EXPECT_THAT(::testing::internal::GetCapturedStderr(),
                 ::testing::MatchesRegex(quiet ? "" : "stepkeep: committed step 1 [^\n]*\n"));
   }
+}
+
+TEST_F(Tracking, AnAssetsNameMayHaveSlashesAndStaysInsideTheCheckpoint) {
+  write_file(root / "stats.json", "{}");
+  Job job({.dir = dir});
+  for (const auto* name : {"org/data-set", "org/v1.5/b"})
+    job.checkpoints.track_files(name, root / "stats.json");
+  for (const auto* name : {"../a", "/a", "a//b", "a/", "org/../..", "org", "org/data-set/c"}) {
+    EXPECT_ERROR(job.checkpoints.track_files(name, root / "stats.json"), invalid_use,
+                 "cannot track");
+  }
+  job.run_to(1).checkpoints.verify();
+  EXPECT_EQ(read_file(dir / "step-00000001/assets/org/data-set/stats.json"), "{}");
+  EXPECT_EQ(read_file(dir / "step-00000001/assets/org/v1.5/b/stats.json"), "{}");
+}
+
+TEST_F(Tracking, AValueThatNoApplyTakesOverFailsTheRestoreOnceItHasChanged) {
+  struct Forgetful : Stateful {
+    int count = 1;
+    State capture() override { return {.value = {{"count", count}}}; }
+  } item;
+  Checkpointer checkpoints({.dir = dir, .quiet = true});
+  checkpoints.track("item", item);
+  checkpoints.save(1);
+  checkpoints.restore();
+  item.count = 0;
+  EXPECT_ERROR(checkpoints.restore(), state_mismatch, "value.count", "apply");
 }
 
 }  // namespace

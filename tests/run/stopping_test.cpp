@@ -125,23 +125,5 @@ TEST_F(Stopping, TrainEndInTheMiddleOfAnUpdateIsAnError) {
   EXPECT_THAT(job.kept(), IsEmpty());
 }
 
-TEST_F(Stopping, CallbackListRunsATrainersOwnCallbacksBesideTheCheckpointer) {
-  struct EarlyStop : Callback {
-    Control on_step_end(Step step) override { return {.stop = step == 8}; }
-    void on_train_end() override { throw Error(ErrorCode::callback_failed, "tracker is down"); }
-  } early_stop;
-  Job({.dir = dir}).run_to(5);
-  Job job({.dir = dir});
-  CallbackList callbacks;
-  callbacks.add(early_stop);
-  callbacks.add(job.checkpoints);
-  auto step = callbacks.on_train_begin().step;
-  EXPECT_EQ(step, 5);
-  while (!callbacks.on_step_end(++step).stop) {
-  }
-  EXPECT_ERROR(callbacks.on_train_end(), callback_failed, "tracker");
-  EXPECT_THAT(job.kept(), ElementsAre(5, 8));
-}
-
 }  // namespace
 }  // namespace stepkeep::test

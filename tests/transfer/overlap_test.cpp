@@ -124,5 +124,61 @@ TEST_F(Overlap, EveryStepOfAStateOfAnySizeIsWhole) {
   }
 }
 
+using OverlapTiming = WithRanks;
+
+TEST_F(OverlapTiming, TheWaitForTheNextUpdateDoesNotCountAsTheTimeOfASave) {
+  std::atomic<double> now = 0;
+  std::once_flag once;
+  std::promise<void> has_written;
+  // The save's own thread first reads the clock when its files are written.
+  const auto clock = [&, trainer = std::this_thread::get_id()] {
+    const double time = now;
+    if (std::this_thread::get_id() != trainer)
+      std::call_once(once, [&] { has_written.set_value(); });
+    return time;
+  };
+  Gated gated;
+  Job job({.dir = dir, .at_steps = {1}, .stop_after_seconds = 1000, .mode = Mode::overlap},
+          Environment{.now = clock});
+  job.checkpoints.track("gated", gated);
+  job.begin();
+  job.update();
+  gated.gate.set_value();
+  has_written.get_future().wait();
+  for (bool stop = false; !stop; stop = job.checkpoints.on_step_end(++job.step).stop) {
+    now += 101;
+    job.checkpoints.on_before_optimizer_step();
+    job.checkpoints.wait();
+  }
+  EXPECT_EQ(now, 909) << "only one more step would not fit";
+}
+
+TEST_F(OverlapTiming, OneRankAloneMayWaitWhileAnotherIsInACollectiveCall) {
+  for (const bool is_changed : {false, true}) {
+    fs::remove_all(dir);
+    launch(2, [&](const Rank& rank) {
+      Gated gated;
+      gated.changed = is_changed && rank.is(1);
+      RankJob job(rank,
+                  {.dir = dir, .at_steps = {1}, .mode = Mode::overlap, .timeout_seconds = 20});
+      job.checkpoints.track("gated", gated, Sharing::per_rank);
+      job.begin();
+      const auto step_and_wait = [&] {
+        job.update();
+        gated.gate.set_value();
+        if (rank.is(0)) job.checkpoints.wait();
+      };
+      if (is_changed && rank.is(0)) {
+        EXPECT_ERROR(step_and_wait(), invalid_use, "changed before");
+      } else {
+        step_and_wait();
+      }
+      rank.synchronize();
+      job.checkpoints.on_failure();
+    });
+    EXPECT_EQ(saved_steps().size(), is_changed ? 0 : 1);
+  }
+}
+
 }  // namespace
 }  // namespace stepkeep::test

@@ -71,7 +71,7 @@ TEST_F(TorchModule, TiedWeightsAreStoredOnceAndFillTiedAndUntiedModels) {
 TEST_F(TorchModule, TrainableOnlyLeavesOutFrozenParametersAndKeepsBuffers) {
   const auto make = [](float value) {
     auto model = std::make_shared<Bag>(
-        NamedTensors{{"frozen", torch::full({1}, value)}, {"tuned", torch::full({1}, value)}},
+        NamedTensors{{"frozen", torch::zeros({1})}, {"tuned", torch::full({1}, value)}},
         NamedTensors{{"mean", torch::full({1}, value)}});
     model->parameters()[0].requires_grad_(false);
     return model;
@@ -85,6 +85,8 @@ TEST_F(TorchModule, TrainableOnlyLeavesOutFrozenParametersAndKeepsBuffers) {
   }
   EXPECT_TRUE(same_bits(weights_of(*live), torch::tensor({0.0F, 1.0F})));
   EXPECT_EQ(live->buffers()[0].item<float>(), 1);
+  EXPECT_THAT(read_file(saved_file("model.safetensors")),
+              ::testing::Not(::testing::HasSubstr("frozen")));
 }
 
 TEST_F(TorchModule, InfinityIsHealthyInAMaskButNotInAWeight) {

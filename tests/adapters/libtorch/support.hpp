@@ -49,6 +49,22 @@ class WithTorch : public InScratchFolder {
 
   [[nodiscard]] Checkpointer open() const { return Checkpointer({.dir = dir, .quiet = true}); }
 
+  /// The warnings of a run of three steps.
+  static std::string warnings_of(
+      Checkpointer& checkpoints, const std::function<void(Step)>& update = [](Step) {}) {
+    const auto text = std::make_shared<std::string>();
+    checkpoints.add_listener([text](const Event& event) {
+      if (event.kind == Event::Kind::warning) *text += event.message;
+    });
+    const auto first = checkpoints.on_train_begin().step + 1;
+    for (auto step = first; step < first + 3; ++step) {
+      update(step);
+      checkpoints.on_step_end(step);
+    }
+    checkpoints.on_train_end();
+    return *text;
+  }
+
   /// Tracks `objects`, and saves them as step 1.
   template <class... Objects>
   void save(Objects&... objects) const {

@@ -31,7 +31,8 @@ class Weights(torch.nn.Module):
                 self._parameters[name] = torch.nn.Parameter(tensor)
         if trainable_only:
             # Stands for those that the old routine left out. The save drops it, and records that.
-            frozen = torch.nn.Parameter(torch.zeros(1), requires_grad=False)
+            # Being empty, it leaves no fingerprint that the real ones would fail.
+            frozen = torch.nn.Parameter(torch.zeros(0), requires_grad=False)
             weights["<frozen>"] = self._parameters["<frozen>"] = frozen
         self._weights = weights
 

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "stepkeep/tensor.hpp"
+
+namespace stepkeep {
+
+/// Stands for the weights that one rank has left out of an item.
+struct Fingerprint {
+  std::string layout;  ///< The owner, and which slices it has. Only equal layouts can be compared.
+  std::string digest;  ///< Empty if those weights have no elements.
+};
+
+/// Which of an item's parameters `trainable_only` may leave out: those that are frozen, and have
+/// the values that a new process starts with.
+///
+/// Only the values can tell. No framework counts every write, and a parameter may be thawed,
+/// trained and frozen again between two saves.
+class FrozenWeights {
+ public:
+  /// Takes the frozen ones among `live` for the starting weights.
+  FrozenWeights(std::vector<Tensor> live, std::size_t threads);
+
+  /// The starting weights that are now trainable, or have other values.
+  [[nodiscard]] std::vector<std::string> changed(std::vector<Tensor> live,
+                                                 std::size_t threads) const;
+  /// From now on, that one is saved.
+  void always_save(const std::string& name) { digests_.erase(name); }
+
+  /// Takes the starting weights that are still frozen out of `tensors`, and returns them.
+  std::vector<Tensor> leave_out(std::vector<Tensor>& tensors) const;
+  /// Of tensors that `leave_out` has returned.
+  [[nodiscard]] Fingerprint fingerprint(std::vector<Tensor> left_out, std::int64_t owner) const;
+
+ private:
+  std::map<std::string, std::string> digests_;  ///< By name.
+};
+
+}  // namespace stepkeep
