@@ -23,7 +23,7 @@
  *
  * THREADS. One thread at a time may use a checkpointer, and its callbacks must not call it; either
  * mistake is an error. `stepkeep_request_save` alone is exempt. Callbacks run inside your call, on
- * your thread, except for a tensor's `read` and `write`, and those of a world.
+ * your thread, except for a tensor's `read`, `write` and `has_changed`, and those of a world.
  *
  * GROWTH. Set `struct_size` to the struct's `sizeof`, and zero what you do not use. Later releases
  * only add functions, constants, and fields at the ends of structs. */
@@ -43,7 +43,7 @@ extern "C" {
 #endif
 
 /* Rises with each release that adds to this header. A library serves any header up to its own. */
-#define STEPKEEP_ABI_VERSION 1
+#define STEPKEEP_ABI_VERSION 2
 
 uint32_t stepkeep_abi_version(void);
 /* The release, such as "0.1.0". */
@@ -123,7 +123,8 @@ typedef struct stepkeep_tensor {
   stepkeep_error* (*write)(void* owner, size_t offset, const void* in, size_t bytes);
 
   /* For `mode=overlap`: whether the values are known to have changed since `capture`, which fails
-   * the save. Called before `release`. May be NULL. */
+   * the save. Called before `release`: on your thread, unless another rank is in `stepkeep_wait`
+   * for this save. May be NULL. */
   bool (*has_changed)(void* owner);
 
   /* Both or neither. They make the view a slice of a tensor that several ranks share: the whole's
@@ -183,7 +184,8 @@ typedef struct stepkeep_item {
   stepkeep_error* (*check)(void* user, const stepkeep_saved* saved, stepkeep_state* targets);
 
   /* The second phase, once every item has passed and the targets are filled, and before they are
-   * released. Takes over the value and any new tensors. May be NULL. */
+   * released. Takes over the value and any new tensors. If NULL, a value that differs from the live
+   * one fails the restore. */
   stepkeep_error* (*apply)(void* user, const stepkeep_saved* saved);
 
   /* JSON that must be equal on resume for this item's state to make sense, or NULL. */
@@ -260,7 +262,8 @@ stepkeep_error* stepkeep_join(stepkeep_checkpointer* checkpoints, const stepkeep
 /* A name is made of letters, digits, '_' and '-'. */
 stepkeep_error* stepkeep_track(stepkeep_checkpointer* checkpoints, const char* name,
                                const stepkeep_item* item);
-/* Copies a file, or a folder's contents, into assets/<name>/ at every save. */
+/* Copies a file, or a folder's contents, into assets/<name>/ at every save. This name may also be
+ * a relative path. */
 stepkeep_error* stepkeep_track_files(stepkeep_checkpointer* checkpoints, const char* name,
                                      const char* path);
 /* Calls `writer` in every save, to put files of its own into `folder` before it is published. Of
@@ -318,6 +321,44 @@ stepkeep_error* stepkeep_poll(stepkeep_checkpointer* checkpoints, bool* stop);
 stepkeep_error* stepkeep_on_train_end(stepkeep_checkpointer* checkpoints);
 /* In its place, if training failed: finishes a save in flight, and starts none. */
 stepkeep_error* stepkeep_on_failure(stepkeep_checkpointer* checkpoints);
+
+/* ---- Callbacks ------------------------------------------------------------------------------- */
+
+/* A plugin of your own, which the hooks above call as `CallbackList` does in C++: a step is saved
+ * only once every callback has finished it, and a callback's `*stop = true` is the hook's answer.
+ * Any function may be NULL. */
+typedef struct stepkeep_callback {
+  size_t struct_size;
+  void* user; /* Passed to the functions. It must outlive the checkpointer's last call. */
+  /* Both or neither: the callback's own state, and the name to track it under. */
+  const char* name;
+  const stepkeep_item* state;
+
+  stepkeep_error* (*on_train_begin)(void* user);
+  stepkeep_error* (*on_before_optimizer_step)(void* user);
+  stepkeep_error* (*on_step_end)(void* user, int64_t step, bool* stop);
+  stepkeep_error* (*on_evaluation)(void* user, int64_t step, const char* const* names,
+                                   const double* values, size_t count, bool* stop);
+  stepkeep_error* (*on_epoch_end)(void* user, bool* stop);
+  stepkeep_error* (*poll)(void* user, bool* stop);
+  stepkeep_error* (*on_train_end)(void* user);
+  void (*on_failure)(void* user);
+  /* After a resume, a restore or a rollback, when all state is in place. */
+  stepkeep_error* (*on_restore)(void* user, const stepkeep_start* start);
+  /* When a checkpoint is on stable storage. */
+  stepkeep_error* (*on_commit)(void* user, const stepkeep_event* commit);
+} stepkeep_callback;
+
+/* Before training begins, or the first restore. */
+stepkeep_error* stepkeep_add_callback(stepkeep_checkpointer* checkpoints,
+                                      const stepkeep_callback* callback);
+
+/* For a binding that dispatches callbacks by itself. Between these two calls the hooks only take
+ * note. The second does what they have left undone: `failed` says that a callback has failed, so
+ * that the step is not to be saved, and `stopped` that one has answered "stop". */
+stepkeep_error* stepkeep_hold_saves(stepkeep_checkpointer* checkpoints);
+stepkeep_error* stepkeep_release_saves(stepkeep_checkpointer* checkpoints, bool failed,
+                                       bool stopped, bool* stop);
 
 /* ---- Explicit calls -------------------------------------------------------------------------- */
 

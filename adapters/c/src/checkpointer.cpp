@@ -4,23 +4,30 @@
 #include <vector>
 
 #include "boundary.hpp"
+#include "callback.hpp"
 #include "item.hpp"
 #include "options.hpp"
+#include "results.hpp"
 #include "world.hpp"
 
 struct stepkeep_checkpointer {
   stepkeep::Checkpointer core;
   std::atomic_flag in_use{};
-  std::vector<std::string> results{};  ///< The strings that the caller was last given.
+  std::vector<std::unique_ptr<stepkeep::Callback>> callbacks{};
+  stepkeep::CallbackList list{};  ///< `core`, and then `callbacks`.
+  // What the caller was last given.
+  std::string text{};
+  std::optional<stepkeep::c::StartView> start{};
+
+  stepkeep::Callback& hooks() {
+    return callbacks.empty() ? static_cast<stepkeep::Callback&>(core) : list;
+  }
 };
 
 using namespace stepkeep;
 using namespace stepkeep::c;
 
 namespace {
-
-static_assert(STEPKEEP_EVENT_COMMITTED == static_cast<int>(Event::Kind::committed) &&
-              STEPKEEP_EVENT_DOWNLOADED == static_cast<int>(Event::Kind::downloaded));
 
 /// Runs `work` with the Checkpointer to itself.
 template <class Work>
@@ -37,8 +44,8 @@ stepkeep_error* with(stepkeep_checkpointer* handle, const Work& work) {
 
 template <class Hook>
 stepkeep_error* with_stop(stepkeep_checkpointer* handle, bool* stop, const Hook& hook) {
-  return with(handle, [&](Checkpointer& core) {
-    const Control control = hook(core);
+  return with(handle, [&](Checkpointer&) {
+    const Control control = hook(handle->hooks());
     if (stop != nullptr) *stop = control.stop;
   });
 }
@@ -46,8 +53,8 @@ stepkeep_error* with_stop(stepkeep_checkpointer* handle, bool* stop, const Hook&
 template <class Call>
 stepkeep_error* with_text(stepkeep_checkpointer* handle, const char** text, const Call& call) {
   return with(handle, [&](Checkpointer& core) {
-    handle->results = {call(core)};
-    if (text != nullptr) *text = handle->results[0].c_str();
+    handle->text = call(core);
+    if (text != nullptr) *text = handle->text.c_str();
   });
 }
 
@@ -55,17 +62,10 @@ template <class Call>
 stepkeep_error* with_start(stepkeep_checkpointer* handle, stepkeep_start* out, const Call& call) {
   return with(handle, [&](Checkpointer& core) {
     if (out != nullptr) required_struct(out, "start");
-    const Start start = call(core);
-    handle->results = {start.path, dump_json(start.progress), dump_json(start.metadata),
-                       dump_json(boost::json::value_from(start.left_behind))};
+    auto start = handle->start.emplace(call(core)).get();
     if (out == nullptr) return;
-    *out = {.struct_size = out->struct_size,
-            .step = start.step,
-            .epoch = start.epoch,
-            .path = handle->results[0].c_str(),
-            .progress = handle->results[1].c_str(),
-            .metadata = handle->results[2].c_str(),
-            .left_behind = handle->results[3].c_str()};
+    start.struct_size = out->struct_size;
+    *out = start;
   });
 }
 
@@ -80,6 +80,7 @@ stepkeep_error* stepkeep_create(const char* settings_file, const char* settings,
     if (settings != nullptr)
       merged.merge(json_argument(settings, "settings", ErrorCode::invalid_setting));
     *checkpoints = new stepkeep_checkpointer{Checkpointer(std::move(merged))};
+    (*checkpoints)->list.add((*checkpoints)->core);
   });
 }
 
@@ -132,18 +133,7 @@ stepkeep_error* stepkeep_add_listener(stepkeep_checkpointer* checkpoints,
                                       stepkeep_listener listener, void* user) {
   return with(checkpoints, [&](Checkpointer& core) {
     required(listener, "listener");
-    core.add_listener([listener, user](const Event& event) {
-      const auto line = to_string(event);
-      const stepkeep_event translated{.struct_size = sizeof translated,
-                                      .kind = static_cast<int32_t>(event.kind),
-                                      .step = event.step,
-                                      .path = event.path.c_str(),
-                                      .message = event.message.c_str(),
-                                      .line = line.c_str(),
-                                      .bytes = event.bytes,
-                                      .seconds = event.seconds};
-      throw_if_error(listener(user, &translated));
-    });
+    core.add_listener(std::bind_front(tell, listener, user));
   });
 }
 
@@ -156,43 +146,63 @@ stepkeep_error* stepkeep_set_interrupt(stepkeep_checkpointer* checkpoints,
 }
 
 stepkeep_error* stepkeep_on_train_begin(stepkeep_checkpointer* checkpoints, stepkeep_start* start) {
-  return with_start(checkpoints, start, [](auto& core) { return core.on_train_begin(); });
+  return with_start(checkpoints, start,
+                    [&](auto&) { return checkpoints->hooks().on_train_begin(); });
 }
 
 stepkeep_error* stepkeep_on_before_optimizer_step(stepkeep_checkpointer* checkpoints) {
-  return with(checkpoints, [](auto& core) { core.on_before_optimizer_step(); });
+  return with(checkpoints, [&](auto&) { checkpoints->hooks().on_before_optimizer_step(); });
 }
 
 stepkeep_error* stepkeep_on_step_end(stepkeep_checkpointer* checkpoints, int64_t step, bool* stop) {
-  return with_stop(checkpoints, stop, [&](auto& core) { return core.on_step_end(step); });
+  return with_stop(checkpoints, stop, [&](auto& hooks) { return hooks.on_step_end(step); });
 }
 
 stepkeep_error* stepkeep_on_evaluation(stepkeep_checkpointer* checkpoints, int64_t step,
                                        const char* const* names, const double* values, size_t count,
                                        bool* stop) {
-  return with_stop(checkpoints, stop, [&](Checkpointer& core) {
+  return with_stop(checkpoints, stop, [&](Callback& hooks) {
     Metrics metrics;
     for (size_t i = 0; i < count; ++i) {
       metrics[required(required(names, "names")[i], "metric name")] = required(values, "values")[i];
     }
-    return core.on_evaluation(step, metrics);
+    return hooks.on_evaluation(step, metrics);
   });
 }
 
 stepkeep_error* stepkeep_on_epoch_end(stepkeep_checkpointer* checkpoints, bool* stop) {
-  return with_stop(checkpoints, stop, [](auto& core) { return core.on_epoch_end(); });
+  return with_stop(checkpoints, stop, [](auto& hooks) { return hooks.on_epoch_end(); });
 }
 
 stepkeep_error* stepkeep_poll(stepkeep_checkpointer* checkpoints, bool* stop) {
-  return with_stop(checkpoints, stop, [](auto& core) { return core.poll(); });
+  return with_stop(checkpoints, stop, [](auto& hooks) { return hooks.poll(); });
 }
 
 stepkeep_error* stepkeep_on_train_end(stepkeep_checkpointer* checkpoints) {
-  return with(checkpoints, [](auto& core) { core.on_train_end(); });
+  return with(checkpoints, [&](auto&) { checkpoints->hooks().on_train_end(); });
 }
 
 stepkeep_error* stepkeep_on_failure(stepkeep_checkpointer* checkpoints) {
-  return with(checkpoints, [](auto& core) { core.on_failure(); });
+  return with(checkpoints, [&](auto&) { checkpoints->hooks().on_failure(); });
+}
+
+stepkeep_error* stepkeep_add_callback(stepkeep_checkpointer* checkpoints,
+                                      const stepkeep_callback* callback) {
+  return with(checkpoints, [&](auto&) {
+    auto& made =
+        checkpoints->callbacks.emplace_back(make_callback(required_struct(callback, "callback")));
+    checkpoints->list.add(*made);
+  });
+}
+
+stepkeep_error* stepkeep_hold_saves(stepkeep_checkpointer* checkpoints) {
+  return with(checkpoints, [](auto& core) { core.hold_saves(); });
+}
+
+stepkeep_error* stepkeep_release_saves(stepkeep_checkpointer* checkpoints, bool failed,
+                                       bool stopped, bool* stop) {
+  return with_stop(checkpoints, stop,
+                   [&](auto&) { return checkpoints->core.release_saves(failed, stopped); });
 }
 
 stepkeep_error* stepkeep_save(stepkeep_checkpointer* checkpoints, int64_t step, const char* options,

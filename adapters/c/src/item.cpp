@@ -48,6 +48,8 @@ class CallbackItem final : public Stateful {
   Json contract() override { return contract_; }
 
   RestorePlan check(const State& saved) override {
+    // It changes nothing, so a value that nobody can take is refused before anything is filled.
+    if (item_.check == nullptr && item_.apply == nullptr) Stateful::apply(saved);
     if (item_.check == nullptr) return Stateful::check(saved);
     const stepkeep_saved view(saved);
     auto plan =
@@ -56,9 +58,17 @@ class CallbackItem final : public Stateful {
   }
 
   void apply(const State& saved) override {
-    if (item_.apply == nullptr) return;
+    if (item_.apply == nullptr) {
+      Stateful::apply(saved);
+      return;
+    }
     const stepkeep_saved view(saved);
     throw_if_error(item_.apply(item_.user, &view));
+  }
+
+  std::string warning_at(Stage stage) override {
+    if (stage != Stage::start || item_.apply != nullptr || capture().value.is_null()) return "";
+    return "it has a value and no `apply`, so it cannot be resumed once that value has changed";
   }
 
  private:

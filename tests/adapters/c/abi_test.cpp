@@ -324,7 +324,100 @@ TEST_F(CInterface, StructsSayTheirSize) {
 // Programs built against the first header must keep working: a later field needs a size check.
 static_assert(sizeof(stepkeep_tensor) == 136 && sizeof(stepkeep_item) == 56 &&
               sizeof(stepkeep_start) == 56 && sizeof(stepkeep_world) == 56 &&
-              sizeof(stepkeep_event) == 64);
+              sizeof(stepkeep_event) == 64 && sizeof(stepkeep_callback) == 112);
+
+TEST_F(CInterface, AValueWithoutApplyIsWarnedOfAndNeverLost) {
+  std::string value = "1";
+  const auto item = item_of(&value, [](void* user, stepkeep_state* state) {
+    return stepkeep_state_set_value(state, static_cast<std::string*>(user)->c_str());
+  });
+  std::string log;
+  const auto listen = [](void* user, const stepkeep_event* event) -> stepkeep_error* {
+    *static_cast<std::string*>(user) += event->line;
+    return nullptr;
+  };
+  ok(stepkeep_add_listener(checkpoints, listen, &log));
+  ok(stepkeep_track(checkpoints, "counter", &item));
+  ok(stepkeep_on_train_begin(checkpoints, nullptr));
+  EXPECT_THAT(log, HasSubstr("no `apply`"));
+  ok(stepkeep_save(checkpoints, 1, nullptr, nullptr));
+  ok(stepkeep_restore(checkpoints, "latest", nullptr, nullptr));
+  value = "2";
+  runtime.arrays["weight"][0] = 9;
+  EXPECT_C_ERROR(stepkeep_restore(checkpoints, "latest", nullptr, nullptr), STATE_MISMATCH,
+                 "'counter'", "apply");
+  EXPECT_EQ(runtime.arrays["weight"][0], 9);
+}
+
+/// A callback that counts steps, and stops when the loss is negative.
+struct Counting {
+  std::int64_t count = 0;
+  std::int64_t fail_at = -1;
+  std::string heard;
+
+  void add_to(stepkeep_checkpointer* checkpoints) {
+    auto state = item_of(this, [](void* user, stepkeep_state* out) {
+      return stepkeep_state_set_value(out, std::to_string(self(user).count).c_str());
+    });
+    state.apply = [](void* user, const stepkeep_saved* saved) -> stepkeep_error* {
+      self(user).count = std::stoll(stepkeep_saved_value(saved));
+      return nullptr;
+    };
+    auto callback = sized<stepkeep_callback>();
+    callback.user = this;
+    callback.name = "counting";
+    callback.state = &state;
+    callback.on_step_end = [](void* user, int64_t step, bool*) -> stepkeep_error* {
+      if (step == self(user).fail_at) return stepkeep_error_create(0, "cannot count");
+      ++self(user).count;
+      return nullptr;
+    };
+    callback.on_evaluation = [](void*, int64_t, const char* const* names, const double* values,
+                                size_t size, bool* stop) -> stepkeep_error* {
+      *stop = size == 1 && names[0] == std::string("loss") && values[0] < 0;
+      return nullptr;
+    };
+    callback.on_restore = [](void* user, const stepkeep_start* start) {
+      return self(user).hear("restored ", start->step);
+    };
+    callback.on_commit = [](void* user, const stepkeep_event* commit) {
+      return self(user).hear("committed ", commit->step);
+    };
+    ok(stepkeep_add_callback(checkpoints, &callback));
+  }
+
+  static Counting& self(void* user) { return *static_cast<Counting*>(user); }
+  stepkeep_error* hear(const char* what, std::int64_t step) {
+    heard += what + std::to_string(step) + ". ";
+    return nullptr;
+  }
+};
+
+TEST_F(CInterface, ACallbackIsSavedRestoredAndObeyed) {
+  for (const bool is_first : {true, false}) {
+    Counting counting{.fail_at = is_first ? 4 : -1, .heard = ""};
+    const auto run = open(R"("every_steps": 2, "export": "bf16")");
+    counting.add_to(run.get());
+    auto start = sized<stepkeep_start>();
+    ok(stepkeep_on_train_begin(run.get(), &start));
+    for (auto step = start.step + 1; step < 4; ++step)
+      ok(stepkeep_on_step_end(run.get(), step, nullptr));
+    if (is_first) {
+      EXPECT_C_ERROR(stepkeep_on_step_end(run.get(), 4, nullptr), CALLBACK_FAILED, "cannot count");
+      ok(stepkeep_on_failure(run.get()));
+      continue;
+    }
+    const char* name = "loss";
+    const double loss = -1;
+    bool stop = false;
+    ok(stepkeep_on_evaluation(run.get(), 3, &name, &loss, 1, &stop));
+    ok(stepkeep_on_train_end(run.get()));
+    EXPECT_TRUE(stop);
+    EXPECT_EQ(counting.count, 3);
+    EXPECT_EQ(counting.heard, "restored 2. committed 3. ");
+  }
+  EXPECT_FALSE(fs::exists(dir / "exports"));
+}
 
 }  // namespace
 }  // namespace stepkeep::test

@@ -1,0 +1,36 @@
+#include "results.hpp"
+
+#include <boost/json/value_from.hpp>
+
+#include "boundary.hpp"
+
+namespace stepkeep::c {
+
+static_assert(STEPKEEP_EVENT_COMMITTED == static_cast<int>(Event::Kind::committed) &&
+              STEPKEEP_EVENT_DOWNLOADED == static_cast<int>(Event::Kind::downloaded));
+
+StartView::StartView(const Start& start)
+    : texts_{start.path, dump_json(start.progress), dump_json(start.metadata),
+             dump_json(boost::json::value_from(start.left_behind))},
+      view_{.struct_size = sizeof view_,
+            .step = start.step,
+            .epoch = start.epoch,
+            .path = texts_[0].c_str(),
+            .progress = texts_[1].c_str(),
+            .metadata = texts_[2].c_str(),
+            .left_behind = texts_[3].c_str()} {}
+
+void tell(stepkeep_listener listener, void* user, const Event& event) {
+  const auto line = to_string(event);
+  const stepkeep_event translated{.struct_size = sizeof translated,
+                                  .kind = static_cast<int32_t>(event.kind),
+                                  .step = event.step,
+                                  .path = event.path.c_str(),
+                                  .message = event.message.c_str(),
+                                  .line = line.c_str(),
+                                  .bytes = event.bytes,
+                                  .seconds = event.seconds};
+  throw_if_error(listener(user, &translated));
+}
+
+}  // namespace stepkeep::c

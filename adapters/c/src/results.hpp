@@ -1,0 +1,31 @@
+#pragma once
+
+// The core's results as C structs.
+
+#include <stepkeep.h>
+
+#include <array>
+#include <string>
+
+#include "stepkeep/callback.hpp"
+
+namespace stepkeep::c {
+
+/// A `stepkeep_start`, with the strings that it points to.
+class StartView {
+ public:
+  explicit StartView(const Start& start);
+  StartView(const StartView&) = delete;
+  StartView& operator=(const StartView&) = delete;
+
+  [[nodiscard]] const stepkeep_start& get() const { return view_; }
+
+ private:
+  std::array<std::string, 4> texts_;
+  stepkeep_start view_;
+};
+
+/// Calls `listener` with the event, and throws what it returns.
+void tell(stepkeep_listener listener, void* user, const Event& event);
+
+}  // namespace stepkeep::c
