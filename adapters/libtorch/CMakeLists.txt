@@ -7,7 +7,9 @@ stepkeep_library(libtorch
   src/optimizer_formats.cpp
   src/sampler.cpp
   src/scheduler.cpp
+  src/shuffle_watch.cpp
   src/tensor.cpp
+  src/weight_average.cpp
   src/world.cpp)
 target_include_directories(stepkeep_libtorch
   PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)

@@ -44,6 +44,17 @@ std::string weights_sha256(const LanguageModel& model) {
   return sha256(weights.data_ptr(), weights.nbytes());
 }
 
+/// A callback of the program's own.
+class Log final : public stepkeep::Callback {
+ public:
+  stepkeep::Control on_evaluation(stepkeep::Step step, const stepkeep::Metrics& metrics) override {
+    std::cout << "step " << step;
+    for (const auto& [name, value] : metrics) std::cout << ' ' << name << ' ' << value;
+    std::cout << '\n';
+    return {};
+  }
+};
+
 void train(const std::filesystem::path& data, const Arguments& arguments) {
   at::set_num_threads(1);  // Sums depend on the thread count, and this model is too small for more.
   torch::manual_seed(0);
@@ -58,26 +69,30 @@ void train(const std::filesystem::path& data, const Arguments& arguments) {
   stepkeep::libtorch::track(checkpoints, model, optimizer, scheduler);
   checkpoints.track("sampler", sampler);
 
-  auto step = checkpoints.on_train_begin().step;
+  Log log;
+  stepkeep::CallbackList callbacks;
+  callbacks.add(checkpoints);
+  callbacks.add(log);
+
+  auto step = callbacks.on_train_begin().step;
   std::cout << "starting after step " << step << '\n';
   for (bool stop = false; !stop && step < arguments.steps;) {
     optimizer.zero_grad();
     const auto loss = model.loss(corpus.training.index_select(0, sampler.next()));
     loss.backward();
-    checkpoints.on_before_optimizer_step();
+    callbacks.on_before_optimizer_step();
     optimizer.step();
     scheduler.step();
     ++step;
 
     if (step % evaluate_every == 0 || step == arguments.steps) {
-      const auto val_loss = validation_loss(model, corpus);
-      std::cout << "step " << step << " loss " << loss.item<double>() << " val_loss " << val_loss
-                << '\n';
-      stop = checkpoints.on_evaluation(step, {{"val_loss", val_loss}}).stop;
+      const stepkeep::Metrics metrics{{"loss", loss.item<double>()},
+                                      {"val_loss", validation_loss(model, corpus)}};
+      stop = callbacks.on_evaluation(step, metrics).stop;
     }
-    stop |= checkpoints.on_step_end(step).stop;
+    stop |= callbacks.on_step_end(step).stop;
   }
-  checkpoints.on_train_end();
+  callbacks.on_train_end();
 
   std::cout << "step " << step << " weights " << weights_sha256(model) << '\n';
 }

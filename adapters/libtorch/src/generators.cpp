@@ -8,6 +8,7 @@
 #include <mutex>
 
 #include "refuse.hpp"
+#include "shuffle_watch.hpp"
 #include "stepkeep/libtorch/tensor.hpp"
 
 namespace stepkeep::libtorch {
@@ -31,7 +32,7 @@ void try_state(const std::string& name, at::Generator& generator, const at::Tens
   }
 }
 
-class Generators : public Stateful {
+class Generators final : public Stateful {
  public:
   explicit Generators(NamedGenerators generators) : generators_(std::move(generators)) {
     for (const auto& [name, generator] : generators_) {
@@ -71,45 +72,84 @@ class Generators : public Stateful {
     }
   }
 
- protected:
-  [[nodiscard]] std::size_t count() const { return generators_.size(); }
-
  private:
   NamedGenerators generators_;
   std::map<std::string, at::Tensor> states_;
 };
 
-NamedGenerators default_generators() {
-  NamedGenerators generators = {{"cpu", at::globalContext().defaultGenerator(at::kCPU)}};
+/// The accelerator's devices. Asking creates no context on any of them.
+std::vector<at::Device> all_devices() {
+  std::vector<at::Device> devices;
   const auto type = at::getAccelerator();
-  if (!type || !c10::impl::hasDeviceGuardImpl(*type)) return generators;
-  const auto devices = c10::impl::VirtualGuardImpl(*type).deviceCount();
-  for (c10::DeviceIndex index = 0; index < devices; ++index) {
-    const at::Device device(*type, index);
-    generators.emplace(device.str(), at::globalContext().defaultGenerator(device));
-  }
-  return generators;
+  if (!type || !c10::impl::hasDeviceGuardImpl(*type)) return devices;
+  const auto count = c10::impl::VirtualGuardImpl(*type).deviceCount();
+  for (c10::DeviceIndex index = 0; index < count; ++index) devices.emplace_back(*type, index);
+  return devices;
 }
 
-class DefaultGenerators final : public Generators {
+/// Without the GPUs on which this process has no context, such as those of other ranks.
+std::vector<at::Device> devices_in_use() {
+  auto devices = all_devices();
+  std::erase_if(devices, [](at::Device device) {
+    return device.is_cuda() && !at::detail::getCUDAHooks().hasPrimaryContext(device.index());
+  });
+  return devices;
+}
+
+/// The device for each saved name. A rank may have been given other devices since.
+std::vector<at::Device> devices_for(const std::vector<std::string>& saved) {
+  auto devices = devices_in_use();
+  if (devices.size() == saved.size()) return devices;
+  devices = all_devices();
+  const auto count = devices.size();
+  std::erase_if(devices,
+                [&](at::Device each) { return std::ranges::count(saved, each.str()) == 0; });
+  if (devices.size() == saved.size()) return devices;
+  refuse(ErrorCode::state_mismatch, "the count of accelerator devices is ", saved.size(),
+         " in the checkpoint and ", count,
+         " here; skip \"rng\" to go on with other random numbers");
+}
+
+/// The same generators under the same names as Python's item has.
+class DefaultGenerators final : public Stateful {
  public:
-  DefaultGenerators() : Generators(default_generators()) {}
+  State capture() override {
+    auto generators = of_cpu();
+    for (const auto device : devices_in_use()) {
+      generators.emplace(device.str(), at::globalContext().defaultGenerator(device));
+    }
+    return Generators(std::move(generators)).capture();
+  }
+
+  Sharing sharing() override { return Sharing::per_rank; }
 
   RestorePlan check(const State& saved) override {
-    std::vector<std::string> saved_devices;
+    std::vector<std::string> names;
     for (const auto& tensor : saved.tensors) {
-      if (tensor.name.find(':') != std::string::npos) saved_devices.push_back(tensor.name);
+      if (tensor.name.find(':') != std::string::npos) names.push_back(tensor.name);
     }
-    const auto devices = count() - 1;
-    if (devices != 0 && devices != saved_devices.size()) {
-      refuse(ErrorCode::state_mismatch, "the count of accelerator devices is ",
-             saved_devices.size(), " in the checkpoint and ", devices,
-             " here; skip \"rng\" to go on with other random numbers");
+    std::ranges::sort(names, {}, [](const auto& name) { return std::pair(name.size(), name); });
+    auto ignored = all_devices().empty() ? std::exchange(names, {}) : std::vector<std::string>();
+    auto generators = of_cpu();
+    const auto devices = devices_for(names);
+    for (std::size_t i = 0; i < names.size(); ++i) {
+      generators.emplace(names[i], at::globalContext().defaultGenerator(devices[i]));
     }
-    auto plan = Generators::check(saved);
-    if (devices == 0) plan.ignored = std::move(saved_devices);
-    return plan;
+    restoring_ = std::make_unique<Generators>(std::move(generators));
+    return {.targets = restoring_->check(saved).targets, .ignored = std::move(ignored)};
   }
+
+  void apply(const State& saved) override { std::exchange(restoring_, nullptr)->apply(saved); }
+
+  std::string warning_at(Stage stage) override { return shuffle_watch_.warning_at(stage); }
+
+ private:
+  static NamedGenerators of_cpu() {
+    return {{"cpu", at::globalContext().defaultGenerator(at::kCPU)}};
+  }
+
+  std::unique_ptr<Generators> restoring_;
+  ShuffleWatch shuffle_watch_;
 };
 
 }  // namespace

@@ -2,6 +2,8 @@
 // means that the language allows. If torch renames a member, it fails to compile.
 
 #include "stepkeep/libtorch/scheduler.hpp"
+#include <c10/util/Type.h>
+#include <torch/optim/schedulers/step_lr.h>
 
 namespace stepkeep::libtorch {
 namespace {
@@ -34,11 +36,13 @@ template struct PlateauMembers<&Plateau::mode, &Plateau::best, &Plateau::num_bad
 /// Python also saves a scheduler's arguments and its last rates. They are passed over.
 class CountersOnly final : public Stateful {
  public:
-  explicit CountersOnly(std::shared_ptr<Stateful> counters) : counters_(std::move(counters)) {}
+  explicit CountersOnly(std::shared_ptr<Stateful> counters, std::string warning = "")
+      : counters_(std::move(counters)), warning_(std::move(warning)) {}
 
   State capture() override { return counters_->capture(); }
   Json contract() override { return counters_->contract(); }
   void apply(const State& saved) override { counters_->apply(counters_of(saved)); }
+  std::string warning_at(Stage stage) override { return stage == Stage::start ? warning_ : ""; }
 
   RestorePlan check(const State& saved) override {
     auto plan = counters_->check(counters_of(saved));
@@ -62,7 +66,17 @@ class CountersOnly final : public Stateful {
   }
 
   std::shared_ptr<Stateful> counters_;
+  std::string warning_;
 };
+
+/// StepLR is the only subclass whose members are known to be constants.
+std::string warning_for(const std::type_info& type) {
+  if (type == typeid(torch::optim::StepLR)) return "";
+  return c10::str(
+      "the members that ", c10::demangle(type.name()), " adds to its base are not saved. If ",
+      "any of them changes, a resumed run will have other rates. Name those in a public ",
+      "`void checkpoint_fields(Fields&)`, which may be empty, and track it by its own type");
+}
 
 }  // namespace
 
@@ -76,7 +90,8 @@ void detail::visit_step_count(Fields& fields, LRScheduler& scheduler) {
 
 std::shared_ptr<Stateful> scheduler_state(LRScheduler& scheduler) {
   return std::make_shared<CountersOnly>(
-      fields_state([&](Fields& fields) { detail::visit_step_count(fields, scheduler); }));
+      fields_state([&](Fields& fields) { detail::visit_step_count(fields, scheduler); }),
+      warning_for(typeid(scheduler)));
 }
 
 std::shared_ptr<Stateful> scheduler_state(Plateau& scheduler) {

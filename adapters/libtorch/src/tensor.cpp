@@ -10,6 +10,7 @@
 
 #include "dtype.hpp"
 #include "refuse.hpp"
+#include "stepkeep/libtorch/generators.hpp"
 
 namespace stepkeep::libtorch {
 namespace {
@@ -150,6 +151,8 @@ class Weights final : public Stateful {
     }
     return state;
   }
+
+  std::vector<NamedItem> companion_items() override { return {{"rng", generator_state()}}; }
 
  private:
   static NamedTensors defined(const TensorSource& source) {

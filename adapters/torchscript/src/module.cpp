@@ -39,6 +39,7 @@ class ScriptedWeights final : public Stateful {
 
   State capture() override { return weights_->capture(); }
   Json contract() override { return contract_; }
+  std::vector<NamedItem> companion_items() override { return weights_->companion_items(); }
 
  private:
   std::shared_ptr<Stateful> weights_;

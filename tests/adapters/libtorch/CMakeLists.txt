@@ -7,6 +7,7 @@ stepkeep_tests(libtorch_tests
   sampler_test.cpp
   scheduler_test.cpp
   tensor_test.cpp
+  weight_average_test.cpp
   world_test.cpp)
 target_link_libraries(libtorch_tests PRIVATE stepkeep::libtorch)
 target_precompile_headers(libtorch_tests PRIVATE torch_headers.hpp)

@@ -68,5 +68,33 @@ TEST_F(TorchGenerators, ThoseOfAcceleratorsAreIgnoredAndReportedOnAMachineWithNo
   EXPECT_THAT(told, ::testing::HasSubstr("cuda:0"));
 }
 
+TEST_F(TorchGenerators, ComeAlongWithAModelFromItsFactory) {
+  const auto model = twins();
+  save_item(libtorch::module_state(model));
+  const auto expected = torch::rand({4});
+  restore_item(libtorch::module_state(model));
+  EXPECT_TRUE(same_bits(torch::rand({4}), expected));
+}
+
+TEST_F(TorchGenerators, ACheckpointWithoutThemStillResumesWithAWarning) {
+  const auto model = libtorch::module_state(twins());
+  save_item(std::make_shared<Given>(model->capture()));
+  auto checkpoints = open();
+  checkpoints.track("item", model);
+  EXPECT_THAT(warnings_of(checkpoints), ::testing::HasSubstr("saved without rng"));
+  EXPECT_THAT(steps_in(checkpoints), ::testing::ElementsAre(1, 4));
+}
+
+TEST_F(TorchGenerators, GiveWayToAnItemOfTheirName) {
+  int own = 5;
+  auto checkpoints = open();
+  checkpoints.track("model", libtorch::module_state(twins()));
+  checkpoints.track("rng", own);
+  checkpoints.save(1);
+  own = 0;
+  checkpoints.restore();
+  EXPECT_EQ(own, 5);
+}
+
 }  // namespace
 }  // namespace stepkeep::test

@@ -4,6 +4,7 @@
 
 #include <numeric>
 
+#include <torch/data/samplers/random.h>
 #include "support.hpp"
 
 namespace stepkeep::test {
@@ -261,6 +262,26 @@ TEST_F(TorchSampler, ARankWithoutAShareIsRefused) {
   EXPECT_ERROR(Sampler({.size = 9, .batch_size = 2, .ranks = 3}), invalid_use, "3 ranks", "of 2");
   EXPECT_ERROR(Sampler({.size = 9, .rank = 1}), invalid_use, "rank 1 is not one of 1");
   EXPECT_ERROR(Sampler({.size = 9, .rank = -1}), invalid_use, "rank -1");
+}
+
+using StockSampler = WithTorch;
+
+TEST_F(StockSampler, IsWarnedOfAndAShuffleInEveryStepIsNot) {
+  const auto warnings_with = [&](const std::function<void(Step)>& update) {
+    fs::remove_all(dir);
+    auto checkpoints = open();
+    libtorch::track(checkpoints, twins());
+    return warnings_of(checkpoints, update);
+  };
+  const auto loader =
+      make_data_loader(Indices(), torch::data::samplers::RandomSampler(8), DataLoaderOptions(2));
+  const auto begin_an_epoch = [&](Step step) {
+    if (step == 1) *loader->begin();
+  };
+  EXPECT_THAT(warnings_with(begin_an_epoch), ::testing::HasSubstr("RandomSampler"));
+  EXPECT_EQ(warnings_with([](Step) { torch::randperm(4); }), "");
+  Sampler sampler({.size = 8, .batch_size = 2});
+  EXPECT_EQ(warnings_with([&](Step) { sampler.next(); }), "");
 }
 
 }  // namespace

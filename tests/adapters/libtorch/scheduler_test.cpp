@@ -124,5 +124,27 @@ TEST_F(TorchScheduler, NoFieldChangesIfALaterOneDoesNotFit) {
   EXPECT_TRUE(same_bits(average, torch::zeros({3})));
 }
 
+TEST_F(TorchScheduler, ASubclassThatNamesNoFieldsIsWarnedOf) {
+  struct Halving : optim::LRScheduler {
+    using LRScheduler::LRScheduler;
+    double rate = 1;
+
+   protected:
+    std::vector<double> get_lrs() override { return {rate /= 2}; }
+  };
+  const auto model = twins();
+  optim::SGD optimizer(model->parameters(), 1.0);
+  const auto warnings_with = [&](auto scheduler) {
+    fs::remove_all(dir);
+    auto checkpoints = open();
+    libtorch::track(checkpoints, model, optimizer, scheduler);
+    return warnings_of(checkpoints);
+  };
+  EXPECT_THAT(warnings_with(Halving(optimizer)),
+              ::testing::ContainsRegex("Halving.*checkpoint_fields"));
+  EXPECT_EQ(warnings_with(RandomWalk(optimizer)), "");
+  EXPECT_EQ(warnings_with(optim::StepLR(optimizer, 2)), "");
+}
+
 }  // namespace
 }  // namespace stepkeep::test

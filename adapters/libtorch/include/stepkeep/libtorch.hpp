@@ -3,11 +3,13 @@
 // The LibTorch adapter. docs/libtorch.md is its manual.
 
 #include "stepkeep/checkpointer.hpp"
+#include "stepkeep/early_stopping.hpp"
 #include "stepkeep/libtorch/generators.hpp"
 #include "stepkeep/libtorch/module.hpp"
 #include "stepkeep/libtorch/optimizer.hpp"
 #include "stepkeep/libtorch/sampler.hpp"
 #include "stepkeep/libtorch/scheduler.hpp"
+#include "stepkeep/libtorch/weight_average.hpp"
 #include "stepkeep/libtorch/world.hpp"
 
 namespace stepkeep::libtorch {

@@ -10,8 +10,9 @@
 
 namespace stepkeep::libtorch {
 
-/// The default generators of the CPU and of every accelerator device: "cpu", "cuda:0" and so on.
-/// A machine without an accelerator ignores those of devices; any other count is a mismatch.
+/// The default generators of the CPU and of each accelerator device in use: "cpu", "cuda:0" and so
+/// on. A restore gives them to as many devices in use, or else to those with the saved names. A
+/// machine without an accelerator ignores those of devices.
 std::shared_ptr<Stateful> generator_state();
 
 /// Generators of your own, by name.

@@ -54,9 +54,14 @@ inline TensorSource parameters_of(std::vector<std::pair<std::string, ModuleRef>>
   };
 }
 
+/// The buffers of `module`, likewise.
+inline TensorSource buffers_of(const ModuleRef& module) {
+  return [module] { return module->named_buffers().pairs(); };
+}
+
 /// The registered parameters and buffers of `module` and its children.
 inline std::shared_ptr<Stateful> module_state(const ModuleRef& module) {
-  return weights_state(parameters_of(module), [module] { return module->named_buffers().pairs(); });
+  return weights_state(parameters_of(module), buffers_of(module));
 }
 
 }  // namespace stepkeep::libtorch

@@ -16,7 +16,8 @@ namespace detail {
 void visit_step_count(Fields& fields, torch::optim::LRScheduler& scheduler);
 }
 
-/// The step count of any LRScheduler. `scheduler` must outlive every later save and restore.
+/// The step count of any LRScheduler. A class of your own draws a warning at the start, as it may
+/// have more state. `scheduler` must outlive every later save and restore.
 std::shared_ptr<Stateful> scheduler_state(torch::optim::LRScheduler& scheduler);
 
 /// The best metric so far, and the counts of bad epochs and of the cooldown.

@@ -21,7 +21,8 @@ using TensorSource = std::function<NamedTensors()>;
 Tensor view(std::string name, const at::Tensor& tensor, Role role = Role::other);
 
 /// An item made of parameters and buffers, which a restore fills in place. Undefined tensors are
-/// left out; a parameter that requires no gradient counts as frozen.
+/// left out; a parameter that requires no gradient counts as frozen. The default generators come
+/// along as "rng", unless something else is tracked under that name.
 std::shared_ptr<Stateful> weights_state(TensorSource parameters, TensorSource buffers = {});
 
 }  // namespace stepkeep::libtorch
