@@ -3,6 +3,8 @@
 from typing import TYPE_CHECKING
 
 from . import _abi
+from ._callback import Callback
+from ._callback_list import CallbackList
 from ._checkpointer import Checkpointer
 from ._errors import (
     AlreadyExistsError,
@@ -38,7 +40,9 @@ __version__: str = _abi.version().decode()
 __all__ = [
     "AlreadyExistsError",
     "BehindError",
+    "Callback",
     "CallbackFailedError",
+    "CallbackList",
     "CheckpointInfo",
     "Checkpointer",
     "ChecksumMismatchError",

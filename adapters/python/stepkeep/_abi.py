@@ -183,6 +183,8 @@ on_epoch_end = _call("on_epoch_end", _Stop)
 poll = _call("poll", _Stop)
 on_train_end = _call("on_train_end")
 on_failure = _call("on_failure")
+hold_saves = _call("hold_saves")
+release_saves = _call("release_saves", c_bool, c_bool, _Stop)
 
 save = _call("save", c_int64, c_char_p, _Text)
 wait = _call("wait")

@@ -5,13 +5,17 @@ from __future__ import annotations
 import builtins
 import json
 import os
+import stat
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from ctypes import c_char_p, c_double, sizeof, string_at
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self, SupportsFloat, SupportsIndex, Unpack
 
 from . import _abi, _arguments
 from ._arguments import Which, options, text
+from ._callback import Callback
 from ._errors import InvalidSettingError
 from ._events import Event, read_event
 from ._overlap import Fences
@@ -28,7 +32,18 @@ from ._world import Group, World
 Writer = Callable[[Path], object]
 
 
-class Checkpointer:
+def _run_writer(write: Writer, path: int) -> None:
+    folder = Path(os.fsdecode(string_at(path)))
+    write(folder)
+    # safetensors writes through a temporary file, which only its owner may read, whatever the umask.
+    for parent, _, names in os.walk(folder):
+        for file in (Path(parent, name) for name in names if name.endswith(".safetensors")):
+            with suppress(OSError):  # It is another rank's, or the file system has no modes.
+                if file.lstat().st_mode == stat.S_IFREG | 0o600:
+                    file.chmod(folder.stat().st_mode & 0o666)
+
+
+class Checkpointer(Callback):
     """One run's checkpoints. A step is the count of completed optimizer updates.
 
     One thread at a time may use it, and its callbacks must not; only `request_save` is exempt.
@@ -63,6 +78,8 @@ class Checkpointer:
         self._fences = Fences(self._fence)
         self._tracked = Tracked(self._session, self._fences if overlap else None)
         self._training = False
+        self._restore_listeners: builtins.list[Callable[[Start], object]] = []
+        self._has_restored = False
         if not quiet:
             self.add_listener(self._world.log)
         self.pin_contract(contract)
@@ -96,7 +113,8 @@ class Checkpointer:
         self._tracked.add(items)
 
     def track_files(self, name: str, path: StrPath) -> None:
-        """Copies a file, or a folder's contents, into `assets/<name>/` at every save."""
+        """Copies a file, or a folder's contents, into `assets/<name>/` at every save. This name
+        may also be a relative path."""
         self._session.call(_abi.track_files, text(name, "the name"), text(path, "the path"))
 
     def track_writer(self, name: str, writer: Writer | Shared[Writer]) -> None:
@@ -104,7 +122,7 @@ class Checkpointer:
         runs on rank 0, unless it is `per_rank` or `per_position`."""
         write, sharing = unwrap(writer)
         _arguments.require_callable(write, "the writer")
-        callback = self._session.callback(lambda path: write(Path(os.fsdecode(string_at(path)))))
+        callback = self._session.callback(partial(_run_writer, write))
         sharing = sharing or _abi.Sharing.REPLICATED
         self._session.call(_abi.track_writer, text(name, "the name"), callback, None, sharing)
 
@@ -130,9 +148,7 @@ class Checkpointer:
 
     def on_train_begin(self) -> Start:
         """Locks the run folder, and resumes as the settings say."""
-        start = self._start(_abi.on_train_begin)
-        self._training = True
-        return start
+        return self._start(_abi.on_train_begin)
 
     def on_before_optimizer_step(self) -> None:
         """With `mode="overlap"`, parameters and optimizer state must not change before this.
@@ -185,7 +201,8 @@ class Checkpointer:
         """The state may change once this returns. It is durable once `wait` does.
         `tag` and `folder` name the folder, and a tag exempts it from retention."""
         self._join()
-        self._tracked.add_generators(self._world)
+        self._tracked.add_generators()
+        self._has_restored = False
         given = {"tag": tag, "folder": folder, "skip": skip, "trainable_only": trainable_only}
         return Path(self._session.text(_abi.save, self._reach(step), options(given, "options")))
 
@@ -262,11 +279,30 @@ class Checkpointer:
 
     def _start(self, function: Any, *arguments: object) -> Start:
         self._join()
-        self._tracked.add_generators(self._world)
+        self._tracked.add_generators()
         start = _abi.Start(sizeof(_abi.Start))
-        self._session.call(function, *arguments, start)
-        self._fences.start_at(start.step)
-        return read_start(start)
+        begins = function is _abi.on_train_begin
+        # After a restore, `on_train_begin` goes on from there and loads nothing.
+        loads = not (begins and self._has_restored)
+
+        def record() -> None:
+            self._training |= begins
+            self._has_restored = not self._training
+            self._fences.start_at(start.step)
+
+        self._session.call(function, *arguments, start, then=record)
+        result = read_start(start)
+        for listener in self._restore_listeners if loads and result.path else ():
+            listener(result)
+        return result
+
+    # For CallbackList
+
+    def _hold_saves(self) -> None:
+        self._session.call(_abi.hold_saves)
+
+    def _release_saves(self, failed: bool, stopped: bool) -> Control:
+        return self._session.control(_abi.release_saves, failed, stopped)
 
     def _closing(self, last_call: Callable[[], None]) -> None:
         """After Ctrl-C it stays open, as closing would wait. The save then ends at exit."""
@@ -281,3 +317,4 @@ class Checkpointer:
         self._session.close()
         self._training = False
         self._tracked.clear()
+        self._restore_listeners.clear()

@@ -11,7 +11,7 @@ which note the arguments and resume a generator that is already inside its `try`
 from collections.abc import Callable, Iterator
 from ctypes import CFUNCTYPE, c_void_p
 from functools import partial
-from itertools import chain, repeat
+from itertools import chain, repeat, starmap
 from operator import attrgetter
 from typing import Any
 
@@ -64,18 +64,26 @@ class Gate:
         error: int = _abi.error_create(CallbackFailedError.code, _INTERRUPTED)
         return error
 
-    def call(self, function: Callable[..., int | None], *arguments: object) -> None:
-        """Calls the library. Raises what Python raised meanwhile, or else the library's error."""
+    def call(
+        self,
+        function: Callable[..., int | None],
+        arguments: tuple[object, ...],
+        result: list[int | None],
+    ) -> None:
+        """Calls the library. Raises what Python raised meanwhile, or else the library's error.
+
+        The library's answer is added to `result`, whenever Ctrl-C comes.
+        """
         try:
             if not self._is_open:
                 self._open()
             for gate in self._side_gates:
                 if not gate._is_open:
                     gate._open()
-            pointer = function(*arguments)
+            result.extend(starmap(function, [arguments]))  # No bytecode runs in between.
         finally:
             raised, self._caught.exception = self._caught.exception, None
-        error = take_error(pointer) if pointer else None
+        error = take_error(result[0]) if result[0] else None
         if raised is not None:
             # A failure of the library's own is not to be hidden behind the exception.
             if error is not None and not isinstance(error, CallbackFailedError):

@@ -19,7 +19,6 @@ from ._objects import TreeItem
 from ._plain import plain
 from ._state import Item, Saved, State
 from ._tree import Encoder, decode
-from ._world import World
 
 _WAY_OUT = 'skip "rng" to go on with other random numbers'
 _ACCELERATORS = ("cuda", "xpu")
@@ -37,15 +36,15 @@ class GeneratorStates:
     """Byte tensors, under "cpu", "cuda:0" and so on."""
 
 
-def _of_own_devices(torch: Any, kind: str, world: World | None) -> list[Any]:
-    """One of several ranks leaves alone the GPUs on which it has no context."""
+def _in_use(torch: Any, kind: str) -> list[Any]:
+    """Without the GPUs on which this process has no context, such as those of other ranks."""
     generators = list(getattr(torch, kind).default_generators)
-    if kind != "cuda" or world is None or world.size == 1:
+    if kind != "cuda":
         return generators
     return [each for each in generators if torch._C._cuda_hasPrimaryContext(each.device.index)]
 
 
-def _live_states(world: World | None) -> GeneratorStates:
+def _live_states() -> GeneratorStates:
     """Imports no library, and starts no accelerator."""
     states = GeneratorStates(python=random.getstate())
     if "numpy" in sys.modules:
@@ -54,7 +53,7 @@ def _live_states(world: World | None) -> GeneratorStates:
         generators = [torch.default_generator]
         for kind in _ACCELERATORS:
             if getattr(torch, kind).is_initialized():
-                generators += _of_own_devices(torch, kind, world)
+                generators += _in_use(torch, kind)
         states.torch = {str(each.device): each.get_state() for each in generators}
     return states
 
@@ -73,11 +72,8 @@ class DefaultGenerators(Item):
 
     sharing = Sharing.PER_RANK
 
-    def __init__(
-        self, source: Callable[[], GeneratorStates] | None = None, world: World | None = None
-    ) -> None:
-        self._source = source or partial(_live_states, world)
-        self._world = world
+    def __init__(self, source: Callable[[], GeneratorStates] = _live_states) -> None:
+        self._source = source
 
     def capture(self, state: State) -> None:
         states = self._source()
@@ -90,7 +86,7 @@ class DefaultGenerators(Item):
         value = decode(saved.value) or {}
         if not isinstance(value, dict):
             raise StateMismatchError(f"something other than generators was saved; {_WAY_OUT}")
-        steps = _check_torch(saved, targets, self._world)
+        steps = _check_torch(saved, targets)
         if python := value.get("python"):
             _try_state("python", lambda: random.Random(0).setstate(_as_tuples(python)))
             steps.append(lambda: random.setstate(_as_tuples(python)))
@@ -109,8 +105,8 @@ def _as_tuples(state: Any) -> Any:
     return version, tuple(words), gauss
 
 
-def _check_torch(saved: Saved, targets: State, world: World | None) -> list[Callable[[], object]]:
-    generators = _torch_generators(list(saved.specs), world)
+def _check_torch(saved: Saved, targets: State) -> list[Callable[[], object]]:
+    generators = _torch_generators(list(saved.specs))
     steps: list[Callable[[], object]] = []
     for name in saved.specs:
         if name not in generators:
@@ -126,7 +122,7 @@ def _check_torch(saved: Saved, targets: State, world: World | None) -> list[Call
     return steps
 
 
-def _torch_generators(saved_names: list[str], world: World | None) -> dict[str, Any]:
+def _torch_generators(saved_names: list[str]) -> dict[str, Any]:
     """Those of this machine for which there is a saved state, under its name. A rank may have
     been given another device since."""
     if not saved_names or not importlib.util.find_spec("torch"):
@@ -140,13 +136,13 @@ def _torch_generators(saved_names: list[str], world: World | None) -> dict[str, 
         if not names or not backend.is_available():
             continue
         backend.init()
-        live = list(backend.default_generators)
+        live = _in_use(torch, kind)
         if len(names) != len(live):
-            live = _of_own_devices(torch, kind, world)
+            live = [each for each in backend.default_generators if str(each.device) in names]
         if len(names) != len(live):
             raise StateMismatchError(
                 f"the count of accelerator devices is {len(names)} in the checkpoint and "
-                f"{len(live)} here; {_WAY_OUT}"
+                f"{len(backend.default_generators)} here; {_WAY_OUT}"
             )
         generators.update(zip(sorted(names, key=lambda name: (len(name), name)), live, strict=True))
     return generators

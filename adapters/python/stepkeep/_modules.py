@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ._adapters import adapter_contract
 from ._errors import StateMismatchError, UnsupportedError
 from ._outline import Outline, address_of
 from ._state import Item, Saved, State
@@ -23,6 +24,7 @@ Extras = dict[str, tuple[str, Any]]
 class ModuleItem(Item):
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = module
+        self.contract = adapter_contract(module)
 
     def capture(self, state: State) -> None:
         _, tensors, extras = self._add_tensors(state)

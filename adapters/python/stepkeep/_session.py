@@ -19,10 +19,10 @@ from ._world import World
 
 class _Ending:
     """Destroys the checkpointer. It must not lead to the session's owner, as a listener may: so it
-    holds only the store's gate, which is in use to the last."""
+    holds only the side gates, which are in use to the last."""
 
     def __init__(self, handle: c_void_p, lock: threading.Lock, gate: Gate) -> None:
-        self.store_gate: Gate | None = None
+        self.side_gates: list[Gate] = []
         self._handle, self._lock, self._gate = handle, lock, weakref.ref(gate)
         self._process = os.getpid()
 
@@ -32,12 +32,12 @@ class _Ending:
         with self._lock:
             pointer, self._handle.value = self._handle.value, None
             _abi.destroy(pointer)
-        for gate in filter(None, (self._gate(), self.store_gate)):
+        for gate in filter(None, (self._gate(), *self.side_gates)):
             gate.close()
 
     def when_dropped(self) -> None:
-        """The collector may run in a store's callback, on a thread that `now` would wait for."""
-        if self.store_gate and threading.get_ident() != threading.main_thread().ident:
+        """The collector may run in a side gate's callback, on a thread that `now` would wait for."""
+        if self.side_gates and threading.get_ident() != threading.main_thread().ident:
             threading.Thread(target=self.now, daemon=False).start()
         else:
             self.now()
@@ -50,8 +50,7 @@ class Session:
         self._handle = c_void_p()
         self._lock = threading.Lock()
         self._gate = Gate()
-        self._loans = Loans(self._gate) if overlap else None
-        self._items: list[Item] = []
+        self._items: dict[bytes, Item] = {}
         # What the library borrows, and each item's second phase, until the call returns.
         self._borrowed: list[State] = []
         self._pending: dict[Item, tuple[State, Callable[[], object]]] = {}
@@ -59,6 +58,7 @@ class Session:
         self._weights_only = False
         raise_if(_abi.create(None, settings, byref(self._handle)))
         self._ending = _Ending(self._handle, self._lock, self._gate)
+        self._loans = Loans(self._side_gate()) if overlap else None
         self._finalize = weakref.finalize(owner, self._ending.when_dropped)
         self.call(_abi.set_interrupt, self._gate.callback(self._gate.check_interrupt, 1), None)
 
@@ -66,14 +66,37 @@ class Session:
     def is_open(self) -> bool:
         return bool(self._handle)
 
-    def call(self, function: Callable[..., int | None], *arguments: object) -> None:
+    def call(
+        self,
+        function: Callable[..., int | None],
+        *arguments: object,
+        then: Callable[[], object] = lambda: None,
+    ) -> None:
+        """`then` records in Python what the call has done in the library. It runs if and only if
+        the call has succeeded there, also after Ctrl-C, which may make it run twice."""
+        result: list[int | None] = []
+        try:
+            self._call(function, arguments, result)
+            then()
+        except BaseException:
+            if result == [None]:
+                then()
+            raise
+
+    def _call(
+        self,
+        function: Callable[..., int | None],
+        arguments: tuple[object, ...],
+        result: list[int | None],
+    ) -> None:
         self._require_idle()
         with self._lock:
             if not self._handle:
                 raise InvalidUseError("the Checkpointer is closed")
             self._weights_only = function is _abi.load_weights
+            self._pending, self._claims = {}, None  # Ctrl-C may have cut the last clean-up short.
             try:
-                self._gate.call(function, self._handle, *arguments)
+                self._gate.call(function, (self._handle, *arguments), result)
             finally:
                 self._borrowed.clear()
                 self._pending.clear()
@@ -93,8 +116,14 @@ class Session:
 
     def join(self, world: World) -> None:
         if group := world.several_ranks():
-            gate = self._ending.store_gate = self._gate.side_gate()
-            self.call(_abi.join, world.enter(group, gate))
+            self.call(
+                _abi.join, world.describe(group, self._side_gate()), then=lambda: world.enter(group)
+            )
+
+    def _side_gate(self) -> Gate:
+        gate = self._gate.side_gate()
+        self._ending.side_gates.append(gate)
+        return gate
 
     def request_save(self) -> None:
         if not self._handle:
@@ -122,7 +151,7 @@ class Session:
 
         return self._gate.callback(run, 2)
 
-    def track(self, name: bytes, item: Item) -> None:
+    def track(self, name: bytes, item: Item, then: Callable[[], object]) -> None:
         earlier: Descriptions = {}
 
         def capture(_user: Any, pointer: int) -> None:
@@ -136,7 +165,9 @@ class Session:
             targets = State(pointer, restoring=True)
             self._borrowed.append(targets)
             if self._claims is None:
-                self._claims = Claims([each for other in self._items for each in other.fixed()])
+                self._claims = Claims(
+                    [each for other in self._items.values() for each in other.fixed()]
+                )
             finish = item.check(
                 Saved(saved, self._claims, weights_only=self._weights_only), targets
             )
@@ -155,5 +186,9 @@ class Session:
             contract=None if item.contract is None else dump(item.contract),
             sharing=item.sharing,
         )
-        self.call(_abi.track, name, described)
-        self._items.append(item)
+
+        def record() -> None:
+            self._items[name] = item
+            then()
+
+        self.call(_abi.track, name, described, then=record)

@@ -1,6 +1,7 @@
 """What a Checkpointer tracks: in which order, under which names, and what comes along."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from . import _arguments, _items
@@ -10,7 +11,6 @@ from ._overlap import Fences
 from ._session import Session
 from ._sharing import unwrap
 from ._state import Item
-from ._world import World
 
 _GENERATORS = "rng"
 
@@ -33,17 +33,19 @@ class Tracked:
                 raise InvalidUseError(f"cannot track {name!r}: {refusal}") from None
             if sharing is not None:
                 item.sharing = sharing
-            self._session.track(_arguments.text(name, "the name"), item)
-            optimizer = _items.optimizer_in(value)
-            if optimizer is None:
-                self._holders[name] = item
-            elif self._fences is not None:
-                self._fences.hook(optimizer)
+            record = partial(self._record, name, item, _items.optimizer_in(value))
+            self._session.track(_arguments.text(name, "the name"), item, record)
 
-    def add_generators(self, world: World) -> None:
+    def _record(self, name: str, item: Item, optimizer: Any) -> None:
+        if optimizer is None:
+            self._holders[name] = item
+        elif self._fences is not None:
+            self._fences.hook(optimizer)
+
+    def add_generators(self) -> None:
         """As late as can be, so that they are restored after whatever might draw from them."""
         if self._holders and _GENERATORS not in self._holders:
-            self.add({_GENERATORS: DefaultGenerators(world=world)})
+            self.add({_GENERATORS: DefaultGenerators()})
 
     def clear(self) -> None:
         self._holders.clear()

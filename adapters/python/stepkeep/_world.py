@@ -49,14 +49,16 @@ class World:
             group = distributed.group.WORLD
         return None if group == "alone" or group.size() == 1 else group
 
-    def enter(self, group: Any, gate: Gate) -> _abi.World:
-        store = _Store(group)
+    def enter(self, group: Any) -> None:
         # The group is let go of, or `destroy_process_group` could not end its threads.
         self.rank, self.size, self._group = group.rank(), group.size(), "alone"
+
+    def describe(self, group: Any, gate: Gate) -> _abi.World:
+        store = _Store(group)
         return _abi.World(
             struct_size=sizeof(_abi.World),
-            rank=self.rank,
-            size=self.size,
+            rank=group.rank(),
+            size=group.size(),
             position=self._position,
             set=gate.callback(store.set, 3),
             get=gate.callback(store.get, 3),

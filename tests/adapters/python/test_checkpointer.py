@@ -1,17 +1,22 @@
 """The calls themselves: arguments, hooks, events, errors and lifetime."""
 
+import contextlib
 import datetime
 import errno
 import gc
+import itertools
 import json
 import logging
 import signal
+import sys
 import threading
 import weakref
 from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.torch
+import torch
 from round_trips import Box, restore, save
 
 import stepkeep
@@ -287,3 +292,45 @@ def test_any_thread_may_take_its_turn(tmp_path):
         other.join()
         checkpoints.save(2)
     assert steps(tmp_path) == [1, 2]
+
+
+@pytest.mark.parametrize("call", ["restore", "on_train_begin"])
+def test_ctrl_c_at_any_line_of_the_first_start_leaves_the_checkpointer_usable(tmp_path, call):
+    def opened():
+        checkpoints = stepkeep.Checkpointer(tmp_path, quiet=True)
+        checkpoints.track(counts=counts)
+        return checkpoints
+
+    def interrupt(frame, event, _):
+        nonlocal lines_left
+        is_bookkeeping = frame.f_code.co_name in {"call", "record", "_record", "add", "_start"}
+        if event == "line" and is_bookkeeping and (lines_left := lines_left - 1) == 0:
+            raise KeyboardInterrupt
+        return interrupt
+
+    counts = {"steps": 1}
+    with opened() as checkpoints:
+        checkpoints.save(1)
+    for line in itertools.count(1):
+        lines_left, counts["steps"] = line, 0
+        with opened() as checkpoints:
+            with contextlib.suppress(KeyboardInterrupt):
+                sys.settrace(interrupt)
+                getattr(checkpoints, call)()
+            sys.settrace(None)
+            assert (checkpoints.restore().step, counts["steps"]) == (1, 1)
+        if lines_left > 0:
+            break
+    assert line > 20
+
+
+def test_a_torch_archive_is_named_and_the_advice_for_it_works(tmp_path):
+    saved, model = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+    torch.save(saved.state_dict(), tmp_path / "model.pt")
+    with stepkeep.Checkpointer(tmp_path / "run") as checkpoints:
+        checkpoints.track(model=model)
+        with pytest.raises(stepkeep.MalformedError, match=r"torch.save archive.*save_file"):
+            checkpoints.load_weights(tmp_path / "model.pt")
+        safetensors.torch.save_file(torch.load(tmp_path / "model.pt"), tmp_path / "blob")
+        checkpoints.load_weights(tmp_path / "blob")
+    assert torch.equal(model.weight, saved.weight)

@@ -325,3 +325,24 @@ print(end="done ")
     ended = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True)
     assert (ended.stdout, ended.stderr) == (b"done done ", b"")
     assert saved_steps(tmp_path / "run") == [1]
+
+
+def test_under_overlap_one_rank_alone_may_wait(tmp_path):
+    def run(rank):
+        model = nn.parallel.DistributedDataParallel(nn.Linear(1000, 1000))
+        optimizer = torch.optim.Adam(model.parameters())
+        found = []
+        with stepkeep.Checkpointer(
+            tmp_path, every_steps=1, mode="overlap", timeout_seconds=20
+        ) as checkpoints:
+            checkpoints.track(model=model, optimizer=optimizer)
+            for step in range(checkpoints.on_train_begin().step + 1, 4):
+                model(torch.ones(1, 1000)).sum().backward()
+                optimizer.step()
+                checkpoints.on_step_end(step)
+                if rank == 0:
+                    checkpoints.wait()
+                    found.append(checkpoints.list()[-1].step)
+        return found
+
+    assert on_ranks(2, run) == [[1, 2, 3], []]

@@ -453,6 +453,38 @@ def test_peft_opens_the_adapter_and_the_base_is_not_saved(tmp_path, model):
     assert b"wte" not in b"".join(path.read_bytes() for path in folder.glob("*.safetensors"))
 
 
+def test_the_adapters_file_is_as_readable_as_the_others(tmp_path):
+    train(tmp_path, {}, model=lora, max_steps=1)
+    assert len({file.stat().st_mode for file in (tmp_path / "step-00000001").iterdir()}) == 1
+
+
+def other_base():
+    model = lora()
+    model.base_model.model.transformer.wpe.weight.data[3, 3] += 1
+    return model
+
+
+def other_alpha():
+    config = lora().peft_config["default"]
+    config.lora_alpha = 64
+    return peft.get_peft_model(base_model(), config)
+
+
+@pytest.mark.parametrize(
+    ("model", "field"),
+    [
+        (other_base, "trainable.frozen_weights"),
+        (other_alpha, "trainable.adapters.default.lora_alpha"),
+    ],
+)
+def test_lora_resumes_on_another_base_or_scale_only_if_that_is_accepted(tmp_path, model, field):
+    train(tmp_path, {}, model=lora, max_steps=1)
+    with pytest.raises(stepkeep.ContractMismatchError, match=field):
+        train(tmp_path, {}, model=model, max_steps=2)
+    train(tmp_path, {"accept_changes": [field]}, model=model, max_steps=2)
+    assert saved_steps(tmp_path) == [1, 2]
+
+
 def test_a_loader_with_a_generator_of_its_own_is_warned_of(tmp_path):
     with pytest.warns(UserWarning, match="stepkeep.ResumableLoader"):
         train(tmp_path, {}, kind=OwnGenerator, max_steps=1)
