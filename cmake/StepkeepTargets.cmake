@@ -27,3 +27,13 @@ function(stepkeep_program name)
   add_executable(${name} ${ARGN})
   stepkeep_warnings(${name})
 endfunction()
+
+# For what ships by itself, as in the wheel. Its own folders.cpp takes the place of the core's, so it
+# needs no Boost at run time.
+function(stepkeep_without_boost target)
+  target_sources(${target} PRIVATE ${PROJECT_SOURCE_DIR}/src/io/folders.cpp)
+  set_source_files_properties(${PROJECT_SOURCE_DIR}/src/io/folders.cpp PROPERTIES
+    INCLUDE_DIRECTORIES ${PROJECT_SOURCE_DIR}/src)
+  target_compile_features(${target} PRIVATE cxx_std_20)
+  target_link_options(${target} PRIVATE LINKER:--as-needed)
+endfunction()

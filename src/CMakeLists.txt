@@ -1,5 +1,5 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cpp format/*.cpp mirror/*.cpp policy/*.cpp ranks/*.cpp run/*.cpp
-  settings/*.cpp store/*.cpp transfer/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS base/*.cpp format/*.cpp settings/*.cpp policy/*.cpp io/*.cpp
+  transfer/*.cpp store/*.cpp ranks/*.cpp run/*.cpp)
 stepkeep_library(core ${sources})
 target_include_directories(stepkeep_core
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/plugin>
@@ -18,18 +18,23 @@ endif()
 # Only the header is needed: the driver itself is looked for at run time.
 if(STEPKEEP_CUDA AND CUDA_DRIVER_INCLUDE_DIR)
   message(STATUS "Building the CUDA part with ${CUDA_DRIVER_INCLUDE_DIR}/cuda.h")
-  target_sources(stepkeep_core PRIVATE transfer/cuda/driver.cpp)
+  target_sources(stepkeep_core PRIVATE io/cuda/driver.cpp)
   target_include_directories(stepkeep_core SYSTEM PRIVATE ${CUDA_DRIVER_INCLUDE_DIR})
 else()
-  target_sources(stepkeep_core PRIVATE transfer/cuda/absent.cpp)
+  target_sources(stepkeep_core PRIVATE io/cuda/absent.cpp)
 endif()
 # The S3 part is a library of its own, which this file looks for at run time.
-target_sources(stepkeep_core PRIVATE store/s3/open_bucket.cpp)
-set_source_files_properties(store/s3/open_bucket.cpp PROPERTIES
+target_sources(stepkeep_core PRIVATE io/s3/open_bucket.cpp)
+set_source_files_properties(io/s3/open_bucket.cpp PROPERTIES
   COMPILE_DEFINITIONS STEPKEEP_S3_LIBRARY="libstepkeep_s3.so.${PROJECT_VERSION}")
 target_link_libraries(stepkeep_core PRIVATE ${CMAKE_DL_LIBS})
 if(STEPKEEP_S3)
-  add_subdirectory(store/s3/sdk)
+  add_subdirectory(io/s3/sdk)
+endif()
+if(STEPKEEP_BOOST_FILESYSTEM)
+  target_link_libraries(stepkeep_core PRIVATE Boost::filesystem)
+  set_source_files_properties(io/folders.cpp PROPERTIES
+    COMPILE_DEFINITIONS STEPKEEP_BOOST_FILESYSTEM SKIP_PRECOMPILE_HEADERS ON)
 endif()
 if(LibTorch_OLD_ABI)
   target_compile_definitions(stepkeep_core PUBLIC _GLIBCXX_USE_CXX11_ABI=0)

@@ -23,11 +23,11 @@ if(Python3_FOUND)
 endif()
 
 # Runs a pytest file, which finds `program` in the environment variable PROGRAM.
-# Further arguments are the Python modules that it needs.
+# Further arguments are the Python modules that it needs. Without one of them, the test fails.
 function(stepkeep_python_test name file program)
   foreach(module pytest ${ARGN})
     if(NOT module IN_LIST python_modules)
-      message(STATUS "No Python with ${module}: leaving out the test ${name}")
+      add_test(NAME ${name} COMMAND sh -c "echo 'This needs Python with ${module}.'; exit 1")
       return()
     endif()
   endforeach()
@@ -42,6 +42,8 @@ stepkeep_tests(core_tests ${core_tests})
 target_include_directories(core_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_definitions(core_tests PRIVATE STEPKEEP_TESTS_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
 target_precompile_headers(core_tests PRIVATE support/core_test.hpp)
+
+stepkeep_python_test(LayersPointOneWay tools/test_layers.py "")
 
 add_subdirectory(fuzz)
 add_subdirectory(reliability)

@@ -33,6 +33,7 @@ tidy() {
     "--extra-arg=-idirafter${CONDA_PREFIX:-/usr}/include"
 }
 
+python -B tools/check_layers.py
 on_files '\.(c|h|cpp|hpp)$' clang-format-22 --dry-run --Werror
 on_files '(\.sh|^dev|^\.ci/run)$' shellcheck --external-sources
 on_files '\.py$' ruff check --quiet

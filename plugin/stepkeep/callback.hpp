@@ -88,14 +88,15 @@ class CallbackList final : public Callback {
   /// `callback` must outlive the list, and every save and restore of its state.
   void add(Callback& callback);
 
-  /// Callbacks with state begin first, so that a resume replaces whatever they set up. Returns the
-  /// `Start` of the first callback that has restored a checkpoint.
+  /// Callbacks with state begin first, so that a resume replaces whatever they set up. State from
+  /// an earlier `restore` is put back afterwards. Returns the first `Start` that is not fresh.
   Start on_train_begin() override;
   void on_before_optimizer_step() override;
   Control on_step_end(Step step) override;
   Control on_evaluation(Step step, const Metrics& metrics) override;
   Control on_epoch_end() override;
   Control poll() override;
+  /// Callbacks with state end last, so that the final checkpoint holds their state of its step.
   void on_train_end() override;
   void on_failure() noexcept override;
 
@@ -104,6 +105,7 @@ class CallbackList final : public Callback {
     Callback* callback;
     NamedItem state;
     std::vector<Checkpointer*> connected{};
+    bool is_restored = false;  ///< Since the last `on_train_begin` or `on_train_end`.
   };
 
   /// With the members of nested lists in the place of those lists.

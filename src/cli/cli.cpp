@@ -6,8 +6,8 @@
 #include <cerrno>
 #include <cstdio>
 
+#include "base/fail.hpp"
 #include "cli/commands.hpp"
-#include "fail.hpp"
 #include "format/json.hpp"
 #include "stepkeep/error.hpp"
 
@@ -130,10 +130,22 @@ Each flag overrides one recorded rule; the value `none` turns it off.)");
   stepkeep export runs/lm best --dtype bf16 --to release
   stepkeep export runs/lm --module model.encoder)");
     add_checkpoint(exporter);
-    add_setting(exporter, "--dtype", "export", "bf16|f16", "Convert floating-point tensors");
-    exporter.add_option("--module", arguments_.module, "One item, or a sub-module of it")
+    add_export_options(exporter);
+
+    auto& averager = add(average, "average", "Export the mean of several checkpoints' weights", R"(
+  stepkeep average runs/lm 8000 9000 latest --to averaged
+  stepkeep average runs/lm best latest --dtype bf16 --to release)");
+    add_run(averager);
+    averager.add_option("WHICH", arguments_.several, which_help)->required()->type_name("");
+    add_export_options(averager)->required();
+  }
+
+  /// Returns the option `--to`.
+  CLI::Option* add_export_options(CLI::App& app) {
+    add_setting(app, "--dtype", "export", "bf16|f16", "Convert floating-point tensors");
+    app.add_option("--module", arguments_.module, "One item, or a sub-module of it")
         ->type_name("NAME");
-    exporter.add_option("--to", arguments_.destination, "The folder to create")->type_name("DIR");
+    return app.add_option("--to", arguments_.destination, "The folder to create")->type_name("DIR");
   }
 
   CLI::App& add(Command command, const char* name, const char* summary, const char* examples) {

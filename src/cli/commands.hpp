@@ -1,6 +1,6 @@
 #pragma once
 
-// The commands, a file each. They print no result themselves, and throw what stops them.
+// The commands. They print no result themselves, and throw what stops them.
 
 #include <map>
 #include <string>
@@ -14,6 +14,7 @@ namespace stepkeep::cli {
 struct Arguments {
   std::string path;
   std::string which;  ///< A checkpoint of the run `path`. See `Which`.
+  std::vector<std::string> several;
   std::string left;
   std::string right;
   std::string item;
@@ -39,5 +40,6 @@ Report diff(const Arguments& arguments);
 Report prune(const Arguments& arguments);
 Report rollback(const Arguments& arguments);
 Report export_copy(const Arguments& arguments);
+Report average(const Arguments& arguments);
 
 }  // namespace stepkeep::cli

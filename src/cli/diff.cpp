@@ -1,3 +1,4 @@
+#include "base/parallel.hpp"
 #include "cli/compare_values.hpp"
 #include "cli/progress_bar.hpp"
 #include "cli/target.hpp"
@@ -6,7 +7,6 @@
 #include "policy/contract.hpp"
 #include "run/warm_start.hpp"
 #include "transfer/convert.hpp"
-#include "transfer/parallel.hpp"
 
 namespace stepkeep::cli {
 namespace {
@@ -57,8 +57,7 @@ std::vector<Side> read_sides(const Arguments& arguments) {
       sides.push_back({.source = file->source, .items = {{item, {.tensors = file->tensors}}}});
       continue;
     }
-    const auto entry =
-        without_fallback(in_run ? find(arguments.path, words[i]) : find(words[i], ""));
+    const auto entry = in_run ? find(arguments.path, words[i]) : find(words[i], "");
     const bool whole = !only_tensors && arguments.item.empty();
     sides.push_back(whole ? read_checkpoint(entry) : read_one_item(entry, item));
     if (!only_tensors) continue;

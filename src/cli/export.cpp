@@ -1,8 +1,9 @@
 #include "run/export.hpp"
 
+#include "base/fail.hpp"
 #include "cli/target.hpp"
-#include "fail.hpp"
 #include "format/names.hpp"
+#include "run/average.hpp"
 #include "run/reporter.hpp"
 
 namespace stepkeep::cli {
@@ -25,10 +26,9 @@ Path checked_destination(const std::string& typed) {
   return destination;
 }
 
-}  // namespace
-
-Report export_copy(const Arguments& arguments) {
-  const auto source = without_fallback(find(arguments.path, arguments.which));
+/// `change` gets the weights of `source` before they are written.
+Report export_from(const Entry& source, const Arguments& arguments,
+                   const std::function<void(ExportJob&)>& change) {
   // Without roles, a mask's infinities would make the copy of a healthy checkpoint unhealthy.
   const auto settings = with_flags(
       {.dir = run_folder_of(source), .on_nan = source.is_healthy() ? OnNan::ignore : OnNan::flag},
@@ -44,15 +44,15 @@ Report export_copy(const Arguments& arguments) {
     warnings.emplace_back(printable(event.message));
   };
   if (!arguments.module.empty()) require_item(source, ModulePath(arguments.module).item);
-  const auto folder =
-      export_weights({.items = read_weight_items(Disk(), source, arguments.module, listener),
-                      .module = arguments.module,
-                      .dtype = settings.export_as,
-                      .manifest = source.manifest,
-                      .destination = destination},
-                     settings, {}, listener);
+  ExportJob job{.items = read_weight_items(Disk(), source, arguments.module, listener),
+                .module = arguments.module,
+                .dtype = settings.export_as,
+                .manifest = source.manifest,
+                .destination = destination};
+  change(job);
+  const auto folder = export_weights(std::move(job), settings, {}, listener);
 
-  const auto info = describe(without_fallback(look_up_path(Disk(), folder)));
+  const auto info = describe(find(folder, ""));
   Report report{.json = {{"step", source.step()},
                          {"path", to_json(info).at("path")},
                          {"bytes", info.bytes},
@@ -60,6 +60,30 @@ Report export_copy(const Arguments& arguments) {
                          {"warnings", warnings}}};
   report.page.line(written ? "exported" : "already exported", " step ", source.step(), " to ",
                    folder, " (", format_bytes(info.bytes), ")");
+  return report;
+}
+
+}  // namespace
+
+Report export_copy(const Arguments& arguments) {
+  return export_from(find(arguments.path, arguments.which), arguments, [](ExportJob&) {});
+}
+
+Report average(const Arguments& arguments) {
+  History sources;
+  for (const auto& which : arguments.several) {
+    auto entry = find(arguments.path, which);
+    if (contains(sources, entry)) fail(ErrorCode::invalid_use, entry.path, " is named twice");
+    if (!entry.is_healthy())
+      fail(ErrorCode::unhealthy, "cannot average ", entry.path, ": ", why_unfit(entry, {}));
+    sources.push_back(std::move(entry));
+  }
+  std::ranges::sort(sources, is_older);
+  auto report = export_from(sources.back(), arguments,
+                            [&](ExportJob& job) { average_weights(job, sources); });
+  auto& steps = report.json.get_object()["steps"].emplace_array();
+  for (const auto& source : sources) steps.emplace_back(source.step());
+  report.page.line("it is the mean of the steps ", dump_json(steps));
   return report;
 }
 

@@ -33,9 +33,10 @@ std::string notes_on(const CheckpointInfo& info, bool is_export) {
 }  // namespace
 
 Report ls(const Arguments& arguments) {
-  const Source source(arguments.path);
-  const auto& dir = source.path();
-  const auto catalog = read_run(dir, source.disk());
+  RunReader reader(arguments.path);
+  const auto& dir = reader.path();
+  const auto run = view_run(reader);
+  const auto& catalog = run.catalog();
   Report report{.json = boost::json::array()};
   std::vector<Row> rows{{"NAME", "STEP", "AGE", "SIZE", "METRICS", "NOTES"}};
   const auto add_row = [&](const CheckpointInfo& info, bool is_export) {
@@ -44,13 +45,13 @@ Report ls(const Arguments& arguments) {
                     age_of(info.created_at), info.damage.empty() ? format_bytes(info.bytes) : "",
                     format_metrics(info.metrics), notes_on(info, is_export)});
   };
-  for (const auto& info : describe(catalog, recorded_retention(catalog.history))) {
+  for (const auto& info : run.describe()) {
     report.json.get_array().push_back(to_json(info));
     add_row(info, false);
   }
   // Scripts take each element of the JSON array for a checkpoint.
   if (!arguments.json) {
-    for (const auto& entry : read_exports(source.disk(), dir, catalog))
+    for (const auto& entry : read_exports(reader.disk(), dir, catalog))
       add_row(describe(entry), true);
   }
   report.page.table("<>>><<", std::move(rows));

@@ -5,8 +5,8 @@
 #include <string_view>
 #include <vector>
 
+#include "base/text.hpp"
 #include "stepkeep/callback.hpp"
-#include "text.hpp"
 
 namespace stepkeep::cli {
 

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <cstdio>
 
-#include "text.hpp"
-#include "transfer/parallel.hpp"
+#include "base/parallel.hpp"
+#include "base/text.hpp"
 
 namespace stepkeep::cli {
 

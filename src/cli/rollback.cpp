@@ -1,27 +1,20 @@
 #include "cli/progress_bar.hpp"
 #include "cli/target.hpp"
-#include "run/lineage.hpp"
 #include "run/reporter.hpp"
 
 namespace stepkeep::cli {
 
 Report rollback(const Arguments& arguments) {
-  const auto dir = resolve(arguments.path);
-  read_used_run(dir);
-  RunWriter run(Disk(), dir, CommitMode::automatic, RunWriter::Purpose::tidy,
-                [](const Event& event) {
-                  if (event.kind != Event::Kind::set_aside) print_event(event);
-                });
-  const auto target = without_fallback(
-      look_up(Disk(), dir, run.catalog(), arguments.which, recorded_retention(run.history())));
+  RunToChange run(arguments.path, Event::Kind::set_aside);
+  auto& [settings, interrupt, repository] = run;
+  const auto before = run.lock();
+  const auto target = before.find(arguments.which).entry();
   open_verified(target);
 
-  const auto* last = newest(run.history());
-  const auto pointer = (last != nullptr ? *last : target).manifest.pointer;
-  const auto set_aside_before = run.catalog().set_aside.size();
-  roll_back(run, target, {});
-  run.update_pointer(pointer);
-  run.update_pointer(target.manifest.pointer);  // The setting may have changed since.
+  HistoryWriter(repository, settings, print_event).roll_back({.entry = target});
+  if (const auto* last = newest(before.catalog().history))
+    repository.update_pointer(last->manifest.pointer);
+  repository.update_pointer(target.manifest.pointer);  // The setting may have changed since.
   if (target.manifest.partial) {
     print_event({.step = target.step(),
                  .path = target.path,
@@ -30,11 +23,12 @@ Report rollback(const Arguments& arguments) {
 
   boost::json::array moved;
   std::vector<Row> rows{{"SET ASIDE AS", "STEP"}};
-  for (const auto& entry : std::span(run.catalog().set_aside).subspan(set_aside_before)) {
+  const std::span set_aside(repository.folder().contents().set_aside);
+  for (const auto& entry : set_aside.subspan(before.catalog().set_aside.size())) {
     auto info = describe(entry);
     info.set_aside = true;
     moved.push_back(to_json(info));
-    rows.push_back({entry.path.lexically_relative(dir), format_step(entry.step())});
+    rows.push_back({entry.path.lexically_relative(settings.dir), format_step(entry.step())});
   }
   Report report{.json = {{"step", target.step()},
                          {"path", to_json(describe(target)).at("path")},

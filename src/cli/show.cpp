@@ -22,10 +22,7 @@ CheckpointInfo describe_in_run(const Entry& entry) {
   if (!Disk().exists(dir / names::lock) && !Disk().exists(dir / names::journal)) {
     return describe(entry);
   }
-  const auto catalog = read_catalog(Disk(), dir);
-  const auto listed = describe(catalog, recorded_retention(catalog.history));
-  const auto found = std::ranges::find(listed, entry.path, &CheckpointInfo::path);
-  return found != listed.end() ? *found : describe(entry);
+  return RunReader(dir).view().describe(entry);
 }
 
 /// Adds a row for each tensor, and returns them as JSON.
@@ -104,7 +101,7 @@ object list_other_files(const Manifest& manifest, Page& page) {
 }  // namespace
 
 Report show(const Arguments& arguments) {
-  const auto entry = without_fallback(find(arguments.path, arguments.which));
+  const auto entry = find(arguments.path, arguments.which);
   const auto& manifest = entry.manifest;
   const auto info = describe_in_run(entry);
   Report report{.json = to_json(info)};

@@ -2,34 +2,18 @@
 
 #include <algorithm>
 
-#include "fail.hpp"
+#include "base/fail.hpp"
 #include "format/names.hpp"
+#include "run/reporter.hpp"
 #include "settings/validate.hpp"
 
 namespace stepkeep::cli {
-namespace {
-
-bool is_in_a_bucket(std::string_view path) { return lowercase(path).starts_with(bucket_scheme); }
-
-}  // namespace
 
 Path resolve(const std::string& path) {
-  if (path.empty()) fail(ErrorCode::invalid_use, "the path is empty; use . for the working folder");
-  if (is_in_a_bucket(path)) {
+  if (lowercase(path).starts_with(names::bucket_scheme)) {
     fail(ErrorCode::invalid_use, "only ls and verify read a bucket; download the checkpoint first");
   }
-  return validated({.dir = path}).dir;
-}
-
-Source::Source(const std::string& typed) {
-  if (!is_in_a_bucket(typed)) {
-    path_ = resolve(typed);
-    return;
-  }
-  path_ = bucket_address("the path", typed);
-  bucket_ = open_bucket(path_);
-  files_ = std::make_unique<BucketFiles>(*bucket_, path_);
-  files_->refresh();
+  return RunReader(path).path();
 }
 
 Settings with_flags(Settings base, const Arguments& arguments) {
@@ -37,36 +21,40 @@ Settings with_flags(Settings base, const Arguments& arguments) {
   return validated(std::move(base));
 }
 
-Catalog read_run(const Path& dir, Disk disk) {
-  const auto kind = disk.kind(dir, Links::follow);
+RunView view_run(RunReader& reader) {
+  const auto& dir = reader.path();
+  reader.tier().refresh();
+  const auto kind = reader.disk().kind(dir, Links::follow);
   if (kind == FileKind::absent) fail(ErrorCode::not_found, dir, " does not exist");
-  if (kind != FileKind::folder || read_entry(disk, dir)) {
+  if (kind != FileKind::folder || read_entry(reader.disk(), dir)) {
     fail(ErrorCode::invalid_use, dir, " is a ", kind == FileKind::folder ? "checkpoint" : "file",
          "; name the run folder, which holds the checkpoints");
   }
-  return read_run_or_exports(disk, dir);
+  return RunView::read(reader.tier());
 }
 
-Catalog read_used_run(const Path& dir) {
-  auto catalog = read_run(dir);
-  if (catalog.is_empty()) fail(ErrorCode::not_found, dir, " holds no stepkeep checkpoint");
-  return catalog;
+Lookup find(RunReader& reader, const std::string& which) {
+  if (!which.empty()) return view_run(reader).find(which);
+  reader.tier().refresh();
+  return RunView::find_at(reader.disk(), reader.path());
 }
 
-Lookup find(const std::string& path, const std::string& which) {
-  return find(resolve(path), which, Disk());
+Entry find(const std::string& path, const std::string& which) {
+  RunReader reader(resolve(path));
+  return find(reader, which).entry();
 }
 
-Lookup find(const Path& place, const std::string& which, Disk disk) {
-  if (which.empty()) return look_up_path(disk, place);
-  const auto catalog = read_run(place, disk);
-  return look_up(disk, place, catalog, which, recorded_retention(catalog.history));
-}
-
-void require_item(const Entry& entry, const std::string& item) {
-  if (entry.manifest.items.contains(item)) return;
-  fail(ErrorCode::not_found, entry.path, " has no item ", quote(item), "; it holds ",
-       join(describe(entry).items));
+RunToChange::RunToChange(const std::string& path, Event::Kind own_kind)
+    : settings{.dir = resolve(path)},
+      repository(
+          settings, {},
+          [own_kind](const Event& event) {
+            if (event.kind != own_kind) print_event(event);
+          },
+          interrupt) {
+  RunReader reader(path);
+  if (view_run(reader).catalog().is_empty())
+    fail(ErrorCode::not_found, settings.dir, " holds no stepkeep checkpoint");
 }
 
 std::map<std::string, State> read_parts(CheckpointReader& reader, const std::string& item) {

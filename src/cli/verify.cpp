@@ -1,7 +1,7 @@
+#include "base/parallel.hpp"
 #include "cli/progress_bar.hpp"
 #include "cli/target.hpp"
 #include "format/names.hpp"
-#include "transfer/parallel.hpp"
 
 namespace stepkeep::cli {
 namespace {
@@ -21,24 +21,23 @@ Verdict check(Disk disk, const Entry& entry, ProgressBar& bar) try {
 }
 
 /// A run folder stands for its live checkpoints and its exports.
-History entries_to_check(const Source& source, const std::string& which) {
-  const auto& path = source.path();
-  const auto disk = source.disk();
-  if (which.empty() && disk.kind(path, Links::follow) == FileKind::folder &&
-      !read_entry(disk, path)) {
-    auto catalog = read_run(path, disk);
-    std::ranges::move(read_exports(disk, path, catalog), std::back_inserter(catalog.history));
-    if (!catalog.history.empty()) return catalog.history;
+History entries_to_check(RunReader& reader, const std::string& which) {
+  if (!which.empty()) return {find(reader, which).entry()};
+  auto catalog = reader.view().catalog();
+  const auto disk = reader.disk();
+  if (disk.kind(reader.path(), Links::follow) == FileKind::folder &&
+      !read_entry(disk, reader.path())) {
+    std::ranges::move(read_exports(disk, reader.path(), catalog),
+                      std::back_inserter(catalog.history));
   }
-  const auto lookup = find(path, which, disk);
-  return which.empty() ? lookup.candidates : History{without_fallback(lookup)};
+  return catalog.history.empty() ? find(reader, "").candidates : catalog.history;
 }
 
 }  // namespace
 
 Report verify(const Arguments& arguments) {
-  const Source source(arguments.path);
-  const auto entries = entries_to_check(source, arguments.which);
+  RunReader reader(arguments.path);
+  const auto entries = entries_to_check(reader, arguments.which);
   std::uint64_t bytes = 0;
   for (const auto& entry : entries) bytes += entry.manifest.bytes();
   ProgressBar bar(bytes);
@@ -47,7 +46,7 @@ Report verify(const Arguments& arguments) {
   std::vector<Row> rows{{"NAME", "STEP", "STATUS", "NOTES"}};
   std::size_t intact = 0;
   for (const auto& entry : entries) {
-    const auto [status, problem] = check(source.disk(), entry, bar);
+    const auto [status, problem] = check(reader.disk(), entry, bar);
     if (status == "ok") ++intact;
     report.fine &= problem.empty();
     auto info = describe(entry);
@@ -57,7 +56,7 @@ Report verify(const Arguments& arguments) {
     for (const auto* key : {"step", "path", "damage", "unhealthy"}) json[key] = described.at(key);
     report.json.get_array().push_back(std::move(json));
     const bool unhealthy = problem.empty() && !entry.is_healthy();
-    const bool is_in_exports = entry.path.parent_path() == source.path() / names::exports;
+    const bool is_in_exports = entry.path.parent_path() == reader.path() / names::exports;
     rows.push_back({is_in_exports ? cat(names::exports, '/', entry.name) : entry.name,
                     format_step(entry.step()), status,
                     unhealthy ? cat("unhealthy: ", entry.manifest.unhealthy) : problem});

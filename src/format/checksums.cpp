@@ -4,7 +4,7 @@
 
 #include <array>
 
-#include "fail.hpp"
+#include "base/fail.hpp"
 #include "format/names.hpp"
 
 namespace stepkeep {
@@ -46,6 +46,13 @@ std::string sha256(std::string_view text) {
   Sha256 hash;
   hash.update(std::as_bytes(std::span(text)));
   return hash.finish();
+}
+
+void require_digest(const std::filesystem::path& file, std::string_view digest,
+                    std::string_view recorded) {
+  if (digest == recorded) return;
+  fail(ErrorCode::checksum_mismatch, file, " has the SHA-256 ", digest, ", but ", names::checksums,
+       " records ", recorded);
 }
 
 std::string encode_checksums(const Checksums& checksums) {

@@ -3,6 +3,7 @@
 // SHA-256, and the SHA256SUMS file that `sha256sum -c` reads.
 
 #include <cstddef>
+#include <filesystem>
 #include <map>
 #include <memory>
 #include <span>
@@ -25,6 +26,10 @@ class Sha256 {
 };
 
 std::string sha256(std::string_view text);
+
+/// Throws Error{checksum_mismatch} unless the digest of `file` is the one that SHA256SUMS records.
+void require_digest(const std::filesystem::path& file, std::string_view digest,
+                    std::string_view recorded);
 
 /// From a file's path inside a checkpoint to its digest.
 using Checksums = std::map<std::string, std::string, std::less<>>;

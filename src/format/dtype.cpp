@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "base/text.hpp"
 #include "format/limits.hpp"
-#include "text.hpp"
 
 namespace stepkeep {
 namespace {

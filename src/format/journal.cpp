@@ -6,17 +6,32 @@
 
 namespace stepkeep {
 
+namespace {
+
+std::set<std::string> optional_strings(const JsonReader& list) {
+  if (list.is_null()) return {};
+  std::set<std::string> strings;
+  for (const auto& each : list.elements()) strings.insert(each.string());
+  return strings;
+}
+
+}  // namespace
+
 std::string encode_journal(const Journal& journal) {
   boost::json::array forks;
   for (const auto& fork : journal.forks) {
     forks.push_back({{"generation", fork.generation},
                      {"from_generation", fork.from_generation},
                      {"from_step", fork.from_step},
-                     {"runs", boost::json::array(fork.runs.begin(), fork.runs.end())}});
+                     {"runs", boost::json::array(fork.runs.begin(), fork.runs.end())},
+                     {"target", or_null(fork.target)}});
   }
   boost::json::object late_metrics;
   for (const auto& [id, metrics] : journal.late_metrics) late_metrics[id] = encode_metrics(metrics);
-  const Json content{{"forks", std::move(forks)}, {"late_metrics", std::move(late_metrics)}};
+  const Json content{
+      {"forks", std::move(forks)},
+      {"late_metrics", std::move(late_metrics)},
+      {"passed_over", boost::json::array(journal.passed_over.begin(), journal.passed_over.end())}};
   return dump_json_file({{"sha256", sha256(dump_json(content))}, {"content", content}});
 }
 
@@ -31,10 +46,11 @@ Journal parse_journal(std::string_view text, std::string_view source) {
   for (const auto& fork : content["forks"].elements()) {
     journal.forks.push_back({.generation = fork["generation"].counter(),
                              .from_generation = fork["from_generation"].count(),
-                             .from_step = fork["from_step"].count()});
-    if (fork["runs"].is_null()) continue;
-    for (const auto& run : fork["runs"].elements()) journal.forks.back().runs.insert(run.string());
+                             .from_step = fork["from_step"].count(),
+                             .runs = optional_strings(fork["runs"]),
+                             .target = fork["target"].optional_string()});
   }
+  journal.passed_over = optional_strings(content["passed_over"]);
   const auto late_metrics = content["late_metrics"];
   for (const auto& entry : late_metrics.object()) {
     journal.late_metrics.emplace(entry.key(), parse_metrics(late_metrics[entry.key()]));

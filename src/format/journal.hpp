@@ -13,7 +13,7 @@
 
 namespace stepkeep {
 
-/// A point where history went back. It abandons every checkpoint of `runs` that is of an earlier
+/// A rollback. It abandons every checkpoint of `runs` that is of an earlier
 /// generation than `generation` and newer than the one it went back to.
 struct Fork {
   std::int64_t generation = 0;
@@ -22,13 +22,18 @@ struct Fork {
   /// The ids of the runs that were there. A hidden journal outlives `rm -r dir/*`, and must mean
   /// nothing to the next run. None means all.
   std::set<std::string> runs{};
+  /// The id of the checkpoint that it went back to, which no earlier rollback abandons. May be
+  /// empty.
+  std::string target{};
 
   auto operator<=>(const Fork&) const = default;
 };
 
 struct Journal {
-  std::vector<Fork> forks;
-  std::map<std::string, Metrics> late_metrics;  ///< By the manifest's `id`.
+  std::vector<Fork> forks{};
+  std::map<std::string, Metrics> late_metrics{};  ///< By the manifest's `id`.
+  /// The mirror's copies that a resume has passed over, which cannot be moved: "FOLDER ID".
+  std::set<std::string> passed_over{};
 };
 
 std::string encode_journal(const Journal& journal);

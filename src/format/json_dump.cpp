@@ -3,7 +3,7 @@
 #include <charconv>
 #include <cmath>
 
-#include "fail.hpp"
+#include "base/fail.hpp"
 #include "format/json.hpp"
 #include "format/limits.hpp"
 

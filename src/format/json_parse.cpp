@@ -4,7 +4,7 @@
 #include <limits>
 #include <vector>
 
-#include "fail.hpp"
+#include "base/fail.hpp"
 #include "format/json.hpp"
 #include "format/limits.hpp"
 

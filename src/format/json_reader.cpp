@@ -1,4 +1,4 @@
-#include "fail.hpp"
+#include "base/fail.hpp"
 #include "format/json.hpp"
 
 namespace stepkeep {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "fail.hpp"
+#include "base/fail.hpp"
 #include "format/dtype.hpp"
 #include "format/names.hpp"
 #include "format/safetensors.hpp"
@@ -72,7 +72,7 @@ std::string plan_shards(const std::string& item, std::vector<Shard> shards,
 ItemPart plan_part(const std::string& stem, CapturedItem item, std::uint64_t lane_bytes,
                    std::uint64_t max_shard_bytes, std::vector<FilePlan>& files) {
   auto& [tensors, value] = item.state;
-  ItemPart part{.owner = item.duty.owner};
+  ItemPart part{.owner = item.assignment.owner};
   if (!value.is_null()) {
     part.value = names::value_file(stem);
     auto text = with_context(item_label(item.name), ErrorCode::unsupported,
@@ -114,10 +114,10 @@ std::vector<FilePlan> own_share(std::vector<FilePlan> files, const FileLayout& l
 }
 
 void keep_what_is_due(CapturedItem& item) {
-  if (item.duty.writes_the_rest) return;
+  if (item.assignment.writes_the_rest) return;
   item.state.value = nullptr;
   std::erase_if(item.state.tensors,
-                [&](const Tensor& tensor) { return !item.duty.part || !tensor.slice; });
+                [&](const Tensor& tensor) { return !item.assignment.part || !tensor.slice; });
 }
 
 }  // namespace
@@ -139,7 +139,7 @@ CheckpointPlan plan_files(std::vector<CapturedItem> items, const FileLayout& lay
   std::vector<CapturedItem> common;
   std::vector<CapturedItem> own;
   for (auto& item : items) {
-    if (item.is_common() ? layout.rank == 0 : item.duty.part.has_value()) {
+    if (item.is_common() ? layout.rank == 0 : item.assignment.part.has_value()) {
       plan.items[item.name] = {
           .sharing = item.sharing,
           .sliced = has_slices(item.state.tensors),
@@ -162,9 +162,10 @@ CheckpointPlan plan_files(std::vector<CapturedItem> items, const FileLayout& lay
     for (const auto& item : group) bytes += total_bytes(item.state.tensors);
     for (auto& item : group) {
       const auto record = plan.items.find(item.name);
-      const auto& duty = item.duty;
-      const auto stem =
-          duty.parts > 1 ? names::part(item.name, item.sharing, duty.part.value_or(0)) : item.name;
+      const auto& assignment = item.assignment;
+      const auto stem = assignment.parts > 1
+                            ? names::part(item.name, item.sharing, assignment.part.value_or(0))
+                            : item.name;
       auto part = plan_part(stem, std::move(item), std::max(bytes / lanes, smallest_cut),
                             layout.max_shard_bytes, plan.files);
       if (record != plan.items.end()) record->second.parts.push_back(std::move(part));

@@ -16,7 +16,7 @@ namespace stepkeep {
 bool has_slices(const std::vector<Tensor>& tensors);
 
 /// What one rank writes of an item that is not spread over all of them.
-struct Duty {
+struct Assignment {
   std::int64_t owner = 0;
   std::optional<std::size_t> part = 0;  ///< Empty if a replica writes it.
   std::size_t parts = 1;
@@ -31,7 +31,7 @@ struct CapturedItem {
   bool trainable_only = false;                          ///< Frozen parameters were left out.
   std::map<std::string, std::string> frozen_weights{};  ///< As in `ItemRecord`.
   Sharing sharing = Sharing::replicated;
-  Duty duty{};
+  Assignment assignment{};
 
   /// Whether every rank has all of it, so that any can write any of its files.
   [[nodiscard]] bool is_common() const {

@@ -6,7 +6,7 @@
 #include <ctime>
 
 #include <boost/json/value_from.hpp>
-#include "fail.hpp"
+#include "base/fail.hpp"
 #include "format/limits.hpp"
 #include "format/names.hpp"
 
@@ -174,6 +174,7 @@ std::string encode_manifest(const Manifest& manifest) {
        {"metrics", encode_metrics(manifest.metrics)},
        {"retention", encode_retention(manifest.retention)},
        {"pointer", or_null(manifest.pointer)},
+       {"mirror", or_null(manifest.mirror)},
        {"items", std::move(items)},
        {"files", std::move(files)}});
 }
@@ -203,7 +204,8 @@ Manifest parse_manifest(std::string_view text, std::string_view source) {
                     .progress = root["progress"].value(),
                     .metrics = parse_metrics(root["metrics"]),
                     .retention = parse_retention(root["retention"]),
-                    .pointer = optional_entry_name(root["pointer"])};
+                    .pointer = optional_entry_name(root["pointer"]),
+                    .mirror = root["mirror"].optional_string()};
   for (const auto& name : root["skipped"].elements()) manifest.skipped.push_back(name.string());
   const auto files = root["files"];
   for (const auto& file : files.object()) {

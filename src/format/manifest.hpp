@@ -35,6 +35,7 @@ struct ItemPart {
   std::string value{};     ///< Its JSON file, or empty.
 };
 
+/// Ranks exchange these, so a new field also goes into the list in run/pending_save.cpp.
 struct ItemRecord {
   std::vector<ItemPart> parts{};  ///< Several with one owner hold slices of the same tensors.
   Sharing sharing = Sharing::replicated;
@@ -72,6 +73,7 @@ struct Manifest {
   Metrics metrics{};
   Retention retention{};
   std::string pointer{};
+  std::string mirror{};  ///< A digest of the run's `mirror` setting, or empty.
   std::map<std::string, ItemRecord> items{};
   std::map<std::string, std::uint64_t, std::less<>> files{};  ///< From path to size.
 

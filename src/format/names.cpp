@@ -4,7 +4,7 @@
 #include <limits>
 #include <random>
 
-#include "fail.hpp"
+#include "base/fail.hpp"
 #include "format/limits.hpp"
 
 namespace stepkeep::names {

@@ -37,7 +37,13 @@ inline constexpr std::string_view journal = ".stepkeep-journal.json";
 /// Before the name of a checkpoint that is being replaced.
 inline constexpr std::string_view replaced_prefix = ".stepkeep-replaced-";
 
-// In a mirror.
+// In a bucket.
+
+inline constexpr std::string_view bucket_scheme = "s3://";
+/// What the names of the journal and of the bucket's index start with.
+inline constexpr std::string_view own_prefix = ".stepkeep-";
+/// A copy of every manifest and SHA256SUMS, which spares a start two requests for each checkpoint.
+inline constexpr std::string_view bucket_index = ".stepkeep-index";
 /// The first object of a checkpoint's folder, which says whose that is.
 inline constexpr std::string_view claim = ".stepkeep-claim";
 /// The folder for the checkpoint `id` if another has its name, and the way back.

@@ -1,6 +1,6 @@
 #include "format/pointer.hpp"
 
-#include "fail.hpp"
+#include "base/fail.hpp"
 #include "format/json.hpp"
 
 namespace stepkeep {

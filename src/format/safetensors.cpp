@@ -5,7 +5,7 @@
 #include <boost/json/value_from.hpp>
 #include <cstring>
 
-#include "fail.hpp"
+#include "base/fail.hpp"
 #include "format/dtype.hpp"
 #include "format/json.hpp"
 #include "format/limits.hpp"

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "fail.hpp"
+#include "base/fail.hpp"
 
 namespace stepkeep {
 namespace {

@@ -2,27 +2,28 @@
 
 #include <set>
 
-#include "fail.hpp"
+#include "base/fail.hpp"
 
 namespace stepkeep {
 
-std::int64_t owner_of(Sharing sharing, const Seat& seat) {
+std::int64_t owner_of(Sharing sharing, const RankInfo& rank_info) {
   if (sharing == Sharing::replicated) return 0;
-  return sharing == Sharing::per_rank ? seat.rank : seat.position;
+  return sharing == Sharing::per_rank ? rank_info.rank : rank_info.position;
 }
 
-std::vector<Duty> divide(std::span<const Holding> holdings) {
+std::vector<Assignment> divide(std::span<const Holding> holdings) {
   std::set<Holding> written;
   std::set<std::int64_t> owners;
-  std::vector<Duty> duties;
+  std::vector<Assignment> assignments;
   for (const auto& holding : holdings) {
-    auto& duty = duties.emplace_back(Duty{.owner = holding.owner,
-                                          .part = std::nullopt,
-                                          .writes_the_rest = owners.insert(holding.owner).second});
-    if (written.insert(holding).second) duty.part = written.size() - 1;
+    auto& assignment = assignments.emplace_back(
+        Assignment{.owner = holding.owner,
+                   .part = std::nullopt,
+                   .writes_the_rest = owners.insert(holding.owner).second});
+    if (written.insert(holding).second) assignment.part = written.size() - 1;
   }
-  for (auto& duty : duties) duty.parts = written.size();
-  return duties;
+  for (auto& assignment : assignments) assignment.parts = written.size();
+  return assignments;
 }
 
 void require_world(const Entry& entry, int size, OnWorldChange rule) {
@@ -43,11 +44,11 @@ void require_positions(const Entry& entry, const std::string& item,
 }
 
 std::optional<std::int64_t> saved_owner(const Manifest& manifest, const std::string& item,
-                                        Sharing live, const Seat& seat) {
+                                        Sharing live, const RankInfo& rank_info) {
   const auto saved = manifest.items.at(item).sharing;
   const bool is_a_ranks_own = saved == Sharing::per_rank || live == Sharing::per_rank;
-  if (is_a_ranks_own && manifest.world_size != seat.size) return std::nullopt;
-  return owner_of(saved, seat);
+  if (is_a_ranks_own && manifest.world_size != rank_info.size) return std::nullopt;
+  return owner_of(saved, rank_info);
 }
 
 }  // namespace stepkeep

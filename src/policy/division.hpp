@@ -13,15 +13,14 @@
 
 namespace stepkeep {
 
-/// Where a process sits among the ranks.
-struct Seat {
+struct RankInfo {
   int rank = 0;
   int size = 1;
   int position = 0;
 };
 
 /// The number that the ranks with the same state have in common: a rank, a position, or 0.
-std::int64_t owner_of(Sharing sharing, const Seat& seat);
+std::int64_t owner_of(Sharing sharing, const RankInfo& rank_info);
 
 /// What one rank has of an item. Ranks with equal holdings are replicas.
 struct Holding {
@@ -31,8 +30,8 @@ struct Holding {
   auto operator<=>(const Holding&) const = default;
 };
 
-/// From each rank's holding to its duty: the first replica of each holding writes it.
-std::vector<Duty> divide(std::span<const Holding> holdings);
+/// From each rank's holding to its assignment: the first replica of each holding writes it.
+std::vector<Assignment> divide(std::span<const Holding> holdings);
 
 /// Throws Error{world_mismatch}, with both counts, unless `rule` allows what they are.
 void require_world(const Entry& entry, int size, OnWorldChange rule);
@@ -41,9 +40,9 @@ void require_world(const Entry& entry, int size, OnWorldChange rule);
 void require_positions(const Entry& entry, const std::string& item,
                        const std::set<std::int64_t>& live);
 
-/// Whose saved part of the item belongs at `seat`. Empty for an item of each rank's own, if the
-/// count of ranks has changed.
+/// Whose saved part of the item belongs at `rank_info`. Empty for an item of each rank's own, if
+/// the count of ranks has changed.
 std::optional<std::int64_t> saved_owner(const Manifest& manifest, const std::string& item,
-                                        Sharing live, const Seat& seat);
+                                        Sharing live, const RankInfo& rank_info);
 
 }  // namespace stepkeep

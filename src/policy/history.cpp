@@ -5,7 +5,7 @@
 #include <ranges>
 #include <tuple>
 
-#include "fail.hpp"
+#include "base/fail.hpp"
 #include "format/names.hpp"
 
 namespace stepkeep {
@@ -14,12 +14,6 @@ namespace {
 auto position(const Entry& entry) { return std::pair(entry.manifest.generation, entry.step()); }
 
 }  // namespace
-
-void require_digest(const Entry& entry, const std::string& file, std::string_view digest) {
-  if (digest == entry.checksums.at(file)) return;
-  fail(ErrorCode::checksum_mismatch, entry.path / file, " has the SHA-256 ", digest, ", but ",
-       names::checksums, " records ", entry.checksums.at(file));
-}
 
 bool is_older(const Entry& left, const Entry& right) {
   const auto key = [](const Entry& entry) {
@@ -34,11 +28,21 @@ bool is_older(const Entry& left, const Entry& right) {
 bool is_ahead(const Entry& entry, const Entry& point) { return position(entry) > position(point); }
 
 bool is_abandoned(const Entry& entry, std::span<const Fork> forks) {
+  std::int64_t returned_to = 0;
+  for (const auto& fork : forks) {
+    if (fork.target == entry.manifest.id) returned_to = std::max(returned_to, fork.generation);
+  }
   return std::ranges::any_of(forks, [&](const Fork& fork) {
-    return (fork.runs.empty() || fork.runs.contains(entry.manifest.run_id)) &&
+    return fork.generation > returned_to &&
+           (fork.runs.empty() || fork.runs.contains(entry.manifest.run_id)) &&
            entry.manifest.generation < fork.generation &&
            position(entry) > std::pair(fork.from_generation, fork.from_step);
   });
+}
+
+bool contains(const History& history, const Entry& entry) {
+  return std::ranges::any_of(
+      history, [&](const Entry& each) { return each.manifest.id == entry.manifest.id; });
 }
 
 std::set<std::string> runs_in(const History& history) {
@@ -53,6 +57,10 @@ const Entry* newest(const History& history) {
   return history.empty() || history.back().problem ? nullptr : &history.back();
 }
 
+std::string last_id(const History& history) {
+  return newest(history) != nullptr ? history.back().manifest.id : "none";
+}
+
 const Entry* newest_healthy(const History& history) {
   for (const auto& entry : std::views::reverse(history)) {
     if (entry.is_healthy()) return &entry;
@@ -61,8 +69,8 @@ const Entry* newest_healthy(const History& history) {
 }
 
 const Entry* find_named(const History& history, std::string_view name) {
-  const auto found = std::ranges::find(history, name, &Entry::name);
-  return found == history.end() ? nullptr : &*found;
+  const auto found = std::ranges::find(history.rbegin(), history.rend(), name, &Entry::name);
+  return found == history.rend() ? nullptr : &*found;
 }
 
 std::vector<const Entry*> ranked(const History& history, const Retention& rules) {

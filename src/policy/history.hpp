@@ -23,15 +23,14 @@ struct Entry {
   Manifest manifest{};
   Checksums checksums{};
   std::uint64_t manifest_bytes = 0;  ///< If it was read from its folder.
+  /// Which of the run's tiers holds it. 0 is the run's home, and the only one that ranks read.
+  std::size_t tier = 0;
   /// Why the manifest cannot be trusted. If set, `manifest` and `checksums` are empty.
   std::optional<Error> problem{};
 
   [[nodiscard]] Step step() const { return manifest.step; }
   [[nodiscard]] bool is_healthy() const { return !problem && manifest.unhealthy.empty(); }
 };
-
-/// Throws Error{checksum_mismatch} unless that is the digest which the entry records for the file.
-void require_digest(const Entry& entry, const std::string& file, std::string_view digest);
 
 /// Entries in the order of `is_older`. Those with a `problem` have no known place and come first.
 using History = std::vector<Entry>;
@@ -44,17 +43,22 @@ bool is_ahead(const Entry& entry, const Entry& point);
 
 bool is_abandoned(const Entry& entry, std::span<const Fork> forks);
 
+bool contains(const History& history, const Entry& entry);  ///< By its id.
+
 /// The ids of the runs that the entries belong to.
 std::set<std::string> runs_in(const History& history);
 
 /// The newest entry with a readable manifest, or null.
 const Entry* newest(const History& history);
+/// Its id, or a word that stands for none.
+std::string last_id(const History& history);
 /// The entry that "latest" means: the newest healthy one, or null.
 const Entry* newest_healthy(const History& history);
+/// The newest with that name, or null.
 const Entry* find_named(const History& history, std::string_view name);
 
-/// The healthy entries of the newest run that have the metric, best first. Of equals, a complete
-/// one wins, and then the older. NaN never ranks.
+/// The healthy entries of the newest run that have the metric, best first. If two have the
+/// same value, one with all items comes first, and then the older. NaN never ranks.
 std::vector<const Entry*> ranked(const History& history, const Retention& rules);
 bool is_better(double left, double right, BestMode mode);
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "fail.hpp"
+#include "base/fail.hpp"
 #include "format/dtype.hpp"
 
 namespace stepkeep {

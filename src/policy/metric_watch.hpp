@@ -4,9 +4,9 @@
 #include <string>
 #include <vector>
 
+#include "base/text.hpp"
 #include "stepkeep/callback.hpp"
 #include "stepkeep/settings.hpp"
-#include "text.hpp"
 
 namespace stepkeep {
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "fail.hpp"
+#include "base/fail.hpp"
 
 namespace stepkeep {
 
@@ -52,26 +52,27 @@ void require_no_worse(const History& history, const Manifest& save) {
   }
 }
 
-Landing decide_landing(const History& history, const Manifest& save, OnExisting rule,
-                       std::string_view uncommitted_id) {
+PublishMode decide_publish_mode(const History& history, const Manifest& save, OnExisting rule,
+                                std::string_view uncommitted_id) {
   const auto* holder = find_named(history, save.folder);
   if (holder == nullptr) {
     if (rule == OnExisting::refuse && goes_behind(history, save)) {
       fail(ErrorCode::behind, "step ", save.step, " lies behind ", history.back().path,
            "; resume from that, roll back, use another dir, or set on_existing=replace");
     }
-    return Landing::add;
+    return PublishMode::add;
   }
   // A disk that fails a commit may also fail its undoing. The next try must not be refused for it.
-  if (!uncommitted_id.empty() && holder->manifest.id == uncommitted_id) return Landing::supersede;
+  if (!uncommitted_id.empty() && holder->manifest.id == uncommitted_id)
+    return PublishMode::supersede;
   if (rule == OnExisting::replace) {
     require_no_worse(history, save);
-    return Landing::replace;
+    return PublishMode::replace;
   }
   if (holder->manifest.partial && !save.partial && holder->step() == save.step) {
-    return Landing::supersede;
+    return PublishMode::supersede;
   }
-  if (rule == OnExisting::skip) return Landing::skip;
+  if (rule == OnExisting::skip) return PublishMode::skip;
   fail(ErrorCode::already_exists, holder->path,
        " already holds a checkpoint; set on_existing to skip or replace, or use another name");
 }

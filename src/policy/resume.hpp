@@ -24,14 +24,24 @@ struct Needs {
   std::vector<std::string> writers{};  ///< Lacking only where a save has skipped them.
 };
 
+/// Why a resume has passed over each of some checkpoints, by path.
+using Reasons = std::map<std::filesystem::path, std::string>;
+
+/// The checkpoint that the live state came from.
+struct Origin {
+  Entry entry{};
+  Needs needs{};
+  Reasons passed_over{};
+};
+
 /// What of `needs` the checkpoint lacks, in words, or an empty string.
 std::string lacking(const Manifest& manifest, const Needs& needs);
 
 /// Why an automatic resume passes over `entry` without reading its tensors, or an empty string.
 std::string why_unfit(const Entry& entry, const Needs& needs);
 
-/// How a save goes into the run folder.
-enum class Landing : std::uint8_t {
+/// What happens to the checkpoint, if any, that already has the name of a new one.
+enum class PublishMode : std::uint8_t {
   add,
   skip,       ///< The checkpoint that has the name stands in for it.
   replace,    ///< The checkpoint that has the name is deleted once this one is committed.
@@ -40,8 +50,8 @@ enum class Landing : std::uint8_t {
 
 /// Throws Error{already_exists} or Error{behind} where `rule` forbids the save. `uncommitted_id` is
 /// that of a save whose commit failed, or empty.
-Landing decide_landing(const History& history, const Manifest& save, OnExisting rule,
-                       std::string_view uncommitted_id);
+PublishMode decide_publish_mode(const History& history, const Manifest& save, OnExisting rule,
+                                std::string_view uncommitted_id);
 
 /// Throws unless the save is as fit to resume from as the checkpoint that it would replace. Its
 /// health is known only once it is written.

@@ -13,6 +13,13 @@ bool is_exempt(const Entry& entry) {
   return entry.problem || !entry.manifest.tag.empty() || entry.name != entry.manifest.folder;
 }
 
+bool is_replaced(const Entry& entry, const History& history) {
+  return !entry.problem && std::ranges::any_of(history, [&](const Entry& other) {
+    return other.name == entry.name && is_older(entry, other) && other.is_healthy() &&
+           (entry.manifest.partial || !other.manifest.partial);
+  });
+}
+
 std::vector<const Entry*> best_kept(const History& history, const Retention& rules) {
   auto best = ranked(history, rules);
   std::erase_if(best, [](const Entry* entry) { return is_exempt(*entry); });
@@ -26,8 +33,8 @@ bool prunes(const Retention& rules) {
   return rules.keep_last || rules.keep_best || rules.keep_every_steps;
 }
 
-std::vector<const Entry*> to_prune(const History& history, const Retention& rules) {
-  if (!prunes(rules)) return {};
+std::vector<const Entry*> to_prune(const History& history, const Retention& rules, bool replaces) {
+  if (!prunes(rules) && !replaces) return {};
   const auto best = best_kept(history, rules);
   std::set<const Entry*> kept(best.begin(), best.end());
   const auto keep_newest = [&](std::int64_t count, const auto& qualifies) {
@@ -45,7 +52,8 @@ std::vector<const Entry*> to_prune(const History& history, const Retention& rule
   for (const auto& entry : history) {
     const bool milestone =
         rules.keep_every_steps && entry.is_healthy() && entry.step() % *rules.keep_every_steps == 0;
-    if (!milestone && !is_exempt(entry) && !kept.contains(&entry)) dropped.push_back(&entry);
+    const bool is_kept = !prunes(rules) || milestone || is_exempt(entry) || kept.contains(&entry);
+    if (!is_kept || (replaces && is_replaced(entry, history))) dropped.push_back(&entry);
   }
   return dropped;
 }

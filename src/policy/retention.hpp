@@ -15,7 +15,10 @@ bool prunes(const Retention& rules);
 /// The entries that no rule keeps, oldest first. Besides what the rules name, these always stay:
 /// the newest healthy one, the newest healthy one that is not partial, the newest unhealthy one,
 /// tagged ones, those that a user has renamed or copied, and those that cannot be read.
-std::vector<const Entry*> to_prune(const History& history, const Retention& rules);
+///
+/// With `replaces`, an entry also goes if a newer one has its name and is no less fit to resume.
+std::vector<const Entry*> to_prune(const History& history, const Retention& rules,
+                                   bool replaces = false);
 
 /// The value that a metric must beat for `keep_best` to keep it. Empty while there is room.
 std::optional<double> value_to_beat(const History& history, const Retention& rules);

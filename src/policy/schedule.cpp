@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "fail.hpp"
-
 namespace stepkeep {
 
 Schedule::Schedule(const Settings& settings)
@@ -16,62 +14,23 @@ Schedule::Schedule(const Settings& settings)
   std::ranges::sort(listed_steps_);
 }
 
-void Schedule::start(Step step, std::int64_t epoch, double now) {
-  step_ = step;
-  epoch_ = epoch;
-  phase_ = Phase::between_updates;
-  standing_ = Standing::as_started;
-  due_ = is_postponed_ = is_unfinished_ = end_awaited_ = false;
+void Schedule::restart(double now) {
+  due_ = is_postponed_ = false;
   last_save_ = now;
 }
 
-void Schedule::step_ended(Step step) {
-  if (step < step_) {
-    fail(ErrorCode::invalid_use, "step ", step, " was reported, but the run is at step ", step_,
-         "; count on from the step that on_train_begin or restore returned");
-  }
-  if (!std::exchange(end_awaited_, false) && step == step_) {
-    phase_ = Phase::accumulating;
-    return;
-  }
-  due_ |= std::exchange(is_postponed_, false) || triggers_between(step_, step);
-  is_unfinished_ = false;
-  step_ = step;
-  phase_ = Phase::between_updates;
-  standing_ = Standing::trained;
-}
-
-void Schedule::step_saved(Step step) {
-  if (step <= step_) return;
-  // A loop that reports no steps may train on unseen, so its state is never saved unasked.
-  const auto standing = has_trained() ? Standing::trained : Standing::as_started;
-  step_ended(step);
-  standing_ = standing;
-  end_awaited_ = true;
-}
-
 /// A loop that reports only some steps still saves, at the first one past each trigger.
-bool Schedule::triggers_between(Step after, Step last) const {
-  if (every_steps_ && last / *every_steps_ > after / *every_steps_) return true;
-  const auto next_listed = std::ranges::upper_bound(listed_steps_, after);
-  return next_listed != listed_steps_.end() && *next_listed <= last;
-}
-
-void Schedule::epoch_ended() {
-  ++epoch_;
-  // A run that resumes at an epoch's last step repeats that epoch's end, but not its save.
-  const bool repeated = standing_ == Standing::as_started && phase_ == Phase::between_updates;
-  due_ |= every_epochs_ && epoch_ % *every_epochs_ == 0 && !repeated;
+void Schedule::step_reached(Step before, Step step) {
+  const auto next_listed = std::ranges::upper_bound(listed_steps_, before);
+  due_ |= std::exchange(is_postponed_, false) ||
+          (every_steps_ && step / *every_steps_ > before / *every_steps_) ||
+          (next_listed != listed_steps_.end() && *next_listed <= step);
 }
 
 bool Schedule::is_time(double now) {
   if (!every_seconds_ || now - last_save_ < *every_seconds_) return false;
   last_save_ = now;
   return true;
-}
-
-bool Schedule::take_due() {
-  return phase_ == Phase::between_updates && has_trained() && std::exchange(due_, false);
 }
 
 bool Deadline::is_near(double now, double save_seconds, int stretches) {

@@ -1,6 +1,6 @@
 #include "ranks/same_folder.hpp"
 
-#include "fail.hpp"
+#include "base/fail.hpp"
 #include "format/names.hpp"
 
 namespace stepkeep {
@@ -11,25 +11,19 @@ void require_visible(Disk disk, const Path& path) {
        "Every rank's dir must be the same folder, on a shared file system");
 }
 
-void require_same_folder(Team& team, Disk disk, const Path& dir) {
-  if (team.is_alone()) return;
+void require_same_folder(Coordinator& ranks, Disk disk, const Path& dir) {
+  if (ranks.is_alone()) return;
+  const Round round{"a look at the run folder"};
   // A new name, of which no host can have cached that it is absent.
-  const auto name = team.lead("a look at the run folder", {}, [&] {
-    const auto made = names::scratch();
-    disk.make_folder(dir / made);
-    return Json(made);
+  const auto probe = dir / ranks.broadcast(round, [&] {
+    auto name = names::scratch();
+    disk.make_folder(dir / name);
+    return name;
   });
-  const auto probe = dir / std::string_view(name.as_string());
-  const auto remove_probe = [&] {
-    if (team.is_main()) best_effort([&] { disk.remove(probe); });
-  };
-  try {
-    team.all("a look at the run folder", [&] { require_visible(disk, probe); });
-  } catch (...) {
-    remove_probe();
-    throw;
-  }
-  remove_probe();
+  const OnExit remove_probe([&] {
+    if (ranks.is_main()) disk.remove(probe);
+  });
+  ranks.on_all(round, [&] { require_visible(disk, probe); });
 }
 
 }  // namespace stepkeep

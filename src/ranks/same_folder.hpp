@@ -2,8 +2,8 @@
 
 // Whether the ranks share a file system.
 
-#include "ranks/team.hpp"
-#include "store/disk.hpp"
+#include "io/disk.hpp"
+#include "ranks/coordinator.hpp"
 
 namespace stepkeep {
 
@@ -11,6 +11,6 @@ namespace stepkeep {
 void require_visible(Disk disk, const Path& path);
 
 /// Throws that on every rank, unless all see what rank 0 makes in `dir`, which it has locked.
-void require_same_folder(Team& team, Disk disk, const Path& dir);
+void require_same_folder(Coordinator& ranks, Disk disk, const Path& dir);
 
 }  // namespace stepkeep

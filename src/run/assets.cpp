@@ -1,6 +1,6 @@
 #include "run/assets.hpp"
 
-#include "fail.hpp"
+#include "base/fail.hpp"
 #include "format/names.hpp"
 
 namespace stepkeep {

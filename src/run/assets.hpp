@@ -2,8 +2,8 @@
 
 #include <string>
 
+#include "io/disk.hpp"
 #include "stepkeep/checkpointer.hpp"
-#include "store/disk.hpp"
 
 namespace stepkeep {
 

@@ -1,29 +1,30 @@
 #include "run/choose.hpp"
 
-#include <algorithm>
-
-#include "fail.hpp"
 #include "ranks/same_folder.hpp"
-#include "store/overall.hpp"
-#include "transfer/checkpoint_reader.hpp"
-#include "transfer/parallel.hpp"
 
 namespace stepkeep {
 namespace {
 
-constexpr std::string_view way_around_lacking =
-    "To do without, name the item in skip, or set trainable_only";
+struct Proposal {
+  std::string path;  ///< Relative inside the run folder, which hosts may mount in different places.
+  std::string id;
+  bool may_fall_back = false;
+};
+BOOST_DESCRIBE_STRUCT(Proposal, (), (path, id, may_fall_back))
 
 /// The main rank's walk from the newest candidate to the oldest.
 class Candidates {
  public:
-  Candidates(const Lookup& lookup, const Needs& needs, const Listener& report)
-      : lookup_(lookup), needs_(needs), report_(report), next_(lookup.candidates.rbegin()) {}
+  Candidates(const Lookup& lookup, const Needs& needs, Listener report)
+      : lookup_(lookup),
+        needs_(needs),
+        report_(std::move(report)),
+        next_(lookup.candidates.rbegin()) {}
 
   /// The next one whose manifest gives no reason to fall back. Throws Error{none_usable}.
   const Entry& next() {
     const auto& all = lookup_.candidates;
-    if (!lookup_.means_latest) return all.back();
+    if (!lookup_.means_latest) return *next_++;
     if (next_ == all.rbegin()) pass_over_unreadable();
     while (next_ != all.rend() && !next_->problem) {
       const auto& entry = *next_++;
@@ -37,25 +38,28 @@ class Candidates {
          any_lacking_ ? way_around_lacking : "Resume one by its step or path, or use another dir");
   }
 
+  [[nodiscard]] bool may_fall_back() const {
+    return lookup_.means_latest || next_ != lookup_.candidates.rend();
+  }
+
   void pass_over(const Entry& entry, const std::string& reason) {
-    reasons_.emplace(reason_key(entry), reason);
+    reasons.emplace(entry.path, reason);
     summary_.push_back(cat(entry.name, ": ", reason));
     report_({Event::Kind::fell_back, entry.step(), entry.path, reason});
   }
 
-  /// Makes a remote candidate a local one. Returns false if it is damaged, and has been passed
-  /// over.
-  bool fetch(Entry& entry, const ChoiceTools& tools) try {
-    entry = tools.fetch(entry);
-    reasons_.erase(entry.name);  // They were about the copy that it has replaced.
+  /// Brings a candidate into the run folder. False if it is damaged, and has been passed over.
+  bool fetch(Entry& entry, Repository& repository) try {
+    entry = repository.fetch(entry);
+    reasons.erase(entry.path);  // It was about the copy that this one has replaced.
     return true;
   } catch (const Error& error) {
-    if (!is_damage(error.code()) || !lookup_.means_latest) throw;
+    if (!is_damage(error.code()) || !may_fall_back()) throw;
     pass_over(entry, error.what());
     return false;
   }
 
-  [[nodiscard]] const Reasons& reasons() const { return reasons_; }
+  Reasons reasons;
 
  private:
   /// Any entry that cannot be read may be the newest.
@@ -69,98 +73,52 @@ class Candidates {
 
   const Lookup& lookup_;
   const Needs& needs_;
-  const Listener& report_;
+  Listener report_;
   History::const_reverse_iterator next_;
-  Reasons reasons_;
   std::vector<std::string> summary_;
   bool any_lacking_ = false;
 };
 
-/// All that the manifest alone can tell. Returns the contract's accepted changes.
-std::vector<std::string> require_fit(const Entry& entry, const Demands& demands,
-                                     const std::vector<Json>& positions, const Settings& settings) {
-  if (entry.problem) throw Error(*entry.problem);
-  require_world(entry, static_cast<int>(positions.size()), settings.on_world_change);
-  auto accepted = require_contract(entry, demands.contract, settings.accept_changes);
-  if (const auto absent = lacking(entry.manifest, demands.needs); !absent.empty()) {
-    fail(ErrorCode::state_mismatch, "cannot restore ", entry.path, ": ", absent, ". ",
-         way_around_lacking);
-  }
-  std::set<std::int64_t> taken;
-  for (const auto& position : positions) taken.insert(position.as_int64());
-  for (const auto& name : demands.needs.items) require_positions(entry, name, taken);
-  return accepted;
-}
-
-/// For another rank: the entry that the main one has proposed.
-Entry find_proposed(const Json& proposal, const ChoiceTools& tools) {
-  const auto path = tools.settings.dir / std::string_view(proposal.at("path").as_string());
-  require_visible(tools.disk, path);
-  auto entry = read_entry(tools.disk, path);
+Entry find_proposed(const RunContext& run, const Proposal& proposal) {
+  const auto path = run.settings.dir / proposal.path;
+  require_visible(run.disk, path);
+  auto entry = read_entry(run.disk, path);
   if (entry && entry->problem) throw Error(*entry->problem);
-  if (!entry || entry->manifest.id != proposal.at("id").as_string()) {
+  if (!entry || entry->manifest.id != proposal.id) {
     fail(ErrorCode::ranks_disagree, path, " is not the checkpoint that rank 0 sees there");
   }
   return std::move(*entry);
 }
 
-std::map<std::string, State> read_verified(const Entry& entry, const Demands& demands,
-                                           const ChoiceTools& tools) {
-  const auto seat = tools.team.seat();
-  CheckpointReader reader(tools.disk, entry);
-  reader.verify(thread_count(tools.settings.threads), tools.progress, seat);
-  std::map<std::string, State> saved;
-  for (const auto& [name, sharing] : demands.sharing) {
-    if (!entry.manifest.items.contains(name)) continue;  // A companion item.
-    const auto owner = saved_owner(entry.manifest, name, sharing, seat);
-    if (owner) saved.emplace(name, reader.item(name, *owner));
-  }
-  return saved;
-}
-
 }  // namespace
 
-Choice choose(const Lookup& lookup, const Demands& demands, const ChoiceTools& tools) {
-  auto& team = tools.team;
-  Candidates candidates(lookup, demands.needs, tools.report);
-  Choice choice{.origin = {.entry = {}, .needs = demands.needs, .passed_over = {}}, .saved = {}};
-  auto& entry = choice.origin.entry;
-  std::vector<std::string> accepted;
-
-  const auto report_position = [&] { return Team::Report{.facts = team.seat().position}; };
-  const auto propose = [&](const std::vector<Json>& positions) {
+Origin choose(RunContext& run, Repository& repository, const Lookup& lookup,
+              const Demands& demands) {
+  Candidates candidates(lookup, demands.needs, run.reporter.inbox());
+  Entry entry;
+  const auto propose = [&] {
     do {
       entry = candidates.next();
-      accepted = require_fit(entry, demands, positions, tools.settings);
-    } while (is_remote(entry) && !candidates.fetch(entry, tools));
-    // Hosts may mount the run folder in different places.
-    const auto path =
-        entry.path.parent_path() == tools.settings.dir ? entry.path.filename() : entry.path;
-    return Team::to_all(Json{{"path", path.native()},
-                             {"id", entry.manifest.id},
-                             {"may fall back", lookup.means_latest}});
+      if (entry.problem) throw Error(*entry.problem);
+      demands.check_manifest(entry);
+    } while (!candidates.fetch(entry, repository));
+    const auto& path = entry.path;
+    return Proposal{path.parent_path() == run.settings.dir ? path.filename() : path,
+                    entry.manifest.id, candidates.may_fall_back()};
   };
   while (true) {
-    const auto proposal = team.meet("the choice of a checkpoint", report_position, propose);
+    const auto proposal = run.ranks.broadcast({"the choice of a checkpoint"}, propose);
     try {
-      team.all("the verification of a checkpoint", [&] {
-        if (!team.is_main()) entry = find_proposed(proposal, tools);
-        choice.saved = read_verified(entry, demands, tools);
+      run.ranks.on_all({"the verification of a checkpoint"}, [&] {
+        if (!run.ranks.is_main()) entry = find_proposed(run, proposal);
+        demands.read(entry);
       });
-      break;
+      return {std::move(entry), demands.needs, std::move(candidates.reasons)};
     } catch (const Error& error) {
-      if (!is_damage(error.code()) || !proposal.at("may fall back").as_bool()) throw;
-      if (team.is_main()) candidates.pass_over(entry, error.what());
+      if (!is_damage(error.code()) || !proposal.may_fall_back) throw;
+      if (run.ranks.is_main()) candidates.pass_over(entry, error.what());
     }
   }
-  choice.origin.passed_over = candidates.reasons();
-
-  const auto warn = [&](const std::string& message) {
-    tools.report({.step = entry.step(), .path = entry.path, .message = message});
-  };
-  if (!accepted.empty()) warn(describe_accepted(accepted));
-  if (!entry.is_healthy()) warn(why_unfit(entry, {}));
-  return choice;
 }
 
 }  // namespace stepkeep

@@ -1,46 +1,29 @@
 #pragma once
 
-// Picks the checkpoint to restore, falling back where that is allowed.
+// Picks the checkpoint to load, falling back where that is allowed.
 
-#include <map>
-#include <string>
-
-#include "environment.hpp"
-#include "policy/contract.hpp"
-#include "ranks/team.hpp"
-#include "run/lineage.hpp"
-#include "stepkeep/event.hpp"
-#include "stepkeep/stateful.hpp"
-#include "store/lookup.hpp"
-#include "transfer/hash_file.hpp"
+#include "run/context.hpp"
+#include "store/repository.hpp"
 
 namespace stepkeep {
 
+/// What a load asks of a checkpoint. Both functions throw if it does not do.
 struct Demands {
   Needs needs;
-  Contract contract;
-  std::map<std::string, Sharing> sharing;  ///< Of each needed item.
+  /// On the main rank, before anything is downloaded or read.
+  std::function<void(const Entry&)> check_manifest;
+  /// On every rank: verifies and reads.
+  std::function<void(const Entry&)> read;
 };
 
-struct Choice {
-  Origin origin;  ///< Only the main rank's says what was passed over.
-  /// This rank's part of each needed item, verified. Items that are left behind have none.
-  std::map<std::string, State> saved;
-};
+/// The main rank proposes each of its `lookup`'s candidates in turn, until all ranks have read one.
+/// Damage, bad health and missing items are reasons to fall back. Anything else, such as another
+/// contract or an error that may pass, is thrown. Nothing on disk changes, apart from what is
+/// downloaded. Only the main rank's result says what was passed over.
+Origin choose(RunContext& run, Repository& repository, const Lookup& lookup,
+              const Demands& demands);
 
-struct ChoiceTools {
-  const Settings& settings;
-  Disk disk;
-  Team& team;
-  Listener report;
-  Progress progress;
-  std::function<Entry(const Entry& remote)> fetch;  ///< From the mirror into the run folder.
-};
-
-/// The main rank proposes each of its `lookup`'s candidates in turn, and all ranks verify a share
-/// of it. Damage, bad health and missing items are reasons to fall back. Anything else, such as
-/// another contract or an error that may pass, is thrown. Nothing on disk changes, apart from what
-/// is fetched.
-Choice choose(const Lookup& lookup, const Demands& demands, const ChoiceTools& tools);
+inline constexpr std::string_view way_around_lacking =
+    "To do without, name the item in skip, or set trainable_only";
 
 }  // namespace stepkeep

@@ -4,18 +4,17 @@
 #include <future>
 #include <map>
 
-#include "fail.hpp"
+#include "base/fail.hpp"
+#include "base/parallel.hpp"
 #include "format/names.hpp"
 #include "policy/resume.hpp"
 #include "store/catalog.hpp"
-#include "store/commit.hpp"
-#include "store/writer_lock.hpp"
+#include "store/folder_tier.hpp"
 #include "transfer/checkpoint_reader.hpp"
 #include "transfer/checkpoint_writer.hpp"
+#include "transfer/complete.hpp"
 #include "transfer/convert.hpp"
 #include "transfer/copy.hpp"
-#include "transfer/parallel.hpp"
-#include "transfer/seal.hpp"
 
 namespace stepkeep {
 namespace {
@@ -82,28 +81,29 @@ Path default_destination(const ExportJob& job, const Path& dir) {
 }
 
 Entry write_and_publish(ExportJob job, const Settings& settings, Disk disk) {
-  const auto parent = job.destination.parent_path();
-  disk.ensure_folder(parent);
-  const auto commit = make_commit(disk, probe_commit_mode(disk, parent, settings.commit));
   StagingBuffer buffer;
   CheckpointWriter writer(plan_for(std::move(job.items), settings, lanes_of(settings)), settings,
                           buffer);
-  const auto staged = commit->stage(job.destination);
-  try {
-    auto lock = lock_staged_folder(disk, staged);
+  const Entry entry{.path = job.destination, .name = job.manifest.folder, .manifest = job.manifest};
+  return FolderTier::publish_export(disk, entry.path, settings.commit, [&](const Path& staged) {
     auto writing = std::async(std::launch::async, [&] { return writer.write(disk, staged); });
     writer.pipeline().snapshot();
-    auto entry =
-        seal(disk, staged,
-             {.path = job.destination, .name = job.manifest.folder, .manifest = job.manifest},
-             {writing.get()}, settings);
-    lock.reset();
-    if (staged != job.destination) disk.remove(staged / names::unfinished);
-    commit->publish(staged, encode_checksums(entry.checksums), job.destination);
-    return entry;
-  } catch (...) {
-    best_effort([&] { commit->abandon(staged); });
-    throw;
+    return complete_checkpoint(disk, staged, entry, {writing.get()}, settings);
+  });
+}
+
+/// In a run folder, a name that differs from a checkpoint's only in its digits would block a step.
+void require_no_step_name(Disk disk, const Path& destination) {
+  if (!disk.exists(destination.parent_path() / names::lock) || disk.exists(destination)) return;
+  const auto shape_of = [](std::string name) {
+    std::ranges::replace_if(name, [](char c) { return c >= '0' && c <= '9'; }, '0');
+    return name;
+  };
+  for (const auto& entry : read_catalog(disk, destination.parent_path()).history) {
+    if (!entry.manifest.tag.empty() || shape_of(entry.name) != shape_of(destination.filename()))
+      continue;
+    fail(ErrorCode::invalid_use, "cannot export to ", destination,
+         ": the run may need that name for a step");
   }
 }
 
@@ -168,6 +168,7 @@ Path export_weights(ExportJob job, Settings settings, const Environment& environ
   const bool free_to_name = job.destination.empty();
   const auto wanted = free_to_name ? default_destination(job, settings.dir) : job.destination;
   job.manifest = export_manifest(job.manifest, wanted);
+  require_no_step_name(disk, wanted);
 
   const auto step = job.manifest.step;
   auto place = wanted;

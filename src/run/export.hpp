@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "environment.hpp"
 #include "format/layout.hpp"
+#include "io/environment.hpp"
 #include "policy/history.hpp"
 #include "stepkeep/event.hpp"
 

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "base/text.hpp"
 #include "format/checksums.hpp"
 #include "format/layout.hpp"
-#include "text.hpp"
 #include "transfer/digest.hpp"
 
 namespace stepkeep {

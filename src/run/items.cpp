@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <unordered_set>
 
-#include "fail.hpp"
+#include "base/fail.hpp"
 #include "format/limits.hpp"
 #include "format/names.hpp"
 #include "format/safetensors.hpp"
-#include "transfer/accelerator.hpp"
+#include "io/accelerator.hpp"
 #include "transfer/tensor_bytes.hpp"
 
 namespace stepkeep {
@@ -134,7 +134,7 @@ void Items::require_valid(const Scope& scope) const {
   }
 }
 
-std::vector<CapturedItem> Items::capture(const Scope& scope, const Seat& seat) const {
+std::vector<CapturedItem> Items::capture(const Scope& scope, const RankInfo& rank_info) const {
   std::vector<CapturedItem> captured;
   for (const auto& [name, state, writer, sharing, is_companion] : items_) {
     if (!state || !scope.covers(name)) continue;
@@ -146,7 +146,7 @@ std::vector<CapturedItem> Items::capture(const Scope& scope, const Seat& seat) c
     auto left_out = frozen_.at(name).leave_out(item.state.tensors);
     item.trainable_only = !left_out.empty();
     auto [layout, digest] =
-        frozen_.at(name).fingerprint(std::move(left_out), owner_of(sharing, seat));
+        frozen_.at(name).fingerprint(std::move(left_out), owner_of(sharing, rank_info));
     if (!digest.empty()) item.frozen_weights.emplace(std::move(layout), std::move(digest));
   }
   return captured;
@@ -177,13 +177,14 @@ void Items::always_save(const WeightNames& weights) {
 }
 
 Fingerprint Items::fingerprint(const std::string& name, const std::vector<std::string>& left_out,
-                               const Seat& seat, bool may_have_changed, std::size_t threads) const {
+                               const RankInfo& rank_info, bool may_have_changed,
+                               std::size_t threads) const {
   const std::unordered_set<std::string_view> wanted(left_out.begin(), left_out.end());
   auto live = capture_one(name, at(name)).tensors;
   std::erase_if(live, [&](const Tensor& each) { return !wanted.contains(each.name); });
   const auto weights =
       may_have_changed || !frozen_.contains(name) ? FrozenWeights(live, threads) : frozen_.at(name);
-  return weights.fingerprint(weights.leave_out(live), owner_of(find(name)->sharing, seat));
+  return weights.fingerprint(weights.leave_out(live), owner_of(find(name)->sharing, rank_info));
 }
 
 std::vector<std::string> Items::warnings(const Scope& scope, Stage stage) const {

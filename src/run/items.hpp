@@ -8,12 +8,12 @@
 
 #include <array>
 #include "format/layout.hpp"
+#include "io/disk.hpp"
 #include "policy/contract.hpp"
 #include "policy/division.hpp"
 #include "policy/resume.hpp"
 #include "run/frozen_weights.hpp"
 #include "stepkeep/checkpointer.hpp"
-#include "store/disk.hpp"
 
 namespace stepkeep {
 
@@ -35,7 +35,8 @@ class Items {
   /// Throws Error{invalid_setting} if `scope` skips a name that is not tracked, or leaves nothing.
   void require_valid(const Scope& scope) const;
 
-  [[nodiscard]] std::vector<CapturedItem> capture(const Scope& scope, const Seat& seat) const;
+  [[nodiscard]] std::vector<CapturedItem> capture(const Scope& scope,
+                                                  const RankInfo& rank_info) const;
   /// What the items have to say at `stage`, each under its name.
   [[nodiscard]] std::vector<std::string> warnings(const Scope& scope, Stage stage) const;
   /// Of each Stateful, in order.
@@ -55,8 +56,9 @@ class Items {
   void always_save(const WeightNames& weights);
   /// Of the item's weights that are `left_out`. Reads them only if they `may_have_changed`.
   [[nodiscard]] Fingerprint fingerprint(const std::string& name,
-                                        const std::vector<std::string>& left_out, const Seat& seat,
-                                        bool may_have_changed, std::size_t threads) const;
+                                        const std::vector<std::string>& left_out,
+                                        const RankInfo& rank_info, bool may_have_changed,
+                                        std::size_t threads) const;
 
  private:
   struct Item {

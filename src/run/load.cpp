@@ -2,18 +2,20 @@
 
 #include <set>
 
-#include "fail.hpp"
+#include "base/fail.hpp"
 #include "run/items.hpp"
 #include "transfer/copy.hpp"
-#include "transfer/mosaic.hpp"
+#include "transfer/slices.hpp"
 
 namespace stepkeep {
 
 LoadReport Load::add(const std::string& name, Stateful& item, State saved,
                      const Allowances& allowances, const std::filesystem::path& source) {
-  auto& part = parts_.emplace_back(Part{.name = name, .item = &item, .saved = std::move(saved)});
+  std::list<Part> added;
+  auto& part = added.emplace_back(Part{.name = name, .item = &item, .saved = std::move(saved)});
   with_context(cat(source, " does not fit ", item_label(name)), ErrorCode::state_mismatch,
                [&] { check(part, allowances); });
+  parts_.splice(parts_.end(), added);
   return part.match.report;
 }
 

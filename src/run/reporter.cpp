@@ -4,23 +4,13 @@
 #include <cstdio>
 #include <utility>
 
-#include "text.hpp"
+#include "base/fail.hpp"
 
 namespace stepkeep {
 
 void print_event(const Event& event) {
   if (event.kind == Event::Kind::started) return;
   std::fputs(cat("stepkeep: ", to_string(event), '\n').c_str(), stderr);
-}
-
-std::string message_of(const std::exception_ptr& exception) {
-  try {
-    std::rethrow_exception(exception);
-  } catch (const std::exception& error) {
-    return error.what();
-  } catch (...) {
-    return "an exception of an unknown type";
-  }
 }
 
 void Reporter::post(Event event) {
@@ -37,7 +27,7 @@ void Reporter::post_failed(Step step, const std::filesystem::path& path) {
   post({.kind = Event::Kind::failed,
         .step = step,
         .path = path,
-        .message = message_of(std::current_exception())});
+        .message = as_error(std::current_exception()).what()});
 }
 
 void Reporter::keep_failure() {
@@ -56,7 +46,7 @@ void Reporter::print_remaining() {
   // Without a listener, nobody has heard of a failure that was delivered but never thrown.
   if (failure_ && quiet_ && listeners_.empty() &&
       std::ranges::count(events_, Event::Kind::failed, &Event::kind) == 0) {
-    print_event({.kind = Event::Kind::failed, .message = message_of(failure_)});
+    print_event({.kind = Event::Kind::failed, .message = as_error(failure_).what()});
   }
   for (const auto& event : std::exchange(events_, {})) {
     if (!quiet_ || event.kind == Event::Kind::failed) print_event(event);

@@ -60,7 +60,4 @@ class Reporter {
 
 void print_event(const Event& event);
 
-/// The message of an exception of any type.
-std::string message_of(const std::exception_ptr& exception);
-
 }  // namespace stepkeep

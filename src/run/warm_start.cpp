@@ -6,11 +6,11 @@
 #include <map>
 #include <set>
 
-#include "fail.hpp"
+#include "base/fail.hpp"
 #include "format/names.hpp"
 #include "run/items.hpp"
 #include "store/catalog.hpp"
-#include "store/lookup.hpp"
+#include "store/run_view.hpp"
 #include "transfer/checkpoint_reader.hpp"
 #include "transfer/convert.hpp"
 
@@ -90,17 +90,18 @@ std::optional<Weights> read_weight_files(Disk disk, const Path& path, const std:
 }
 
 Weights read_weights(Disk disk, const Entry& entry, const std::string& item, std::size_t threads,
-                     const Seat& seat) {
+                     const RankInfo& rank_info) {
   CheckpointReader reader(disk, entry);
   const auto record = entry.manifest.items.find(item);
   if (record == entry.manifest.items.end()) {
     fail(ErrorCode::state_mismatch, entry.path, " lacks ", item_label(item), "; it holds ",
          join(describe(entry).items));
   }
-  return {.source = entry.path,
-          .tensors =
-              reader.verified_item(item, threads, owner_of(record->second.sharing, seat)).tensors,
-          .trainable_only = record->second.trainable_only};
+  return {
+      .source = entry.path,
+      .tensors =
+          reader.verified_item(item, threads, owner_of(record->second.sharing, rank_info)).tensors,
+      .record = record->second};
 }
 
 std::vector<Tensor> adapt(std::vector<Tensor> saved, Stateful& live, const LoadOptions& options,

@@ -4,19 +4,19 @@
 
 #include <optional>
 
+#include "io/disk.hpp"
 #include "policy/division.hpp"
 #include "policy/history.hpp"
 #include "policy/matching.hpp"
 #include "stepkeep/checkpoint.hpp"
 #include "stepkeep/stateful.hpp"
-#include "store/disk.hpp"
 
 namespace stepkeep {
 
 struct Weights {
   Path source;
   std::vector<Tensor> tensors;
-  bool trainable_only = false;
+  ItemRecord record{};  ///< If they come from a checkpoint.
 };
 
 /// The tensors at `path`, if it is a safetensors file or index, or a folder that has one for `item`
@@ -24,10 +24,10 @@ struct Weights {
 std::optional<Weights> read_weight_files(Disk disk, const Path& path, const std::string& item,
                                          std::size_t threads);
 
-/// The verified tensors of one item, as the rank at `seat` gets them. The checkpoint's other items
-/// may be damaged.
+/// The verified tensors of one item, as the rank at `rank_info` gets them. The checkpoint's other
+/// items may be damaged.
 Weights read_weights(Disk disk, const Entry& entry, const std::string& item, std::size_t threads,
-                     const Seat& seat = {});
+                     const RankInfo& rank_info = {});
 
 using Warn = std::function<void(std::string message)>;
 

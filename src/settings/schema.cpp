@@ -5,13 +5,12 @@
 #include <boost/json/value_from.hpp>
 #include <numeric>
 
-#include "fail.hpp"
+#include "base/fail.hpp"
 #include "format/json.hpp"
 #include "format/limits.hpp"
 #include "settings/validate.hpp"
 #include "settings/values.hpp"
 #include "stepkeep/settings.hpp"
-#include "store/disk.hpp"
 
 namespace stepkeep {
 namespace {
@@ -174,16 +173,6 @@ void Settings::merge(const Json& object) {
   auto merged = *this;
   for (const auto& member : object.get_object()) assign(merged, member.key(), member.value());
   *this = std::move(merged);
-}
-
-void Settings::read(const std::filesystem::path& file) {
-  Json object;
-  try {
-    object = parse_typed_json(Disk().read_text(file, limits::typed_bytes), file.native());
-  } catch (const Error& error) {
-    throw Error(ErrorCode::invalid_setting, error.what(), error.cause());
-  }
-  with_context(file.native(), ErrorCode::invalid_setting, [&] { merge(object); });
 }
 
 }  // namespace stepkeep

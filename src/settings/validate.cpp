@@ -3,11 +3,10 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "fail.hpp"
+#include "base/fail.hpp"
+#include "base/signals.hpp"
 #include "format/keywords.hpp"
 #include "format/names.hpp"
-#include "signals.hpp"
-#include "store/bucket.hpp"
 
 namespace stepkeep {
 namespace {
@@ -85,15 +84,16 @@ void require_agreement(const Settings& settings) {
 
 std::string bucket_address(std::string_view key, std::string_view typed) {
   auto address = trim(typed);
-  while (address.size() > bucket_scheme.size() && address.ends_with('/')) address.remove_suffix(1);
+  while (address.size() > names::bucket_scheme.size() && address.ends_with('/'))
+    address.remove_suffix(1);
   // The text is not repeated where it may hold a secret, as "s3://key:secret@bucket" does.
   require(
       address.find_first_of("@?") == std::string_view::npos, key,
       " must not contain '@' or '?'. Credentials and the endpoint come from AWS's usual settings");
-  require(lowercase(address).starts_with(bucket_scheme) &&
-              names::is_inner_path(address.substr(bucket_scheme.size())),
+  require(lowercase(address).starts_with(names::bucket_scheme) &&
+              names::is_inner_path(address.substr(names::bucket_scheme.size())),
           key, " = ", quote(typed), ": expected s3://bucket/prefix");
-  return cat(bucket_scheme, address.substr(bucket_scheme.size()));
+  return cat(names::bucket_scheme, address.substr(names::bucket_scheme.size()));
 }
 
 Settings validated(Settings settings) {

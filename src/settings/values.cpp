@@ -7,7 +7,7 @@
 #include <optional>
 #include <stdexcept>
 
-#include "text.hpp"
+#include "base/text.hpp"
 
 namespace stepkeep::values {
 namespace {

@@ -3,10 +3,11 @@
 #include <algorithm>
 #include <mutex>
 
-#include "fail.hpp"
+#include "base/fail.hpp"
+#include "base/parallel.hpp"
+#include "format/json.hpp"
 #include "format/limits.hpp"
 #include "format/names.hpp"
-#include "transfer/parallel.hpp"
 
 namespace stepkeep {
 namespace {
@@ -56,23 +57,33 @@ void BucketFiles::refuse() {
   throw std::system_error(std::make_error_code(std::errc::read_only_file_system));
 }
 
-void BucketFiles::refresh() {
-  take_stock();
+std::ranges::subrange<BucketFiles::Listing::const_iterator> BucketFiles::starting_with(
+    const std::string& prefix) const {
+  const auto first = listed_.lower_bound(prefix);
+  return {first, std::find_if(first, listed_.end(),
+                              [&](const auto& each) { return !each.first.starts_with(prefix); })};
+}
+
+void BucketFiles::refresh(const std::string& prefix) {
+  const std::scoped_lock guard(mutex_);
+  relist(prefix);
+  if (prefix.empty()) read_index();
+  read_small_files();
   const auto journal = listed_.find(std::string(names::journal));
-  if (journal == listed_.end()) return;
+  if (journal == listed_.end() || !journal->second.contents.empty()) return;
   try {
     auto text = Disk(*this).read_text(address_ / names::journal, limits::text_bytes);
     parse_journal(text, names::journal);
     journal->second.contents = std::move(text);
   } catch (const Error& error) {
     if (!is_damage(error.code()) && !is_absent(error)) throw;
-    take_stock();  // A live run may have rewritten it, at another size than was listed.
+    relist(prefix);  // A live run may have rewritten it, at another size than was listed.
   }
 }
 
-void BucketFiles::take_stock() {
-  std::map<std::string, Listed> now;
-  for (auto& object : bucket_.list()) {
+void BucketFiles::relist(const std::string& prefix) {
+  Listing now;
+  for (auto& object : bucket_.list(prefix)) {
     auto& listed = now[object.key];
     const auto known = listed_.find(object.key);
     if (known != listed_.end() && known->second.object.version == object.version) {
@@ -80,8 +91,65 @@ void BucketFiles::take_stock() {
     }
     listed.object = std::move(object);
   }
-  listed_ = std::move(now);
+  const auto old = starting_with(prefix);
+  listed_.erase(old.begin(), old.end());
+  listed_.merge(now);
+}
 
+bool BucketFiles::has_changed(const std::string& prefix) {
+  const auto is_same = [](const Bucket::Object& now, const auto& known) {
+    return now.key == known.first && now.version == known.second.object.version;
+  };
+  return !std::ranges::equal(bucket_.list(prefix), starting_with(prefix), is_same);
+}
+
+void BucketFiles::forget(const std::string& folder) {
+  const auto objects = starting_with(as_prefix(folder));
+  listed_.erase(objects.begin(), objects.end());
+  unfinished_.erase(folder);
+}
+
+void BucketFiles::write_index(const std::string& final_id) {
+  boost::json::object files;
+  std::size_t bytes = 0;
+  for (const auto& [key, listed] : listed_) {
+    if (listed.contents.empty() || key == names::journal || !is_utf8(listed.contents)) continue;
+    if ((bytes += listed.contents.size()) > limits::text_bytes / 4) break;
+    files[key] = {listed.object.version, listed.contents};
+  }
+  const auto json = dump_json({{"id", names::random_id()}, {"final", final_id}, {"files", files}});
+  const auto text = sha256(json) + json;
+  bucket_.write(std::string(names::bucket_index), std::as_bytes(std::span(text)),
+                IfTaken::overwrite);
+  refresh(std::string(names::own_prefix));
+  final_id_ = final_id;
+}
+
+/// The index is only a cache. What it lacks, or has in another version, is read from its own
+/// object.
+void BucketFiles::read_index() try {
+  const auto listed = listed_.find(std::string(names::bucket_index));
+  if (listed == listed_.end() || listed->second.object.version == index_version_) return;
+  const auto text = Disk(*this).read_text(address_ / names::bucket_index, limits::text_bytes);
+  const auto json = text.substr(std::min(text.find('{'), text.size()));
+  if (!text.starts_with(sha256(json))) return;
+  const auto document = parse_json(json, names::bucket_index);
+  const JsonReader index(document, names::bucket_index);
+  for (auto& [key, known] : listed_) {
+    const auto copy = index["files"][key];
+    if (copy.is_null() || copy.elements().size() != 2 ||
+        copy.elements()[0].string() != known.object.version)
+      continue;
+    known.contents = copy.elements()[1].string();
+  }
+  final_id_ = index["final"].string();
+  index_version_ = listed->second.object.version;
+} catch (const Error& error) {
+  if (!is_damage(error.code()) && !is_absent(error)) throw;
+}
+
+/// Reads the manifests and SHA256SUMS that are new, and finds the folders that lack the latter.
+void BucketFiles::read_small_files() {
   unfinished_.clear();
   std::vector<Listed*> unread;
   for (auto& [key, listed] : listed_) {
@@ -110,22 +178,10 @@ void BucketFiles::take_stock() {
   });
 }
 
-Catalog BucketFiles::catalog() {
-  auto found = read_catalog(Disk(*this), address_);
-  for (auto* group : {&found.history, &found.abandoned}) {
-    for (auto& entry : *group)
-      entry.name = names::without_spare_mark(entry.name, entry.manifest.id);
-  }
-  return found;
-}
-
 std::vector<Bucket::Object> BucketFiles::objects_in(const std::string& folder) const {
   std::vector<Bucket::Object> objects;
-  const auto prefix = as_prefix(folder);
-  for (auto each = listed_.lower_bound(prefix);
-       each != listed_.end() && each->first.starts_with(prefix); ++each) {
-    objects.push_back(each->second.object);
-  }
+  for (const auto& [key, listed] : starting_with(as_prefix(folder)))
+    objects.push_back(listed.object);
   return objects;
 }
 
@@ -143,6 +199,7 @@ bool BucketFiles::is_hidden(const std::string& key) const {
 }
 
 std::unique_ptr<File> BucketFiles::open(const Path& path) {
+  const std::scoped_lock guard(mutex_);
   const auto found = listed_.find(key_of(path));
   if (found == listed_.end() || is_hidden(found->first)) {
     throw std::system_error(std::make_error_code(std::errc::no_such_file_or_directory));
@@ -151,6 +208,7 @@ std::unique_ptr<File> BucketFiles::open(const Path& path) {
 }
 
 FileKind BucketFiles::kind(const Path& path, Links /*links*/) {
+  const std::scoped_lock guard(mutex_);
   if (path == address_) return FileKind::folder;
   if (!path.native().starts_with(as_prefix(address_))) return FileKind::absent;
   const auto key = key_of(path);
@@ -161,6 +219,7 @@ FileKind BucketFiles::kind(const Path& path, Links /*links*/) {
 }
 
 std::vector<std::string> BucketFiles::list(const Path& folder) {
+  const std::scoped_lock guard(mutex_);
   const auto parent = key_of(folder);
   std::set<std::string> children;
   for (const auto& object : objects_in(parent)) {

@@ -3,7 +3,9 @@
 #include <map>
 #include <set>
 
-#include "store/bucket.hpp"
+#include <mutex>
+#include <ranges>
+#include "io/bucket.hpp"
 #include "store/catalog.hpp"
 
 namespace stepkeep {
@@ -14,10 +16,19 @@ class BucketFiles final : public FileSystem {
  public:
   BucketFiles(Bucket& bucket, Path address) : bucket_(bucket), address_(std::move(address)) {}
 
-  /// Lists the bucket. The other calls go by that list. Not while they run.
-  void refresh();
-  /// The checkpoints, each under the name that it has in the run folder.
-  Catalog catalog();
+  /// Lists the objects whose keys start with `prefix` afresh. The other calls go by the listings so
+  /// far. Only those of a FileSystem may run meanwhile.
+  void refresh(const std::string& prefix = "");
+  /// Whether a new listing of `prefix` would show a difference.
+  bool has_changed(const std::string& prefix);
+  /// Drops a folder, which has been deleted, from the listing.
+  void forget(const std::string& folder);
+  /// Writes the bucket's index from the listing. It differs each time, which tells other jobs that
+  /// the bucket has changed.
+  void write_index(const std::string& final_id);
+  /// What the index says of that.
+  [[nodiscard]] const std::string& final_id() const { return final_id_; }
+
   /// The objects in a top-level folder, hidden or not.
   [[nodiscard]] std::vector<Bucket::Object> objects_in(const std::string& folder) const;
   /// The top-level folders that are begun and not committed.
@@ -42,13 +53,22 @@ class BucketFiles final : public FileSystem {
   };
 
   [[noreturn]] static void refuse();
-  void take_stock();
+  using Listing = std::map<std::string, Listed>;
+
+  [[nodiscard]] std::ranges::subrange<Listing::const_iterator> starting_with(
+      const std::string& prefix) const;
+  void relist(const std::string& prefix);
+  void read_index();
+  void read_small_files();
   [[nodiscard]] std::string key_of(const Path& path) const;
   [[nodiscard]] bool is_hidden(const std::string& key) const;
 
   Bucket& bucket_;
   Path address_;
-  std::map<std::string, Listed> listed_;
+  std::recursive_mutex mutex_;
+  Listing listed_;
+  std::string index_version_;  ///< Of the index that was last read or written.
+  std::string final_id_;
   std::set<std::string> unfinished_;
 };
 

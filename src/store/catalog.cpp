@@ -2,75 +2,12 @@
 
 #include <algorithm>
 
-#include "fail.hpp"
+#include "base/fail.hpp"
 #include "format/limits.hpp"
 #include "format/names.hpp"
 
 namespace stepkeep {
 namespace {
-
-/// A file's text, or the damage that keeps it from being read.
-struct Text {
-  std::string text;
-  std::optional<Error> damage;
-
-  Text(Disk disk, const Path& path) {
-    try {
-      text = disk.read_text(path, limits::text_bytes);
-    } catch (const Error& error) {
-      if (!is_absent(error) && !is_damage(error.code())) throw;
-      damage =
-          is_absent(error) ? Error(ErrorCode::file_list_mismatch, cat(path, " is missing")) : error;
-    }
-  }
-
-  [[nodiscard]] std::string_view get() const {
-    if (damage) throw Error(*damage);
-    return text;
-  }
-
-  bool operator==(const Text& other) const { return text == other.text; }
-};
-
-void require_same_files(const Entry& entry) {
-  std::vector<std::string> unshared;
-  for (const auto& [file, size] : entry.manifest.files) {
-    if (!entry.checksums.contains(file)) unshared.push_back(file);
-  }
-  for (const auto& [file, digest] : entry.checksums) {
-    if (file != names::manifest && !entry.manifest.files.contains(file)) unshared.push_back(file);
-  }
-  if (!unshared.empty()) {
-    fail(ErrorCode::file_list_mismatch, entry.path / names::checksums, " and ", names::manifest,
-         " list different files: ", join(unshared));
-  }
-}
-
-void parse_into(Entry& entry, const Text& manifest, const Text& checksums) {
-  const auto manifest_path = entry.path / names::manifest;
-  const auto checksums_path = entry.path / names::checksums;
-  entry.checksums = parse_checksums(checksums.get(), checksums_path.native());
-  const auto digest = entry.checksums.find(names::manifest);
-  if (digest == entry.checksums.end()) {
-    fail(ErrorCode::file_list_mismatch, checksums_path, " does not list ", names::manifest);
-  }
-  if (digest->second != sha256(manifest.get())) {
-    fail(ErrorCode::checksum_mismatch, manifest_path, " does not have the checksum that ",
-         names::checksums, " records");
-  }
-  entry.manifest = parse_manifest(manifest.get(), manifest_path.native());
-  entry.manifest_bytes = manifest.text.size();
-  require_same_files(entry);
-}
-
-/// Either file alone can vouch for a folder whose other one is destroyed. Another tool's intact
-/// manifest.json and SHA256SUMS do not.
-bool is_ours(const Text& manifest, const Text& checksums) {
-  if (looks_like_manifest(manifest.text)) return true;
-  const auto line = cat("  ", names::manifest, '\n');
-  return checksums.text.find(line) != std::string::npos &&
-         checksums.text.find(sha256(manifest.text) + line) == std::string::npos;
-}
 
 History read_history(Disk disk, const Path& dir, std::vector<std::string>& others) {
   History history;
@@ -119,30 +56,6 @@ Journal read_journal(Disk disk, const Path& dir) {
 
 }  // namespace
 
-std::optional<Entry> read_entry(Disk disk, const Path& folder) {
-  const Text manifest(disk, folder / names::manifest);
-  const Text checksums(disk, folder / names::checksums);
-  if (!is_ours(manifest, checksums)) return std::nullopt;
-  const auto name = (folder.has_filename() ? folder : folder.parent_path()).filename().string();
-  try {
-    Entry entry{.path = folder, .name = name};
-    parse_into(entry, manifest, checksums);
-    return entry;
-  } catch (const Error& error) {
-    if (is_damage(error.code()) && disk.exists(folder / names::unfinished)) return std::nullopt;
-    // A live writer may have finished, replaced or pruned it between the two reads.
-    const bool is_steady = Text(disk, folder / names::manifest) == manifest &&
-                           Text(disk, folder / names::checksums) == checksums;
-    if (!is_steady) return read_entry(disk, folder);
-    return Entry{.path = folder, .name = name, .problem = error};
-  }
-}
-
-bool is_still_there(Disk disk, const Entry& entry) {
-  const auto now = read_entry(disk, entry.path);
-  return now && (now->problem || now->manifest.id == entry.manifest.id);
-}
-
 void apply_journal(History found, Catalog& catalog) {
   for (auto& entry : found) {
     if (entry.manifest.is_export) {
@@ -171,22 +84,11 @@ Catalog read_catalog(Disk disk, const Path& dir) {
   return catalog;
 }
 
-Catalog read_run_or_exports(Disk disk, const Path& dir) {
-  auto catalog = read_catalog(disk, dir);
-  const bool is_a_run = !catalog.is_empty() || disk.exists(dir / names::lock);
-  if (!is_a_run) catalog.history = std::exchange(catalog.exports, {});
-  return catalog;
-}
-
 History read_exports(Disk disk, const Path& dir, const Catalog& catalog) {
   auto exports = catalog.exports;
   std::vector<std::string> others;
   std::ranges::move(read_history(disk, dir / names::exports, others), std::back_inserter(exports));
   return exports;
-}
-
-Retention recorded_retention(const History& history) {
-  return history.empty() ? Retention{} : history.back().manifest.retention;
 }
 
 CheckpointInfo describe(const Entry& entry) {
@@ -202,21 +104,6 @@ CheckpointInfo describe(const Entry& entry) {
   info.unhealthy = entry.manifest.unhealthy;
   if (entry.problem) info.damage = entry.problem->what();
   return info;
-}
-
-std::vector<CheckpointInfo> describe(const Catalog& catalog, const Retention& rules) {
-  std::vector<CheckpointInfo> infos;
-  const auto* latest = newest_healthy(catalog.history);
-  const auto best = ranked(catalog.history, rules);
-  for (const auto* group : {&catalog.history, &catalog.abandoned, &catalog.set_aside}) {
-    for (const auto& entry : *group) {
-      auto& info = infos.emplace_back(describe(entry));
-      info.latest = &entry == latest;
-      info.best = !best.empty() && &entry == best.front();
-      info.set_aside = group != &catalog.history;
-    }
-  }
-  return infos;
 }
 
 Json to_json(const CheckpointInfo& info) {

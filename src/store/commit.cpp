@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "fail.hpp"
+#include "base/fail.hpp"
 #include "format/names.hpp"
 
 namespace stepkeep {

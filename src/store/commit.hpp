@@ -3,8 +3,8 @@
 #include <memory>
 #include <span>
 
+#include "io/disk.hpp"
 #include "stepkeep/settings.hpp"
-#include "store/disk.hpp"
 
 namespace stepkeep {
 

@@ -1,11 +1,11 @@
 #include "store/recovery.hpp"
 
+#include "base/text.hpp"
 #include "format/limits.hpp"
 #include "format/names.hpp"
 #include "store/catalog.hpp"
 #include "store/commit.hpp"
 #include "store/writer_lock.hpp"
-#include "text.hpp"
 
 namespace stepkeep {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "store/disk.hpp"
+#include "io/disk.hpp"
 
 namespace stepkeep {
 

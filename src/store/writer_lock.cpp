@@ -4,7 +4,7 @@
 
 #include <array>
 
-#include "fail.hpp"
+#include "base/fail.hpp"
 #include "format/limits.hpp"
 #include "format/names.hpp"
 
@@ -37,6 +37,7 @@ std::optional<OutputFile> lock_run_folder(Disk disk, const Path& dir, const List
     if (error.cause() == std::errc::operation_would_block) {
       std::string holder;
       best_effort([&] { holder = disk.read_text(path, limits::typed_bytes); });
+      holder = holder.substr(0, holder.find('\n'));
       fail(ErrorCode::locked, dir, " is being written by ",
            holder.empty() ? "another process" : holder, "; stop that run, or use another dir");
     }

@@ -2,8 +2,8 @@
 
 #include <optional>
 
+#include "io/disk.hpp"
 #include "stepkeep/event.hpp"
-#include "store/disk.hpp"
 
 namespace stepkeep {
 

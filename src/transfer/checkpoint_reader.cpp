@@ -1,21 +1,22 @@
 #include "transfer/checkpoint_reader.hpp"
 
+#include <sys/resource.h>
+
 #include <algorithm>
 #include <ranges>
 
-#include "fail.hpp"
+#include "base/fail.hpp"
+#include "base/parallel.hpp"
 #include "format/limits.hpp"
 #include "format/names.hpp"
-#include "store/catalog.hpp"
 #include "transfer/chunk_map.hpp"
-#include "transfer/mosaic.hpp"
-#include "transfer/parallel.hpp"
+#include "transfer/read_entry.hpp"
+#include "transfer/slices.hpp"
 
 namespace stepkeep {
 namespace {
 
-/// A quarter of the descriptors that a process has by default.
-constexpr std::size_t most_held = 256;
+bool may_belong_to_an_item(const std::string& file) { return file.find('/') == std::string::npos; }
 
 }  // namespace
 
@@ -47,24 +48,45 @@ SharedFile CheckpointReader::use(const std::string& name) {
   used_.insert(name);
   if (const auto found = held_.find(name); found != held_.end()) return found->second;
   auto file = open(name);
-  if (held_.size() < most_held) return held_.emplace(name, file).first->second;
+  if (held_.size() < most_open_) return held_.emplace(name, file).first->second;
   return std::make_shared<const InputFile>(disk_.open_lazily(file->path()));
 }
 
-void CheckpointReader::verify(std::size_t threads, const Progress& progress, const Seat& seat) {
+void CheckpointReader::verify(std::size_t threads, const Progress& progress,
+                              const RankInfo& rank_info) {
   const auto listed = std::views::keys(entry_.manifest.files);
   const auto files = largest_first({listed.begin(), listed.end()});
   std::vector<std::string> share;
-  for (std::size_t i = seat.rank; i < files.size(); i += seat.size) share.push_back(files[i]);
+  for (std::size_t i = rank_info.rank; i < files.size(); i += rank_info.size)
+    share.push_back(files[i]);
   verify_files(share, threads, progress);
 }
 
 void CheckpointReader::verify_used(std::size_t threads) {
-  verify_files(largest_first({used_.begin(), used_.end()}), threads, {});
+  std::vector<std::string> files;
+  std::ranges::set_difference(std::exchange(used_, {}), verified_, std::back_inserter(files));
+  verify_files(largest_first(files), threads, {});
+  verified_.insert(files.begin(), files.end());
+  used_.clear();
+}
+
+void CheckpointReader::open_files() {
+  if (rlimit limit{}; ::getrlimit(RLIMIT_NOFILE, &limit) == 0) most_open_ = limit.rlim_cur / 4;
+  const auto listed = std::views::keys(entry_.manifest.files);
+  for (const auto& name : largest_first({listed.begin(), listed.end()})) {
+    try {
+      if (may_belong_to_an_item(name)) use(name);
+    } catch (const Error& error) {
+      rule_out_a_race(error);
+      if (!is_damage(error.code())) throw;  // Damage counts only for the item that it is in.
+    }
+  }
+  used_.clear();
 }
 
 State CheckpointReader::verified_item(const std::string& name, std::size_t threads,
                                       std::int64_t owner) {
+  used_.clear();
   auto state = item(name, owner);
   verify_used(threads);
   return state;
@@ -85,13 +107,12 @@ std::vector<std::string> CheckpointReader::largest_first(std::vector<std::string
 void CheckpointReader::verify_files(const std::vector<std::string>& files, std::size_t threads,
                                     const Progress& progress) try {
   for (const auto& name : files) {
-    // No item reads the files of a tracked folder.
-    if (name.find('/') == std::string::npos) use(name);
+    if (may_belong_to_an_item(name)) use(name);
   }
   parallel_for(files.size(), ChunkMap::files_at_once(threads), [&](std::size_t index) {
     const auto& name = files[index];
     const auto file = held_.contains(name) ? held_.at(name) : open(name);
-    require_digest(entry_, name, hash_file(*file, progress));
+    require_digest(entry_.path / name, hash_file(*file, progress), entry_.checksums.at(name));
   });
 } catch (const Error& error) {
   rule_out_a_race(error);

@@ -13,8 +13,8 @@
 namespace stepkeep {
 
 /// Reads one checkpoint. The items' files stay open from first use, so what `verify` has checked is
-/// what `item` reads, even if a live writer prunes or replaces the folder in between. Only
-/// past 256 files, which takes very many ranks, is each opened anew when it is read.
+/// what `item` reads, even if a live writer prunes or replaces the folder in between. It keeps
+/// no more than 256 files open, and opens the others for each read.
 class CheckpointReader {
  public:
   /// Throws the entry's `problem`.
@@ -23,15 +23,18 @@ class CheckpointReader {
   [[nodiscard]] const Entry& entry() const { return entry_; }
 
   /// Checks the size and digest of every file, several at a time. Throws damage, naming the file.
-  /// With a `seat`, it checks only that rank's share of them.
-  void verify(std::size_t threads, const Progress& progress = {}, const Seat& seat = {});
+  /// With a `rank_info`, it checks only that rank's share of them.
+  void verify(std::size_t threads, const Progress& progress = {}, const RankInfo& rank_info = {});
 
   /// The saved state of an item of the manifest, with slices joined. Its tensors read from the
   /// files.
   State item(const std::string& name, std::int64_t owner = 0);
-  /// Verifies the files that `item` has used.
+  /// Opens the items' files now, so that they stay readable if the checkpoint is pruned. For that
+  /// it may take a quarter of the descriptors that the process may have.
+  void open_files();
+  /// Verifies the files that `item` has used since the last call, unless that has been done.
   void verify_used(std::size_t threads);
-  /// Both of those.
+  /// `item`, and then `verify_used`.
   State verified_item(const std::string& name, std::size_t threads, std::int64_t owner = 0);
   /// The tensors of one safetensors file, such as a single shard.
   std::vector<Tensor> verified_tensors(const std::string& file, std::size_t threads);
@@ -48,8 +51,10 @@ class CheckpointReader {
 
   Disk disk_;
   Entry entry_;
+  std::size_t most_open_ = 256;
   std::map<std::string, SharedFile> held_;
   std::set<std::string> used_;
+  std::set<std::string> verified_;
 };
 
 }  // namespace stepkeep

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "text.hpp"
-#include "transfer/parallel.hpp"
-#include "transfer/spare_memory.hpp"
+#include "base/parallel.hpp"
+#include "base/text.hpp"
+#include "io/spare_memory.hpp"
 
 namespace stepkeep {
 namespace {
@@ -39,12 +39,13 @@ std::size_t lanes_of(const Settings& settings) {
 }
 
 CheckpointPlan plan_for(std::vector<CapturedItem> items, const Settings& settings,
-                        std::size_t lanes, const Seat& seat) {
-  return plan_files(std::move(items),
-                    {.max_shard_bytes = static_cast<std::uint64_t>(settings.max_shard_bytes),
-                     .lanes = lanes,
-                     .rank = static_cast<std::size_t>(seat.rank),
-                     .writers = static_cast<std::size_t>(settings.spread_writes ? seat.size : 1)});
+                        std::size_t lanes, const RankInfo& rank_info) {
+  return plan_files(
+      std::move(items),
+      {.max_shard_bytes = static_cast<std::uint64_t>(settings.max_shard_bytes),
+       .lanes = lanes,
+       .rank = static_cast<std::size_t>(rank_info.rank),
+       .writers = static_cast<std::size_t>(settings.spread_writes ? rank_info.size : 1)});
 }
 
 StagingNeed staging_need(const std::vector<FilePlan>& files, const Settings& settings) {
@@ -56,30 +57,18 @@ StagingNeed staging_need(const std::vector<FilePlan>& files, const Settings& set
   return need;
 }
 
-Json encode_contribution(const Contribution& contribution) {
-  return {encode_manifest(contribution.manifest), encode_checksums(contribution.checksums)};
-}
-
-Contribution parse_contribution(const Json& encoded) {
-  constexpr std::string_view source = "a rank's report";
-  return {.manifest = parse_manifest(encoded.at(0).as_string(), source),
-          .checksums = parse_checksums(encoded.at(1).as_string(), source)};
-}
-
 CheckpointWriter::CheckpointWriter(CheckpointPlan plan, const Settings& settings,
                                    StagingBuffer& buffer)
     : items_(std::move(plan.items)),
       pipeline_(make_pipeline(std::move(plan.files), settings, buffer)) {}
 
 Contribution CheckpointWriter::write(Disk disk, const Path& staged) {
-  Contribution written;
-  auto& manifest = written.manifest;
+  Contribution written{.items = std::move(items_)};
   for (const auto& file : pipeline_.write(disk, staged)) {
-    manifest.files.emplace(file.name, file.bytes);
+    written.files.emplace(file.name, file.bytes);
     written.checksums.emplace(file.name, file.sha256);
-    if (manifest.unhealthy.empty()) manifest.unhealthy = printable(file.unhealthy);
+    if (written.unhealthy.empty()) written.unhealthy = printable(file.unhealthy);
   }
-  manifest.items = std::move(items_);
   return written;
 }
 

@@ -13,9 +13,9 @@ namespace stepkeep {
 /// The count of files that keeps this host busy. All ranks plan with that of rank 0.
 std::size_t lanes_of(const Settings& settings);
 
-/// The files that the rank at `seat` writes.
+/// The files that the rank at `rank_info` writes.
 CheckpointPlan plan_for(std::vector<CapturedItem> items, const Settings& settings,
-                        std::size_t lanes, const Seat& seat = {});
+                        std::size_t lanes, const RankInfo& rank_info = {});
 
 struct StagingNeed {
   std::size_t bytes = 0;
@@ -27,12 +27,11 @@ StagingNeed staging_need(const std::vector<FilePlan>& files, const Settings& set
 
 /// What one rank has written of a checkpoint.
 struct Contribution {
-  Manifest manifest{.step = 0};  ///< Only its items, files and health.
+  std::map<std::string, ItemRecord> items{};
+  std::map<std::string, std::uint64_t> files{};  ///< From path to size.
   Checksums checksums{};
+  std::string unhealthy{};
 };
-
-Json encode_contribution(const Contribution& contribution);
-Contribution parse_contribution(const Json& encoded);
 
 /// Writes one rank's files. The snapshot and `write` run at the same time, on two threads.
 class CheckpointWriter {

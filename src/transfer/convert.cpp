@@ -7,7 +7,7 @@
 #include <functional>
 #include <limits>
 
-#include "fail.hpp"
+#include "base/fail.hpp"
 
 namespace stepkeep {
 namespace {

@@ -4,9 +4,9 @@
 #include <cstring>
 #include <vector>
 
+#include "base/parallel.hpp"
 #include "transfer/chunk_map.hpp"
 #include "transfer/device_copies.hpp"
-#include "transfer/parallel.hpp"
 #include "transfer/tensor_bytes.hpp"
 
 namespace stepkeep {

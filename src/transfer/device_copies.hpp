@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "transfer/accelerator.hpp"
+#include "io/accelerator.hpp"
 
 namespace stepkeep {
 

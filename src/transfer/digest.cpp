@@ -3,9 +3,9 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
+#include "base/parallel.hpp"
+#include "base/text.hpp"
 #include "format/dtype.hpp"
-#include "text.hpp"
-#include "transfer/parallel.hpp"
 #include "transfer/tensor_bytes.hpp"
 
 namespace stepkeep {

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <cstring>
 
-#include "fail.hpp"
+#include "base/fail.hpp"
+#include "base/parallel.hpp"
 #include "format/checksums.hpp"
 #include "format/dtype.hpp"
 #include "transfer/health.hpp"
-#include "transfer/parallel.hpp"
 #include "transfer/stream_copy.hpp"
 #include "transfer/tensor_bytes.hpp"
 

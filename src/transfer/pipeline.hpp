@@ -10,7 +10,7 @@
 #include <thread>
 #include <vector>
 
-#include "store/disk.hpp"
+#include "io/disk.hpp"
 #include "transfer/chunk_map.hpp"
 #include "transfer/device_copies.hpp"
 #include "transfer/staging_buffer.hpp"

@@ -4,8 +4,8 @@
 
 #include <cerrno>
 
-#include "fail.hpp"
-#include "transfer/accelerator.hpp"
+#include "base/fail.hpp"
+#include "io/accelerator.hpp"
 
 namespace stepkeep {
 

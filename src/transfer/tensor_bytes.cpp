@@ -6,7 +6,7 @@
 #include <cstring>
 #include <utility>
 
-#include "fail.hpp"
+#include "base/fail.hpp"
 #include "transfer/device_copies.hpp"
 
 namespace stepkeep {

@@ -4,7 +4,7 @@
 #include <set>
 #include <unordered_map>
 
-#include "fail.hpp"
+#include "base/fail.hpp"
 #include "format/limits.hpp"
 #include "format/names.hpp"
 #include "format/safetensors.hpp"

@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "io/disk.hpp"
 #include "stepkeep/tensor.hpp"
-#include "store/disk.hpp"
 
 namespace stepkeep {
 

@@ -121,5 +121,10 @@ TEST_F(ExportsOfARun, VerifyAndLsFindTheirDamage) {
   EXPECT_THAT(listed.out, ContainsRegex("exports/step-00000040 .*unreadable"));
 }
 
+TEST_F(Export, MayNotTakeTheNameOfALaterStep) {
+  train();
+  EXPECT_TRUE(refused(stepkeep({"export", "run", "--to", folder(50)}), 2, {"may need that name"}));
+}
+
 }  // namespace
 }  // namespace stepkeep::test

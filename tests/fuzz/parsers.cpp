@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "base/text.hpp"
 #include "format/checksums.hpp"
 #include "format/journal.hpp"
 #include "format/manifest.hpp"
 #include "format/pointer.hpp"
 #include "format/safetensors.hpp"
 #include "stepkeep/error.hpp"
-#include "text.hpp"
 
 namespace stepkeep::test {
 namespace {

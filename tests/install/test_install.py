@@ -83,7 +83,7 @@ def test_as_a_subproject_it_adds_only_libraries_and_no_flags(tmp_path):
     build = configure(tmp_path, f"-DSOURCE_DIR={SOURCE}")
     entries = json.loads((build / "compile_commands.json").read_text())
     commands = {Path(entry["file"]): entry["command"] for entry in entries}
-    assert SOURCE / "src/checkpointer.cpp" in commands
+    assert SOURCE / "src/run/checkpointer.cpp" in commands
     for folder in ("tests", "samples", "src/cli"):
         assert not [file for file in commands if file.is_relative_to(SOURCE / folder)]
     flags = commands[tmp_path / "source/count.cpp"].split()

@@ -49,7 +49,7 @@ TEST_F(Resuming, DamagedNewestIsSetAsideAndItsStepCanBePassedAgain) {
   EXPECT_THAT(read_file(dir / "current.json"), HasSubstr("step-00000600"));
   EXPECT_THAT(job.train_to(700).kept(), ElementsAre(500, 600, 700));
   EXPECT_THAT(job.set_aside(), ElementsAre(700));
-  EXPECT_EQ(job.checkpoints.list()[2].generation, 1);
+  EXPECT_EQ(job.checkpoints.list()[2].generation, 0);  // Only a rollback outranks later steps.
 }
 
 TEST_F(Resuming, DamagedManifestFallsBackToo) {

@@ -1,8 +1,8 @@
 #include "reliability/audit.hpp"
 
+#include "base/text.hpp"
 #include "format/names.hpp"
 #include "format/pointer.hpp"
-#include "text.hpp"
 
 namespace stepkeep::test {
 namespace {

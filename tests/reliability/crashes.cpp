@@ -1,9 +1,9 @@
 #include "reliability/crashes.hpp"
 
+#include "base/text.hpp"
 #include "reliability/audit.hpp"
 #include "reliability/effort.hpp"
 #include "reliability/fingerprint.hpp"
-#include "text.hpp"
 
 namespace stepkeep::test {
 namespace {

@@ -1,8 +1,8 @@
+#include "base/text.hpp"
 #include "reliability/audit.hpp"
 #include "reliability/effort.hpp"
 #include "reliability/scenarios.hpp"
 #include "support/core_test.hpp"
-#include "text.hpp"
 
 namespace stepkeep::test {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "base/text.hpp"
 #include "format/names.hpp"
-#include "text.hpp"
 
 namespace stepkeep::test {
 

@@ -11,7 +11,7 @@
 #include <utility>
 #include <vector>
 
-#include "store/file_system.hpp"
+#include "io/file_system.hpp"
 
 namespace stepkeep::test {
 

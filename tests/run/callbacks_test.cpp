@@ -239,5 +239,46 @@ TEST_F(Callbacks, EarlyStoppingWarnsOfAMetricThatNeverCame) {
   EXPECT_THAT(job.log(), HasSubstr("'lsos' was never reported"));
 }
 
+TEST_P(InAnyOrder, StateFromAnExplicitRestoreOutlastsTheStart) {
+  ListJob({.dir = dir, .every_steps = 5}, GetParam()).train_to(10).list.on_train_end();
+  for (const Step step : {10, 5}) {
+    ListJob job({.dir = dir}, std::min(GetParam(), Place::last));
+    step == 10 ? job.checkpoints.restore() : job.checkpoints.rollback(step);
+    EXPECT_EQ(job.list.on_train_begin().step, step);
+    EXPECT_EQ(job.counter.updates, step);
+  }
+}
+
+TEST_P(InAnyOrder, TheFinalCheckpointHoldsStateAsItWasBeforeTheEnd) {
+  struct Tidy : Counter {
+    void on_train_end() override { updates = -1; }
+  } tidy;
+  Job job({.dir = dir});
+  CallbackList list;
+  if (GetParam() == Place::last) list.add(tidy);
+  list.add(job.checkpoints);
+  if (GetParam() != Place::last) list.add(tidy);
+  list.on_train_begin();
+  list.on_step_end(1);
+  list.on_train_end();
+  job.checkpoints.restore();
+  EXPECT_EQ(tidy.updates, 1);
+}
+
+TEST_P(InAnyOrder, AFailureBeforeTheStepsEndLeavesItUnsavedToo) {
+  struct Failing : Callback {
+    bool fails = true;
+    void on_before_optimizer_step() override {
+      if (std::exchange(fails, false)) throw Error(ErrorCode::callback_failed, "early");
+    }
+  } failing;
+  ListJob job({.dir = dir, .every_steps = 1}, GetParam());
+  job.list.add(failing);
+  EXPECT_ERROR(job.train_to(1), callback_failed, "early");
+  job.list.on_step_end(++job.step);
+  job.update();
+  EXPECT_THAT(job.kept(), ElementsAre(2));
+}
+
 }  // namespace
 }  // namespace stepkeep::test

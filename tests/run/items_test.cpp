@@ -181,5 +181,27 @@ TEST_F(Tracking, AValueThatNoApplyTakesOverFailsTheRestoreOnceItHasChanged) {
   EXPECT_ERROR(checkpoints.restore(), state_mismatch, "value.count", "apply");
 }
 
+using CompanionItem = InScratchFolder;
+
+TEST_F(CompanionItem, ThatDoesNotFitIsLeftOutWithAWarning) {
+  struct WithGenerators : Toy {
+    std::shared_ptr<Toy> generators = std::make_shared<Toy>();
+    std::vector<NamedItem> companion_items() override { return {{"rng", generators}}; }
+  };
+  const auto job_with = [&](WithGenerators& toy, Step devices) {
+    auto job = std::make_unique<Job>(Settings{.dir = dir});
+    toy.generators->add("state", {devices}, Role::other);
+    job->checkpoints.track("toy", toy);
+    return job;
+  };
+  WithGenerators eight;
+  WithGenerators one;
+  job_with(eight, 8)->run_to(2);
+  const auto job = job_with(one, 1);
+  job->checkpoints.restore();
+  EXPECT_EQ(job->weight(), 2);
+  EXPECT_THAT(job->log(), HasSubstr("does not fit the item 'rng'"));
+}
+
 }  // namespace
 }  // namespace stepkeep::test

@@ -122,5 +122,26 @@ TEST_F(TrainableOnly, ASliceThatChangesOnOneRankIsSavedByAllAndTheOthersAreCheck
   EXPECT_THAT(alone.run_to(1).log(), HasSubstr("cannot be checked"));
 }
 
+TEST_F(TrainableOnly, OneSaveThatAsksForItKeepsWhatHasChangedSinceTheStart) {
+  settings.trainable_only = false;
+  const auto first = job_on(1);
+  first->begin();
+  first->train_to(1).model["base"][0] = 2;
+  first->checkpoints.save(1, {.tag = "small", .trainable_only = true});
+  first->checkpoints.on_train_end();
+  const auto job = job_on(1);
+  job->checkpoints.restore("small", {.trainable_only = true});
+  EXPECT_EQ(job->model["base"][0], 2);
+}
+
+TEST_F(TrainableOnly, LoadingItsWeightsOntoAnotherBaseWarns) {
+  job_on(1)->run_to(1);
+  for (const float base : {1.F, 2.F}) {
+    const auto job = job_on(base);
+    job->checkpoints.load_weights("latest");
+    EXPECT_EQ(job->log().find("model.frozen_weights was") != std::string::npos, base != 1);
+  }
+}
+
 }  // namespace
 }  // namespace stepkeep::test

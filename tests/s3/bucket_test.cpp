@@ -1,6 +1,6 @@
 // The promises of store/bucket.hpp, on the server that test_bucket.py starts.
 
-#include "store/bucket.hpp"
+#include "io/bucket.hpp"
 
 #include <gmock/gmock.h>
 
@@ -63,10 +63,10 @@ TEST_F(RealBucket, ReadsRangesAndTellsAnAbsentObjectFromAShortOne) {
 
 TEST_F(RealBucket, AnOverwrittenObjectHasANewVersion) {
   bucket->write("key", bytes_of("old"), IfTaken::overwrite);
-  const Bucket::Object old = bucket->list().at(0);
+  const Bucket::Object old = bucket->list("").at(0);
   bucket->write("key", bytes_of("new"), IfTaken::overwrite);
   EXPECT_EQ(old.bytes, 3);
-  EXPECT_NE(bucket->list().at(0).version, old.version);
+  EXPECT_NE(bucket->list("").at(0).version, old.version);
 }
 
 TEST_F(RealBucket, OfFourRacingConditionalWritesOneWins) {
@@ -94,7 +94,7 @@ TEST_F(RealBucket, PartsJoinInOrderAndNeverReplaceAnObject) {
   receipts[1] = bucket->write_part(upload, 1, bytes_of("end"));
   receipts[0] = bucket->write_part(upload, 0, bytes_of(first));
   const std::vector rival_receipts{bucket->write_part(rival, 0, bytes_of("rival"))};
-  EXPECT_THAT(bucket->list(), IsEmpty());
+  EXPECT_THAT(bucket->list(""), IsEmpty());
   bucket->finish_upload(upload, receipts);
   EXPECT_EQ(failure_of([&] { bucket->finish_upload(rival, rival_receipts); }).value().code(),
             ErrorCode::already_exists);
@@ -115,34 +115,34 @@ TEST_F(RealBucket, OddKeysComeBackAsTheyWere) {
     EXPECT_EQ(read(key, 0, key.size()), key);
     bucket->begin_upload(key);
   }
-  EXPECT_THAT(keys_of(bucket->list()), UnorderedElementsAreArray(keys));
+  EXPECT_THAT(keys_of(bucket->list("")), UnorderedElementsAreArray(keys));
   EXPECT_THAT(keys_of(bucket->list_uploads()), UnorderedElementsAreArray(keys));
   for (const auto& upload : bucket->list_uploads()) bucket->abort_upload(upload);
   bucket->remove(keys);
-  EXPECT_THAT(bucket->list(), IsEmpty());
+  EXPECT_THAT(bucket->list(""), IsEmpty());
   EXPECT_THAT(bucket->list_uploads(), IsEmpty());
 }
 
 TEST_F(RealBucket, APrefixDoesNotReachIntoALongerOne) {
   open_bucket(address + "2")->write("key", bytes_of("other"), IfTaken::fail);
-  EXPECT_THAT(bucket->list(), IsEmpty());
+  EXPECT_THAT(bucket->list(""), IsEmpty());
   bucket->remove(std::vector<std::string>{"key"});
-  EXPECT_THAT(keys_of(open_bucket(address + "2")->list()), ElementsAre("key"));
+  EXPECT_THAT(keys_of(open_bucket(address + "2")->list("")), ElementsAre("key"));
 }
 
 TEST_F(RealBucket, AMissingBucketIsNeitherEmptyNorAnAbsentKey) {
   bucket = open_bucket("s3://missing");
-  EXPECT_THAT(failure_of([&] { bucket->list(); }).value().what(),
+  EXPECT_THAT(failure_of([&] { bucket->list(""); }).value().what(),
               testing::HasSubstr("NoSuchBucket"));
   EXPECT_NE(failure_of([&] { read("key", 0, 1); }).value().cause(),
             std::errc::no_such_file_or_directory);
 }
 
 TEST_F(RealBucket, AfterCancelEveryRequestFails) {
-  bucket->cancel();
+  bucket->set_cancelled(true);
   EXPECT_EQ(failure_of([&] { bucket->write("key", bytes_of("x"), IfTaken::fail); }).value().code(),
             ErrorCode::io);
-  EXPECT_THAT(open_bucket(address)->list(), IsEmpty());
+  EXPECT_THAT(open_bucket(address)->list(""), IsEmpty());
 }
 
 TEST_F(RealBucket, AnAddressThatWouldNotRoundTripIsRefused) {

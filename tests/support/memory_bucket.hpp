@@ -8,7 +8,7 @@
 #include <set>
 #include <thread>
 
-#include "environment.hpp"
+#include "io/environment.hpp"
 #include "support/basics.hpp"
 
 namespace stepkeep::test {
@@ -51,11 +51,12 @@ class MemoryBucket final : public Bucket {
  public:
   explicit MemoryBucket(Cloud& cloud) : cloud_(cloud) {}
 
-  std::vector<Object> list() override {
-    const auto guard = request("list", "");
+  std::vector<Object> list(const std::string& prefix) override {
+    const auto guard = request("list", prefix);
     std::vector<Object> listed;
     listed.reserve(cloud_.objects.size());
     for (const auto& [key, value] : cloud_.objects) {
+      if (!key.starts_with(prefix)) continue;
       listed.push_back({key, value.size(), std::to_string(std::hash<std::string>()(value))});
     }
     return listed;
@@ -111,7 +112,7 @@ class MemoryBucket final : public Bucket {
     return listed;
   }
 
-  void cancel() noexcept override { is_cancelled_ = true; }
+  void set_cancelled(bool on) noexcept override { is_cancelled_ = on; }
 
  private:
   static std::string text_of(std::span<const std::byte> bytes) {

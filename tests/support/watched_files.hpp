@@ -6,7 +6,7 @@
 #include <string_view>
 #include <system_error>
 
-#include "environment.hpp"
+#include "io/environment.hpp"
 
 namespace stepkeep::test {
 

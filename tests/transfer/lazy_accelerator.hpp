@@ -6,8 +6,8 @@
 #include <map>
 #include <mutex>
 
+#include "io/accelerator.hpp"
 #include "support/core_test.hpp"
-#include "transfer/accelerator.hpp"
 
 namespace stepkeep::test {
 

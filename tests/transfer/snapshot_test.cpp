@@ -1,8 +1,8 @@
 #include <latch>
 #include <set>
 
+#include "io/spare_memory.hpp"
 #include "support/core_test.hpp"
-#include "transfer/spare_memory.hpp"
 
 namespace stepkeep::test {
 namespace {

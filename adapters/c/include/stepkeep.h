@@ -19,7 +19,7 @@
  * OWNERSHIP. Arguments are copied where they are needed later, except `user` pointers and tensors'
  * memory. Strings are UTF-8 and end in NUL. A string that a checkpointer returns is its own, and
  * valid until its next call that returns a string. Any result pointer may be NULL if you do not
- * want the result, except that of `stepkeep_create`.
+ * want the result, unless it is a handle.
  *
  * THREADS. One thread at a time may use a checkpointer, and its callbacks must not call it; either
  * mistake is an error. `stepkeep_request_save` alone is exempt. Callbacks run inside your call, on
@@ -161,6 +161,9 @@ stepkeep_error* stepkeep_saved_describe(const stepkeep_saved* saved, size_t inde
 /* Copies `bytes` of whole elements, from byte `offset` of the row-major order. */
 stepkeep_error* stepkeep_saved_read(const stepkeep_saved* saved, size_t index, size_t offset,
                                     void* out, size_t bytes);
+
+/* The index of the first tensor that this one is tied to, or else `index`. */
+size_t stepkeep_saved_tie(const stepkeep_saved* saved, size_t index);
 
 /* Which ranks have the same state for an item, apart from any tensors that are slices. */
 enum {
@@ -394,6 +397,38 @@ stepkeep_error* stepkeep_export_weights(stepkeep_checkpointer* checkpoints, cons
 stepkeep_error* stepkeep_list(stepkeep_checkpointer* checkpoints, const char** json);
 /* Checks every byte, and the contract if one is pinned. */
 stepkeep_error* stepkeep_verify(stepkeep_checkpointer* checkpoints, const char* which);
+
+/* ---- Reading without a model ----------------------------------------------------------------- */
+
+/* A reader takes no lock, writes nothing, and verifies what it returns. One thread at a time may
+ * use a reader, and one a checkpoint. A checkpoint may outlive its reader. */
+typedef struct stepkeep_reader stepkeep_reader;
+/* An open one in a folder stays readable if it is pruned meanwhile. */
+typedef struct stepkeep_checkpoint stepkeep_checkpoint;
+
+/* `path` is a run folder, one checkpoint, a pointer file, or an s3:// address. */
+stepkeep_error* stepkeep_reader_create(const char* path, stepkeep_reader** reader);
+void stepkeep_reader_destroy(stepkeep_reader* reader);
+/* As `stepkeep_set_interrupt`. A checkpoint keeps the check that it was opened with. */
+stepkeep_error* stepkeep_reader_set_interrupt(stepkeep_reader* reader,
+                                              stepkeep_error* (*check)(void* user), void* user);
+/* As `stepkeep_list`. The text is valid until the reader's next list. */
+stepkeep_error* stepkeep_reader_list(stepkeep_reader* reader, const char** json);
+stepkeep_error* stepkeep_reader_open(stepkeep_reader* reader, const char* which,
+                                     stepkeep_checkpoint** checkpoint);
+/* {"after": 1000, "timeout_seconds": 600}
+ * From now on, `stepkeep_reader_next` gives each new commit, and any of a later step than `after`
+ * that is there already. It gives NULL once the run has finished, or a wait has timed out. */
+stepkeep_error* stepkeep_reader_follow(stepkeep_reader* reader, const char* options);
+stepkeep_error* stepkeep_reader_next(stepkeep_reader* reader, stepkeep_checkpoint** checkpoint);
+
+/* Its element of that list. Valid until it is closed. */
+const char* stepkeep_checkpoint_info(const stepkeep_checkpoint* checkpoint);
+/* {"names": ["fc.bias"], "rank": 1}
+ * An item with its slices joined. It is valid until the checkpoint's next read, or its close. */
+stepkeep_error* stepkeep_checkpoint_read(stepkeep_checkpoint* checkpoint, const char* item,
+                                         const char* options, const stepkeep_saved** saved);
+void stepkeep_checkpoint_close(stepkeep_checkpoint* checkpoint);
 
 #ifdef __cplusplus
 }

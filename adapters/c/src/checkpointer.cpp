@@ -248,11 +248,7 @@ stepkeep_error* stepkeep_export_weights(stepkeep_checkpointer* checkpoints, cons
 }
 
 stepkeep_error* stepkeep_list(stepkeep_checkpointer* checkpoints, const char** json) {
-  return with_text(checkpoints, json, [](const Checkpointer& core) {
-    boost::json::array infos;
-    for (const auto& info : core.list()) infos.push_back(to_json(info));
-    return dump_json(std::move(infos));
-  });
+  return with_text(checkpoints, json, [](auto& core) { return list_as_json(core.list()); });
 }
 
 stepkeep_error* stepkeep_verify(stepkeep_checkpointer* checkpoints, const char* which) {

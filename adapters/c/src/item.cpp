@@ -14,14 +14,6 @@ struct stepkeep_state {
   std::exception_ptr first_failure;
 };
 
-struct stepkeep_saved {
-  explicit stepkeep_saved(const stepkeep::State& saved)
-      : tensors(&saved.tensors), value(stepkeep::dump_json(saved.value)) {}
-
-  const std::vector<stepkeep::Tensor>* tensors;
-  std::string value;
-};
-
 namespace stepkeep::c {
 namespace {
 
@@ -128,6 +120,19 @@ const char* stepkeep_saved_value(const stepkeep_saved* saved) {
 
 size_t stepkeep_saved_count(const stepkeep_saved* saved) {
   return saved != nullptr ? saved->tensors->size() : 0;
+}
+
+size_t stepkeep_saved_tie(const stepkeep_saved* saved, size_t index) {
+  size_t first = index;
+  stepkeep_error_destroy(guarded([&] {
+    const auto* access = saved_tensor(saved, index).access.get();
+    if (saved->first_with_access.empty()) {
+      for (size_t i = 0; const auto& each : *saved->tensors)
+        saved->first_with_access.emplace(each.access.get(), i++);
+    }
+    if (access != nullptr) first = saved->first_with_access.at(access);
+  }));
+  return first;
 }
 
 stepkeep_error* stepkeep_saved_describe(const stepkeep_saved* saved, size_t index,

@@ -2,8 +2,19 @@
 
 #include <memory>
 
+#include <map>
 #include "stepkeep.h"
 #include "stepkeep/stateful.hpp"
+
+struct stepkeep_saved {
+  /// `saved` must outlive it.
+  explicit stepkeep_saved(const stepkeep::State& saved)
+      : tensors(&saved.tensors), value(stepkeep::dump_json(saved.value)) {}
+
+  const std::vector<stepkeep::Tensor>* tensors;
+  std::string value;
+  mutable std::map<const void*, std::size_t> first_with_access;  ///< Filled when it is needed.
+};
 
 namespace stepkeep::c {
 

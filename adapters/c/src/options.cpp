@@ -98,4 +98,22 @@ ExportOptions export_options(const char* json) {
   return options;
 }
 
+ReadOptions read_options(const char* json) {
+  ReadOptions options;
+  Members members(json);
+  members.take<Names>("names", options.names);
+  members.take<std::int64_t>("rank", options.rank);
+  members.require_all_taken();
+  return options;
+}
+
+FollowOptions follow_options(const char* json) {
+  FollowOptions options;
+  Members members(json);
+  members.take<Step>("after", options.after);
+  members.take<double>("timeout_seconds", options.timeout_seconds);
+  members.require_all_taken();
+  return options;
+}
+
 }  // namespace stepkeep::c

@@ -3,7 +3,7 @@
 // The options of explicit calls, from JSON objects. Null gives the defaults. An unknown key or a
 // value of another type throws Error{invalid_use}.
 
-#include "stepkeep/checkpoint.hpp"
+#include "stepkeep/reader.hpp"
 
 namespace stepkeep::c {
 
@@ -11,5 +11,7 @@ SaveOptions save_options(const char* json);
 RestoreOptions restore_options(const char* json);
 LoadOptions load_options(const char* json);
 ExportOptions export_options(const char* json);
+ReadOptions read_options(const char* json);
+FollowOptions follow_options(const char* json);
 
 }  // namespace stepkeep::c

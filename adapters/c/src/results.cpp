@@ -20,6 +20,12 @@ StartView::StartView(const Start& start)
             .metadata = texts_[2].c_str(),
             .left_behind = texts_[3].c_str()} {}
 
+std::string list_as_json(const std::vector<CheckpointInfo>& infos) {
+  boost::json::array rows;
+  for (const auto& info : infos) rows.push_back(to_json(info));
+  return dump_json(std::move(rows));
+}
+
 void tell(stepkeep_listener listener, void* user, const Event& event) {
   const auto line = to_string(event);
   const stepkeep_event translated{.struct_size = sizeof translated,

@@ -7,7 +7,7 @@
 #include <array>
 #include <string>
 
-#include "stepkeep/callback.hpp"
+#include "stepkeep/checkpoint.hpp"
 
 namespace stepkeep::c {
 
@@ -24,6 +24,8 @@ class StartView {
   std::array<std::string, 4> texts_;
   stepkeep_start view_;
 };
+
+std::string list_as_json(const std::vector<CheckpointInfo>& infos);
 
 /// Calls `listener` with the event, and throws what it returns.
 void tell(stepkeep_listener listener, void* user, const Event& event);

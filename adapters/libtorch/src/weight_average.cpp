@@ -84,6 +84,8 @@ class WeightAverage::Average final : public Stateful {
     State state{.value = {{"updates", updates}, {"step", step_}}};
     const auto sources = matching_live();
     for (std::size_t i = 0; i < sources.size(); ++i) {
+      // Until it has begun, the average is the live weights, as in `with_average`.
+      if (updates == 0) tensors[i].second.copy_(sources[i].tensor.detach());
       state.tensors.push_back(view(tensors[i].first, tensors[i].second, sources[i].role));
     }
     return state;
@@ -136,7 +138,8 @@ std::int64_t WeightAverage::updates() const { return average_->updates; }
 
 const NamedTensors& WeightAverage::tensors() const { return average_->tensors; }
 
-void WeightAverage::with_average(const std::function<void()>& use) const {
+void WeightAverage::with_average(Step step, const std::function<void()>& use) {
+  average_->reach(step);
   const auto sources =
       average_->updates > 0 ? average_->matching_live() : std::vector<Average::Source>();
   std::vector<at::Tensor> own;

@@ -79,7 +79,7 @@ StorePointer connect_to_master(int rank) {
   options.port = static_cast<std::uint16_t>(number_variable("MASTER_PORT", 1, 65'535));
   options.isServer = rank == 0 && variable("TORCHELASTIC_USE_AGENT_STORE") != "True";
   options.multiTenant = true;
-  options.waitWorkers = false;  // The first meeting does, and names those that are absent.
+  options.waitWorkers = false;  // The first round does, and names those that are absent.
   try {
     return c10::make_intrusive<c10d::TCPStore>(host, options);
   } catch (const std::exception& error) {

@@ -2,11 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from . import _abi
-from ._callback import Callback
-from ._callback_list import CallbackList
-from ._checkpointer import Checkpointer
-from ._errors import (
+from ._binding import abi
+from ._binding.errors import (
     AlreadyExistsError,
     BehindError,
     CallbackFailedError,
@@ -29,12 +26,16 @@ from ._errors import (
     UnsupportedError,
     WorldMismatchError,
 )
-from ._events import Event
-from ._results import CheckpointInfo, Control, LoadReport, Start
-from ._settings import Settings
-from ._sharing import per_position, per_rank, replicated
+from ._binding.events import Event
+from ._codec.results import CheckpointInfo, Control, LoadReport, Start
+from ._items.sharing import per_position, per_rank, replicated
+from ._run.callback import Callback
+from ._run.callback_list import CallbackList
+from ._run.checkpointer import Checkpointer
+from ._run.reader import Checkpoint, Reader
+from ._run.settings import Settings
 
-__version__: str = _abi.version().decode()
+__version__: str = abi.version().decode()
 
 # ResumableLoader is left out, so that `import *` needs no torch.
 __all__ = [
@@ -43,6 +44,7 @@ __all__ = [
     "Callback",
     "CallbackFailedError",
     "CallbackList",
+    "Checkpoint",
     "CheckpointInfo",
     "Checkpointer",
     "ChecksumMismatchError",
@@ -62,6 +64,7 @@ __all__ = [
     "NotFoundError",
     "RankFailedError",
     "RanksDisagreeError",
+    "Reader",
     "Settings",
     "Start",
     "StateMismatchError",

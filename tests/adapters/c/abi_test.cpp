@@ -419,5 +419,36 @@ TEST_F(CInterface, ACallbackIsSavedRestoredAndObeyed) {
   EXPECT_FALSE(fs::exists(dir / "exports"));
 }
 
+TEST_F(CInterface, AReaderListsOpensReadsAndFollows) {
+  stepkeep_reader* reader = nullptr;
+  stepkeep_checkpoint* checkpoint = nullptr;
+  ok(stepkeep_reader_create(dir.c_str(), &reader));
+  EXPECT_C_ERROR(stepkeep_reader_next(reader, &checkpoint), INVALID_USE, "follow");
+  EXPECT_C_ERROR(stepkeep_reader_open(reader, "latest", &checkpoint), NOT_FOUND);
+  ok(stepkeep_reader_follow(reader, nullptr));
+  ok(stepkeep_on_train_begin(checkpoints, nullptr));
+  ok(stepkeep_on_step_end(checkpoints, 7, nullptr));
+  ok(stepkeep_on_train_end(checkpoints));
+
+  const char* listing = nullptr;
+  stepkeep_checkpoint* after_the_end = nullptr;
+  ok(stepkeep_reader_next(reader, &checkpoint));
+  ok(stepkeep_reader_next(reader, &after_the_end));
+  ok(stepkeep_reader_list(reader, &listing));
+  EXPECT_EQ(after_the_end, nullptr);
+  EXPECT_EQ(parse_json(listing, "list").at(0),
+            parse_json(stepkeep_checkpoint_info(checkpoint), "info"));
+  stepkeep_reader_destroy(reader);
+
+  const stepkeep_saved* saved = nullptr;
+  EXPECT_C_ERROR(stepkeep_checkpoint_read(checkpoint, "model", R"({"name": []})", &saved),
+                 INVALID_USE, "names");
+  ok(stepkeep_checkpoint_read(checkpoint, "model", R"({"names": ["weight"]})", &saved));
+  std::array<float, 2> last{};
+  ok(stepkeep_saved_read(saved, 0, 4 * sizeof(float), last.data(), sizeof last));
+  EXPECT_THAT(last, ElementsAre(5, 6));
+  stepkeep_checkpoint_close(checkpoint);
+}
+
 }  // namespace
 }  // namespace stepkeep::test

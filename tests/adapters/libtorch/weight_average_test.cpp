@@ -73,10 +73,27 @@ TEST_F(TorchWeightAverage, LendsItsWeightsToTheModelAndLoadsIntoIt) {
     EXPECT_EQ(weight[0].item<float>(), 2.25);
     throw Error(ErrorCode::io, "no data");
   };
-  EXPECT_ERROR(run.average.with_average(evaluate_and_fail), io, "no data");
+  EXPECT_ERROR(run.average.with_average(3, evaluate_and_fail), io, "no data");
   EXPECT_EQ(weight[0].item<float>(), 3);
   run.checkpoints.load_weights("latest", {.from_item = "average"});
   EXPECT_EQ(weight[0].item<float>(), 2.25);
+}
+
+TEST_F(TorchWeightAverage, SavesTheWeightsThatItHasLent) {
+  Averaged early(root / "early", {.decay = 0.5, .first_step = 100});
+  const auto live = early.train_to(3).model->parameters()[0];
+  live.detach().fill_(7);
+  early.checkpoints.load_weights("latest", {.from_item = "average"});
+  EXPECT_EQ(live[0].item<float>(), 3);
+
+  Averaged run(dir, {.decay = 0.5});
+  const auto weight = run.train_to(3).model->parameters()[0];
+  weight.detach().fill_(4);
+  float lent = 0;
+  run.average.with_average(4, [&] { lent = weight[0].item<float>(); });
+  run.average.on_step_end(4);
+  EXPECT_EQ(lent, 3.125);
+  EXPECT_EQ(run.mean()[0].item<float>(), lent);
 }
 
 }  // namespace

@@ -8,7 +8,7 @@ import pytest
 from conftest import ROOT
 
 import stepkeep
-from stepkeep import _abi, _events
+from stepkeep._binding import abi, events
 
 HEADER = re.sub(r"(?s)/\*.*?\*/", "", (ROOT / "adapters/c/include/stepkeep.h").read_text())
 
@@ -20,18 +20,21 @@ VALUES = {
     "int64_t": ctypes.c_int64,
     "uint64_t": ctypes.c_uint64,
     "size_t": ctypes.c_size_t,
-    "DLTensor": _abi.DLTensor,
+    "DLTensor": abi.DLTensor,
     "stepkeep_listener": ctypes.c_void_p,
     "char*": ctypes.c_char_p,
     "int64_t*": ctypes.POINTER(ctypes.c_int64),
-    "stepkeep_world*": ctypes.POINTER(_abi.World),
+    "stepkeep_world*": ctypes.POINTER(abi.World),
     "char**": ctypes.POINTER(ctypes.c_char_p),
     "bool*": ctypes.POINTER(ctypes.c_bool),
     "double*": ctypes.POINTER(ctypes.c_double),
-    "stepkeep_tensor*": ctypes.POINTER(_abi.Tensor),
-    "stepkeep_item*": ctypes.POINTER(_abi.Item),
-    "stepkeep_start*": ctypes.POINTER(_abi.Start),
-    "stepkeep_checkpointer**": ctypes.POINTER(ctypes.c_void_p),
+    "stepkeep_tensor*": ctypes.POINTER(abi.Tensor),
+    "stepkeep_item*": ctypes.POINTER(abi.Item),
+    "stepkeep_start*": ctypes.POINTER(abi.Start),
+    **{
+        f"stepkeep_{handle}**": ctypes.POINTER(ctypes.c_void_p)
+        for handle in ("checkpointer", "reader", "checkpoint", "saved")
+    },
 }
 
 
@@ -50,14 +53,14 @@ def constants(prefix):
     return {name: int(value) for name, value in re.findall(rf"{prefix}(\w+) = (\d+)", HEADER)}
 
 
-@pytest.mark.parametrize("struct", [_abi.Tensor, _abi.Item, _abi.Event, _abi.Start, _abi.World])
+@pytest.mark.parametrize("struct", [abi.Tensor, abi.Item, abi.Event, abi.Start, abi.World])
 def test_a_struct_has_the_headers_fields(struct):
     body = re.search(rf"struct stepkeep_{struct.__name__.lower()} {{([^}}]*)}}", HEADER)[1]
     assert list(struct._fields_) == declarations(body, ";")
 
 
 def test_each_function_has_the_headers_signature():
-    functions = {name: each for name, each in vars(_abi).items() if hasattr(each, "restype")}
+    functions = {name: each for name, each in vars(abi).items() if hasattr(each, "restype")}
     functions["list"] = functions.pop("list_checkpoints")
     assert len(functions) > 30
     for name, function in functions.items():
@@ -67,10 +70,10 @@ def test_each_function_has_the_headers_signature():
 
 
 def test_roles_events_and_error_codes_have_the_headers_numbers():
-    assert {each.name: each.value for each in _abi.Sharing} == constants("STEPKEEP_SHARING_")
-    assert {role.name: role.value for role in _abi.Role} == constants("STEPKEEP_ROLE_")
-    assert {kind.upper(): n for n, kind in enumerate(_events.LEVELS)} == constants("_EVENT_")
-    assert typing.get_args(_events.Kind) == tuple(_events.LEVELS)
+    assert {each.name: each.value for each in abi.Sharing} == constants("STEPKEEP_SHARING_")
+    assert {role.name: role.value for role in abi.Role} == constants("STEPKEEP_ROLE_")
+    assert {kind.upper(): n for n, kind in enumerate(events.LEVELS)} == constants("_EVENT_")
+    assert typing.get_args(events.Kind) == tuple(events.LEVELS)
     codes = constants("STEPKEEP_(?!ROLE_|EVENT_|SHARING_|OK)")
     assert len(codes) == len(stepkeep.Error.__subclasses__())
     for name, code in codes.items():

@@ -105,3 +105,26 @@ def test_a_list_needs_no_checkpointer_and_every_member_hears_of_a_failed_hook():
     assert (first.updates, second.updates) == (1, 2)
     with pytest.raises(stepkeep.InvalidUseError, match="is no stepkeep.Callback"):
         callbacks.add(print)
+
+
+class Resetting(Average):
+    def on_train_begin(self):
+        self.updates = 0
+
+    def on_train_end(self):
+        self.updates = -1
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_set_up_and_tear_down_spoil_neither_a_restore_nor_the_final_save(tmp_path, order):
+    for last in (3, 6):
+        own = Resetting()
+        with (
+            stepkeep.Checkpointer(tmp_path) as checkpoints,
+            stepkeep.CallbackList(ORDERS[order](checkpoints, own)) as callbacks,
+        ):
+            if last == 6:
+                checkpoints.restore()
+            for step in range(callbacks.on_train_begin().step + 1, last + 1):
+                callbacks.on_step_end(step)
+        assert stepkeep.Reader(tmp_path).open().read("Resetting") == {"updates": last}

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 import stepkeep
-from stepkeep import _abi
+from stepkeep._binding import abi
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
@@ -38,7 +38,7 @@ def stream(request):
 
 
 def test_the_library_copies_cuda_tensors_itself():
-    assert _abi.can_copy_cuda()
+    assert abi.can_copy_cuda()
 
 
 @pytest.mark.parametrize(

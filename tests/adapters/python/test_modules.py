@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import stepkeep
-from stepkeep._views import DTYPES
+from stepkeep._binding.views import DTYPES
 
 
 def bag(**buffers):

@@ -1,4 +1,4 @@
-"""With mode="overlap", a loop that never calls the fence still gets each step's own values."""
+"""With mode="overlap", a loop that never calls on_before_optimizer_step still gets each step's own values."""
 
 import gc
 import weakref
@@ -63,14 +63,19 @@ class Perturbing(optim.SGD):
 @pytest.mark.parametrize("make", [optim.Adam, lambda each: optim.LBFGS(each, 0.01, 2), Perturbing])
 def test_a_step_with_a_closure_waits_for_the_copy(tmp_path, model, make):
     optimizer = make(model.parameters())
+    plain = optim.SGD(model[1].parameters())
+    checkpoints = begin(tmp_path, model, optimizer, plain=plain)
 
     def update(step):
-        if step % 2:
+        if step == 1:  # Its hook turns overlapping on, so a missed wait then fails a save.
+            backward(model)
+            plain.step()
+        elif step % 2:
             optimizer.step(lambda: backward(model))
         else:
             optimizer.step(closure=lambda: backward(model))
 
-    expect_each_step_saved(begin(tmp_path, model, optimizer), model, update)
+    expect_each_step_saved(checkpoints, model, update)
 
 
 def test_a_step_that_the_scaler_skips_costs_no_checkpoint(tmp_path, model):

@@ -9,8 +9,8 @@ from typing import Any, TypedDict, TypeVar
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from .._errors import InvalidUseError, StateMismatchError
-from . import _chance
+from .._binding.errors import InvalidUseError, StateMismatchError
+from . import _randomness
 from ._order import Order
 from ._workers import iterate, start_worker
 
@@ -67,7 +67,7 @@ class ResumableLoader(DataLoader[T]):
             "layout": self._layout(),
             "passes": self._passes,
             "position": self._position,
-            "generators": _chance.own_states(self),
+            "generators": _randomness.own_states(self),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -76,7 +76,7 @@ class ResumableLoader(DataLoader[T]):
         self._is_restored = self._position is not None
         self._in_resumed_pass = False
         self._current = self._persistent = None
-        _chance.set_own_states(self, state["generators"])
+        _randomness.set_own_states(self, state["generators"])
 
     # torch annotates its private iterator class here.
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
@@ -87,7 +87,7 @@ class ResumableLoader(DataLoader[T]):
             if self._in_resumed_pass:
                 _warn_of_other_pass("started afresh before its resumed epoch had ended")
             number = self._passes
-            position = _Position(start=_chance.all_states(self), consumed=0, checksum=0)
+            position = _Position(start=_randomness.all_states(self), consumed=0, checksum=0)
             batches, _ = self._begin(number, skip=0)
         self._in_resumed_pass, self._is_restored = self._is_restored, False
         current = self._current = object()
@@ -122,14 +122,14 @@ class ResumableLoader(DataLoader[T]):
     def _catch_up(self, number: int, position: _Position) -> Iterator[tuple[Any, int]]:
         """Passes over the used batches, and leaves every generator as it was."""
         skip = 0 if self.replay or self._is_stream else position["consumed"]
-        live = _chance.all_states(self)
+        live = _randomness.all_states(self)
         try:
-            _chance.set_all_states(self, position["start"])
+            _randomness.set_all_states(self, position["start"])
             batches, order = self._begin(number, skip)
             order.skip_used()
             reloaded = sum(1 for _ in islice(batches, position["consumed"] - skip))
         finally:
-            _chance.set_all_states(self, live)
+            _randomness.set_all_states(self, live)
         if skip + reloaded < position["consumed"] or order.checksum != position["checksum"]:
             warnings.warn(
                 "the loader did not repeat the start of its epoch, so this epoch will miss or "
@@ -140,13 +140,13 @@ class ResumableLoader(DataLoader[T]):
 
     def _begin(self, number: int, skip: int) -> tuple[Iterator[tuple[Any, int]], Order]:
         """Starts pass `number`, whose batches each come with the checksum so far."""
-        seed = _chance.seed_of_pass(self.generator, number)
+        seed = _randomness.seed_of_pass(self.generator, number)
         feed, order = self._persistent or self._make_feed(number)
         order.plan(seed, skip)
         batches = iterate(feed)
         if self._is_stream:
             if self.num_workers == 0:
-                batches = _chance.drawing_apart(batches, seed)
+                batches = _randomness.drawing_apart(batches, seed)
             return ((batch, 0) for batch in batches), order
         return ((batch, order.consume()) for batch in batches), order
 
@@ -175,9 +175,9 @@ class ResumableLoader(DataLoader[T]):
                 "draws or counts in them will not resume exactly; set persistent_workers=False",
                 stacklevel=2,
             )
-        live = _chance.all_states(self)
+        live = _randomness.all_states(self)
         iterate(feed)
-        _chance.set_all_states(self, live)
+        _randomness.set_all_states(self, live)
 
 
 def _warn_of_other_pass(what: str) -> None:

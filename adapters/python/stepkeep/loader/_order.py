@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.utils import data
 
-from . import _chance
+from . import _randomness
 
 _DRAWING_AT_ONCE = (
     data.DistributedSampler,
@@ -53,7 +53,7 @@ class Order:
         # Not a generator itself: a sampler may draw in iter(), and must do so when torch asks.
         self._indices = iter(self._sampler)
         if _may_draw_as_it_goes(self._sampler):
-            self._indices = _chance.drawing_apart(self._indices, self._seed)
+            self._indices = _randomness.drawing_apart(self._indices, self._seed)
         return self._issue(self._seed)
 
     def _issue(self, seed: int) -> Iterator[Any]:
@@ -92,5 +92,5 @@ class _Task:
 
 
 def _arrive(index: object, seed: int) -> object:
-    _chance.seed_globals(seed)
+    _randomness.seed_globals(seed)
     return index

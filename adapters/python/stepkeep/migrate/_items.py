@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from .. import MalformedError, UnsupportedError
-from .._generators import DefaultGenerators, GeneratorStates
+from .._items.generators import DefaultGenerators, GeneratorStates
 from ._layouts import Old
 
 _DEEPEST_CONFIG = 64

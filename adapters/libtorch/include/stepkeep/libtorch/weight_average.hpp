@@ -33,10 +33,10 @@ class WeightAverage final : public Callback {
   [[nodiscard]] std::int64_t updates() const;
   /// The averaged parameters, and then the buffers.
   [[nodiscard]] const NamedTensors& tensors() const;
-  /// Calls `use` while the model has the averaged weights, as for an evaluation. The model then
-  /// gets its own back, bit for bit, also if `use` throws. Call no hook meanwhile. With
-  /// `mode=overlap`, call this before the step's `on_step_end`.
-  void with_average(const std::function<void()>& use) const;
+  /// Calls `use` while the model has the average up to `step`, the one just made, as for an
+  /// evaluation. The model then gets its own weights back, bit for bit, also if `use` throws. Call
+  /// no hook meanwhile. With `mode=overlap`, call this before the step's `on_step_end`.
+  void with_average(Step step, const std::function<void()>& use);
 
   Control on_step_end(Step step) override;
   NamedItem checkpoint_state() override;

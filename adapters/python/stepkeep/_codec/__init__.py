@@ -1,0 +1,1 @@
+"""Python's values and arrays, to and from what the library stores."""

@@ -1,0 +1,116 @@
+"""A saved item's value and tensors, as the library hands them over."""
+
+import json
+from ctypes import create_string_buffer, sizeof
+from functools import cached_property
+from importlib.util import find_spec
+from typing import Any, Literal
+
+from .._binding import abi
+from .._binding.errors import StateMismatchError, UnsupportedError, raise_if
+from .._binding.views import Spec, Unstorable, spec_of
+from . import arrays
+from .tree import Json, decode
+
+Framework = Literal["torch", "numpy"]
+
+
+class SavedItem:
+    """It is verified, and valid for as long as the library's pointer."""
+
+    def __init__(self, pointer: int) -> None:
+        self._pointer = pointer
+        self.value: Json = json.loads(abi.saved_value(pointer))
+
+    @cached_property
+    def specs(self) -> dict[str, Spec]:
+        tensor = abi.Tensor(sizeof(abi.Tensor))
+        specs = {}
+        for index in range(abi.saved_count(self._pointer)):
+            raise_if(abi.saved_describe(self._pointer, index, tensor))
+            specs[tensor.name.decode()] = spec_of(tensor.view)
+        return specs
+
+    def spec(self, name: str) -> Spec:
+        if name not in self.specs:
+            raise StateMismatchError(f"a saved field refers to the absent tensor {name!r}")
+        return self.specs[name]
+
+    def read(self, name: str) -> bytes:
+        out = create_string_buffer(self.spec(name).bytes)
+        self.read_into(name, out)
+        return out.raw
+
+    def read_into(self, name: str, address: object) -> None:
+        size = self.spec(name).bytes
+        raise_if(abi.saved_read(self._pointer, self._indices[name], 0, address, size))
+
+    def tie_group(self, name: str) -> int:
+        """Equal for tensors that are tied."""
+        self.spec(name)
+        return int(abi.saved_tie(self._pointer, self._indices[name]))
+
+    @cached_property
+    def _indices(self) -> dict[str, int]:
+        return {name: index for index, name in enumerate(self.specs)}
+
+
+class NewArrays:
+    """Reads a saved item into new arrays in host memory. Tied tensors become one object."""
+
+    def __init__(self, saved: SavedItem, framework: Framework | None) -> None:
+        self._saved = saved
+        self._framework = framework
+        self._uses_torch = framework == "torch" or (framework is None and bool(find_spec("torch")))
+        self._made: dict[int, Any] = {}
+        self._in_tree: set[str] = set()
+
+    def by_name(self) -> dict[str, Any]:
+        kinds: dict[str, Json] = {}
+        decode(self._saved.value, lambda found: kinds.update({_name(found): found}), torch=False)
+        return {
+            name: self._resolve(kinds.get(name, {"$tensor": name})) for name in self._saved.specs
+        }
+
+    def tree(self) -> Any:
+        """The value, with the tensors that it does not refer to beside its members."""
+        value = decode(self._saved.value, self._resolve, torch=self._uses_torch)
+        names = [name for name in self._saved.specs if name not in self._in_tree]
+        rest = {name: self._resolve({"$tensor": name}) for name in names}
+        if value is None or not rest:
+            return rest if value is None else value
+        return rest | (value if isinstance(value, dict) else {"$value": value})
+
+    def _resolve(self, reference: Json) -> Any:
+        name = _name(reference)
+        self._in_tree.add(name)
+        group = self._saved.tie_group(name)
+        if group not in self._made:
+            as_tensor = self._uses_torch and ("$tensor" in reference or self._framework == "torch")
+            try:
+                self._made[group] = self._tensor(name) if as_tensor else self._array(name)
+            except Unstorable as reason:
+                raise UnsupportedError(f"the saved tensor {name!r} {reason}") from None
+        return self._made[group]
+
+    def _tensor(self, name: str) -> Any:
+        from .torch_tensors import allocate
+
+        tensor = allocate(self._saved.spec(name), "cpu", None, None)
+        self._saved.read_into(name, tensor.data_ptr())
+        return tensor
+
+    def _array(self, name: str) -> Any:
+        spec = self._saved.spec(name)
+        # NumPy has no bfloat16, which is the upper half of a float32.
+        array = arrays.allocate(Spec("uint16", spec.shape) if spec.dtype == "bfloat16" else spec)
+        self._saved.read_into(name, array.ctypes.data)
+        if spec.dtype != "bfloat16":
+            return array
+        wide = array.astype("uint32")
+        wide <<= 16
+        return wide.view("float32")
+
+
+def _name(reference: Json) -> str:
+    return str(reference.get("$tensor", reference.get("$array")))

@@ -1,0 +1,234 @@
+"""Python values as JSON, without pickle. What JSON lacks becomes an object with a `$` key.
+
+A value comes back with the type that it had, or is refused.
+"""
+
+import base64
+import json
+import math
+import re
+import sys
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import is_dataclass
+from enum import Enum
+from pathlib import PosixPath
+from typing import Any
+
+from .._binding.errors import StateMismatchError, UnsupportedError
+from .arrays import is_array, is_distributed, is_instance
+
+Json = Any
+Decoders = dict[str, Callable[[Any], Any]]
+Path = tuple[object, ...]
+
+DEEPEST = 128
+_SMALL = range(-(2**63), 2**64)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_SEQUENCES: dict[type, str] = {tuple: "$tuple", set: "$set", frozenset: "$frozenset"}
+_MAPPINGS: dict[type, str] = {OrderedDict: "$ordered_dict", Counter: "$counter"}
+_FACTORIES = {kind.__name__: kind for kind in (int, float, str, list, dict, set)}
+
+
+def dump(value: Json) -> bytes:
+    return json.dumps(value, separators=(",", ":"), allow_nan=False, check_circular=False).encode()
+
+
+def show(path: Path) -> str:
+    return "".join(f"[{key!r}]" for key in path[:12]) + ("..." if path[12:] else "")
+
+
+def _to_text(data: bytes | bytearray) -> str:
+    return base64.b64encode(data).decode()
+
+
+def _is_plain_key(key: object) -> bool:
+    return type(key) is str and not key.startswith("$") and not _SURROGATE.search(key)
+
+
+def are_small_integers(values: Collection[Any]) -> bool:
+    """A generator's state is hundreds of them, which are not worth a call each."""
+    return set(map(type, values)) == {int} and min(values) in _SMALL and max(values) in _SMALL
+
+
+def _way_out(value: object) -> str:
+    if hasattr(value, "state_dict") or type(value).__name__.endswith(("Generator", "Random")):
+        return "track it as an item of its own"
+    if isinstance(value, Enum):
+        return "store its name"
+    if is_dataclass(type(value)):
+        return "convert it with dataclasses.asdict()"
+    if type(value).__name__.endswith("Namespace"):
+        return "convert it with vars()"
+    for base in (str, int, float, tuple, list, dict):
+        if isinstance(value, base):
+            return f"convert it with {base.__name__}()"
+    return "convert it to plain values"
+
+
+class Encoder:
+    """Turns values into JSON, and collects their arrays under names made from their paths."""
+
+    def __init__(self, subject: str = "state", taken: Iterable[str] = ()) -> None:
+        self.arrays: dict[str, Any] = {}
+        self._subject = subject
+        self._first_names: dict[int, str] = {}
+        self._taken = {"__metadata__", *taken}
+        self._tensor_type = getattr(sys.modules.get("torch"), "Tensor", ())
+
+    def encode(self, value: Any, path: Path = ()) -> Json:
+        kind = type(value)
+        if value is None or kind is bool:
+            return value
+        if kind is int:
+            return value if value in _SMALL else {"$int": hex(value)}
+        if kind is float:
+            return value if math.isfinite(value) else {"$float": str(value)}
+        if kind is str:
+            is_unicode = value.isascii() or not _SURROGATE.search(value)
+            return value if is_unicode else {"$str": _to_text(value.encode(errors="surrogatepass"))}
+        if is_array(value):
+            return self.refer(value, ".".join(map(str, path)) or "value")
+        if len(path) > DEEPEST:
+            raise self._refusal(path, f"is nested deeper than {DEEPEST} levels, or holds itself")
+        if kind is dict:
+            return self.encode_members(value, path)
+        if kind is list:
+            return self._elements(value, path)
+        if kind in _SEQUENCES:
+            return {_SEQUENCES[kind]: self._elements(value, path)}
+        if kind in _MAPPINGS:
+            return {_MAPPINGS[kind]: self.encode_members(value, path)}
+        return self._encode_rare(value, path)
+
+    def encode_members(self, members: Mapping[Any, Any], path: Path = ()) -> Json:
+        if all(map(_is_plain_key, members)):
+            return {key: self.encode(value, (*path, key)) for key, value in members.items()}
+        pairs = [
+            [self.encode(key, (*path, "key")), self.encode(value, (*path, key))]
+            for key, value in members.items()
+        ]
+        return {"$dict": pairs}
+
+    def _elements(self, values: Collection[Any], path: Path) -> list[Json]:
+        if are_small_integers(values):
+            return list(values)
+        return [self.encode(value, (*path, index)) for index, value in enumerate(values)]
+
+    def _encode_rare(self, value: Any, path: Path) -> Json:
+        kind = type(value)
+        if kind in (bytes, bytearray):
+            return {f"${kind.__name__}": _to_text(value)}
+        if kind is complex:
+            return {"$complex": self._elements((value.real, value.imag), path)}
+        if kind is range:
+            return {"$range": self._elements((value.start, value.stop, value.step), path)}
+        if kind is deque:
+            return {"$deque": [self._elements(value, path), value.maxlen]}
+        if kind is defaultdict and value.default_factory in _FACTORIES.values():
+            factory = value.default_factory.__name__
+            return {"$default_dict": [factory, self.encode_members(value, path)]}
+        if kind is PosixPath:
+            return {"$path": self.encode(str(value), path)}
+        if is_instance(value, "numpy", "generic") and value.dtype.kind in "biufc":
+            return {"$numpy": [value.dtype.name, _to_text(value.tobytes())]}
+        if is_instance(value, "torch", "Size"):
+            return {"$torch_size": list(value)}
+        if is_instance(value, "torch", "dtype") or is_instance(value, "torch", "device"):
+            return {f"$torch_{kind.__name__}": str(value).removeprefix("torch.")}
+        raise self._refusal(
+            path,
+            f"is a {kind.__module__}.{kind.__qualname__}, which cannot be stored without pickle; "
+            + _way_out(value),
+        )
+
+    def refer(self, array: Any, name: str) -> Json:
+        """Collects `array` under `name`, or a name like it that is free."""
+        if not name.isprintable():
+            name = ascii(name)
+        while name in self.arrays or name in self._taken:
+            name += "'"
+        self.arrays[name] = array
+        is_tensor = isinstance(array, self._tensor_type)
+        reference: Json = {"$tensor" if is_tensor else "$array": name}
+        if (first := self._first_names.setdefault(id(array), name)) != name:
+            reference["same_as"] = first
+        if not is_tensor:
+            return reference
+        if not array.is_cpu:
+            reference["device"] = array.device.type
+        if array.requires_grad and array.is_leaf:
+            reference["parameter"] = True
+        if is_distributed(array):
+            reference["sharded"] = [getattr(each, "dim", None) for each in array.placements]
+        return reference
+
+    def _refusal(self, path: Path, reason: str) -> UnsupportedError:
+        return UnsupportedError(f"{self._subject}{show(path)} {reason}")
+
+
+def _no_arrays(reference: Json) -> None:
+    raise ValueError(f"no array can be at {reference}")
+
+
+def decode(value: Json, resolve: Callable[[Json], Any] = _no_arrays, *, torch: bool = True) -> Any:
+    """`resolve` is given each `{"$tensor": name}` and `{"$array": name}`. Without `torch`, its
+    sizes come back as tuples, and its dtypes and devices as text."""
+    try:
+        return _decode(value, resolve, _DECODERS if torch else _DECODERS | _WITHOUT_TORCH)
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
+        raise StateMismatchError(f"a saved value cannot be read: {error!r}") from error
+
+
+def _decode(node: Json, resolve: Callable[[Json], Any], decoders: Decoders) -> Any:
+    if type(node) is list:
+        return [_decode(element, resolve, decoders) for element in node]
+    if type(node) is not dict:
+        return node
+    if "$tensor" in node or "$array" in node:
+        return resolve(node)
+    if len(node) == 1 and (tag := next(iter(node))) in decoders:
+        return decoders[tag](_decode(node[tag], resolve, decoders))
+    return {key: _decode(member, resolve, decoders) for key, member in node.items()}
+
+
+def _module(name: str) -> Any:
+    __import__(name)
+    return sys.modules[name]
+
+
+def _torch_dtype(name: str) -> Any:
+    dtype = vars(_module("torch"))[name]
+    if not is_instance(dtype, "torch", "dtype"):
+        raise ValueError(f"{name} is no dtype")
+    return dtype
+
+
+_WITHOUT_TORCH: Decoders = {"$torch_size": tuple, "$torch_device": str, "$torch_dtype": str}
+_DECODERS: Decoders = {
+    **{tag: kind for kind, tag in (_SEQUENCES | _MAPPINGS).items()},
+    "$dict": dict,
+    "$float": float,
+    "$path": PosixPath,
+    "$bytes": base64.b64decode,
+    "$bytearray": lambda text: bytearray(base64.b64decode(text)),
+    "$str": lambda text: base64.b64decode(text).decode(errors="surrogatepass"),
+    "$int": lambda digits: int(digits, 16),
+    "$complex": lambda parts: complex(*parts),
+    "$range": lambda parts: range(*parts),
+    "$deque": lambda parts: deque(*parts),
+    "$default_dict": lambda parts: defaultdict(_FACTORIES[parts[0]], parts[1]),
+    "$numpy": lambda parts: _module("numpy").frombuffer(base64.b64decode(parts[1]), parts[0])[0],
+    "$torch_size": lambda lengths: _module("torch").Size(lengths),
+    "$torch_device": lambda name: _module("torch").device(name),
+    "$torch_dtype": _torch_dtype,
+}
+
+
+def encode_value(value: Any, subject: str) -> Json:
+    """For the manifest, which holds no arrays."""
+    encoder = Encoder(subject)
+    encoded = encoder.encode(value)
+    for name in encoder.arrays:
+        raise UnsupportedError(f"{subject} holds the array {name!r}; use its item() or tolist()")
+    return encoded

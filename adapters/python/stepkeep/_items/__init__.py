@@ -1,0 +1,1 @@
+"""Tracked objects as items of the library. None of them needs torch."""

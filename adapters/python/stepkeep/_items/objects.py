@@ -1,0 +1,116 @@
+"""Items whose state is any tree: objects with a `state_dict`, and single arrays."""
+
+import os
+from collections.abc import Callable
+from dataclasses import is_dataclass
+from typing import Any
+
+from .._binding.abi import Role, Sharing
+from .._binding.errors import InvalidUseError, StateMismatchError
+from .._codec.arrays import can_be_made, is_instance, is_parameter
+from .._codec.tree import Encoder, decode
+from .state import Item, Saved, State
+from .targets import Targets
+
+
+def _role(array: Any) -> Role:
+    return Role.PARAMETER if is_parameter(array) else Role.OTHER
+
+
+class TreeItem(Item):
+    """State that `get` returns and `put` takes back. The saved tree may differ from the live one.
+    `vet` raises for one that `put` could not take, before its arrays are filled."""
+
+    fills_live_arrays = False
+
+    def __init__(
+        self,
+        get: Callable[[], Any],
+        put: Callable[[Any], object],
+        vet: Callable[[Any], object] = lambda _: None,
+    ) -> None:
+        self._get = get
+        self._put = put
+        self._vet = vet
+
+    def capture(self, state: State) -> None:
+        encoder = Encoder()
+        state.set_value(encoder.encode(self._get()))
+        for name, array in encoder.arrays.items():
+            state.add(name, array, _role(array))
+
+    def check(self, saved: Saved, targets: State) -> Callable[[], object]:
+        tree = self._saved_tree(saved, targets)
+        return lambda: self._put(tree)
+
+    def _saved_tree(self, saved: Saved, targets: State) -> Any:
+        tree = self._get()
+        encoder = Encoder()
+        encoder.encode(tree)
+        if saved.weights_only:
+            for name, array in encoder.arrays.items():
+                targets.add(name, array, _role(array))
+        else:
+            chosen = Targets(saved, targets, encoder.arrays, fill_live=self.fills_live_arrays)
+            tree = decode(saved.value, chosen.resolve)
+            self._vet(tree)
+        return tree
+
+    def parameters(self) -> dict[str, Any]:
+        encoder = Encoder()
+        encoder.encode(self._get())
+        return encoder.arrays
+
+    def fixed(self) -> list[Any]:
+        """`put` may copy into its own arrays, so no other item may fill and keep them."""
+        arrays = self.parameters().values()
+        return [each for each in arrays if can_be_made(each) and not is_parameter(each)]
+
+
+def require_dict(tree: Any) -> None:
+    if not isinstance(tree, dict):
+        raise StateMismatchError(f"a dict is live, but a {type(tree).__name__} was saved")
+
+
+class ArrayItem(Item):
+    """One array, which a restore fills in place."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = array
+
+    def capture(self, state: State) -> None:
+        state.add("value", self._array, _role(self._array))
+
+    def check(self, saved: Saved, targets: State) -> Callable[[], object]:
+        self.capture(targets)
+        return lambda: None
+
+    def parameters(self) -> dict[str, Any]:
+        return {"value": self._array}
+
+    def fixed(self) -> list[Any]:
+        return [self._array]
+
+
+def _way_out(value: object) -> str:
+    if is_instance(value, "torch.utils.data", "DataLoader"):
+        return "wrap it in stepkeep.ResumableLoader"
+    if isinstance(value, os.PathLike):
+        return "to save a file or a folder, use track_files"
+    if is_dataclass(type(value)) or type(value).__name__.endswith("Namespace"):
+        return "track its vars(), or give it state_dict and load_state_dict"
+    return "keep it in a dict and track that, or give it state_dict and load_state_dict"
+
+
+def stateful_item(value: Any) -> Item:
+    if isinstance(value, type) or not (
+        hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+    ):
+        raise InvalidUseError(f"a {type(value).__name__} is no item; {_way_out(value)}")
+    if is_instance(value, "stepkeep.loader", "ResumableLoader"):
+        item = TreeItem(value.state_dict, value.load_state_dict, value._check_state)
+    else:
+        item = TreeItem(value.state_dict, value.load_state_dict)
+    if is_instance(value, "torch.utils.data", "DataLoader"):
+        item.sharing = Sharing.PER_RANK
+    return item

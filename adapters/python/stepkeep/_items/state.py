@@ -1,0 +1,161 @@
+"""What an item is given to describe itself with, and to be restored from."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from ctypes import c_int64, sizeof
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from .._binding import abi
+from .._binding.abi import Role, Sharing
+from .._binding.errors import StateMismatchError, UnsupportedError, raise_if, take_error
+from .._binding.views import Slice, Spec, Unstorable, View, spec_of
+from .._codec import arrays
+from .._codec.saved import SavedItem
+from .._codec.tree import Json, dump
+from .reserved_memory import ReservedMemory
+
+if TYPE_CHECKING:
+    from .._codec.torch_tensors import TorchViews
+    from .deferred import DeferredTensors
+
+Descriptions = dict[str, tuple[object, abi.Tensor, int | None]]
+"""By name: a tensor's fingerprint, its struct, and its CUDA device. Filling in a struct takes
+several times as long as seeing that the last save's is still right."""
+
+
+def _block_of(name: str, array: Any) -> tuple[Any, Slice | None]:
+    if not arrays.is_distributed(array):
+        return array, None
+    from .._codec.shards import block_of
+
+    try:
+        return block_of(array)
+    except Unstorable as reason:
+        raise UnsupportedError(f"the tensor {name!r} {reason}") from None
+
+
+class State:
+    """Collects an item's tensors: the live ones in a capture, the targets in a restore. It keeps
+    their memory valid for as long as it lives."""
+
+    def __init__(
+        self,
+        pointer: int,
+        *,
+        restoring: bool = False,
+        earlier: Descriptions | None = None,
+        deferred: "DeferredTensors | None" = None,
+    ) -> None:
+        self.descriptions: Descriptions = {}
+        self._earlier = earlier or {}
+        self._pointer = pointer
+        self._restoring = restoring
+        self._deferred = deferred
+        self._owners: list[object] = []
+
+    @cached_property
+    def _torch(self) -> "TorchViews":
+        from .._codec.torch_tensors import TorchViews
+
+        return TorchViews()
+
+    def spec(self, name: str, array: Any) -> Spec:
+        """As it would be saved: for a DTensor, that of the whole."""
+        local, place = _block_of(name, array)
+        spec = spec_of(self._describe(name, local).layout)
+        return spec if place is None else Spec(spec.dtype, place.whole)
+
+    def _describe(self, name: str, array: Any) -> View:
+        try:
+            is_tensor = arrays.is_tensor(array)
+            return self._torch.describe(array) if is_tensor else arrays.describe(array)
+        except Unstorable as reason:
+            raise UnsupportedError(f"the tensor {name!r} {reason}") from None
+
+    def add(self, name: str, array: Any, role: Role = Role.OTHER) -> None:
+        local, place = _block_of(name, array)
+        earlier = self._earlier.get(name)
+        if earlier is not None and earlier[0] == (self._torch.fingerprint(local), place):
+            _, tensor, cuda_index = self.descriptions[name] = earlier
+            if cuda_index is not None:
+                tensor.stream = self._torch.stream(cuda_index)
+            owner: object = local
+        else:
+            tensor, owner = self._describe_afresh(name, local, place)
+        self._owners.append(owner)
+        tensor.role = role
+        if self._deferred is not None:
+            lent = array if owner is local else owner  # A DTensor counts its own versions.
+            tensor.owner, tensor.release, tensor.has_changed = self._deferred.defer(lent, role)
+        if error := abi.state_add(self._pointer, tensor):
+            raise take_error(error)
+
+    def _describe_afresh(
+        self, name: str, array: Any, place: Slice | None
+    ) -> tuple[abi.Tensor, object]:
+        """Returns the struct, and what keeps its memory valid."""
+        view = self._describe(name, array)
+        if self._restoring and arrays.is_read_only(array):
+            raise StateMismatchError(f"the array {name!r} is read-only; track a copy()")
+        if "\0" in name:
+            raise UnsupportedError(f"the name of the tensor {name!r} holds a NUL")
+        tensor = abi.Tensor(sizeof(abi.Tensor), name.encode(errors="surrogatepass"), view.layout)
+        tensor.view.data = view.address
+        tensor.stream = view.stream
+        if place is not None:
+            tensor.whole, tensor.offset = ((c_int64 * len(each))(*each) for each in place)
+        is_direct = view.owner is array and arrays.is_tensor(array)
+        if is_direct and (fingerprint := self._torch.fingerprint(array)):
+            cuda_index = array.get_device() if array.is_cuda else None
+            self.descriptions[name] = ((fingerprint, place), tensor, cuda_index)
+        return tensor, view.owner
+
+    def set_value(self, value: Json) -> None:
+        raise_if(abi.state_set_value(self._pointer, dump(value)))
+
+    def ignore(self, name: str) -> None:
+        """In a restore: the saved tensor `name` has no use here."""
+        raise_if(abi.state_ignore(self._pointer, name.encode()))
+
+    def write_back(self) -> None:
+        """Completes the targets, once the library has filled what it can reach."""
+        if "_torch" in vars(self):
+            self._torch.write_back()
+
+
+class Saved(SavedItem):
+    """An item during `check`."""
+
+    def __init__(self, pointer: int, reserved: ReservedMemory, *, weights_only: bool) -> None:
+        super().__init__(pointer)
+        self.reserved = reserved
+        """Shared by the items of one restore."""
+        self.weights_only = weights_only
+        """Whether this is for `load_weights`, which has no value."""
+
+
+class Item(ABC):
+    """Translates one tracked object."""
+
+    contract: Json = None
+    """What must be equal on resume for the saved state to make sense."""
+
+    sharing = Sharing.REPLICATED
+
+    @abstractmethod
+    def capture(self, state: State) -> None:
+        """Describes the live state, and changes nothing."""
+
+    @abstractmethod
+    def check(self, saved: Saved, targets: State) -> Callable[[], object]:
+        """Adds a target for each saved tensor, and changes nothing live. Returns what completes
+        the restore, once every item has passed and the targets are filled."""
+
+    def parameters(self) -> dict[str, Any]:
+        """The tensors that an optimizer may update, by name."""
+        return {}
+
+    def fixed(self) -> list[Any]:
+        """The arrays and containers that a restore of this item may write to, whoever shares them."""
+        return []

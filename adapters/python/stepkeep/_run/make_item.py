@@ -1,0 +1,60 @@
+"""Chooses the item for whatever is tracked. torch is imported only for its own objects."""
+
+from collections.abc import Mapping, MutableMapping
+from typing import Any
+
+from .._codec.arrays import is_array, is_instance
+from .._items.dicts import DictItem
+from .._items.generators import generator_item
+from .._items.objects import ArrayItem, stateful_item
+from .._items.parameter_names import ParameterNames
+from .._items.state import Item
+
+
+def optimizer_in(value: Any) -> Any:
+    """The torch optimizer that `value` is or wraps, or None."""
+    # A dict with its keys as attributes may answer any name, or raise KeyError.
+    if isinstance(value, Mapping) or not hasattr(value, "param_groups"):
+        return None
+    inner = getattr(value, "optimizer", None)
+    inner = None if inner is value else optimizer_in(inner)
+    return inner or (value if is_instance(value, "torch.optim", "Optimizer") else None)
+
+
+def rank(value: Any) -> int:
+    """The order to track in. Optimizers name their parameters after the other items, and
+    schedulers read their optimizers."""
+    if optimizer_in(value) is not None:
+        return 1
+    return 2 if _is_scheduler(value) else 0
+
+
+def _is_scheduler(value: Any) -> bool:
+    return is_instance(value, "torch.optim.lr_scheduler", "LRScheduler")
+
+
+def make_item(value: Any, tracked: Mapping[str, Item]) -> Item:
+    if isinstance(value, Item):
+        return value
+    if is_instance(value, "torch.nn", "Module"):
+        from .._torch.modules import ModuleItem
+
+        return ModuleItem(value)
+    optimizer = optimizer_in(value)
+    # A wrapper with a state dict of its own design is an object like any other.
+    if optimizer is not None and {"state", "param_groups"} <= value.state_dict().keys():
+        from .._torch.optimizers import OptimizerItem
+
+        return OptimizerItem(value, optimizer, tracked)
+    if _is_scheduler(value):
+        from .._torch.schedulers import scheduler_item
+
+        item = scheduler_item(value)
+        if optimizer := optimizer_in(getattr(value, "optimizer", None)):
+            item.sharing = ParameterNames(tracked).sharing(optimizer.param_groups)
+        return item
+    if is_array(value):
+        return ArrayItem(value)
+    if isinstance(value, MutableMapping) and not hasattr(type(value), "load_state_dict"):
+        return DictItem(value)
+    return generator_item(value) or stateful_item(value)

@@ -1,0 +1,54 @@
+"""What a Checkpointer tracks: in which order, under which names, and what comes along."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from .._binding.errors import InvalidUseError
+from .._codec import arguments
+from .._items.generators import DefaultGenerators
+from .._items.sharing import unwrap
+from .._items.state import Item
+from .._torch.optimizer_hooks import OptimizerHooks
+from . import make_item
+from .session import Session
+
+_GENERATORS = "rng"
+
+
+class Tracked:
+    def __init__(self, session: Session, hooks: OptimizerHooks | None) -> None:
+        """With `hooks`, each optimizer waits for an overlapping save."""
+        self._session = session
+        self._hooks = hooks
+        self._holders: dict[str, Item] = {}  # The items but for optimizers, which refer to them.
+
+    def add(self, items: Mapping[str, Any]) -> None:
+        unwrapped = [(name, *unwrap(given)) for name, given in items.items()]
+        for name, value, sharing in sorted(unwrapped, key=lambda each: make_item.rank(each[1])):
+            try:
+                if name == _GENERATORS and not isinstance(value, DefaultGenerators):
+                    raise InvalidUseError("the default generators have that name; choose another")
+                item = make_item.make_item(value, self._holders)
+            except InvalidUseError as refusal:
+                raise InvalidUseError(f"cannot track {name!r}: {refusal}") from None
+            if sharing is not None:
+                item.sharing = sharing
+            record = partial(self._record, name, item, make_item.optimizer_in(value))
+            self._session.track(arguments.text(name, "the name"), item, record)
+
+    def _record(self, name: str, item: Item, optimizer: Any) -> None:
+        if optimizer is None:
+            self._holders[name] = item
+        elif self._hooks is not None:
+            self._hooks.hook(optimizer)
+
+    def add_generators(self) -> None:
+        """As late as can be, so that they are restored after whatever might draw from them."""
+        if self._holders and _GENERATORS not in self._holders:
+            self.add({_GENERATORS: DefaultGenerators()})
+
+    def clear(self) -> None:
+        self._holders.clear()
+        if self._hooks is not None:
+            self._hooks.unhook()

@@ -1,0 +1,1 @@
+"""torch's modules, optimizers and schedulers as items."""

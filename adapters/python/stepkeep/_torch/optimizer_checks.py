@@ -1,0 +1,137 @@
+"""Matches a saved optimizer with the live one. torch's own loading checks no name and no shape."""
+
+from collections.abc import Callable, KeysView
+from typing import Any
+
+import torch
+
+from .._binding.errors import StateMismatchError
+from .._codec.torch_tensors import spec
+from .._codec.tree import Json, decode
+from .._items.state import Saved
+
+PARAMETER_TYPES = "parameter_types"
+"""The dtype and shape of each parameter whose state does not show them, as Adafactor's does not."""
+
+# In a state dict saved by position, only these fields are known to have their parameter's shape.
+_ELEMENTWISE = {
+    *("acc_delta", "ax", "exp_avg", "exp_avg_sq", "exp_inf", "grad_avg", "max_exp_avg_sq"),
+    *("momentum_buffer", "prev", "square_avg", "step_size", "sum"),
+}
+
+Resolve = Callable[[Json], Any]
+
+
+def is_shaped_like(entry: Any, parameter: torch.Tensor) -> bool:
+    """Whether each tensor among its fields is a scalar, or has the parameter's dtype and shape."""
+    shape, dtype = parameter.shape, parameter.dtype
+    for field in entry.values() if isinstance(entry, dict) else ():
+        is_array = isinstance(field, torch.Tensor) and field.ndim
+        if is_array and (field.shape != shape or field.dtype is not dtype):
+            return False
+    return True
+
+
+def _mismatch(reason: str) -> StateMismatchError:
+    return StateMismatchError(f"{reason}; skip this item to start the optimizer afresh")
+
+
+def _members(value: Json, what: str) -> dict[Any, Json]:
+    """The members of a saved dict of any kind, with their values still encoded."""
+    if not isinstance(value, dict):
+        raise _mismatch(f"the saved optimizer lacks {what}")
+    if "$dict" in value:
+        return {decode(key): member for key, member in value["$dict"]}
+    return _members(value["$ordered_dict"], what) if "$ordered_dict" in value else dict(value)
+
+
+def _some(names: set[str]) -> str:
+    shown = sorted(names)[:5]
+    return f"[{', '.join(shown)}{f' and {len(names) - 5} more' if len(names) > 5 else ''}]"
+
+
+class SavedOptimizer:
+    """The saved groups in the live order, and the saved state under the live names."""
+
+    def __init__(self, saved: Saved, names: list[list[str]], *, keep_order: bool) -> None:
+        self._saved = saved
+        self._keep_order = keep_order
+        self._value = _members(saved.value, "a state dict")
+        self._entries = _members(self._value.get("state"), "'state'")
+        self._types = _members(self._value.get(PARAMETER_TYPES, {}), PARAMETER_TYPES)
+        groups = self._value.get("param_groups")
+        if not isinstance(groups, list):
+            raise _mismatch("the saved optimizer lacks 'param_groups'")
+        if len(groups) != len(names):
+            raise _mismatch(
+                f"the count of parameter groups is {len(groups)} in the checkpoint "
+                f"and {len(names)} in the live optimizer"
+            )
+        self._groups = [_members(group, "a group's options") for group in groups]
+        listed = [group.pop("params", None) for group in self._groups]
+        if not all(isinstance(each, list) for each in listed):
+            raise _mismatch("the saved optimizer lacks a group's 'params'")
+        self._by_position = any(type(key) is int for keys in listed for key in keys)
+        (self._bind if self._by_position else self._match)(listed, names)
+        if strays := self._entries.keys() - {name for group in names for name in group}:
+            raise _mismatch(f"there is saved state for {_some(set(map(str, strays)))}, in no group")
+
+    def _bind(self, listed: list[list[Any]], names: list[list[str]]) -> None:
+        name_of: dict[Any, str] = {}
+        for number, (positions, live) in enumerate(zip(listed, names, strict=True)):
+            if len(positions) != len(live):
+                raise _mismatch(
+                    f"group {number} has {len(positions)} parameters in the checkpoint "
+                    f"and {len(live)} in the live optimizer"
+                )
+            name_of.update(zip(positions, live, strict=True))
+        self._entries = {name_of.get(key, key): entry for key, entry in self._entries.items()}
+
+    def _match(self, listed: list[list[Any]], names: list[list[str]]) -> None:
+        saved_sets = [set(map(str, each)) for each in listed]
+        unmatched = list(range(len(listed)))
+        matches = []
+        for number, live in enumerate(map(set, names)):
+            match = next((index for index in unmatched if saved_sets[index] == live), None)
+            if match is None:
+                raise _mismatch(
+                    f"no saved group has the parameters of group {number}: only the live group "
+                    f"has {_some(live - saved_sets[number])}, only the saved one "
+                    f"{_some(saved_sets[number] - live)}"
+                )
+            if self._keep_order and listed[match] != names[number]:
+                raise _mismatch("this optimizer needs its parameters in the saved order")
+            unmatched.remove(match)
+            matches.append(self._groups[match])
+        self._groups = matches
+
+    def keys(self) -> KeysView[str]:
+        return self._value.keys()
+
+    def decode(self, key: str, resolve: Resolve) -> Any:
+        return decode(self._value.get(key), resolve)
+
+    def options(self, number: int, resolve: Resolve) -> dict[str, Any]:
+        options = self._groups[number].items()
+        return {key: decode(option, resolve) for key, option in options if key != "param_names"}
+
+    def has_entry(self, name: str) -> bool:
+        return name in self._entries
+
+    def entry(self, name: str, parameter: torch.Tensor, resolve: Resolve) -> Any:
+        entry, live = self._entries[name], spec(parameter)
+        if name in self._types:
+            if self._types[name] != str(live):
+                raise _mismatch(f"{name} was {self._types[name]} and is live as {live}")
+        elif isinstance(entry, dict) and not self._keep_order:
+            for field, reference in entry.items():
+                if not (isinstance(reference, dict) and "$tensor" in reference):
+                    continue
+                found = self._saved.spec(reference["$tensor"])
+                if self._by_position:
+                    fits = field not in _ELEMENTWISE or found.shape == live.shape
+                else:
+                    fits = found == live or not (found.shape or field in _ELEMENTWISE)
+                if not fits:
+                    raise _mismatch(f"{field} of {name} was saved as {found}, but it is {live}")
+        return decode(entry, resolve)

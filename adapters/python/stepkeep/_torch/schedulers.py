@@ -1,0 +1,32 @@
+"""A learning-rate scheduler: its state dict, of which LibTorch saves only the counters."""
+
+from typing import Any
+
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from .._binding.errors import StateMismatchError
+from .._items.objects import TreeItem, require_dict
+from .._items.state import Item
+
+
+def scheduler_item(scheduler: Any) -> Item:
+    is_plateau = isinstance(scheduler, ReduceLROnPlateau)
+
+    def put(saved: dict[str, Any]) -> None:
+        live = scheduler.state_dict()
+        if "last_epoch" in saved and "_last_lr" in live.keys() - saved:
+            rates = [group["lr"] for group in scheduler.optimizer.param_groups]
+            saved = live | saved | {"_last_lr": rates}
+            if "_step_count" in live:
+                saved["_step_count"] = saved["last_epoch"] + 1
+        scheduler.load_state_dict(saved)
+
+    def vet(saved: Any) -> None:
+        require_dict(saved)
+        # LibTorch's other schedulers have no contract that would tell.
+        if is_plateau and "best" not in saved:
+            raise StateMismatchError("a plateau scheduler is live, but another kind was saved")
+
+    item = TreeItem(scheduler.state_dict, put, vet)
+    item.contract = {"mode": scheduler.mode} if is_plateau else {"type": type(scheduler).__name__}
+    return item

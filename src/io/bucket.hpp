@@ -1,0 +1,65 @@
+#pragma once
+
+// The seam to object storage. Each method is about one request, with the client's own retries. All
+// are safe from any thread, and throw Error{io} with the object's address and the cause, which
+// never holds a credential. The cause EAGAIN says that the server is busy or out of reach.
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "io/file_system.hpp"
+
+namespace stepkeep {
+
+/// The objects under one prefix. Keys are relative to it.
+class Bucket {
+ public:
+  struct Object {
+    std::string key;
+    std::uint64_t bytes = 0;
+    std::string version;  ///< Changes when the contents do: the ETag.
+  };
+  /// An object on its way in, in parts.
+  struct Upload {
+    std::string key;
+    std::string id;
+  };
+
+  virtual ~Bucket() = default;
+
+  /// Every object whose key starts with `prefix`. A bucket that does not exist is an error.
+  virtual std::vector<Object> list(const std::string& prefix) = 0;
+  /// Fills `out`, which is not empty. An absent key has the cause ENOENT, and an object that ends
+  /// too early is Error{malformed}.
+  virtual void read(const std::string& key, std::uint64_t offset, std::span<std::byte> out) = 0;
+  /// With `IfTaken::fail` it is one atomic, conditional write, and throws Error{already_exists}.
+  virtual void write(const std::string& key, std::span<const std::byte> bytes,
+                     IfTaken if_taken) = 0;
+  /// Any number of them. An absent key is no error.
+  virtual void remove(std::span<const std::string> keys) = 0;
+
+  virtual Upload begin_upload(const std::string& key) = 0;
+  /// Parts count from 0, and all but the last have at least 5 MiB. Returns the part's receipt.
+  virtual std::string write_part(const Upload& upload, std::size_t index,
+                                 std::span<const std::byte> bytes) = 0;
+  /// Never replaces an object: throws Error{already_exists}.
+  virtual void finish_upload(const Upload& upload, std::span<const std::string> receipts) = 0;
+  /// One that is gone already is no error.
+  virtual void abort_upload(const Upload& upload) = 0;
+  /// Those that are neither finished nor aborted, from all pages.
+  virtual std::vector<Upload> list_uploads() = 0;
+
+  /// While this is on, the requests under way and all new ones fail within about a second.
+  virtual void set_cancelled(bool on) noexcept = 0;
+};
+
+/// A client for "s3://bucket" or "s3://bucket/prefix", which has no '/' at its end. It makes no
+/// request. In a build without the AWS SDK, throws Error{invalid_setting} with the way to get it.
+std::unique_ptr<Bucket> open_bucket(const std::string& address);
+
+}  // namespace stepkeep

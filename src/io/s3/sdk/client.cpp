@@ -1,0 +1,250 @@
+#include "io/s3/client.hpp"
+
+#include <aws/core/http/HttpClient.h>
+#include <aws/core/utils/HashingUtils.h>
+#include <aws/s3/model/AbortMultipartUploadRequest.h>
+#include <aws/s3/model/CompleteMultipartUploadRequest.h>
+#include <aws/s3/model/CreateMultipartUploadRequest.h>
+#include <aws/s3/model/DeleteObjectsRequest.h>
+#include <aws/s3/model/GetObjectRequest.h>
+#include <aws/s3/model/ListMultipartUploadsRequest.h>
+#include <aws/s3/model/ListObjectsV2Request.h>
+#include <aws/s3/model/PutObjectRequest.h>
+#include <aws/s3/model/UploadPartRequest.h>
+
+#include <algorithm>
+#include <chrono>
+#include <vector>
+
+#include "io/s3/sdk/connection.hpp"
+#include "io/s3/sdk/request_error.hpp"
+#include "io/s3/sdk/streams.hpp"
+
+namespace stepkeep::s3 {
+namespace {
+
+namespace model = Aws::S3::Model;
+using Aws::S3::S3Errors;
+
+constexpr std::size_t most_keys_per_removal = 1000;
+constexpr int most_conflicts = 4;
+
+/// XML cannot hold every key, so listings ask for URL encoding. Not every server obliges.
+Aws::String decoded(const Aws::String& key, model::EncodingType encoding) {
+  return encoding == model::EncodingType::url ? Aws::Utils::StringUtils::URLDecode(key.c_str())
+                                              : key;
+}
+
+/// A listing that stands still would never end, and one cut short would pass for the whole.
+void require_progress(bool has_moved) {
+  if (!has_moved)
+    throw RequestError(Fault::other, "the server's listing does not lead to its next page");
+}
+
+class SdkClient final : public Client {
+ public:
+  explicit SdkClient(const char* bucket) : bucket_(bucket) {}
+
+  void list(std::string_view prefix, Reply& reply) noexcept override {
+    serve(reply, [&] {
+      auto request = model::ListObjectsV2Request().WithBucket(bucket_).WithPrefix(prefix);
+      request.SetEncodingType(model::EncodingType::url);
+      while (true) {
+        const auto page = result_of(sdk_->ListObjectsV2(request));
+        // The SDK takes any page that a proxy or another service sends for an empty listing.
+        if (page.GetName().empty())
+          throw RequestError(Fault::other, "the answer is not an S3 listing");
+        for (const auto& object : page.GetContents()) {
+          reply.add(decoded(object.GetKey(), page.GetEncodingType()),
+                    static_cast<std::uint64_t>(object.GetSize()), object.GetETag());
+        }
+        if (!page.GetIsTruncated()) return;
+        const Aws::String& next = page.GetNextContinuationToken();
+        require_progress(!next.empty() && next != request.GetContinuationToken());
+        request.SetContinuationToken(next);
+      }
+    });
+  }
+
+  void read(std::string_view key, std::uint64_t offset, std::span<std::byte> out,
+            Reply& reply) noexcept override {
+    serve(reply, [&] {
+      const std::string end = std::to_string(offset + out.size());
+      if (get(key, offset, out) < out.size()) {
+        throw RequestError(Fault::too_short, "it ends before byte " + end);
+      }
+    });
+  }
+
+  void write(std::string_view key, std::span<const std::byte> bytes, bool only_if_absent,
+             Reply& reply) noexcept override {
+    serve(reply, [&] {
+      auto request = about<model::PutObjectRequest>(key);
+      if (only_if_absent) request.SetIfNoneMatch("*");
+      bool is_repeat = false;
+      request.SetRequestRetryHandler([&](const auto&) { is_repeat = true; });
+      for (int conflicts = 0;; ++conflicts) {
+        request.SetBody(stream_from(bytes));
+        auto outcome = sdk_->PutObject(request);
+        // Another write of the key was under way, and it may yet fail.
+        if (has_status(outcome, Status::CONFLICT) && conflicts < most_conflicts) {
+          sdk_->GetHttpClient()->RetryRequestSleep(std::chrono::milliseconds(100 << conflicts));
+          continue;
+        }
+        if (!has_status(outcome, Status::PRECONDITION_FAILED)) {
+          result_of(std::move(outcome));
+        } else if (!is_repeat || !holds(key, bytes)) {  // Else only the first answer was lost.
+          throw RequestError(Fault::taken, "it exists already");
+        }
+        return;
+      }
+    });
+  }
+
+  void remove(Texts keys, Reply& reply) noexcept override {
+    serve(reply, [&] {
+      for (std::size_t done = 0; done < keys.size(); done += most_keys_per_removal) {
+        remove_batch(keys.subspan(done, std::min(most_keys_per_removal, keys.size() - done)));
+      }
+    });
+  }
+
+  void begin_upload(std::string_view key, Reply& reply) noexcept override {
+    serve(reply, [&] {
+      const auto request = about<model::CreateMultipartUploadRequest>(key);
+      reply.add(key, 0, result_of(sdk_->CreateMultipartUpload(request)).GetUploadId());
+    });
+  }
+
+  void write_part(std::string_view key, std::string_view id, std::size_t index,
+                  std::span<const std::byte> bytes, Reply& reply) noexcept override {
+    serve(reply, [&] {
+      auto request = about<model::UploadPartRequest>(key);
+      request.SetUploadId(id);
+      request.SetPartNumber(static_cast<int>(index + 1));
+      request.SetBody(stream_from(bytes));
+      reply.add(key, bytes.size(), result_of(sdk_->UploadPart(request)).GetETag());
+    });
+  }
+
+  void finish_upload(std::string_view key, std::string_view id, Texts receipts,
+                     Reply& reply) noexcept override {
+    serve(reply, [&] {
+      model::CompletedMultipartUpload parts;
+      for (int number = 1; const std::string_view receipt : receipts) {
+        parts.AddParts(model::CompletedPart().WithPartNumber(number++).WithETag(receipt));
+      }
+      auto request = about<model::CompleteMultipartUploadRequest>(key);
+      request.WithUploadId(id).WithMultipartUpload(std::move(parts)).SetIfNoneMatch("*");
+      bool is_repeat = false;
+      request.SetRequestRetryHandler([&](const auto&) { is_repeat = true; });
+      auto outcome = sdk_->CompleteMultipartUpload(request);
+      // After a lost answer the object may be this very one, so that is left a plain failure.
+      if (has_status(outcome, Status::PRECONDITION_FAILED) && !is_repeat) {
+        throw RequestError(Fault::taken, "it exists already");
+      }
+      result_of(std::move(outcome));
+    });
+  }
+
+  void abort_upload(std::string_view key, std::string_view id, Reply& reply) noexcept override {
+    serve(reply, [&] {
+      auto outcome = sdk_->AbortMultipartUpload(
+          about<model::AbortMultipartUploadRequest>(key).WithUploadId(id));
+      if (!has_error(outcome, S3Errors::NO_SUCH_UPLOAD)) result_of(std::move(outcome));
+    });
+  }
+
+  void list_uploads(std::string_view prefix, Reply& reply) noexcept override {
+    serve(reply, [&] {
+      // Not URL-encoded: SeaweedFS says that it has encoded these keys when it has not.
+      auto request = model::ListMultipartUploadsRequest().WithBucket(bucket_).WithPrefix(prefix);
+      while (true) {
+        const auto page = result_of(sdk_->ListMultipartUploads(request));
+        for (const auto& upload : page.GetUploads()) {
+          reply.add(upload.GetKey(), 0, upload.GetUploadId());
+        }
+        if (!page.GetIsTruncated()) return;
+        const Aws::String& id = page.GetNextUploadIdMarker();
+        require_progress(!id.empty() && id != request.GetUploadIdMarker());
+        request.WithKeyMarker(page.GetNextKeyMarker()).SetUploadIdMarker(id);
+      }
+    });
+  }
+
+  void set_cancelled(bool on) noexcept override {
+    on ? sdk_->DisableRequestProcessing() : sdk_->EnableRequestProcessing();
+  }
+
+  void destroy() noexcept override {
+    // Once `exit` has begun, the SDK's static objects may be gone.
+    if (is_exiting()) return;
+    const NoSigpipe no_sigpipe;
+    delete this;
+  }
+
+ private:
+  template <class Request>
+  Request about(std::string_view key) const {
+    return Request().WithBucket(bucket_).WithKey(key);
+  }
+
+  /// Returns how many bytes came.
+  std::size_t get(std::string_view key, std::uint64_t offset, std::span<std::byte> out) {
+    auto request = about<model::GetObjectRequest>(key);
+    const std::string range = std::to_string(offset) + '-';
+    request.SetRange("bytes=" + range + std::to_string(offset + out.size() - 1));
+    std::size_t received = 0;
+    request.SetResponseStreamFactory(stream_into(out, received));
+    auto outcome = sdk_->GetObject(request);
+    if (has_error(outcome, S3Errors::NO_SUCH_KEY))
+      throw RequestError(Fault::absent, "no such object");
+    if (has_status(outcome, Status::REQUESTED_RANGE_NOT_SATISFIABLE)) return 0;
+    const auto result = result_of(std::move(outcome));
+    if (offset > 0 && received > 0 && !result.GetContentRange().starts_with("bytes " + range)) {
+      throw RequestError(Fault::other, "the server did not send the range that was asked for");
+    }
+    return received;
+  }
+
+  bool holds(std::string_view key, std::span<const std::byte> bytes) {
+    std::vector<std::byte> stored(bytes.size() + 1);
+    return get(key, 0, stored) == bytes.size() &&
+           std::equal(bytes.begin(), bytes.end(), stored.begin());
+  }
+
+  void remove_batch(Texts keys) {
+    model::Delete batch;
+    batch.SetQuiet(true);
+    for (const std::string_view key : keys)
+      batch.AddObjects(model::ObjectIdentifier().WithKey(key));
+    auto request = model::DeleteObjectsRequest().WithBucket(bucket_).WithDelete(std::move(batch));
+    // The request must have a checksum, and older servers know only this one.
+    using Aws::Utils::HashingUtils;
+    request.SetAdditionalCustomHeaderValue(
+        "content-md5",
+        HashingUtils::Base64Encode(HashingUtils::CalculateMD5(request.SerializePayload())));
+    const auto result = result_of(sdk_->DeleteObjects(request));
+    for (const auto& error : result.GetErrors()) {
+      if (error.GetCode() == "NoSuchKey") continue;
+      throw RequestError(Fault::other,
+                         "the server answered " + error.GetCode() + " for " + error.GetKey());
+    }
+  }
+
+  Aws::String bucket_;
+  std::unique_ptr<Aws::S3::S3Client> sdk_ = connect();
+};
+
+}  // namespace
+
+Client* stepkeep_s3_connect(const char* bucket, Reply* reply) noexcept {
+  Client* client = nullptr;
+  serve(*reply, [&] {
+    start_sdk();
+    client = std::make_unique<SdkClient>(bucket).release();
+  });
+  return client;
+}
+
+}  // namespace stepkeep::s3

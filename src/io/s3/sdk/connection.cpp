@@ -1,0 +1,73 @@
+#include "io/s3/sdk/connection.hpp"
+
+#include <aws/core/client/RetryStrategy.h>
+#include <aws/core/config/EndpointResolver.h>
+#include <aws/core/http/curl/CurlHttpClient.h>
+
+#include "io/s3/sdk/process.hpp"
+
+namespace stepkeep::s3 {
+namespace {
+
+constexpr long connect_milliseconds = 5'000;
+constexpr long silence_milliseconds = 20'000;
+constexpr unsigned most_connections = 32;
+constexpr long socket_buffer_bytes = 512L << 10;
+
+Aws::S3::S3ClientConfiguration configuration() {
+  using Aws::Client::ClientConfiguration;
+  Aws::S3::S3ClientConfiguration config;
+  config.connectTimeoutMs = connect_milliseconds;
+  config.requestTimeoutMs = silence_milliseconds;
+  config.maxConnections = most_connections;
+  // This SDK's default is still "legacy", whose eleven tries take minutes on a hung server.
+  config.retryStrategy =
+      Aws::Client::InitRetryStrategy(ClientConfiguration::LoadConfigFromEnvOrProfile(
+          "AWS_RETRY_MODE", config.profileName, "retry_mode", {}, "standard"));
+  config.endpointOverride = Aws::Config::EndpointResolver::EndpointSource("s3", config.profileName);
+  config.useVirtualAddressing = config.endpointOverride.empty();
+  // As the AWS command does.
+  config.allowSystemProxy = true;
+  config.caFile = ClientConfiguration::LoadConfigFromEnvOrProfileCaseSensitive(
+      "AWS_CA_BUNDLE", config.profileName, "ca_bundle", {}, "",
+      [](const char* value) { return Aws::String(value); });
+  // Many other servers refuse the checksums that the SDK would add. A checkpoint has its own.
+  config.checksumConfig = {Aws::Client::RequestChecksumCalculation::WHEN_REQUIRED,
+                           Aws::Client::ResponseChecksumValidation::WHEN_REQUIRED};
+  return config;
+}
+
+/// The SDK's own transport notices that it should stop only when bytes move.
+class StoppableTransport final : public Aws::Http::CurlHttpClient {
+ public:
+  using CurlHttpClient::CurlHttpClient;
+
+ protected:
+  void OverrideOptionsOnConnectionHandle(CURL* handle) const override {
+    curl_easy_setopt(handle, CURLOPT_NOPROGRESS, 0L);
+    curl_easy_setopt(handle, CURLOPT_XFERINFOFUNCTION, should_stop);
+    curl_easy_setopt(handle, CURLOPT_XFERINFODATA, this);
+    curl_easy_setopt(handle, CURLOPT_BUFFERSIZE, socket_buffer_bytes);
+    curl_easy_setopt(handle, CURLOPT_UPLOAD_BUFFERSIZE, socket_buffer_bytes);
+  }
+
+ private:
+  static int should_stop(void* self, curl_off_t, curl_off_t, curl_off_t, curl_off_t) {
+    auto& transport = *static_cast<StoppableTransport*>(self);
+    if (is_exiting()) transport.DisableRequestProcessing();
+    return transport.IsRequestProcessingEnabled() ? 0 : 1;
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<Aws::S3::S3Client> connect() {
+  const auto config = configuration();
+  auto client = std::make_unique<Aws::S3::S3Client>(config);
+  // The SDK's way to choose a transport is a global factory, which would change the host's clients.
+  const_cast<std::shared_ptr<Aws::Http::HttpClient>&>(client->GetHttpClient()) =
+      std::make_shared<StoppableTransport>(config);
+  return client;
+}
+
+}  // namespace stepkeep::s3

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <aws/s3/S3Errors.h>
+
+#include <stdexcept>
+#include <string>
+#include <utility>
+
+#include "io/s3/client.hpp"
+#include "io/s3/sdk/process.hpp"
+
+namespace stepkeep::s3 {
+
+using Status = Aws::Http::HttpResponseCode;
+
+struct RequestError : std::runtime_error {
+  RequestError(Fault kind, const std::string& cause) : std::runtime_error(cause), fault(kind) {}
+  Fault fault;
+};
+
+/// A server's own sentence is left out, because some quote the request's credentials in it.
+inline std::string describe(const Aws::S3::S3Error& error) {
+  const Status status = error.GetResponseCode();
+  if (status == Status::REQUEST_NOT_MADE ||
+      error.GetErrorType() == Aws::S3::S3Errors::NETWORK_CONNECTION) {
+    return {error.GetMessage().data(), error.GetMessage().size()};
+  }
+  std::string text = "the server answered " + std::to_string(static_cast<int>(status));
+  if (!error.GetExceptionName().empty()) text.append(" ").append(error.GetExceptionName());
+  if (status == Status::FORBIDDEN || status == Status::UNAUTHORIZED) {
+    text += "; check the credentials and what they may do";
+  } else if (status == Status::MOVED_PERMANENTLY || status == Status::BAD_REQUEST) {
+    const auto& headers = error.GetResponseHeaders();
+    if (const auto region = headers.find("x-amz-bucket-region"); region != headers.end()) {
+      text.append("; the bucket's region is ").append(region->second);
+    }
+  }
+  return text;
+}
+
+template <class Outcome>
+bool has_status(const Outcome& outcome, Status status) {
+  return !outcome.IsSuccess() && outcome.GetError().GetResponseCode() == status;
+}
+
+template <class Outcome>
+bool has_error(const Outcome& outcome, Aws::S3::S3Errors type) {
+  return !outcome.IsSuccess() && outcome.GetError().GetErrorType() == type;
+}
+
+template <class Outcome>
+auto result_of(Outcome outcome) {
+  if (outcome.IsSuccess()) return outcome.GetResultWithOwnership();
+  const auto& error = outcome.GetError();
+  throw RequestError(error.ShouldRetry() ? Fault::unavailable : Fault::other, describe(error));
+}
+
+/// Runs `work`, which may use the SDK, and hands what it throws to `reply`.
+void serve(Reply& reply, const auto& work) noexcept {
+  try {
+    const SdkUse use;
+    work();
+  } catch (const RequestError& error) {
+    reply.fail(error.fault, error.what());
+  } catch (const std::exception& error) {
+    reply.fail(Fault::other, error.what());
+  }
+}
+
+}  // namespace stepkeep::s3

@@ -1,0 +1,179 @@
+// The FileSystem of this machine. POSIX serves for what Boost.Filesystem lacks: descriptors, syncs,
+// locks, and a rename that does not replace.
+
+#include <fcntl.h>
+#include <pthread.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdio>
+#include <mutex>
+#include <set>
+#include <system_error>
+#include <utility>
+
+#include "io/file_system.hpp"
+#include "io/folders.hpp"
+
+namespace stepkeep {
+namespace {
+
+template <class Result>
+Result checked(Result result) {
+  if (result < 0) throw std::system_error(errno, std::generic_category());
+  return result;
+}
+
+class PosixFile : public File {
+ public:
+  PosixFile(const Path& path, int flags)
+      : descriptor_(checked(::open(path.c_str(), flags | O_CLOEXEC, 0666))) {}
+  ~PosixFile() override { drop(); }
+  PosixFile(const PosixFile&) = delete;
+  PosixFile& operator=(const PosixFile&) = delete;
+
+  std::size_t read(std::uint64_t offset, std::span<std::byte> out) override {
+    return checked(::pread(descriptor_, out.data(), out.size(), static_cast<off_t>(offset)));
+  }
+  std::size_t write(std::span<const std::byte> in) override {
+    return checked(::write(descriptor_, in.data(), in.size()));
+  }
+  std::uint64_t size() override { return status().st_size; }
+  void sync() override { checked(::fsync(descriptor_)); }
+  void close() override { checked(::close(std::exchange(descriptor_, -1))); }
+
+  void drop() noexcept {
+    if (descriptor_ >= 0) ::close(std::exchange(descriptor_, -1));
+  }
+  [[nodiscard]] int descriptor() const { return descriptor_; }
+  [[nodiscard]] struct stat status() const {
+    struct stat facts{};
+    checked(::fstat(descriptor_, &facts));
+    return facts;
+  }
+
+ private:
+  int descriptor_;
+};
+
+/// A large file goes past the page cache. That is the fastest way to stable storage, and it evicts
+/// none of the training data.
+class DirectFile final : public PosixFile {
+ public:
+  static constexpr std::uint64_t worthwhile_bytes = 1 << 20;
+
+  DirectFile(const Path& path, int flags, std::uint64_t expected_bytes) : PosixFile(path, flags) {
+    // Both are hints. Where one is refused, plain writes still work, and report a full disk.
+    ::fallocate(descriptor(), 0, 0, static_cast<off_t>(expected_bytes));
+    direct_ = ::fcntl(descriptor(), F_SETFL, O_DIRECT) == 0;
+  }
+
+  std::size_t write(std::span<const std::byte> in) override {
+    constexpr std::size_t block = 4096;
+    if (direct_ && in.size() >= block && reinterpret_cast<std::uintptr_t>(in.data()) % block == 0) {
+      const auto written = ::write(descriptor(), in.data(), in.size() / block * block);
+      if (written >= 0 || errno != EINVAL) return checked(written);
+    }
+    // The file's tail, or a device that wants larger blocks.
+    if (std::exchange(direct_, false)) checked(::fcntl(descriptor(), F_SETFL, 0));
+    return PosixFile::write(in);
+  }
+
+  void sync() override {
+    PosixFile::sync();
+    ::posix_fadvise(descriptor(), 0, 0, POSIX_FADV_DONTNEED);
+  }
+
+ private:
+  bool direct_;
+};
+
+/// A flock belongs to the open file, which fork shares. Children therefore close their copies, or a
+/// data-loader worker would keep the run folder locked after its parent's death.
+class LockedFile final : public PosixFile {
+ public:
+  static std::unique_ptr<File> acquire(const Path& path) {
+    std::unique_ptr<LockedFile> file;
+    {
+      const std::scoped_lock guard(registry().mutex);
+      file = std::make_unique<LockedFile>(path, O_RDWR | O_CREAT | O_NOFOLLOW | O_NONBLOCK);
+      registry().files.insert(file.get());
+    }
+    checked(::flock(file->descriptor(), LOCK_EX | LOCK_NB));
+    checked(::ftruncate(file->descriptor(), 0));
+    return file;
+  }
+
+  using PosixFile::PosixFile;
+  ~LockedFile() override {
+    const std::scoped_lock guard(registry().mutex);
+    registry().files.erase(this);
+    // A child that has not run yet still has its copy, so closing alone might not unlock.
+    ::flock(descriptor(), LOCK_UN);
+    drop();
+  }
+
+ private:
+  struct Registry {
+    std::mutex mutex;
+    std::set<LockedFile*> files;
+  };
+
+  /// Never destroyed: a Checkpointer may be a global that outlives it.
+  static Registry& registry() {
+    static Registry* const instance = [] {
+      ::pthread_atfork([] { registry().mutex.lock(); }, [] { registry().mutex.unlock(); },
+                       [] {
+                         for (auto* file : registry().files) file->drop();
+                         registry().mutex.unlock();
+                       });
+      return new Registry;
+    }();
+    return *instance;
+  }
+};
+
+class SystemFiles final : public FileSystem {
+ public:
+  std::unique_ptr<File> open(const Path& path) override {
+    auto file = std::make_unique<PosixFile>(path, O_RDONLY | O_NONBLOCK | O_NOCTTY);
+    return S_ISREG(file->status().st_mode) ? std::move(file) : nullptr;
+  }
+
+  std::unique_ptr<File> create(const Path& path, IfTaken if_taken,
+                               std::uint64_t expected_bytes) override {
+    const int existing = if_taken == IfTaken::fail ? O_EXCL : O_TRUNC | O_NOFOLLOW;
+    const int flags = O_WRONLY | O_CREAT | existing;
+    if (expected_bytes < DirectFile::worthwhile_bytes)
+      return std::make_unique<PosixFile>(path, flags);
+    return std::make_unique<DirectFile>(path, flags, expected_bytes);
+  }
+
+  std::unique_ptr<File> lock(const Path& path) override { return LockedFile::acquire(path); }
+
+  FileKind kind(const Path& path, Links links) override { return folders::kind(path, links); }
+  std::vector<std::string> list(const Path& folder) override { return folders::list(folder); }
+  void make_folder(const Path& folder) override { folders::make(folder); }
+
+  void sync_folder(const Path& folder) override {
+    PosixFile(folder, O_RDONLY | O_DIRECTORY).sync();
+  }
+
+  void rename(const Path& from, const Path& to, IfTaken if_taken) override {
+    const unsigned flags = if_taken == IfTaken::fail ? RENAME_NOREPLACE : 0;
+    checked(::renameat2(AT_FDCWD, from.c_str(), AT_FDCWD, to.c_str(), flags));
+  }
+
+  void remove(const Path& path) override { folders::remove(path); }
+};
+
+}  // namespace
+
+FileSystem& system_files() {
+  static auto* const files = new SystemFiles;  // Never destroyed, like the registry above.
+  return *files;
+}
+
+}  // namespace stepkeep

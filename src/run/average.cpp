@@ -1,0 +1,110 @@
+#include "run/average.hpp"
+
+#include "base/fail.hpp"
+#include "format/dtype.hpp"
+#include "policy/contract.hpp"
+#include "transfer/convert.hpp"
+#include "transfer/copy.hpp"
+
+namespace stepkeep {
+namespace {
+
+/// The mean of tensors of one shape and dtype, as f64.
+class Mean final : public TensorAccess {
+ public:
+  explicit Mean(std::vector<Tensor> terms) : terms_(std::move(terms)) {}
+
+  void read(std::size_t offset, std::span<std::byte> out) const override {
+    const auto size = element_size(terms_[0].dtype);
+    std::vector<double> sums(out.size() / sizeof(double), -0.0);
+    std::vector<std::byte> bytes(sums.size() * size);
+    std::vector<double> values;
+    for (const auto& term : terms_) {
+      term.read(offset / sizeof(double) * size, bytes);
+      widen(term.dtype, bytes, values);
+      std::ranges::transform(sums, values, sums.begin(), std::plus());
+    }
+    for (auto& sum : sums) sum /= static_cast<double>(terms_.size());
+    std::ranges::copy(std::as_bytes(std::span(sums)), out.begin());
+  }
+  void write(std::size_t, std::span<const std::byte>) const override {
+    fail(ErrorCode::invalid_use, "a mean can only be read");
+  }
+
+ private:
+  std::vector<Tensor> terms_;
+};
+
+/// The newest term comes last. Tied tensors are averaged once, and share the result.
+std::shared_ptr<const TensorAccess> mean_of(std::vector<Tensor> terms) {
+  const auto last = terms.back();
+  if (is_convertible(last.dtype)) {
+    const Tensor mean{.dtype = DType::f64,
+                      .shape = last.shape,
+                      .access = std::make_shared<Mean>(std::move(terms))};
+    return std::make_shared<Converter>(mean, last.dtype);
+  }
+  const auto is_as_last = [&](const Tensor& term) { return have_equal_bytes(term, last); };
+  if (last.dtype <= DType::i64 || std::ranges::all_of(terms, is_as_last)) return last.access;
+  fail(ErrorCode::unsupported, "cannot average ", quote(last.name), ", which is ",
+       to_string(last.dtype));
+}
+
+/// By item and name.
+std::map<std::string, Tensor> tensors_of(const std::vector<CapturedItem>& items,
+                                         const std::string& module) {
+  std::map<std::string, Tensor> tensors;
+  for (const auto& item : items) {
+    for (const auto& tensor : item.state.tensors) {
+      if (tensor.name.starts_with(ModulePath(module).prefix))
+        tensors.emplace(cat(item.name, '.', tensor.name), tensor);
+    }
+  }
+  return tensors;
+}
+
+/// What must be equal for two checkpoints' weights to be averaged.
+Json outline(const std::map<std::string, Tensor>& tensors, const Entry& entry) {
+  boost::json::object fields;
+  for (const auto& [name, tensor] : tensors) fields[name] = describe_type(tensor);
+  for (const auto& [name, item] : entry.manifest.items) {
+    for (const auto& [layout, digest] : item.frozen_weights)
+      fields[cat(name, ".frozen_weights.", layout)] = digest;
+  }
+  return fields;
+}
+
+}  // namespace
+
+void average_weights(ExportJob& job, const History& sources) {
+  const auto newest = tensors_of(job.items, job.module);
+  std::map<std::string, std::vector<Tensor>> terms;
+  for (const auto& source : std::span(sources).first(sources.size() - 1)) {
+    auto tensors =
+        tensors_of(read_weight_items(Disk(), source, job.module, [](const Event&) {}), job.module);
+    for (const auto& [name, own, other] :
+         differences(outline(tensors, source), outline(newest, sources.back()))) {
+      fail(ErrorCode::state_mismatch, "cannot average: ", name, " is ", own, " in ", source.path,
+           ", and ", other, " in ", sources.back().path);
+    }
+    for (auto& [name, tensor] : tensors) terms[name].push_back(std::move(tensor));
+  }
+  // By the terms, so that tensors stay tied only if they are in every checkpoint.
+  std::map<std::vector<const TensorAccess*>, std::shared_ptr<const TensorAccess>> means;
+  for (auto& item : job.items) {
+    for (auto& tensor : item.state.tensors) {
+      const auto name = cat(item.name, '.', tensor.name);
+      if (!newest.contains(name)) continue;
+      auto& own = terms[name];
+      own.push_back(tensor);
+      std::vector<const TensorAccess*> key;
+      key.reserve(own.size());
+      for (const auto& term : own) key.push_back(term.access.get());
+      if (!means.contains(key)) means[key] = mean_of(own);
+      tensor.access = means[key];
+    }
+  }
+  job.manifest.metrics = {};  // They were measured on other weights.
+}
+
+}  // namespace stepkeep

@@ -1,0 +1,46 @@
+#pragma once
+
+#include "base/interrupt.hpp"
+#include "base/parallel.hpp"
+#include "io/environment.hpp"
+#include "ranks/coordinator.hpp"
+#include "run/loop_state.hpp"
+#include "run/reporter.hpp"
+#include "settings/validate.hpp"
+
+namespace stepkeep {
+
+/// What the parts of one Checkpointer share. Other threads than the trainer's use only the first
+/// group of members.
+struct RunContext {
+  RunContext(Settings given, Environment outside)
+      : settings(validated(std::move(given))), environment(std::move(outside)) {}
+
+  const Settings settings;
+  const Environment environment;
+  const Disk disk = environment.disk;
+  Reporter reporter{settings.quiet};
+  Interrupt interrupt;
+  Coordinator ranks{settings, interrupt.check};
+
+  Items items;
+  LoopState state{settings};
+  Json contract;
+  Json metadata;
+  Json progress;
+
+  [[nodiscard]] std::size_t threads() const { return thread_count(settings.threads); }
+  /// That of the settings, unless a call has its own.
+  [[nodiscard]] Scope scope(const std::optional<std::vector<std::string>>& skip = {},
+                            std::optional<bool> trainable_only = {}) const {
+    return {skip.value_or(settings.skip), trainable_only.value_or(settings.trainable_only)};
+  }
+  void warn(const Entry& about, std::string message) {
+    reporter.post({.step = about.step(), .path = about.path, .message = std::move(message)});
+  }
+  void report_skipped(Step step, std::string reason) {
+    reporter.post({.kind = Event::Kind::skipped, .step = step, .message = std::move(reason)});
+  }
+};
+
+}  // namespace stepkeep

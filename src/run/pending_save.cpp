@@ -1,0 +1,150 @@
+#include "run/pending_save.hpp"
+
+#include <boost/describe/enum.hpp>
+
+#include "format/dtype.hpp"
+#include "ranks/same_folder.hpp"
+
+namespace stepkeep {
+
+BOOST_DESCRIBE_STRUCT(SaveOrders, (),
+                      (is_unfinished, is_skipped, is_saved, staged, lanes, has_writers,
+                       assignments))
+BOOST_DESCRIBE_ENUM(Sharing, replicated, per_rank, per_position)
+BOOST_DESCRIBE_STRUCT(ItemPart, (), (owner, tensors, value))
+BOOST_DESCRIBE_STRUCT(ItemRecord, (),
+                      (parts, sharing, sliced, weights, trainable_only, frozen_weights, contract))
+BOOST_DESCRIBE_STRUCT(Contribution, (), (items, files, checksums, unhealthy))
+
+namespace {
+
+bool has_own_weights(const CapturedItem& item) {
+  return !item.is_common() && std::ranges::any_of(item.state.tensors, is_parameter, &Tensor::role);
+}
+
+}  // namespace
+
+const SaveOrders& PendingSave::begin(const std::function<SaveJob()>& prepare) {
+  Round round{"a save"};
+  const auto report = [&] {
+    job_ = prepare();
+    const auto& manifest = job_.manifest;
+    if (!run_.ranks.is_alone()) {
+      round.terms = {{"step", manifest.step},         {"folder", manifest.folder},
+                     {"partial", manifest.partial},   {"settings", shared_settings(run_.settings)},
+                     {"contract", manifest.contract}, {"items", item_terms(job_.items)}};
+    }
+    return std::pair(job_.is_unfinished, holdings_of(job_.items, run_.ranks.rank_info()));
+  };
+  return orders_ = run_.ranks.scatter(round, report, [&](auto reports) -> std::vector<SaveOrders> {
+    std::vector<Holdings> holdings;
+    for (auto& [is_unfinished, of_rank] : reports) {
+      if (is_unfinished) return {{.is_unfinished = true}};
+      holdings.push_back(std::move(of_rank));
+    }
+    return give_orders(holdings);
+  });
+}
+
+std::vector<SaveOrders> PendingSave::give_orders(const std::vector<Holdings>& holdings) {
+  began_ = run_.environment.now();
+  const auto& [entry, mode, folder] = staged_.emplace(history_.stage(job_.manifest));
+  if (mode == PublishMode::skip) {
+    return {{.is_skipped = true, .is_saved = entry.step() == step() && !entry.manifest.partial}};
+  }
+  const auto [lowest, highest] = std::ranges::minmax_element(holdings, {}, &Holdings::position);
+  if (lowest->position != highest->position && std::ranges::none_of(job_.items, has_own_weights)) {
+    run_.reporter.post(
+        {Event::Kind::warning, step(), entry.path,
+         "the ranks have several positions, but all weights are saved as replicated; "
+         "track those that differ per position"});
+  }
+  std::vector<SaveOrders> orders;
+  for (auto& assignments : assign(holdings)) {
+    orders.push_back({.staged = folder.filename(),
+                      .lanes = lanes_of(run_.settings),
+                      .has_writers = !job_.writers.empty(),
+                      .assignments = std::move(assignments)});
+  }
+  return orders;
+}
+
+void PendingSave::plan(StagingBuffer& buffer) try {
+  // What the caller has lent goes back on the caller's thread, also if this fails.
+  auto items = std::exchange(job_.items, {});
+  const auto writers = std::exchange(job_.writers, {});
+  const auto folder = run_.settings.dir / orders_.staged;
+  if (!run_.ranks.is_main()) {
+    began_ = run_.environment.now();
+    require_visible(run_.disk, folder);
+  }
+  for (const auto& [write, sharing] : writers) {
+    const bool is_first = sharing == Sharing::replicated ? run_.ranks.is_main()
+                                                         : orders_.assignments.is_first_of_position;
+    if (is_first || sharing == Sharing::per_rank) write(folder);
+  }
+  for (auto& item : items) {
+    if (!item.is_common()) item.assignment = orders_.assignments.items.at(item.name);
+  }
+  writer_ = std::make_unique<CheckpointWriter>(
+      plan_for(std::move(items), run_.settings, orders_.lanes, run_.ranks.rank_info()),
+      run_.settings, buffer);
+} catch (...) {
+  if (run_.ranks.is_alone()) throw;
+  // This rank keeps in step, and all fail at the commit.
+  failure_ = std::current_exception();
+}
+
+/// This rank's trainer may be stuck in a collective call until another rank's `wait` returns. The
+/// overlap must then be checked without it.
+void PendingSave::await_trainer() {
+  const auto before = seconds();
+  while (!pipeline()->await_check(Interrupt::interval)) {
+    if (!run_.ranks.is_alone() && run_.ranks.messenger().is_awaited(step()))
+      pipeline()->check_overlap();
+  }
+  if (job_.overlap) idle_seconds_ = seconds() - before;
+}
+
+Event PendingSave::commit() try {
+  // One rank's writer could otherwise change another's files after they were hashed.
+  if (orders_.has_writers)
+    run_.ranks.on_all({cat("the writers of step ", step()), {}, Channel::background}, [] {});
+  const auto write = [&] {
+    if (failure_) std::rethrow_exception(failure_);
+    const auto folder = run_.settings.dir / orders_.staged;
+    auto written = writer_->write(run_.disk, folder);
+    await_trainer();
+    // Where hosts cache a shared folder, each must flush its own entries.
+    if (!run_.ranks.is_main()) run_.disk.sync_folder(folder);
+    return written;
+  };
+  const auto publish = [&](std::vector<Contribution> written) {
+    const auto manifest = history_.publish(staged_.value(), std::move(written));
+    is_published_ = true;
+    run_.reporter.attempt(step(), run_.settings.dir,
+                          [&] { repository_.update_pointer(run_.settings.pointer); });
+    return std::pair(manifest.bytes(), manifest.unhealthy);
+  };
+  const auto [bytes, unhealthy] = run_.ranks.gather(
+      {cat("the commit of step ", step()), {}, Channel::background}, write, publish);
+  if (!unhealthy.empty()) {
+    run_.reporter.post({Event::Kind::warning, step(), destination(),
+                        cat("marked unhealthy: there is ", unhealthy)});
+  }
+  return {Event::Kind::committed, step(), destination(), "", bytes, seconds()};
+} catch (...) {
+  if (writer_) pipeline()->abort(std::current_exception());  // The snapshot may wait for room.
+  abandon();
+  throw;
+}
+
+void PendingSave::clean_up() {
+  if (staged_) history_.clean_up_after(*staged_);
+}
+
+void PendingSave::abandon() noexcept {
+  if (staged_ && !is_published_) repository_.folder().abandon(staged_->folder);
+}
+
+}  // namespace stepkeep

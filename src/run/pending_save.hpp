@@ -1,0 +1,74 @@
+#pragma once
+
+#include "ranks/assignments.hpp"
+#include "run/context.hpp"
+#include "store/history_writer.hpp"
+
+namespace stepkeep {
+
+struct SaveJob {
+  Manifest manifest;  ///< Without its identity, lineage, items and files.
+  std::vector<CapturedItem> items;
+  std::vector<Items::Writer> writers;
+  bool is_unfinished = false;  ///< A callback has failed in this step, so no rank saves it.
+  bool prune = true;
+  bool overlap = false;  ///< The deferred tensors stay unchanged until `end_overlap`.
+};
+
+/// The main rank's answer to a rank that wants to save.
+struct SaveOrders {
+  bool is_unfinished = false;  ///< On some rank.
+  bool is_skipped = false;     ///< The name is taken, and `on_existing=skip`.
+  bool is_saved = false;       ///< What has the name is a complete checkpoint of this step.
+  std::string staged{};        ///< The folder to write into.
+  std::size_t lanes = 1;
+  bool has_writers = false;
+  Assignments assignments{};
+};
+
+/// One rank's side of one save: get orders, take the snapshot, write the files, and report them to
+/// the main rank, which publishes.
+class PendingSave {
+ public:
+  PendingSave(RunContext& run, Repository& repository, HistoryWriter& history)
+      : run_(run), repository_(repository), history_(history) {}
+
+  /// If `prepare` throws on any rank, this throws on all.
+  const SaveOrders& begin(const std::function<SaveJob()>& prepare);
+  /// Runs the caller's writers, and plans the files. If this throws, `abandon` must follow.
+  void plan(StagingBuffer& buffer);
+  /// In the background: writes the snapshot as it arrives, and has it published. Returns the event.
+  Event commit();
+  /// After `commit`: deletes what the checkpoint has replaced, and what retention drops.
+  void clean_up();
+  void abandon() noexcept;
+
+  // After `begin`.
+  [[nodiscard]] const SaveJob& job() const { return job_; }
+  [[nodiscard]] Step step() const { return job_.manifest.step; }
+  [[nodiscard]] Path destination() const { return run_.settings.dir / job_.manifest.folder; }
+  /// Without the time for which an overlapping save has only waited for the trainer.
+  [[nodiscard]] double busy_seconds() const { return seconds() - idle_seconds_; }
+  /// After `plan`. Null on a rank that has failed there, and goes on only to keep in step.
+  Pipeline* pipeline() { return writer_ ? &writer_->pipeline() : nullptr; }
+
+ private:
+  [[nodiscard]] double seconds() const { return run_.environment.now() - began_; }
+  std::vector<SaveOrders> give_orders(const std::vector<Holdings>& holdings);
+  void await_trainer();
+
+  RunContext& run_;
+  Repository& repository_;
+  HistoryWriter& history_;
+
+  SaveJob job_;
+  SaveOrders orders_;
+  double began_ = 0;
+  double idle_seconds_ = 0;
+  std::optional<HistoryWriter::StagedSave> staged_;  ///< On the main rank.
+  std::unique_ptr<CheckpointWriter> writer_;
+  std::exception_ptr failure_;  ///< Why there is no writer.
+  bool is_published_ = false;   ///< It stays so, even if the other ranks cannot be told.
+};
+
+}  // namespace stepkeep

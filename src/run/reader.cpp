@@ -1,0 +1,122 @@
+#include "stepkeep/reader.hpp"
+
+#include <cmath>
+#include <thread>
+
+#include "base/parallel.hpp"
+#include "run/run_reader.hpp"
+#include "transfer/checkpoint_reader.hpp"
+
+namespace stepkeep {
+namespace {
+
+std::int64_t owner_to_read(const ItemRecord& record, const std::string& item,
+                           const ReadOptions& options) {
+  const auto owners = record.owners();
+  if (record.sharing != Sharing::replicated && options.rank) return *options.rank;
+  if (owners.size() == 1 || (record.sharing == Sharing::per_rank && !record.weights))
+    return *owners.begin();
+  fail(ErrorCode::invalid_use, item_label(item), " is saved ", to_string(record.sharing), ", in ",
+       owners.size(), " parts; say with `rank` which one to read");
+}
+
+std::vector<Tensor> select(const std::vector<Tensor>& tensors,
+                           const std::vector<std::string>& names, const std::string& item) {
+  std::map<std::string_view, const Tensor*> by_name;
+  for (const auto& tensor : tensors) by_name.emplace(tensor.name, &tensor);
+  std::vector<Tensor> chosen;
+  for (const auto& name : names) {
+    if (!by_name.contains(name)) {
+      std::vector<std::string> known;
+      std::ranges::transform(tensors, std::back_inserter(known), &Tensor::name);
+      fail(ErrorCode::not_found, item_label(item), " has no tensor ", quote(name), "; it holds ",
+           join(known));
+    }
+    chosen.push_back(*by_name.at(name));
+  }
+  return chosen;
+}
+
+}  // namespace
+
+struct Checkpoint::Files {
+  /// Null if the checkpoint has been pruned since `view` was made.
+  static std::shared_ptr<Files> open(const std::shared_ptr<RunReader>& run, const RunView& view,
+                                     const Entry& entry) try {
+    auto files = std::make_shared<Files>(
+        Files{run, {run->disk(), entry}, view.describe(entry), run->interrupt});
+    files->reader.open_files();
+    return is_still_there(run->disk(), entry) ? files : nullptr;
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::not_found) throw;
+    return nullptr;
+  }
+
+  std::shared_ptr<RunReader> run;
+  CheckpointReader reader;
+  CheckpointInfo info;
+  Interrupt interrupt;
+};
+
+const CheckpointInfo& Checkpoint::info() const { return files_->info; }
+
+State Checkpoint::read(const std::string& item, const ReadOptions& options) {
+  auto& reader = files_->reader;
+  require_item(reader.entry(), item);
+  const auto owner = owner_to_read(reader.entry().manifest.items.at(item), item, options);
+  State state;
+  files_->run->tier().interruptibly(
+      files_->interrupt, [&] { state = reader.verified_item(item, thread_count(), owner); });
+  if (options.names) state.tensors = select(state.tensors, *options.names, item);
+  for (auto& tensor : state.tensors) tensor.owner = files_;
+  return state;
+}
+
+Reader::Reader(const std::filesystem::path& path) : run_(std::make_shared<RunReader>(path)) {}
+
+void Reader::set_interrupt(std::function<void()> check) {
+  if (!check) fail(ErrorCode::invalid_use, "the interrupt's check is null");
+  run_->interrupt.check = std::move(check);
+}
+
+std::vector<CheckpointInfo> Reader::list() const { return run_->view().describe(); }
+
+Checkpoint Reader::open(const Which& which) const {
+  while (true) {
+    const auto view = run_->view();
+    if (auto files = Checkpoint::Files::open(run_, view, view.find(which.text).entry()))
+      return Checkpoint(std::move(files));
+  }
+}
+
+Reader::Follower Reader::follow(const FollowOptions& options) const {
+  std::set<std::string> seen;
+  const auto at_first = run_->view();
+  for (const auto& entry : at_first.catalog().history) {
+    if (!options.after || entry.step() <= *options.after) seen.insert(entry.manifest.id);
+  }
+  return [run = run_, options, seen]() mutable -> std::optional<Checkpoint> {
+    for (const auto began = steady_seconds();;) {
+      const auto looked = steady_seconds();
+      const auto view = run->view();
+      const auto& history = view.catalog().history;
+      for (const auto& entry : history) {
+        if (entry.problem || !seen.insert(entry.manifest.id).second) continue;
+        if (auto files = Checkpoint::Files::open(run, view, entry))
+          return Checkpoint(std::move(files));
+      }
+      if (run->tier().final_id() == last_id(history)) return std::nullopt;
+      // Looks take a small share of the time, and grow rarer as the wait goes on.
+      const auto now = steady_seconds();
+      const auto end = began + options.timeout_seconds.value_or(INFINITY);
+      if (now >= end) return std::nullopt;
+      const auto pause = std::min(std::max((now - began) / 10, 10 * (now - looked)), 5.0);
+      do {
+        std::this_thread::sleep_for(Interrupt::interval);
+        run->interrupt.check();
+      } while (steady_seconds() < std::min(now + pause, end));
+    }
+  };
+}
+
+}  // namespace stepkeep

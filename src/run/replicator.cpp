@@ -1,0 +1,224 @@
+#include "run/replicator.hpp"
+
+#include <cmath>
+#include <random>
+#include <ranges>
+
+#include "store/copy_files.hpp"
+#include "store/merge.hpp"
+
+namespace stepkeep {
+
+BOOST_DESCRIBE_STRUCT(FileToCopy, (), (name, bytes, sha256))
+
+namespace {
+
+/// One rank's part of an upload. Without `from`, the pass is over.
+struct Share {
+  std::string from{};
+  std::string to{};
+  std::vector<FileToCopy> files{};
+};
+BOOST_DESCRIBE_STRUCT(Share, (), (from, to, files))
+
+std::vector<Share> share_out(const Entry& entry, const Path& staged, std::size_t ranks) {
+  std::vector<Share> shares(ranks, {entry.path.filename(), staged.filename()});
+  std::size_t next = 0;
+  for (auto& file : files_to_copy(entry)) shares[next++ % ranks].files.push_back(std::move(file));
+  return shares;
+}
+
+/// Doubles up to 4 s. The jitter keeps many jobs from coming back at one moment.
+Seconds back_off(int failures) {
+  std::random_device random;
+  return Seconds(std::min(4.0, std::ldexp(0.125, failures)) *
+                 std::uniform_real_distribution(0.5, 1.0)(random));
+}
+
+}  // namespace
+
+/// Since the pass began, or its last upload succeeded.
+struct Replicator::Failures {
+  int busy = 0;
+  int other = 0;  ///< One is tried again at once, as no later pass may follow.
+  double busy_since = 0;
+  bool give_up = false;
+};
+
+void Replicator::catch_up() {
+  if (repository_.mirror() == nullptr) return;
+  const std::scoped_lock guard(mutex_);
+  if (!thread_.joinable())
+    thread_ = std::jthread([this](const std::stop_token& stop) { work(stop); });
+  ++passes_left_;
+  changed_.notify_all();
+}
+
+void Replicator::wait(const std::function<void()>& interrupt) {
+  const auto& settings = run_.settings;
+  const auto end = steady_seconds() + settings.timeout_seconds;
+  std::unique_lock lock(mutex_);
+  if (std::exchange(has_waited_in_vain_, true)) return;
+  while (!changed_.wait_for(lock, Interrupt::interval, [&] { return passes_left_ == 0; })) {
+    if (steady_seconds() >= end) {
+      run_.reporter.post({Event::Kind::upload_failed, -1, settings.dir,
+                          cat("the upload to ", settings.mirror, " did not finish within ",
+                              format_number(settings.timeout_seconds, 6), " s (timeout_seconds)")});
+      return;
+    }
+    lock.unlock();
+    interrupt();
+    lock.lock();
+  }
+  has_waited_in_vain_ = false;
+}
+
+void Replicator::stop() {
+  if (!thread_.joinable()) return;
+  is_stopping_ = true;
+  changed_.notify_all();
+  wait([] {});
+  thread_.request_stop();
+  repository_.mirror()->set_cancelled(true);
+  thread_.join();
+  repository_.mirror()->set_cancelled(false);
+  passes_left_ = 0;
+  is_stopping_ = has_waited_in_vain_ = false;
+  uploaded_.clear();
+}
+
+void Replicator::work(const std::stop_token& stop) {
+  std::unique_lock lock(mutex_);
+  while (changed_.wait(lock, stop, [&] { return passes_left_ > 0; }) && !stop.stop_requested()) {
+    lock.unlock();
+    best_effort([&] { run_pass(stop); });  // The other channels report a rank that has left.
+    repository_.protect("");
+    lock.lock();
+    if (--passes_left_ == 0) has_waited_in_vain_ = false;
+    changed_.notify_all();
+  }
+}
+
+void Replicator::run_pass(const std::stop_token& stop) {
+  auto& mirror = *repository_.mirror();
+  const Round round{"an upload", {}, Channel::mirror, stop};
+  Failures failures;
+  std::optional<Entry> entry;
+  double began = 0;
+  const auto plan = [&](const auto& ranks) -> std::vector<Share> {
+    // A pass that is waiting would find the same to do.
+    while (!failures.give_up && passes_left_ == 1 && !stop.stop_requested()) {
+      try {
+        began = run_.environment.now();
+        entry.reset();
+        entry = choose_next();
+        if (!entry) break;
+        return share_out(*entry, mirror.stage(*entry, PublishMode::add), ranks.size());
+      } catch (...) {
+        note_failure(failures, entry, stop);
+      }
+    }
+    return {Share{}};
+  };
+  for (Share share; !(share = run_.ranks.scatter(round, [] {}, plan)).from.empty();) {
+    const auto staged = mirror.address() / share.to;
+    const auto send = [&] {
+      copy_files(share.files, repository_.folder(), run_.settings.dir / share.from, mirror, staged);
+    };
+    const auto publish = [&](const auto&) {
+      const auto& sent = entry.value();
+      if (!is_still_there(run_.disk, sent))
+        fail(ErrorCode::not_found, sent.path, " has been moved");
+      mirror.publish(staged, sent, PublishMode::add);
+      uploaded_.insert(sent.manifest.id);
+      const auto seconds = run_.environment.now() - began;
+      slowest_seconds_ = std::max<double>(slowest_seconds_, seconds);
+      run_.reporter.post({Event::Kind::uploaded, sent.step(), sent.path, cat("to ", staged),
+                          sent.manifest.bytes(), seconds});
+      failures = {};
+    };
+    try {
+      run_.ranks.gather(round, send, publish);
+    } catch (const std::exception&) {
+      if (run_.ranks.is_main()) note_failure(failures, entry, stop);
+    }
+  }
+}
+
+std::optional<Entry> Replicator::choose_next() {
+  repository_.protect("");
+  const auto remote = repository_.prepare_mirror();
+  tidy_mirror(repository_.folder().catalog(), remote);
+
+  auto& mirror = *repository_.mirror();
+  const auto held = mirror.catalog();
+  const auto local = repository_.folder().catalog();
+  auto both = merge(local, held).history;
+  std::erase_if(
+      both, [&](const Entry& each) { return each.problem || damaged_.contains(each.manifest.id); });
+  const auto dropped = repository_.expendable(both);
+  for (const auto& entry : std::views::reverse(both)) {
+    if (contains(held.history, entry) || contains(dropped, entry) ||
+        uploaded_.contains(entry.manifest.id))
+      continue;
+    repository_.protect(entry.manifest.id);
+    return entry;
+  }
+  if (repository_.folder().final_id() == last_id(local.history))
+    mirror.mark_final(last_id(held.history));
+  return std::nullopt;
+}
+
+void Replicator::tidy_mirror(const Catalog& local, const Catalog& remote) {
+  auto& mirror = *repository_.mirror();
+  // A rollback can make a checkpoint wanted again that was pruned after its upload.
+  if (rollbacks_ != local.journal.forks.size()) uploaded_.clear();
+  rollbacks_ = local.journal.forks.size();
+  auto kept = merge({.journal = merge(local, remote).journal}, remote);
+  std::erase_if(kept.journal.late_metrics, [&](const auto& late) {
+    const auto is_it = [&](const Entry& each) { return each.manifest.id == late.first; };
+    return std::ranges::none_of(kept.history, is_it) &&
+           !local.journal.late_metrics.contains(late.first);
+  });
+  if (encode_journal(kept.journal) != encode_journal(remote.journal))
+    mirror.write_journal(kept.journal);
+  try {
+    // Once this run has a checkpoint there, no other can commit one.
+    if (!kept.history.empty()) mirror.remove_unpublished({});
+    if (kept.history.empty() && !local.is_empty()) mirror.remove_unpublished(runs_in(local));
+    // As on disk, nothing is pruned before a successor is committed.
+    if (!uploaded_.empty()) repository_.prune(mirror, kept.history);
+  } catch (const Error& error) {
+    run_.reporter.post({.message = cat("the mirror could not be tidied: ", error.what())});
+    repository_.prepare_mirror();  // Uploads matter more, and go on.
+  }
+}
+
+void Replicator::note_failure(Failures& failures, const std::optional<Entry>& entry,
+                              const std::stop_token& stop) {
+  const auto error = as_error(std::current_exception());
+  // What has been rolled back or replaced meanwhile needs no copy.
+  bool is_wanted = !stop.stop_requested();
+  if (entry) best_effort([&] { is_wanted &= is_still_there(run_.disk, *entry); });
+  const bool is_busy = error.cause() == std::errc::resource_unavailable_try_again;
+  if (is_busy) {
+    if (failures.busy++ == 0) failures.busy_since = steady_seconds();
+    failures.give_up =
+        is_stopping_ || steady_seconds() - failures.busy_since >= run_.settings.timeout_seconds;
+  } else if (entry && is_wanted && is_damage(error.code())) {
+    damaged_.insert(entry->manifest.id);
+  } else {
+    failures.give_up = ++failures.other > 1;
+  }
+  const bool will_wait = is_busy && !failures.give_up;
+  if (is_wanted && (!will_wait || failures.busy == 1)) {
+    run_.reporter.post({Event::Kind::upload_failed, entry ? entry->step() : -1,
+                        entry ? entry->path : run_.settings.dir,
+                        cat(error.what(), will_wait ? "; trying again" : "")});
+  }
+  std::unique_lock lock(mutex_);
+  if (will_wait)
+    changed_.wait_for(lock, stop, back_off(failures.busy), [&] { return is_stopping_.load(); });
+}
+
+}  // namespace stepkeep

@@ -1,0 +1,275 @@
+#include "run/restorer.hpp"
+
+#include "format/keywords.hpp"
+#include "ranks/same_folder.hpp"
+#include "run/choose.hpp"
+#include "transfer/checkpoint_reader.hpp"
+
+namespace stepkeep {
+
+boost::json::object Restorer::terms(const Scope& scope) const {
+  if (run_.ranks.is_alone()) return {};
+  boost::json::object items;
+  const auto contracts = run_.items.contracts(scope);
+  for (const auto& [name, sharing] : run_.items.sharing(scope)) {
+    items[name] = {{"sharing", to_string(sharing)}, {"contract", contracts.at(name)}};
+  }
+  return {
+      {"settings", shared_settings(run_.settings)}, {"contract", run_.contract}, {"items", items}};
+}
+
+void Restorer::note_starting_weights() {
+  if (!run_.state.is(Lifecycle::created) || run_.state.is_half_restored()) return;
+  for (const auto& name : run_.items.names({}))
+    run_.items.note_starting_weights(name, run_.threads());
+}
+
+std::optional<Lookup> Restorer::look_for_a_start() {
+  const auto& settings = run_.settings;
+  const auto view = engine_.repository().lock_and_view();
+  const auto keyword = keyword_of(settings.resume);
+  const bool is_empty = view.catalog().is_empty();
+  const bool may_be_fresh = keyword == Keyword::automatic || keyword == Keyword::best;
+  if (keyword != Keyword::never && !(may_be_fresh && is_empty)) return view.find(settings.resume);
+  if (is_empty && !settings.init_from.empty())
+    return RunView::find_at(run_.disk, settings.init_from);
+  run_.state.require_untrained();
+  engine_.history().start_afresh();
+  return std::nullopt;
+}
+
+Start Restorer::resume() {
+  engine_.wait();
+  note_starting_weights();  // Also without `trainable_only`, which any later save may ask for.
+  run_.ranks.broadcast({"on_train_begin", terms(run_.scope())}, [&] {
+    engine_.repository().lock(FolderTier::Purpose::train);
+    engine_.history().require_free_names();
+    engine_.repository().list_mirror();
+  });
+  require_same_folder(run_.ranks, run_.disk, run_.settings.dir);
+  if (run_.state.position().is_chosen_start) return last_restore_;
+  std::optional<Lookup> lookup;
+  if (run_.ranks.broadcast({"on_train_begin"},
+                           [&] { return (lookup = look_for_a_start()).has_value(); })) {
+    return load(lookup.value_or(Lookup{}), run_.scope(),
+                [&](const Origin& origin) { engine_.history().continue_from(origin); });
+  }
+  engine_.start_over();
+  run_.state.started_afresh(run_.environment.now());
+  return {};
+}
+
+Start Restorer::restore(const std::string& which, const RestoreOptions& options) {
+  save_before_loading();
+  const auto scope = run_.scope(options.skip, options.trainable_only);
+  if (scope.trainable_only) note_starting_weights();
+  Lookup lookup;
+  run_.ranks.broadcast({cat("restore ", quote(which)), terms(scope)},
+                       [&] { lookup = engine_.repository().view().find(which); });
+  return load(lookup, scope, {});
+}
+
+Start Restorer::rollback(const std::string& which) {
+  engine_.wait();
+  note_starting_weights();
+  Lookup lookup;
+  run_.ranks.broadcast({cat("rollback ", quote(which)), terms(run_.scope())},
+                       [&] { lookup = engine_.repository().lock_and_view().find(which); });
+  auto start = load(lookup, run_.scope(), [&](const Origin& origin) {
+    engine_.history().roll_back(origin);
+    engine_.repository().update_pointer(run_.settings.pointer);
+  });
+  engine_.update_mirror();
+  return start;
+}
+
+void Restorer::save_before_loading() {
+  const auto& state = run_.state;
+  engine_.wait();
+  if (!state.is(Lifecycle::training) || state.is_half_restored() || !saver_.has_unsaved_step())
+    return;
+  if (!run_.settings.save_final || state.is(Phase::updating)) {
+    run_.report_skipped(state.step(), cat("other weights are being loaded, and ",
+                                          run_.settings.save_final ? "an update is half done"
+                                                                   : "save_final=false"));
+    return;
+  }
+  try {
+    if (!saver_.secure_step(StepSaver::Occasion::before_loading)) engine_.throw_unresolved();
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::unhealthy) throw;  // NaN is a reason to load, not to wait.
+  }
+}
+
+Origin Restorer::read_checkpoint(const Lookup& lookup, const Scope& scope, SavedItems& saved) {
+  const auto rank_info = run_.ranks.rank_info();
+  const auto needs = run_.items.needs(scope);
+  const Contract contract{.pinned = run_.contract, .items = run_.items.contracts(scope)};
+  std::set<std::int64_t> positions;
+  run_.ranks.gather(
+      {"the choice of a checkpoint"}, [&] { return rank_info.position; },
+      [&](const auto& all) { positions.insert(all.begin(), all.end()); });
+  std::vector<std::string> accepted;
+  const auto check_manifest = [&](const Entry& entry) {
+    require_world(entry, rank_info.size, run_.settings.on_world_change);
+    accepted = require_contract(entry, contract, run_.settings.accept_changes);
+    if (const auto absent = lacking(entry.manifest, needs); !absent.empty()) {
+      fail(ErrorCode::state_mismatch, "cannot restore ", entry.path, ": ", absent, ". ",
+           way_around_lacking);
+    }
+    for (const auto& name : needs.items) require_positions(entry, name, positions);
+  };
+  const auto read = [&](const Entry& entry) {
+    CheckpointReader reader(run_.disk, entry);
+    reader.verify(run_.threads(), run_.interrupt.while_reading(), rank_info);
+    saved.clear();
+    for (const auto& [name, sharing] : run_.items.sharing(scope)) {
+      if (!entry.manifest.items.contains(name)) continue;  // A companion item.
+      const auto owner = saved_owner(entry.manifest, name, sharing, rank_info);
+      if (owner) saved.emplace(name, reader.item(name, *owner));
+    }
+  };
+  auto origin = choose(run_, engine_.repository(), lookup, {needs, check_manifest, read});
+  const auto& entry = origin.entry;
+  if (!accepted.empty()) run_.warn(entry, describe_accepted(accepted));
+  if (!entry.is_healthy()) run_.warn(entry, why_unfit(entry, {}));
+  return origin;
+}
+
+Start Restorer::load(const Lookup& lookup, const Scope& scope, const Settle& settle) {
+  auto& items = run_.items;
+  items.require_valid(scope);
+  SavedItems saved;
+  const auto origin = read_checkpoint(lookup, scope, saved);
+  const auto& entry = origin.entry;
+  const auto& manifest = entry.manifest;
+  Start start{manifest.step,   manifest.epoch, entry.path, manifest.progress, manifest.metadata, {},
+              manifest.metrics};
+
+  Load checked;
+  std::vector<std::string> left_out;
+  const auto check_item = [&](const std::string& name) {
+    const auto& record = manifest.items.at(name);
+    const auto report = checked.add(name, items.at(name), std::move(saved.at(name)),
+                                    allowances_for({}, record.trainable_only), entry.path);
+    const auto accepted = require_accepted(
+        entry, compare_frozen_weights(record, name, report.missing), run_.settings.accept_changes);
+    if (!accepted.empty()) run_.warn(entry, describe_accepted(accepted));
+    for (const auto& tensor : report.unused) left_out.push_back(cat(name, '.', tensor));
+  };
+  const auto check = [&] {
+    for (const auto& name : items.names(scope)) {
+      try {
+        if (!manifest.items.contains(name))
+          fail(ErrorCode::state_mismatch, "it was saved without ", name);
+        saved.contains(name) ? check_item(name) : start.left_behind.push_back(name);
+      } catch (const Error& error) {
+        // The user has not asked for a companion item, so it is no reason to refuse.
+        if (std::ranges::count(origin.needs.items, name) > 0) throw;
+        run_.warn(entry, cat(error.what(), ", so this run may differ from an unbroken one"));
+      }
+    }
+  };
+  run_.ranks.gather({"the check of a checkpoint"}, check, [&](const auto&) {
+    if (settle) settle(origin);
+  });
+  if (settle) engine_.start_over();
+  run_.state.settled();
+  apply(checked);
+
+  LoopState::Position position{.step = start.step, .epoch = start.epoch};
+  if (!settle) position.unsettled = origin;
+  for (const auto& [name, item] : manifest.items) {
+    if (!items.contains(name)) position.untracked.push_back(name);
+    if (!items.contains(name) || !scope.covers(name)) left_out.push_back(name);
+  }
+  run_.state.restored(std::move(position), run_.environment.now());
+  run_.progress = manifest.progress;
+  run_.reporter.post({Event::Kind::restored, start.step, start.path,
+                      left_out.empty() ? "" : cat("left out ", join(left_out))});
+  if (!start.left_behind.empty()) {
+    run_.warn(entry,
+              cat("it was saved by ", count_of(manifest.world_size, "rank"),
+                  ", so these items of each rank's own start afresh: ", join(start.left_behind)));
+  }
+  return last_restore_ = start;
+}
+
+std::vector<Difference> Restorer::compare_frozen_weights(const ItemRecord& record,
+                                                         const std::string& item,
+                                                         const std::vector<std::string>& left_out) {
+  const auto& recorded = record.frozen_weights;
+  if (recorded.empty()) return {};
+  const bool may_have_changed = !run_.state.is(Lifecycle::created) || run_.state.is_half_restored();
+  const auto [layout, digest] = run_.items.fingerprint(item, left_out, run_.ranks.rank_info(),
+                                                       may_have_changed, run_.threads());
+  if (recorded.contains(layout))
+    return differences(Json(recorded.at(layout)), Json(digest), item + ".frozen_weights");
+  if (!digest.empty()) {
+    run_.reporter.post({.message = cat("the frozen weights of ", quote(item),
+                                       " cannot be checked, as they were divided ",
+                                       "differently among the ranks")});
+  }
+  return {};
+}
+
+void Restorer::apply(Load& checked) {
+  run_.state.loading([&] {
+    run_.ranks.on_all({"a restore"}, [&] { checked.apply(run_.threads(), engine_.buffer()); });
+  });
+}
+
+Weights Restorer::read_weights_from(const std::string& source, const std::string& item) {
+  std::optional<Weights> weights;
+  const auto read = [&](const Entry& entry) {
+    weights = read_weights(run_.disk, entry, item, run_.threads(), run_.ranks.rank_info());
+  };
+  Lookup lookup;
+  const bool is_path = run_.ranks.broadcast({"load_weights"}, [&] {
+    if (!engine_.view_folder().knows(source) && run_.disk.exists(source)) return true;
+    lookup = engine_.repository().view().find(source).exact();
+    return false;
+  });
+  if (is_path) {  // Each rank may name a file of its own.
+    run_.ranks.on_all({"load_weights"}, [&] {
+      weights = read_weight_files(run_.disk, source, item, run_.threads());
+      if (!weights) read(engine_.view_folder().find(source).entry());
+    });
+  } else {
+    run_.ranks.on_all({cat("load_weights ", quote(source))}, [] {});
+    choose(run_, engine_.repository(), lookup, {{}, [](const Entry&) {}, read});
+  }
+  return std::move(weights.value());
+}
+
+LoadReport Restorer::load_weights(const std::string& source, const LoadOptions& options) {
+  auto& item = run_.items.at(options.item);
+  save_before_loading();
+  auto weights =
+      read_weights_from(source, options.from_item.empty() ? options.item : options.from_item);
+  const auto warn = [&](std::string message) {
+    run_.reporter.post({.path = weights.source, .message = std::move(message)});
+  };
+  Load checked;
+  LoadReport report;
+  run_.ranks.on_all({"load_weights"}, [&] {
+    const auto& record = weights.record;
+    report = checked.add(options.item, item,
+                         {.tensors = adapt(std::move(weights.tensors), item, options, warn)},
+                         allowances_for(options, record.trainable_only), weights.source);
+    if (!record.trainable_only || !options.rename.empty() || !options.exclude.empty()) return;
+    note_starting_weights();
+    auto found = differences(Contract{.items = {{options.item, record.contract}}},
+                             {.items = {{options.item, item.contract()}}});
+    std::ranges::move(compare_frozen_weights(record, options.item, report.missing),
+                      std::back_inserter(found));
+    for (const auto& [field, then, now] : found)
+      warn(cat(field, " was ", then, " when these weights were trained, and is now ", now));
+  });
+  if (run_.state.step() > 0) run_.state.weights_invalidated();
+  apply(checked);
+  if (run_.settings.trainable_only) note_starting_weights();
+  return report;
+}
+
+}  // namespace stepkeep

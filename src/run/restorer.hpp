@@ -1,0 +1,55 @@
+#pragma once
+
+#include "policy/contract.hpp"
+#include "run/load.hpp"
+#include "run/step_saver.hpp"
+#include "run/warm_start.hpp"
+
+namespace stepkeep {
+
+/// Loads checkpoints into the live state. Each load verifies and checks everything, on all ranks,
+/// before a live value changes. Every rank makes the same calls.
+class Restorer {
+ public:
+  Restorer(RunContext& run, SaveEngine& engine, StepSaver& saver)
+      : run_(run), engine_(engine), saver_(saver) {}
+
+  /// For `on_train_begin`: locks the run folder, and restores what the settings ask for, unless a
+  /// `restore` or `rollback` has chosen the start.
+  Start resume();
+  Start restore(const std::string& which, const RestoreOptions& options);
+  Start rollback(const std::string& which);
+  LoadReport load_weights(const std::string& source, const LoadOptions& options);
+  [[nodiscard]] const Start& last_restore() const { return last_restore_; }
+
+ private:
+  using SavedItems = std::map<std::string, State>;
+  /// On the main rank, after the checks: makes the run's history go on from that checkpoint.
+  using Settle = std::function<void(const Origin&)>;
+
+  /// What all ranks must agree on before they start or load anything.
+  [[nodiscard]] boost::json::object terms(const Scope& scope) const;
+  /// Takes the frozen weights for those that a new process starts with, if nothing has changed
+  /// them.
+  void note_starting_weights();
+  /// For the main rank. Empty means a fresh start, for which the folder is then ready.
+  std::optional<Lookup> look_for_a_start();
+  void save_before_loading();
+  /// Fills `saved` with this rank's part of each item. Items that are left behind have none.
+  Origin read_checkpoint(const Lookup& lookup, const Scope& scope, SavedItems& saved);
+  /// The main rank alone has the `lookup`. Without `settle`, that waits for the first save or step.
+  Start load(const Lookup& lookup, const Scope& scope, const Settle& settle);
+  Weights read_weights_from(const std::string& source, const std::string& item);
+  /// How the live weights that are `left_out` differ from those that the saved ones were trained
+  /// on.
+  std::vector<Difference> compare_frozen_weights(const ItemRecord& record, const std::string& item,
+                                                 const std::vector<std::string>& left_out);
+  void apply(Load& checked);
+
+  RunContext& run_;
+  SaveEngine& engine_;
+  StepSaver& saver_;
+  Start last_restore_;
+};
+
+}  // namespace stepkeep

@@ -1,0 +1,179 @@
+#include "run/save_engine.hpp"
+
+namespace stepkeep {
+
+Repository& SaveEngine::repository() {
+  wait();
+  owner_.emplace();
+  return repository_;
+}
+
+StagingBuffer& SaveEngine::buffer() {
+  wait();
+  return buffer_ ? *buffer_ : buffer_.emplace();
+}
+
+void SaveEngine::warm_up(std::vector<CapturedItem> items) {
+  const auto plan =
+      plan_for(std::move(items), run_.settings, lanes_of(run_.settings), run_.ranks.rank_info());
+  const auto need = staging_need(plan.files, run_.settings);
+  auto& memory = buffer();
+  warming_ = {};
+  background_.post([&memory, need, stop = warming_.get_token()] {
+    best_effort([&] {  // The save will try again, and report.
+      memory.warm(need.bytes, stop);
+      if (need.device) memory.pin(*need.device);
+    });
+  });
+}
+
+void SaveEngine::end_overlap() {
+  if (overlapping_) std::exchange(overlapping_, nullptr)->pipeline()->end_overlap();
+}
+
+void SaveEngine::end_overlap_if_copied() {
+  if (overlapping_ && overlapping_->pipeline()->has_copied()) end_overlap();
+}
+
+void SaveEngine::spoil_overlap() {
+  if (!overlapping_) return;
+  overlapping_->pipeline()->abort(std::make_exception_ptr(
+      Error(ErrorCode::invalid_use,
+            cat("step ", overlapping_->step(), " was not saved: mode=overlap needs ",
+                "on_before_optimizer_step before every update, and the next one came without"))));
+  end_overlap();
+}
+
+void SaveEngine::wait() {
+  warming_.request_stop();
+  end_overlap();
+  while (!background_.is_idle(Interrupt::interval)) run_.interrupt.check();
+  background_.drain();
+}
+
+void SaveEngine::wait_alone() {
+  const auto step = std::exchange(last_overlapped_step_, std::nullopt);
+  if (step && !run_.ranks.is_alone() && !background_.is_idle())
+    run_.ranks.messenger().announce_wait(*step);
+  wait();
+}
+
+void SaveEngine::update_mirror() {
+  if (run_.settings.mirror.empty()) return;
+  owner_.emplace();
+  background_.post(
+      [this] { run_.reporter.attempt(-1, run_.settings.dir, [&] { replicator_.catch_up(); }); });
+}
+
+void SaveEngine::wait_for_mirror() {
+  wait();
+  replicator_.wait(run_.interrupt.check);
+  if (repository_.take_has_spared() && repository_.folder().is_locked()) {
+    run_.reporter.attempt(-1, run_.settings.dir, [&] { history_.prune(); });
+  }
+}
+
+double SaveEngine::slowest_seconds(double guess) const {
+  const auto or_guess = [&](double timed) { return timed > 0 ? timed : guess; };
+  return or_guess(slowest_seconds_) +
+         (run_.settings.mirror.empty() ? 0 : or_guess(replicator_.slowest_seconds()));
+}
+
+void SaveEngine::start_over() {
+  wait();
+  saved_step_ = highest_step_ = -1;
+}
+
+void SaveEngine::note_saved(Step step) {
+  saved_step_ = step;
+  highest_step_ = std::max(highest_step_, step);
+}
+
+void SaveEngine::release() {
+  warming_.request_stop();
+  end_overlap();
+  background_.drain();
+  replicator_.stop();
+  repository_.unlock();
+  buffer_.reset();
+  owner_.reset();
+}
+
+void SaveEngine::throw_unresolved() {
+  if (!unresolved_) return;
+  run_.reporter.take_failure();  // The caller would hear of it twice, or of an older one next.
+  std::rethrow_exception(std::exchange(unresolved_, nullptr));
+}
+
+std::optional<Path> SaveEngine::save(const std::function<SaveJob()>& prepare) {
+  const auto save = std::make_shared<PendingSave>(run_, repository(), history_);
+  const auto& orders = save->begin(prepare);
+  const auto step = save->step();
+  auto destination = save->destination();
+  if (orders.is_unfinished) {
+    run_.reporter.post(
+        {Event::Kind::skipped, step, destination, "a callback has failed in this step"});
+    return std::nullopt;
+  }
+  if (orders.is_skipped) {
+    if (orders.is_saved) note_saved(step);
+    run_.reporter.post(
+        {Event::Kind::skipped, step, destination, "it exists, and on_existing=skip"});
+    return destination;
+  }
+
+  run_.reporter.post({.kind = Event::Kind::started, .step = step, .path = destination});
+  const Step saved_before = saved_step_;
+  try {
+    if (!save->job().manifest.partial) note_saved(step);
+    save->plan(buffer());
+    background_.post([this, save, saved_before] {
+      if (!finish_in_background(*save)) saved_step_ = saved_before;
+    });
+  } catch (...) {
+    saved_step_ = saved_before;
+    save->abandon();
+    throw;
+  }
+  if (auto* pipeline = save->pipeline(); pipeline != nullptr && save->job().overlap) {
+    pipeline->begin_overlap();
+    overlapping_ = save;
+    last_overlapped_step_ = step;
+  } else if (pipeline != nullptr) {
+    pipeline->snapshot();
+  }
+  if (run_.settings.mode == Mode::sync) wait();
+  return destination;
+}
+
+bool SaveEngine::finish_in_background(PendingSave& save) noexcept {
+  const bool committed = run_.reporter.attempt(save.step(), save.destination(), [&] {
+    try {
+      run_.reporter.post(save.commit());
+      unresolved_ = nullptr;
+    } catch (...) {
+      unresolved_ = std::current_exception();
+      throw;
+    }
+  });
+  repository_.pause_pruning(!committed || !save.job().prune);
+  if (!committed) return false;
+  run_.reporter.attempt(save.step(), run_.settings.dir, [&] { save.clean_up(); });
+  run_.reporter.attempt(-1, run_.settings.dir, [&] { replicator_.catch_up(); });
+  slowest_seconds_ = std::max<double>(slowest_seconds_, save.busy_seconds());
+  return true;
+}
+
+void SaveEngine::add_metrics(Step step, Metrics metrics) {
+  if (!repository_.folder().is_locked()) repository().lock();
+  background_.post([this, step, metrics = std::move(metrics)] {
+    run_.reporter.attempt(step, run_.settings.dir, [&] { history_.add_metrics(step, metrics); });
+  });
+}
+
+bool SaveEngine::would_rank(const Metrics& metrics) {
+  // Most metrics fail the first test, and then training need not wait for a save that is under way.
+  return history_.may_rank(metrics) && history().would_rank(metrics);
+}
+
+}  // namespace stepkeep

@@ -1,0 +1,88 @@
+#pragma once
+
+#include "base/background.hpp"
+#include "run/pending_save.hpp"
+#include "run/replicator.hpp"
+
+namespace stepkeep {
+
+/// Runs one rank's saves. All after the snapshot happens in the background, one job at a time, and
+/// failures there go to the Reporter. The caller can interrupt every call that waits but `release`.
+class SaveEngine {
+ public:
+  explicit SaveEngine(RunContext& run) : run_(run) {}
+
+  /// These three wait until no job is under way. The first two are for the main rank.
+  Repository& repository();
+  HistoryWriter& history() { return repository(), history_; }
+  StagingBuffer& buffer();
+  /// This one does not wait.
+  RunView view_folder() { return repository_.view_folder(); }
+
+  /// Waits for the save before, calls `prepare`, and returns once the live state may change.
+  /// Empty if the step is unfinished on any rank.
+  std::optional<Path> save(const std::function<SaveJob()>& prepare);
+  /// For the main rank: attaches metrics to the checkpoints of `step`, after the jobs before it.
+  void add_metrics(Step step, Metrics metrics);
+  /// For the main rank: whether `keep_best` would keep a checkpoint with these metrics.
+  bool would_rank(const Metrics& metrics);
+  /// Gets the snapshot's memory ready in the background, so that the first save need not.
+  void warm_up(std::vector<CapturedItem> items);
+  /// The live state now comes from elsewhere, so no step counts as saved any more.
+  void start_over();
+
+  /// Returns once the tensors that an overlapping save has deferred may change.
+  void end_overlap();
+  /// The same, if that takes no waiting. The save can then be published before the next update.
+  void end_overlap_if_copied();
+  /// Fails an overlapping save, because the optimizer has run without `end_overlap`.
+  void spoil_overlap();
+
+  /// On every rank: has the mirror, if there is one, catch up after the jobs before it.
+  void update_mirror();
+  /// Waits for that, within the time-out.
+  void wait_for_mirror();
+  void wait();
+  /// The same, where the other ranks may be doing anything else.
+  void wait_alone();
+  [[nodiscard]] bool is_idle() { return background_.is_idle(); }
+  /// Waits, and gives up the lock and the snapshot memory until they are needed again.
+  void release();
+
+  /// Whether a complete save of `step` is committed, or under way and not yet failed. The ranks
+  /// hear of a failure at different moments, so their answers agree only after `wait`.
+  [[nodiscard]] bool has_saved(Step step) const { return saved_step_ == step; }
+  /// Whether that has ever been true of `step`, on which the ranks always agree.
+  [[nodiscard]] bool may_have_saved(Step step) const { return step <= highest_step_; }
+  /// The longest that a save and its upload have taken. `guess` stands in for what is not timed.
+  [[nodiscard]] double slowest_seconds(double guess) const;
+  /// Throws the failure of the last save, if none has been committed since. Only after `wait`.
+  void throw_unresolved();
+  /// Whether this is a forked copy of one that has threads and a lock, which it must not touch.
+  [[nodiscard]] bool is_forked_copy() const { return owner_ && owner_->is_in_child(); }
+
+ private:
+  /// Returns whether the checkpoint was committed.
+  bool finish_in_background(PendingSave& save) noexcept;
+  void note_saved(Step step);
+
+  RunContext& run_;
+
+  // A job under way has these to itself.
+  Repository repository_{run_.settings, run_.environment, run_.reporter.inbox(), run_.interrupt};
+  HistoryWriter history_{repository_, run_.settings, run_.reporter.inbox()};
+  std::optional<StagingBuffer> buffer_;
+  std::exception_ptr unresolved_;
+
+  Replicator replicator_{run_, repository_};
+  std::shared_ptr<PendingSave> overlapping_;
+  std::optional<Step> last_overlapped_step_;
+  std::stop_source warming_;
+  std::optional<ProcessMark> owner_;
+  std::atomic<Step> saved_step_ = -1;
+  Step highest_step_ = -1;
+  std::atomic<double> slowest_seconds_ = 0;
+  Background background_;  ///< Last, so that its jobs end before the rest is destroyed.
+};
+
+}  // namespace stepkeep

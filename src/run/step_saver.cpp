@@ -1,0 +1,167 @@
+#include "run/step_saver.hpp"
+
+#include "format/dtype.hpp"
+#include "format/keywords.hpp"
+#include "format/names.hpp"
+#include "run/export.hpp"
+
+namespace stepkeep {
+namespace {
+
+/// The folder that the caller has named, or an empty string.
+std::string chosen_folder(Step step, const SaveOptions& options, const Settings& settings) {
+  const names::Pattern pattern(settings.name);
+  auto folder = options.folder.empty() ? options.tag : options.folder;
+  for (const auto& name : {options.tag, options.folder}) {
+    if (name.empty()) continue;
+    auto problem = names::entry_name_problem(name);
+    if (keyword_of(name) != Keyword::none)
+      problem = "`restore` and `resume` give that word another meaning";
+    // A tag would keep that step from its folder for good.
+    if (!options.tag.empty() && name == folder && pattern.matches(name) &&
+        name != pattern.format(step)) {
+      problem = "it is the folder of another step";
+    }
+    if (name == settings.pointer) problem = "the pointer file has that name";
+    if (!problem.empty()) {
+      fail(ErrorCode::invalid_use, quote(name), " cannot name a checkpoint: ", problem);
+    }
+  }
+  return folder;
+}
+
+bool is_partial(const SaveJob& job, const Needs& needs) {
+  Manifest outline{.skipped = job.manifest.skipped};
+  for (const auto& item : job.items) outline.items[item.name].trainable_only = item.trainable_only;
+  return !lacking(outline, needs).empty();
+}
+
+}  // namespace
+
+Manifest StepSaver::describe_state(Step step) const {
+  const auto& at = run_.state.position();
+  return {.step = step,
+          .epoch = at.epoch,
+          .folder = names::Pattern(run_.settings.name).format(step),
+          .world_size = run_.ranks.rank_info().size,
+          .contract = run_.contract,
+          .metadata = run_.metadata,
+          .progress = run_.progress,
+          .metrics = at.metrics.contains(step) ? at.metrics.at(step) : Metrics{}};
+}
+
+SaveJob StepSaver::prepare(Step step, const SaveOptions& options, Occasion occasion) const {
+  const auto& state = run_.state;
+  state.require_savable(step, run_.items);
+  const auto scope = run_.scope(options.skip, options.trainable_only);
+  run_.items.require_valid(scope);
+  SaveJob job{
+      .manifest = describe_state(step),
+      .items = run_.items.capture(scope, run_.ranks.rank_info()),
+      .writers = run_.items.writers(scope),
+      .is_unfinished = state.is(Lifecycle::training) && step == state.position().unfinished_step,
+      .prune = occasion != Occasion::before_loading,
+      .overlap = occasion == Occasion::overlapping};
+  if (auto folder = chosen_folder(step, options, run_.settings); !folder.empty()) {
+    job.manifest.folder = std::move(folder);
+  }
+  job.manifest.tag = options.tag;
+  job.manifest.skipped = scope.skip;
+  job.manifest.partial = is_partial(job, run_.items.needs(run_.scope()));
+  return job;
+}
+
+/// A slice that has changed on one rank must be saved by all, or its tensor would have a hole.
+void StepSaver::keep_changed_weights(const Scope& scope) {
+  if (!scope.trainable_only) return;
+  const auto report = [&] { return run_.items.changed_weights(scope, run_.threads()); };
+  run_.items.always_save(run_.ranks.gather({"a save"}, report, [](auto of_ranks) {
+    Items::WeightNames all;
+    for (auto& each : of_ranks) all.merge(each);
+    return all;
+  }));
+}
+
+void StepSaver::settle_origin() {
+  const auto& origin = run_.state.position().unsettled;
+  if (!origin) return;
+  run_.ranks.broadcast({"going on from a restore"},
+                       [&] { engine_.history().continue_from(*origin); });
+  engine_.start_over();
+  run_.state.settled();
+}
+
+std::optional<Path> StepSaver::save(Step step, const SaveOptions& options, Occasion occasion) try {
+  keep_changed_weights(run_.scope(options.skip, options.trainable_only));
+  // Nothing is set aside for a save that is going to be refused.
+  if (run_.state.position().unsettled) {
+    run_.ranks.on_all({"a save"}, [&] { std::ignore = prepare(step, options, occasion); });
+  }
+  settle_origin();
+  return engine_.save([&] {
+    auto job = prepare(step, options, occasion);
+    if (!job.manifest.partial) run_.state.schedule.save_began(run_.environment.now());
+    return job;
+  });
+} catch (...) {
+  run_.reporter.post_failed(step, run_.settings.dir);
+  throw;
+}
+
+bool StepSaver::has_unsaved_step() const {
+  return run_.state.is(LiveWeights::trained) && !engine_.has_saved(run_.state.step());
+}
+
+bool StepSaver::secure_step(Occasion occasion) {
+  const auto step = run_.state.step();
+  engine_.wait();
+  if (!has_unsaved_step()) return true;
+  if (run_.state.is(Phase::accumulating)) {
+    run_.reporter.post({.step = step,
+                        .message =
+                            "saving between two micro-batches: a resume will not repeat those "
+                            "that have come since this step"});
+  }
+  save(step, {}, occasion);
+  engine_.wait();
+  return engine_.has_saved(step);
+}
+
+Path StepSaver::export_weights(const ExportOptions& options) {
+  const auto step = run_.state.step();
+  auto settings = run_.settings;
+  ExportJob job{.items = {},
+                .module = options.module,
+                .dtype = options.dtype.value_or(settings.export_as),
+                .manifest = describe_state(step)};
+  engine_.wait();
+  const bool is_spread = run_.ranks.any({"export_weights"}, [&] {
+    run_.state.require_savable(step, run_.items);
+    job.items = run_.items.capture({}, run_.ranks.rank_info());
+    const ModulePath module(options.module);
+    std::erase_if(job.items, [&](const CapturedItem& item) {
+      return module.item.empty()
+                 ? std::ranges::none_of(item.state.tensors, is_parameter, &Tensor::role)
+                 : item.name != module.item;
+    });
+    return !std::ranges::all_of(job.items, &CapturedItem::is_common);
+  });
+  // No rank gathers what the others hold. It is read back from this step's checkpoint.
+  if (is_spread && !secure_step(Occasion::plain)) engine_.throw_unresolved();
+
+  return settings.dir / names::exports /
+         run_.ranks.broadcast({"export_weights", {{"step", step}}}, [&] {
+           const auto report = run_.reporter.inbox();
+           if (is_spread) {
+             job.items = read_weight_items(run_.disk, engine_.view_folder().find(cat(step)).entry(),
+                                           options.module, report);
+             settings.on_nan = OnNan::ignore;  // Files record no roles to judge by.
+           }
+           engine_.history().label(job.manifest);
+           return stepkeep::export_weights(std::move(job), settings, run_.environment, report)
+               .filename()
+               .string();
+         });
+}
+
+}  // namespace stepkeep

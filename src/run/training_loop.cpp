@@ -1,0 +1,312 @@
+#include "run/training_loop.hpp"
+
+#include "format/keywords.hpp"
+
+namespace stepkeep {
+
+TrainingLoop::TrainingLoop(RunContext& run, SaveEngine& engine, StepSaver& saver,
+                           Restorer& restorer)
+    : run_(run), engine_(engine), saver_(saver), restorer_(restorer) {
+  if (settings_.stop_after_seconds)
+    deadline_.emplace(run.environment.now(), *settings_.stop_after_seconds);
+}
+
+void TrainingLoop::report_warnings(Stage stage) {
+  for (auto& warning : run_.items.warnings(run_.scope(), stage))
+    run_.reporter.post({.message = std::move(warning)});
+}
+
+Start TrainingLoop::train_begin() {
+  if (state_.is(Lifecycle::training))
+    fail(ErrorCode::invalid_use, "on_train_begin was called twice");
+  run_.items.require_valid(run_.scope());
+  seen_ = {};
+  out_of_time_ = false;
+  try {
+    signals_.emplace(settings_.signals);  // First, so that a signal during a long restore counts.
+    auto start = restorer_.resume();
+    state_.require_all_restored(run_.items);
+    saver_.settle_origin();
+    run_.ranks.broadcast({"on_train_begin"}, [&] {
+      auto& repository = engine_.repository();
+      repository.fetch_best();
+      repository.update_pointer(settings_.pointer);
+      for (const auto& entry : repository.folder().history())
+        metric_watch_.note(entry.manifest.metrics);
+    });
+    engine_.update_mirror();
+    engine_.wait();
+    if (start.path.empty() && std::ranges::count(settings_.at_steps, 0) > 0)
+      saver_.save(0, {}, Occasion::plain);
+    report_warnings(Stage::start);
+    state_.training_began();
+    if (!run_.ranks.is_alone()) {
+      agreement_.emplace(
+          run_.ranks, [this] { return take_requests(); }, run_.interrupt.check,
+          settings_.timeout_seconds);
+    }
+    return start;
+  } catch (...) {
+    close("has failed to start");
+    throw;
+  }
+}
+
+void TrainingLoop::before_optimizer_step() {
+  state_.require_training("on_before_optimizer_step");
+  engine_.end_overlap();
+  seen_.optimizer_hook = true;
+  state_.update_began();
+}
+
+/// Hears that the live weights are those of `step`, perhaps before that step's end.
+void TrainingLoop::weights_reach(Step step) {
+  if (!state_.is(Lifecycle::training) || step <= state_.step()) return;
+  engine_.spoil_overlap();
+  state_.update_began();
+}
+
+/// Not before the first step has ended, which creates most optimizer state. What cannot be stored
+/// fails here, and not at a save that may be days away.
+void TrainingLoop::prepare_first_save() {
+  const bool saves_in_mid_run = settings_.every_steps || settings_.every_epochs ||
+                                settings_.every_seconds || settings_.keep_best ||
+                                !settings_.at_steps.empty();
+  auto captured = run_.items.capture(run_.scope(), run_.ranks.rank_info());
+  if (deadline_) {
+    std::uint64_t bytes = 0;
+    for (const auto& item : captured) bytes += total_bytes(item.state.tensors);
+    guessed_save_seconds_ = deadline_->guess_save_seconds(bytes);
+  }
+  if (saves_in_mid_run && settings_.mode != Mode::sync) engine_.warm_up(std::move(captured));
+}
+
+Control TrainingLoop::step_end(Step step) {
+  state_.require_training("on_step_end");
+  state_.require_all_restored(run_.items);
+  saver_.settle_origin();
+  weights_reach(step);
+  state_.step_ended(step);
+  if (!state_.is(Phase::between_updates)) return act({});
+  if (seen_.new_steps < 2) {
+    report_warnings(++seen_.new_steps == 1 ? Stage::first_step : Stage::second_step);
+    if (seen_.new_steps == 1) prepare_first_save();
+  }
+  // Metrics that came before their step's end.
+  if (const auto& early = state_.position().metrics; early.contains(step))
+    take_metrics(step, early.at(step));
+  return act(agreement_ ? agreement_->step_ended() : Requests{});
+}
+
+Path TrainingLoop::save(Step step, const SaveOptions& options) {
+  weights_reach(step);
+  const auto path = saver_.save(step, options, Occasion::plain);
+  if (!path)
+    fail(ErrorCode::invalid_use, "cannot save step ", step, ": a callback has failed in it");
+  state_.saved(step, run_.environment.now());
+  return *path;
+}
+
+Control TrainingLoop::evaluation(Step step, const Metrics& metrics) {
+  std::ignore = dump_json(encode_metrics(metrics));  // Refuses names that cannot be stored.
+  metric_watch_.note(metrics);
+  weights_reach(step);
+  const bool is_recorded = !state_.has_written() && record_for_saved_step(step, metrics);
+  const bool is_past = step <= state_.step();
+  if (!is_recorded && is_past && (state_.position().unsettled || state_.is(LiveWeights::invalid))) {
+    run_.report_skipped(step, "metrics are not recorded for weights that were loaded in mid-run");
+  } else {
+    state_.evaluated(step, metrics);
+    if (!is_recorded && (is_past || engine_.has_saved(step))) take_metrics(step, metrics);
+  }
+  return state_.is(Lifecycle::training) ? act({}) : Control{};
+}
+
+bool TrainingLoop::record_for_saved_step(Step step, const Metrics& metrics) {
+  const auto history = engine_.view_folder().catalog().history;
+  const auto& origin = state_.position().unsettled;
+  if (history.empty() || (origin && !contains(history, origin->entry)) ||
+      state_.is(LiveWeights::invalid))
+    return false;
+  const bool is_saved = std::ranges::count(history, step, &Entry::step) > 0;
+  if (is_saved && (origin || keyword_of(settings_.resume) != Keyword::never)) {
+    if (!run_.ranks.is_main()) return true;
+    const auto brief = engine_.repository().lock_briefly();
+    engine_.repository().folder().add_metrics(history.back().manifest.run_id, step, metrics);
+    return true;
+  }
+  if (step > state_.step() && (is_saved || !origin || step < history.back().step())) {
+    run_.report_skipped(step, cat("its metrics are not recorded unless this process saves it, as ",
+                                  is_saved ? "resume=never" : "the run has no checkpoint of it"));
+  }
+  return false;
+}
+
+/// The best weights are kept whether their metric comes before their save, after it, or without it.
+void TrainingLoop::take_metrics(Step step, const Metrics& metrics) {
+  const bool is_live = state_.is(Lifecycle::training) && step == state_.step() &&
+                       state_.is(LiveWeights::trained) && state_.is(Phase::between_updates);
+  const auto earns_a_save = [&] {
+    if (is_live && !engine_.has_saved(step)) return engine_.would_rank(metrics);
+    engine_.add_metrics(step, metrics);
+    return false;
+  };
+  // The main rank's metrics count, and only `keep_best` makes them the others' business.
+  if (!settings_.keep_best) {
+    if (run_.ranks.is_main()) earns_a_save();
+  } else if (run_.ranks.broadcast({"on_evaluation", {{"step", step}}}, earns_a_save)) {
+    state_.schedule.request();
+  } else {
+    engine_.update_mirror();  // Without its metric, the best checkpoint would be pruned from there.
+  }
+}
+
+Control TrainingLoop::epoch_end() {
+  state_.require_training("on_epoch_end");
+  state_.epoch_ended();
+  return act({});
+}
+
+Control TrainingLoop::poll() {
+  state_.require_training("poll");
+  if (run_.ranks.is_alone()) return act({});
+  // The ranks need not poll alike, so nothing else that takes all of them may happen here.
+  engine_.end_overlap_if_copied();
+  if (!state_.is(Phase::between_updates)) return {};
+  watch_the_deadline();
+  return agreement_ && agreement_->polled(state_.position().epoch) ? act({.stop = true})
+                                                                   : Control{seen_.stop};
+}
+
+Requests TrainingLoop::take_requests() {
+  return {.save = save_requested_ && save_requested_.exchange(false), .stop = wants_to_stop()};
+}
+
+Control TrainingLoop::release_saves(bool failed, bool stopped) {
+  is_holding_saves_ = false;
+  const auto agreed = std::exchange(held_back_, std::nullopt);
+  if (!state_.is(Lifecycle::training)) return {};
+  if (failed) state_.callback_failed();
+  seen_.callback_stop |= stopped;
+  return agreed ? act(*agreed) : Control{seen_.stop};
+}
+
+Control TrainingLoop::act(Requests agreed) {
+  if (is_holding_saves_) {
+    const auto before = held_back_.value_or(Requests{});
+    held_back_ = {.save = before.save || agreed.save, .stop = before.stop || agreed.stop};
+    return {};
+  }
+  engine_.end_overlap_if_copied();
+  if (settings_.every_seconds && run_.ranks.is_main() &&
+      state_.schedule.is_time(run_.environment.now()))
+    request_save();
+  if (run_.ranks.is_alone()) agreed = take_requests();
+  if (agreed.save) state_.schedule.request();
+  save_if_due();
+  if (!state_.is(Phase::between_updates)) return {};
+  watch_the_deadline();
+  if (run_.ranks.is_alone()) agreed.stop = wants_to_stop();  // The save may have taken a while.
+  if (!seen_.stop && !agreed.stop) return {};
+  seen_.stop = saver_.secure_step(Occasion::plain);
+  engine_.wait_for_mirror();
+  return {.stop = seen_.stop};
+}
+
+void TrainingLoop::save_if_due() {
+  if (!state_.take_due()) return;
+  const auto step = state_.step();
+  const auto is_saved = [&] { return engine_.has_saved(step); };
+  if (engine_.may_have_saved(step) && run_.ranks.broadcast({"a save", {{"step", step}}}, is_saved))
+    return;
+  const bool overlaps = settings_.mode == Mode::overlap && seen_.optimizer_hook;
+  if (!saver_.save(step, {}, overlaps ? Occasion::overlapping : Occasion::plain)) {
+    state_.schedule.postpone();
+  } else if (settings_.keep_best && metric_watch_.count_save()) {
+    warn_of_missing_metric();
+  }
+}
+
+void TrainingLoop::watch_the_deadline() {
+  const int stretches =
+      run_.ranks.is_alone() ? 1 : 3;  // The ranks agree on a step that lies ahead.
+  if (deadline_ && deadline_->is_near(run_.environment.now(),
+                                      engine_.slowest_seconds(guessed_save_seconds_), stretches)) {
+    out_of_time_ = true;
+  }
+}
+
+void TrainingLoop::warn_of_missing_metric() {
+  auto warning = metric_watch_.take_warning();
+  if (!warning.empty() && run_.ranks.is_main()) run_.reporter.post({.message = std::move(warning)});
+}
+
+void TrainingLoop::train_end() {
+  const Round round{"on_train_end", {{"step", state_.step()}}};
+  try {
+    engine_.end_overlap();
+    // Until all are here, one of them may need this rank's vote.
+    seen_.callback_stop = run_.ranks.any(round, [&] { return seen_.callback_stop; });
+    agreement_.reset();
+    finish();
+    engine_.update_mirror();
+    engine_.wait_for_mirror();
+    run_.ranks.on_all(round, [] {});
+  } catch (...) {
+    // If a save is still under way, the caller has interrupted the wait for it.
+    if (engine_.is_idle() || !run_.ranks.is_alone()) close("has failed in on_train_end");
+    throw;
+  }
+  close("");
+  engine_.throw_unresolved();
+}
+
+void TrainingLoop::finish() {
+  const auto step = state_.step();
+  if (state_.is(LiveWeights::trained) && !seen_.stop) {
+    warn_of_missing_metric();
+    report_warnings(Stage::end);
+  }
+  if ((settings_.save_final || seen_.callback_stop) && !saver_.secure_step(Occasion::plain)) return;
+  const bool is_at_total = settings_.total_steps && step >= settings_.total_steps;
+  if (!state_.is(Lifecycle::training) || (seen_.stop && !seen_.callback_stop && !is_at_total))
+    return;
+  if (run_.ranks.is_main()) {
+    auto& folder = engine_.repository().folder();
+    folder.mark_final(last_id(folder.history()));
+  }
+  if (settings_.export_as == ExportType::none) return;
+  if (seen_.callback_stop && !is_at_total) {
+    run_.report_skipped(
+        step, "no export, as a callback has stopped the run; call export_weights to make one");
+  } else if (state_.is(LiveWeights::invalid)) {
+    run_.report_skipped(step, "no export, as the live weights are not this step's");
+  } else if (step > 0) {
+    saver_.export_weights({});
+  }
+}
+
+void TrainingLoop::failure() {
+  state_.weights_invalidated();
+  agreement_.reset();
+  best_effort([&] { engine_.wait_for_mirror(); });  // Unlike `close`, it can be interrupted.
+  close("has failed");
+}
+
+void TrainingLoop::release(std::string_view reason) {
+  agreement_.reset();
+  engine_.release();
+  run_.ranks.leave(reason);
+}
+
+void TrainingLoop::close(std::string_view reason) {
+  release(reason);
+  if (signals_ && signals_->received() && !seen_.stop) {
+    run_.reporter.post(
+        {.message = "a signal to stop was caught, but no later hook could answer it"});
+  }
+  signals_.reset();
+  state_.training_ended();
+}
+
+}  // namespace stepkeep

@@ -1,0 +1,81 @@
+#pragma once
+
+#include "base/signals.hpp"
+#include "policy/metric_watch.hpp"
+#include "ranks/step_agreement.hpp"
+#include "run/restorer.hpp"
+
+namespace stepkeep {
+
+/// The Checkpointer's hooks. Each moves the LoopState on, and then saves or stops if that is due.
+class TrainingLoop {
+ public:
+  TrainingLoop(RunContext& run, SaveEngine& engine, StepSaver& saver, Restorer& restorer);
+
+  Start train_begin();
+  void before_optimizer_step();
+  Control step_end(Step step);
+  Control evaluation(Step step, const Metrics& metrics);
+  Control epoch_end();
+  Control poll();
+  void train_end();
+  void failure();
+  void hold_saves() { is_holding_saves_ = true; }
+  Control release_saves(bool failed, bool stopped);
+  Path save(Step step, const SaveOptions& options);
+  /// From any thread.
+  void request_save() noexcept { save_requested_ = true; }
+  /// Finishes what is under way, and lets go of the folder and the ranks. See `Coordinator::leave`.
+  void release(std::string_view reason);
+
+ private:
+  using Occasion = StepSaver::Occasion;
+
+  /// What the hooks have seen since `train_begin`.
+  struct Seen {
+    int new_steps = 0;  ///< Counted up to 2.
+    bool optimizer_hook = false;
+    bool stop = false;  ///< By a signal or the deadline, with its step saved.
+    bool callback_stop = false;
+  };
+
+  void weights_reach(Step step);
+  void report_warnings(Stage stage);
+  void prepare_first_save();
+  /// For a Checkpointer that only evaluates. Returns whether the run has a checkpoint of `step`.
+  bool record_for_saved_step(Step step, const Metrics& metrics);
+  void take_metrics(Step step, const Metrics& metrics);
+  [[nodiscard]] bool wants_to_stop() const {
+    return out_of_time_ || (signals_ && signals_->received());
+  }
+  Requests take_requests();
+  /// Saves if that is due, and stops if that is wanted. Several ranks go by `agreed`.
+  Control act(Requests agreed);
+  void save_if_due();
+  void watch_the_deadline();
+  void warn_of_missing_metric();
+  void finish();
+  void close(std::string_view reason);
+
+  RunContext& run_;
+  LoopState& state_ = run_.state;
+  const Settings& settings_ = run_.settings;
+  SaveEngine& engine_;
+  StepSaver& saver_;
+  Restorer& restorer_;
+
+  Seen seen_;
+  MetricWatch metric_watch_{settings_};
+  std::optional<Deadline> deadline_;
+  double guessed_save_seconds_ = 0;
+  bool is_holding_saves_ = false;
+  std::optional<Requests> held_back_;  ///< What a hook would have acted on, but for `hold_saves`.
+
+  // The agreement's thread reads these.
+  std::optional<SignalWatch> signals_;
+  std::atomic<bool> out_of_time_ = false;
+  std::atomic<bool> save_requested_ = false;
+  std::optional<StepAgreement> agreement_;  ///< While several ranks train.
+};
+
+}  // namespace stepkeep

@@ -1,0 +1,220 @@
+#include "store/history_writer.hpp"
+
+#include <algorithm>
+#include <ranges>
+
+#include "base/parallel.hpp"
+#include "format/names.hpp"
+#include "policy/contract.hpp"
+#include "policy/retention.hpp"
+#include "settings/validate.hpp"
+#include "store/merge.hpp"
+#include "transfer/checkpoint_reader.hpp"
+#include "transfer/complete.hpp"
+
+namespace stepkeep {
+namespace {
+
+/// Why going on from `origin` sets `entry` aside, or an empty string.
+std::string reason_to_set_aside(const Entry& entry, const Origin& origin,
+                                const std::string& if_ahead) {
+  if (entry.problem) return entry.problem->what();
+  const bool is_newer = is_ahead(entry, origin.entry);
+  const auto reason = origin.passed_over.find(entry.path);
+  // Of the origin's own step, a partial save may stay.
+  if (reason != origin.passed_over.end() && (is_newer || !entry.manifest.partial))
+    return reason->second;
+  return is_newer ? if_ahead : "";
+}
+
+}  // namespace
+
+HistoryWriter::Lineage HistoryWriter::newest_lineage(const Catalog& run) {
+  const auto* last = newest(run.history);
+  return {last != nullptr ? last->manifest.run_id : names::random_id(), generation_of(run)};
+}
+
+/// It is newer than everything in the run, and shares no ranking with it.
+HistoryWriter::Lineage HistoryWriter::new_lineage(const Catalog& run) {
+  return {names::random_id(), generation_of(run) + (run.history.empty() ? 0 : 1)};
+}
+
+void HistoryWriter::follow(Lineage lineage) {
+  lineage_ = std::move(lineage);
+  set_value_to_beat({});
+}
+
+void HistoryWriter::require_free_names() {
+  const auto& folder = repository_.folder();
+  const names::Pattern pattern(settings_.name);
+  for (const auto& name : folder.contents().others) {
+    if (!pattern.matches(name) || !folder.is_foreign(name)) continue;
+    fail(ErrorCode::already_exists, settings_.dir / name, " has a checkpoint's name, but is no ",
+         "stepkeep checkpoint. Move it away, or change the setting dir or name");
+  }
+}
+
+void HistoryWriter::start_afresh() {
+  const auto run = repository_.lock_and_view().catalog();
+  if (!run.is_empty() && settings_.on_existing == OnExisting::refuse) {
+    fail(ErrorCode::already_exists, settings_.dir, " holds checkpoints, and resume=never. Use ",
+         "resume=auto to go on from them, another dir, or on_existing=replace to overwrite them");
+  }
+  follow(settings_.on_existing == OnExisting::skip ? newest_lineage(run) : new_lineage(run));
+}
+
+/// It records no fork: only a rollback may abandon what another host has trained meanwhile.
+void HistoryWriter::continue_from(Origin origin) {
+  const auto run = repository_.lock_and_view();
+  auto& folder = repository_.folder();
+  if (!contains(folder.history(), origin.entry)) {
+    continue_from_elsewhere(origin.entry, run.catalog());
+    return;
+  }
+  const auto all = run.find("latest").candidates;
+  for (const auto& entry : std::views::reverse(all)) {
+    if (!is_ahead(entry, origin.entry)) break;
+    auto& reason = origin.passed_over[entry.path];
+    if (reason.empty()) reason = why_unusable(folder.files(), entry, origin.needs, settings_);
+    if (!reason.empty()) continue;
+    fail(ErrorCode::behind, "going on from step ", origin.entry.step(), " would abandon ",
+         entry.path,
+         ", which is newer and good. To do that, call rollback once or run `stepkeep rollback ",
+         settings_.dir, " --to ", origin.entry.name, "`, and then use resume=auto");
+  }
+  repository_.set_aside([&](const Entry& entry) {
+    return reason_to_set_aside(entry, origin, "a resume has passed over it");
+  });
+  follow({origin.entry.manifest.run_id, generation_of(folder.contents())});
+}
+
+void HistoryWriter::continue_from_elsewhere(const Entry& origin, const Catalog& run) {
+  const auto* last = newest(run.history);
+  if (last != nullptr && last->step() >= origin.step()) {
+    fail(ErrorCode::behind, "cannot go on from ", origin.path, " at step ", origin.step(), ", as ",
+         last->path, " is not behind it. Use resume=auto with init_from, `stepkeep rollback`, ",
+         "or another dir");
+  }
+  repository_.set_aside(
+      [](const Entry& entry) { return entry.problem ? entry.problem->what() : ""; });
+  const auto rest = repository_.view().catalog();
+  const auto lineage = newest_lineage(rest);
+  follow(lineage.run_id == origin.manifest.run_id ? lineage : new_lineage(rest));
+}
+
+void HistoryWriter::roll_back(const Origin& origin) {
+  const auto& target = origin.entry;
+  const auto fork = fork_at(repository_.lock_and_view().catalog(), target);
+  auto& folder = repository_.folder();
+  if (!contains(folder.history(), target)) {
+    fail(ErrorCode::invalid_use, "cannot roll back to ", target.path,
+         ": it is not one of this run's live checkpoints");
+  }
+  if (!target.is_healthy()) {
+    fail(ErrorCode::unhealthy, "cannot roll back to ", target.path, ": there is ",
+         target.manifest.unhealthy);
+  }
+  // Also if nothing here is ahead: the mirror may hold more than this process knows of.
+  auto journal = folder.contents().journal;
+  journal.forks.push_back(fork);
+  folder.write_journal(std::move(journal));
+  repository_.set_aside([&](const Entry& entry) {
+    return reason_to_set_aside(entry, origin, cat("rolled back to step ", target.step()));
+  });
+  follow({target.manifest.run_id, fork.generation});
+}
+
+void HistoryWriter::label(Manifest& manifest) const {
+  if (!lineage_) return;
+  manifest.run_id = lineage_->run_id;
+  manifest.generation = lineage_->generation;
+}
+
+HistoryWriter::StagedSave HistoryWriter::stage(Manifest manifest) {
+  auto& folder = repository_.lock();
+  const auto& run = folder.contents();
+  if (!lineage_ || lineage_->generation < generation_of(run)) lineage_ = newest_lineage(run);
+  label(manifest);
+  if (settings_.on_existing == OnExisting::replace && goes_behind(run.history, manifest)) {
+    lineage_ = new_lineage(run);
+    label(manifest);
+  }
+  manifest.id = names::random_id();
+  manifest.created_at = timestamp_now();
+  manifest.retention = retention_of(settings_);
+  manifest.pointer = settings_.pointer;
+  manifest.mirror = mirror_digest(settings_.mirror);
+
+  // Not inside the braces: if it threw there, GCC 14 would destroy the nested entry twice.
+  const auto mode =
+      decide_publish_mode(run.history, manifest, settings_.on_existing, uncommitted_id_);
+  StagedSave save{{.path = settings_.dir / manifest.folder, .name = manifest.folder}, mode};
+  if (save.mode == PublishMode::skip) {
+    // A checkpoint stands in for a save only if it is whole and of the same run.
+    save.entry = *find_named(run.history, manifest.folder);
+    CheckpointReader reader(folder.files(), save.entry);
+    require_contract(save.entry, {.pinned = manifest.contract}, settings_.accept_changes);
+    reader.verify(thread_count(settings_.threads));
+    return save;
+  }
+  save.entry.manifest = std::move(manifest);
+  save.folder = folder.stage(save.entry, save.mode);
+  return save;
+}
+
+Manifest HistoryWriter::publish(const StagedSave& save, std::vector<Contribution> contributions) {
+  auto& folder = repository_.folder();
+  auto entry = complete_checkpoint(folder.files(), save.folder, save.entry,
+                                   std::move(contributions), settings_);
+  auto manifest = entry.manifest;
+  if (save.mode == PublishMode::replace) require_no_worse(folder.history(), manifest);
+  uncommitted_id_ = manifest.id;
+  folder.publish(save.folder, std::move(entry), save.mode);
+  uncommitted_id_.clear();
+  return manifest;
+}
+
+void HistoryWriter::clean_up_after(const StagedSave& save) {
+  if (save.mode == PublishMode::replace) repository_.folder().remove_replaced(save.entry.name);
+  prune(save.entry.manifest.id);
+}
+
+void HistoryWriter::prune(const std::string& spared_id) {
+  auto& folder = repository_.folder();
+  repository_.prune(folder, folder.history(), spared_id);
+  set_value_to_beat(value_to_beat(folder.history(), retention_of(settings_)));
+}
+
+void HistoryWriter::add_metrics(Step step, const Metrics& metrics) {
+  auto& folder = repository_.lock();
+  const auto rules = retention_of(settings_);
+  if (folder.add_metrics(lineage_.value_or(newest_lineage(folder.contents())).run_id, step,
+                         metrics)) {
+    if (rules.keep_best) prune();
+  } else if (earns_a_place(metrics, value_to_beat(folder.history(), rules), rules)) {
+    report_({.kind = Event::Kind::skipped,
+             .step = step,
+             .message = "its metric is among the best, but the step has no checkpoint "
+                        "and its state is gone or in mid-update"});
+  }
+}
+
+bool HistoryWriter::would_rank(const Metrics& metrics) {
+  const auto& history = repository_.lock().history();
+  const bool is_same_run =
+      lineage_ && !history.empty() && history.back().manifest.run_id == lineage_->run_id;
+  set_value_to_beat(is_same_run ? value_to_beat(history, retention_of(settings_)) : std::nullopt);
+  return may_rank(metrics);
+}
+
+bool HistoryWriter::may_rank(const Metrics& metrics) {
+  const std::scoped_lock guard(to_beat_mutex_);
+  return earns_a_place(metrics, to_beat_, retention_of(settings_));
+}
+
+void HistoryWriter::set_value_to_beat(std::optional<double> value) {
+  const std::scoped_lock guard(to_beat_mutex_);
+  to_beat_ = value;
+}
+
+}  // namespace stepkeep

@@ -1,0 +1,101 @@
+#include "store/merge.hpp"
+
+#include <algorithm>
+#include <ranges>
+
+#include "policy/contract.hpp"
+
+namespace stepkeep {
+namespace {
+
+Journal join_journals(const Journal& folder, Journal mirror) {
+  std::set<Fork> forks(folder.forks.begin(), folder.forks.end());
+  forks.insert(mirror.forks.begin(), mirror.forks.end());
+  auto joined = folder;
+  joined.forks.assign(forks.begin(), forks.end());
+  joined.late_metrics.merge(mirror.late_metrics);
+  joined.passed_over.merge(mirror.passed_over);
+  return joined;
+}
+
+Catalog merge_under(Journal journal, Catalog both, const Catalog& mirror) {
+  both.journal = std::move(journal);
+  auto found = std::exchange(both.history, {});
+  std::set<std::string> ids;
+  for (const auto& entry : found) ids.insert(entry.manifest.id);
+  std::ranges::copy_if(mirror.history, std::back_inserter(found), [&](const Entry& entry) {
+    return entry.problem || !ids.contains(entry.manifest.id);
+  });
+  std::ranges::sort(found, is_older);
+  std::ranges::copy(mirror.abandoned, std::back_inserter(both.abandoned));
+  apply_journal(std::move(found), both);
+  return both;
+}
+
+}  // namespace
+
+Catalog merge(const Catalog& folder, Catalog mirror) {
+  move_passed_over(mirror, folder.journal.passed_over);
+  auto both = merge_under(join_journals(folder.journal, mirror.journal), folder, mirror);
+  const auto* own = newest(folder.history);
+  const auto* last = newest(both.history);
+  const auto is_news = [&](const Fork& fork) {
+    return !fork.target.empty() && fork.runs.contains(own->manifest.run_id) &&
+           std::ranges::count(mirror.journal.forks, fork) == 0;
+  };
+  if (own == nullptr || std::ranges::none_of(folder.journal.forks, is_news)) return both;
+  if (last != nullptr && last->manifest.id == own->manifest.id) return both;
+  both.journal.forks.push_back(fork_at(both, *own));
+  return merge_under(std::move(both.journal), folder, mirror);
+}
+
+Fork fork_at(const Catalog& catalog, const Entry& target) {
+  return {.generation = generation_of(catalog) + 1,
+          .from_generation = target.manifest.generation,
+          .from_step = target.step(),
+          .runs = runs_in(catalog),
+          .target = target.manifest.id};
+}
+
+std::int64_t generation_of(const Catalog& catalog) {
+  const auto& forks = catalog.journal.forks;
+  return std::max(forks.empty() ? 0 : forks.back().generation,
+                  catalog.history.empty() ? 0 : catalog.history.back().manifest.generation);
+}
+
+std::set<std::string> runs_in(const Catalog& catalog) {
+  auto runs = runs_in(catalog.history);
+  runs.merge(runs_in(catalog.abandoned));
+  runs.merge(runs_in(catalog.set_aside));
+  return runs;
+}
+
+std::string passed_over_key(const Entry& copy) {
+  return cat(copy.path.filename(), ' ', copy.manifest.id);
+}
+
+void move_passed_over(Catalog& mirror, const std::set<std::string>& keys) {
+  for (auto& entry : std::exchange(mirror.history, {})) {
+    (keys.contains(passed_over_key(entry)) ? mirror.abandoned : mirror.history)
+        .push_back(std::move(entry));
+  }
+}
+
+std::string mirror_digest(const std::string& address) {
+  return address.empty() ? "" : sha256(address).substr(0, 16);
+}
+
+bool is_earlier_attempt(const History& folder, const History& mirror, const std::string& address) {
+  if (newest(folder) == nullptr || newest(mirror) == nullptr) return folder.empty();
+  const auto& own = folder.back().manifest;
+  const auto& other = mirror.back().manifest;
+  const bool is_the_same_job =
+      differences(contract_of(own), contract_of(other)).empty() &&
+      std::ranges::equal(std::views::keys(own.items), std::views::keys(other.items));
+  // One that was saved without a mirror gives way only to a run that has come as far.
+  const bool belongs_here =
+      own.mirror.empty() ? own.step <= other.step : own.mirror == mirror_digest(address);
+  return is_the_same_job && belongs_here && own.created_at < other.created_at;
+}
+
+}  // namespace stepkeep

@@ -1,0 +1,263 @@
+#include "store/repository.hpp"
+
+#include <algorithm>
+
+#include "base/parallel.hpp"
+#include "format/keywords.hpp"
+#include "format/names.hpp"
+#include "policy/retention.hpp"
+#include "settings/validate.hpp"
+#include "store/copy_files.hpp"
+#include "store/merge.hpp"
+#include "transfer/checkpoint_reader.hpp"
+
+namespace stepkeep {
+
+std::string why_unusable(Disk disk, const Entry& entry, const Needs& needs,
+                         const Settings& settings) try {
+  auto reason = why_unfit(entry, needs);
+  if (reason.empty() && entry.tier == 0)
+    CheckpointReader(disk, entry).verify(thread_count(settings.threads));
+  return reason;
+} catch (const Error& error) {
+  if (!is_damage(error.code())) throw;
+  return error.what();
+}
+
+Repository::Repository(const Settings& settings, const Environment& environment, Listener report,
+                       const Interrupt& interrupt)
+    : settings_(settings),
+      report_(std::move(report)),
+      interrupt_(interrupt),
+      folder_(environment.disk, settings.dir, report_),
+      mirror_(settings.mirror.empty() ? nullptr : open_tier(settings.mirror, environment)) {}
+
+// Reading.
+
+RunView Repository::view_folder() {
+  return {folder_.files(), settings_.dir, folder_.catalog(), retention_of(settings_)};
+}
+
+void Repository::read_mirror(bool may_take_over) {
+  mirror_->refresh();
+  const auto own = folder_.catalog();
+  const auto other = mirror_->catalog();
+  const auto own_runs = runs_in(own);
+  const auto other_runs = runs_in(other);
+  const bool are_related =
+      own_runs.empty() || other_runs.empty() ||
+      std::ranges::any_of(own_runs, [&](const auto& run) { return other_runs.contains(run); });
+  const bool starts_over = settings_.on_existing == OnExisting::replace &&
+                           keyword_of(settings_.resume) == Keyword::never;
+  is_earlier_attempt_ = false;
+  if (are_related || starts_over) return;
+  is_earlier_attempt_ = may_take_over && keyword_of(settings_.resume) != Keyword::never &&
+                        is_earlier_attempt(own.history, other.history, settings_.mirror);
+  if (is_earlier_attempt_) return;
+  listing_ = Listing::never;
+  fail(ErrorCode::already_exists, settings_.mirror, " belongs to another run than ", settings_.dir,
+       " holds. Give each run a mirror of its own, or start from that one with an empty dir");
+}
+
+void Repository::list_mirror() {
+  if (!mirror_) return;
+  mirror_->interruptibly(interrupt_, [&] { read_mirror(true); });
+  listing_ = folder_.is_locked() ? Listing::under_this_lock : Listing::earlier;
+}
+
+Catalog Repository::known_mirror() {
+  auto catalog = mirror_ ? mirror_->catalog() : Catalog();
+  for (auto& entry : catalog.history) entry.tier = 1;
+  return catalog;
+}
+
+RunView Repository::view() {
+  try {
+    if (listing_ != Listing::under_this_lock) list_mirror();
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::io || listing_ == Listing::never) throw;
+    report_({.message = cat(error.what(), "; going by an earlier listing of the mirror")});
+  }
+  auto own = folder_.is_locked() ? lock().contents() : folder_.catalog();
+  if (is_earlier_attempt_) own.history.clear();
+  auto mirror = known_mirror();
+  auto both = merge(own, mirror);
+  move_passed_over(mirror, both.journal.passed_over);
+  return {folder_.files(), settings_.dir, std::move(both), retention_of(settings_),
+          std::move(mirror.history)};
+}
+
+Entry Repository::fetch(const Entry& entry) {
+  if (entry.tier == 0) return entry;
+  if (const auto problem = names::entry_name_problem(entry.name); !problem.empty()) {
+    fail(ErrorCode::malformed, entry.path, " cannot name a checkpoint: ", problem);
+  }
+  const auto began = steady_seconds();
+  const auto brief = lock_briefly();
+  follow_mirror();
+  const auto* holder = find_named(folder_.history(), entry.name);
+  if (holder != nullptr && is_ahead(*holder, entry) && !holder->manifest.partial &&
+      why_unusable(folder_.files(), *holder, {}, settings_).empty()) {
+    fail(ErrorCode::already_exists, entry.path, " has been replaced by ", holder->path,
+         ", which is newer and good. To load it all the same, download it elsewhere");
+  }
+  // What has the name gives way only once the download is verified, if folders can be renamed.
+  const auto if_taken = folder_.can_rename() ? PublishMode::replace : PublishMode::supersede;
+  const auto staged = folder_.stage(entry, holder != nullptr ? if_taken : PublishMode::add);
+  auto copy = entry;
+  copy.path = settings_.dir / entry.name;
+  copy.tier = 0;
+  copy.manifest.metrics = {};  // So that `add_metrics` records those that came after the save.
+  try {
+    mirror_->interruptibly(interrupt_, [&] {
+      copy_files(files_to_copy(entry), *mirror_, entry.path, folder_, staged);
+    });
+    folder_.set_aside(entry.name, "the mirror's checkpoint of that name takes its place");
+    folder_.publish(staged, copy, PublishMode::add);
+  } catch (...) {
+    folder_.abandon(staged);
+    throw;
+  }
+  copy.manifest.metrics = entry.manifest.metrics;
+  folder_.add_metrics(copy.manifest.run_id, copy.step(), copy.manifest.metrics);
+  report_({Event::Kind::downloaded, copy.step(), copy.path, cat("from ", entry.path),
+           copy.manifest.bytes(), steady_seconds() - began});
+  return copy;
+}
+
+void Repository::fetch_best() {
+  if (!mirror_ || !settings_.keep_best) return;
+  const auto run = view();
+  const auto* best = run.best();
+  // One whose name is taken has been replaced.
+  if (best == nullptr || find_named(folder_.history(), best->name) != nullptr) return;
+  try {
+    fetch(*best);
+  } catch (const Error& error) {
+    if (!is_damage(error.code())) throw;
+    report_({.step = best->step(), .message = error.what()});
+  }
+}
+
+// Writing.
+
+FolderTier& Repository::lock(FolderTier::Purpose purpose) {
+  if (folder_.is_locked()) {
+    folder_.prepare_to_write();
+    if (purpose == FolderTier::Purpose::train) folder_.mark_final("");
+    return folder_;
+  }
+  folder_.lock(settings_.commit, purpose);
+  if (!folder_.can_rename() && settings_.on_existing == OnExisting::replace) {
+    folder_.unlock();
+    fail(ErrorCode::invalid_setting, "on_existing=replace needs to rename folders, which the ",
+         "file system of ", settings_.dir, " cannot do");
+  }
+  return folder_;
+}
+
+OnExit<std::function<void()>> Repository::lock_briefly() {
+  const bool was_locked = folder_.is_locked();
+  lock();
+  return OnExit<std::function<void()>>([this, was_locked] {
+    if (!was_locked) unlock();
+  });
+}
+
+RunView Repository::lock_and_view() {
+  lock();
+  auto run = view();
+  follow_mirror();
+  return run;
+}
+
+void Repository::follow_mirror() {
+  if (!mirror_) return;
+  if (is_earlier_attempt_.exchange(false)) {
+    for (const auto& entry : History(folder_.history())) {
+      folder_.set_aside(entry.name,
+                        "it was never uploaded, and the job has since begun again elsewhere");
+    }
+  }
+  const auto mirror = known_mirror();
+  auto journal = folder_.contents().journal;
+  auto forks = merge(folder_.contents(), mirror).journal.forks;
+  if (forks == journal.forks) return;
+  journal.forks = forks;
+  folder_.write_journal(std::move(journal));
+  set_aside([&](const Entry& entry) {
+    return is_abandoned(entry, forks) ? "a rollback has abandoned it" : "";
+  });
+}
+
+void Repository::unlock() {
+  folder_.unlock();
+  if (listing_ == Listing::under_this_lock) listing_ = Listing::earlier;
+}
+
+void Repository::set_aside(const std::function<std::string(const Entry&)>& reason_for) {
+  auto journal = folder_.contents().journal;
+  for (const auto& copy : known_mirror().history) {
+    const auto reason = copy.problem ? "" : reason_for(copy);
+    if (reason.empty()) continue;
+    if (!is_abandoned(copy, journal.forks)) journal.passed_over.insert(passed_over_key(copy));
+    if (!contains(folder_.history(), copy))
+      report_({Event::Kind::set_aside, copy.step(), copy.path, reason});
+  }
+  if (journal.passed_over != folder_.contents().journal.passed_over)
+    folder_.write_journal(std::move(journal));
+  const auto history = folder_.history();
+  for (auto entry = history.rbegin(); entry != history.rend(); ++entry) {
+    if (const auto reason = reason_for(*entry); !reason.empty())
+      folder_.set_aside(entry->name, reason);
+  }
+}
+
+void Repository::update_pointer(const std::string& pointer) {
+  const auto* latest = newest_healthy(folder_.history());
+  if (!pointer.empty() && latest != nullptr) folder_.write_pointer(pointer, *latest);
+}
+
+// Pruning.
+
+History Repository::expendable(const History& history) const {
+  const bool replaces = settings_.on_existing == OnExisting::replace;
+  const std::scoped_lock guard(protected_mutex_);
+  History entries;
+  for (const auto* entry : to_prune(history, retention_of(settings_), replaces)) {
+    if (entry->manifest.id == protected_id_) has_spared_ = true;
+    if (entry->manifest.id != protected_id_) entries.push_back(*entry);
+  }
+  return entries;
+}
+
+void Repository::prune(Tier& tier, const History& history, const std::string& spared_id) {
+  if (is_pruning_paused_) return;
+  auto entries = expendable(history);
+  std::erase_if(entries, [&](const Entry& entry) { return entry.manifest.id == spared_id; });
+  tier.remove(entries);
+  if (&tier == &folder_) return;  // It reports for itself.
+  for (const auto& entry : entries) {
+    report_({.kind = Event::Kind::pruned,
+             .step = entry.step(),
+             .message = cat("from the mirror, ", entry.path)});
+  }
+}
+
+// For copying.
+
+Catalog Repository::prepare_mirror() {
+  if (listing_ != Listing::under_this_lock) {
+    read_mirror(false);
+    listing_ = Listing::under_this_lock;
+  }
+  mirror_->prepare_to_write();
+  return mirror_->catalog();
+}
+
+void Repository::protect(const std::string& id) {
+  const std::scoped_lock guard(protected_mutex_);
+  protected_id_ = id;
+}
+
+}  // namespace stepkeep

@@ -1,0 +1,91 @@
+#pragma once
+
+#include <atomic>
+#include <mutex>
+
+#include "base/interrupt.hpp"
+#include "store/folder_tier.hpp"
+#include "store/run_view.hpp"
+
+namespace stepkeep {
+
+/// One run's history over its tiers: the run folder, and the mirror if there is one.
+///
+/// One thread at a time may use it. Beside that one, another may use the calls for copying.
+class Repository {
+ public:
+  /// Touches no tier. `settings` and `interrupt` must outlive it.
+  Repository(const Settings& settings, const Environment& environment, Listener report,
+             const Interrupt& interrupt);
+
+  /// The run folder alone, read afresh. Safe from any thread.
+  [[nodiscard]] RunView view_folder();
+  /// All tiers. The mirror is listed afresh, unless that has been done under the present lock. If
+  /// it cannot be, an earlier listing serves, with a warning.
+  RunView view();
+  /// Lists the mirror. Throws if it cannot be reached, or holds another run than the folder does.
+  void list_mirror();
+  /// Returns the checkpoint's copy in the run folder, which it downloads and verifies if need be.
+  Entry fetch(const Entry& entry);
+  /// With `keep_best`, does that for the best checkpoint, so that the run folder can rank by it.
+  void fetch_best();
+
+  /// The run folder, locked and up to date.
+  FolderTier& lock(FolderTier::Purpose purpose = FolderTier::Purpose::write);
+  /// The same until the end of a scope, for a process that must not keep a trainer out afterwards.
+  [[nodiscard]] OnExit<std::function<void()>> lock_briefly();
+  /// As `lock`, and the folder takes over the mirror's rollbacks.
+  RunView lock_and_view();
+  void unlock();
+  /// The run folder as it is. It may not be locked.
+  FolderTier& folder() { return folder_; }
+
+  /// Sets aside, in every tier, the checkpoints for which `reason_for` has a reason.
+  void set_aside(const std::function<std::string(const Entry&)>& reason_for);
+  /// Makes the file `pointer` name the latest checkpoint.
+  void update_pointer(const std::string& pointer);
+
+  /// The one answer to "may this be deleted?": those of one tier's `history` that retention drops
+  /// or a later save has replaced, apart from any that is being copied.
+  [[nodiscard]] History expendable(const History& history) const;
+  /// Deletes those from `tier`, apart from the checkpoint `spared_id`, unless pruning is paused.
+  void prune(Tier& tier, const History& history, const std::string& spared_id = "");
+  /// Pruning waits while an older checkpoint may be needed: for a load, or after a failed save.
+  void pause_pruning(bool paused) { is_pruning_paused_ = paused; }
+
+  // For copying.
+
+  /// Null without that setting.
+  Tier* mirror() { return mirror_.get(); }
+  /// What the mirror holds, once it is ready to be written.
+  Catalog prepare_mirror();
+  /// Keeps a checkpoint from being pruned. An empty id ends that.
+  void protect(const std::string& id);
+  /// Whether pruning has left a checkpoint because it was protected.
+  bool take_has_spared() { return has_spared_.exchange(false); }
+
+ private:
+  void read_mirror(bool may_take_over);
+  Catalog known_mirror();
+  void follow_mirror();
+
+  const Settings& settings_;
+  Listener report_;
+  const Interrupt& interrupt_;
+  FolderTier folder_;
+  std::unique_ptr<Tier> mirror_;
+
+  enum class Listing : std::uint8_t { never, earlier, under_this_lock };
+  std::atomic<Listing> listing_ = Listing::never;
+  std::atomic<bool> is_earlier_attempt_ = false;  ///< See that function.
+  std::atomic<bool> is_pruning_paused_ = false;
+  mutable std::atomic<bool> has_spared_ = false;
+  mutable std::mutex protected_mutex_;
+  std::string protected_id_;
+};
+
+/// Why a resume cannot use `entry`, or an empty string. It verifies one in the run folder.
+std::string why_unusable(Disk disk, const Entry& entry, const Needs& needs,
+                         const Settings& settings);
+
+}  // namespace stepkeep

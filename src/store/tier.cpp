@@ -1,0 +1,36 @@
+#include "store/tier.hpp"
+
+#include <future>
+
+#include "format/names.hpp"
+#include "settings/validate.hpp"
+#include "store/bucket_tier.hpp"
+#include "store/folder_tier.hpp"
+
+namespace stepkeep {
+
+void Tier::interruptibly(const Interrupt& interrupt, const std::function<void()>& work) {
+  auto running = std::async(std::launch::async, work);
+  try {
+    while (running.wait_for(Interrupt::interval) != std::future_status::ready) interrupt.check();
+  } catch (...) {
+    set_cancelled(true);
+    running.wait();
+    set_cancelled(false);
+    throw;
+  }
+  running.get();
+}
+
+std::unique_ptr<Tier> open_tier(const std::string& typed, const Environment& environment) {
+  if (typed.empty())
+    fail(ErrorCode::invalid_use, "the path is empty; use . for the working folder");
+  if (!lowercase(typed).starts_with(names::bucket_scheme)) {
+    return std::make_unique<FolderTier>(environment.disk, validated({.dir = typed}).dir,
+                                        Listener());
+  }
+  const auto address = bucket_address("the path", typed);
+  return std::make_unique<BucketTier>(environment.open_bucket(address), address);
+}
+
+}  // namespace stepkeep

@@ -1,0 +1,62 @@
+#include "cli/command.hpp"
+#include "stepkeep/reader.hpp"
+
+namespace stepkeep::test {
+namespace {
+
+using Average = Command;
+
+/// Has a tensor of each kind that is averaged in its own way.
+struct Mixed : Toy {
+  std::int64_t count = 0;
+
+  State capture() override {
+    auto state = Toy::capture();
+    state.tensors.push_back(
+        {.name = "count", .dtype = DType::i64, .data = &count, .role = Role::buffer});
+    return state;
+  }
+};
+
+TEST_F(Average, SumsInFloat64TakesIntegersFromTheNewestAndKeepsTies) {
+  Mixed model;
+  auto& weights = model.add("weight", {100'000});
+  model.tie("head", "weight");
+  Checkpointer checkpoints({.dir = dir, .quiet = true});
+  checkpoints.track("model", model);
+  for (const float value : {0x1p25F, 1.F, -0x1p25F}) {  // In float32, the 1 would be lost.
+    std::ranges::fill(weights, value);
+    weights.back() = static_cast<float>(++model.count);
+    checkpoints.save(model.count);
+  }
+  checkpoints.wait();
+
+  EXPECT_EQ(dump_json(json_of({"average", "run", "latest", "1", "2", "--to", "mean"}).at("steps")),
+            "[1,2,3]");
+  model.count = 0;
+  checkpoints.load_weights(root / "mean");
+  EXPECT_EQ(weights.front(), 1.F / 3);
+  EXPECT_EQ(weights.back(), 2);
+  EXPECT_EQ(model.count, 3);
+  const auto tied =
+      Reader(root / "mean").open().read("model", {.names = {{"weight", "head"}}}).tensors;
+  EXPECT_EQ(tied[0].access, tied[1].access);
+}
+
+TEST_F(Average, RefusesWhatWouldGiveAWrongMean) {
+  train();
+  Job larger({.dir = root / "larger"});
+  larger.model.add("extra", {1});
+  larger.run_to(1);
+  const auto average = [&](const std::string& other) {
+    return stepkeep({"average", "run", "40", other, "--to", "mean"});
+  };
+  EXPECT_TRUE(refused(average("latest"), 2, {"named twice"}));
+  EXPECT_TRUE(refused(average("larger"), 1, {"model.extra", "absent"}));
+  flip_a_bit(folder(30) / "model.safetensors");
+  EXPECT_TRUE(refused(average("30"), 1, {"model.safetensors"}));
+  EXPECT_FALSE(fs::exists(root / "mean"));
+}
+
+}  // namespace
+}  // namespace stepkeep::test

@@ -1,0 +1,140 @@
+#include "stepkeep/reader.hpp"
+
+#include <future>
+
+#include "support/core_test.hpp"
+
+namespace stepkeep::test {
+namespace {
+
+using Reading = WithRanks;
+
+std::vector<float> values_of(const Tensor& tensor) {
+  std::vector<float> values(tensor.bytes() / sizeof(float));
+  tensor.read(0, std::as_writable_bytes(std::span(values)));
+  return values;
+}
+
+float weight_in(Checkpoint checkpoint) {
+  return values_of(checkpoint.read("model").tensors.at(0))[0];
+}
+
+TEST_F(Reading, FindsEachCheckpointBesideATrainerAndWritesNothing) {
+  Job job({.dir = dir, .every_steps = 1, .best_metric = "loss"});
+  job.begin();
+  job.train_to(2).checkpoints.on_evaluation(2, {{"loss", 0.5}});
+  job.train_to(3).checkpoints.save(3, {.tag = "kept"});
+  job.train_to(4).checkpoints.wait();
+  const auto before = contents_of(dir);
+
+  const Reader run(dir);
+  EXPECT_EQ(run.list().size(), 5);
+  EXPECT_EQ(weight_in(run.open()), 4);
+  EXPECT_EQ(weight_in(run.open(1)), 1);
+  EXPECT_EQ(weight_in(run.open("kept")), 3);
+  const auto best = run.open("best");
+  EXPECT_EQ(best.info().metrics.at("loss"), 0.5);
+  EXPECT_TRUE(best.info().best);
+  EXPECT_THAT(best.info().items, ElementsAre("model", "optimizer"));
+  EXPECT_EQ(weight_in(Reader(folder_of(2)).open()), 2);
+  EXPECT_EQ(weight_in(Reader(dir / "current.json").open()), 4);
+  EXPECT_ERROR(std::ignore = run.open(7), not_found, "'7'");
+  EXPECT_TRUE(contents_of(dir) == before);
+  EXPECT_THAT(Reader(root / "absent").list(), IsEmpty());
+  EXPECT_FALSE(fs::exists(root / "absent"));
+}
+
+TEST_F(Reading, JoinsSlicesKeepsTiesAndChoosesByNameAndRank) {
+  launch(2, [&](const Rank& rank) {
+    RankJob job(rank, {.dir = dir});
+    job.model.add("rows", {2}, Role::parameter, static_cast<float>(rank.world.rank));
+    job.model.part("rows").slice = {.whole = {4}, .offset = {2L * rank.world.rank}};
+    job.model.tie("head", "weight");
+    Toy expert;
+    expert.add("w", {1});
+    job.checkpoints.track("expert", expert, Sharing::per_rank);
+    job.run_to(3);
+  });
+  auto checkpoint = Reader(dir).open();
+  const auto chosen = checkpoint.read("model", {.names = {{"rows", "weight", "head"}}}).tensors;
+  EXPECT_THAT(values_of(chosen.at(0)), ElementsAre(0, 0, 1, 1));
+  EXPECT_EQ(chosen.at(1).access, chosen.at(2).access);
+  EXPECT_EQ(checkpoint.read("rng").value, 3);
+  EXPECT_EQ(checkpoint.read("rng", {.rank = 1}).value, 6);
+  EXPECT_ERROR(checkpoint.read("expert"), invalid_use, "2 parts", "rank");
+  EXPECT_ERROR(checkpoint.read("modle"), not_found, "holds expert, model");
+  EXPECT_ERROR(checkpoint.read("model", {.names = {{"wieght"}}}), not_found, "'wieght'", "weight");
+}
+
+TEST_F(Reading, AnOpenCheckpointOutlastsItsPruningAndATensorItsCheckpoint) {
+  Job job({.dir = dir, .every_steps = 1, .keep_last = 1});
+  job.begin();
+  job.train_to(1).checkpoints.wait();
+  std::optional checkpoint = Reader(dir).open();
+  EXPECT_THAT(job.train_to(2).kept(), ElementsAre(2));
+  const auto moment = checkpoint->read("optimizer").tensors.at(0);
+  checkpoint.reset();
+  EXPECT_EQ(values_of(moment)[0], -1);
+}
+
+TEST_F(Reading, DamageIsRefusedForItsItemAlone) {
+  Job({.dir = dir}).run_to(1);
+  flip_a_bit(folder_of(1) / "optimizer.safetensors");
+  auto checkpoint = Reader(dir).open();
+  EXPECT_ERROR(checkpoint.read("optimizer"), checksum_mismatch, "optimizer.safetensors");
+  EXPECT_ERROR(checkpoint.read("optimizer"), checksum_mismatch, "optimizer.safetensors");
+  EXPECT_EQ(weight_in(checkpoint), 1);
+}
+
+TEST_F(Reading, FollowingGoesThroughStopsAndRollbacksUntilTheRunFinishes) {
+  auto next = Reader(dir).follow({.timeout_seconds = 0});
+  const auto take = [&] {
+    std::vector<Step> steps;
+    while (const auto checkpoint = next()) steps.push_back(checkpoint->info().step);
+    return steps;
+  };
+  EXPECT_THAT(take(), IsEmpty());
+  Job({.dir = dir, .stop_after_seconds = 1e-9}).run_to(9);
+  EXPECT_THAT(take(), ElementsAre(1));
+
+  auto patient = std::async(std::launch::async, [wait = Reader(dir).follow()] {
+    Step last = 0;
+    while (const auto checkpoint = wait()) last = checkpoint->info().step;
+    return last;
+  });
+  Job job({.dir = dir, .every_steps = 1});
+  job.begin();
+  job.train_to(3).checkpoints.wait();
+  EXPECT_THAT(take(), ElementsAre(2, 3));
+  job.step = job.checkpoints.rollback(2).step;
+  job.train_to(4).checkpoints.on_train_end();
+  EXPECT_THAT(take(), ElementsAre(3, 4));
+  EXPECT_EQ(patient.get(), 4);
+
+  next = Reader(dir).follow({.after = 2});
+  EXPECT_THAT(take(), ElementsAre(3, 4));
+  Job evaluator({.dir = dir});
+  evaluator.checkpoints.on_evaluation(3, {{"loss", 1}});
+  EXPECT_FALSE(Reader(dir).follow()());
+}
+
+TEST_F(Reading, AnInterruptEndsTheWaitForARunThatHasBeenTakenUpAgain) {
+  Job({.dir = dir}).run_to(1);
+  Job again({.dir = dir});
+  again.begin();
+  Reader run(dir);
+  const auto next = run.follow();
+  run.set_interrupt([] { throw Error(ErrorCode::callback_failed, "Ctrl-C"); });
+  EXPECT_ERROR(next(), callback_failed, "Ctrl-C");
+}
+
+TEST_F(Reading, AFolderOfExportsReadsAsARun) {
+  Job({.dir = dir}).run_to(2).checkpoints.export_weights();
+  EXPECT_EQ(weight_in(Reader(dir / "exports").open()), 2);
+  Job job({.dir = dir / "exports"});
+  job.checkpoints.load_weights("latest");
+  EXPECT_EQ(job.weight(), 2);
+}
+
+}  // namespace
+}  // namespace stepkeep::test

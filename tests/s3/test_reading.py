@@ -1,0 +1,64 @@
+"""A Reader on a bucket, and Ctrl-C while the server says nothing."""
+
+import os
+import signal
+
+import numpy as np
+import pytest
+from runs import THREE_PARTS, command
+
+import stepkeep
+
+
+def test_a_reader_lists_reads_and_follows_a_bucket_with_no_write(mirror, relay):
+    reader = stepkeep.Reader(mirror.address)
+    commits = reader.follow()
+    run = mirror.fill(1, 2, size=THREE_PARTS)
+    relay.seen.clear()
+    assert [each.step for each in commits] == [each.step for each in reader.list()] == [1, 2]
+    for source in (reader, stepkeep.Reader(f"{mirror.address}/step-00000002")):
+        assert np.array_equal(source.open().read("model")["weights"], run.weights_at(2))
+    assert all(line.startswith("GET") for line in relay.seen)
+    mirror.damage("step-00000001/model.safetensors")
+    with pytest.raises(stepkeep.ChecksumMismatchError):
+        reader.open(1).read("model")
+
+
+def test_a_rollback_by_the_command_holds_against_the_bucket(mirror):
+    folder = mirror.fill(1, 2, 3).folder
+    mirror.fill(4, 5)
+    assert command("rollback", folder, "--to", 2).returncode == 0
+    with mirror.run(folder=folder) as run:
+        assert run.resume() == 2
+    assert mirror.resumed_step() == 2
+
+
+def start(mirror):
+    mirror.run().resume()
+
+
+def save_and_close(mirror):
+    run = mirror.run()
+    run.save(1)
+    run.close()
+
+
+def read(mirror):
+    stepkeep.Reader(mirror.address).list()
+
+
+@pytest.mark.parametrize("call", [start, save_and_close, read])
+def test_ctrl_c_cancels_a_request_that_gets_no_answer(mirror, relay, call):
+    def interrupt(_):
+        os.kill(os.getpid(), signal.SIGINT)
+        relay.released.wait()
+
+    relay.once("PUT" if call is save_and_close else "GET", "", interrupt)
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            call(mirror)
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+    # Had the request timed out instead, it would have been made again.
+    assert relay.seen.count(relay.seen[-1]) == 1
