@@ -37,3 +37,7 @@ dependencies:
   - mypy=1.20
   - ruff=0.16
   - shellcheck=0.11
+  # To test. conda-forge's torchdata is older than its StatefulDataLoader.
+  - pip:
+      - datasets~=5.0
+      - torchdata~=0.11.0

@@ -83,4 +83,8 @@ struct Settings {
   void read(const std::filesystem::path& file);
 };
 
+/// What a Checkpointer would go by, as an object with every key: `settings`, overridden by the
+/// environment variable STEPKEEP_SET, and checked. Throws Error{invalid_setting}.
+Json effective_settings(Settings settings);
+
 }  // namespace stepkeep

@@ -50,9 +50,7 @@ def main() -> None:
         best_metric="val_loss",
         signals=["SIGTERM"],
     )
-    trainer = pl.Trainer(
-        callbacks=[checkpoints], max_epochs=options.epochs, default_root_dir=options.dir
-    )
+    trainer = pl.Trainer(callbacks=[checkpoints], max_epochs=options.epochs, logger=False)
     trainer.fit(model, training, validation)
 
     weights = torch.nn.utils.parameters_to_vector(model.parameters()).detach().cpu().numpy()

@@ -9,6 +9,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace stepkeep {
 
@@ -44,6 +45,8 @@ bool is_utf8(std::string_view text);
 std::string lowercase(std::string_view text);
 /// Drops white space at both ends.
 std::string_view trim(std::string_view text);
+/// The parts, each trimmed. Empty ones are kept.
+std::vector<std::string_view> split(std::string_view text, char separator);
 std::string_view without_byte_order_mark(std::string_view text);
 /// The value of `text`, if it is nothing but decimal digits and fits.
 std::optional<std::int64_t> parse_digits(std::string_view text);

@@ -1,8 +1,9 @@
 find_package(CLI11 2.1 REQUIRED)
 
 # The whole command as one function, `run_cli`, for programs that embed it.
-stepkeep_library(commands cli.cpp compare_values.cpp diff.cpp export.cpp ls.cpp page.cpp
-  progress_bar.cpp prune.cpp rollback.cpp show.cpp target.cpp verify.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+list(FILTER sources EXCLUDE REGEX "/main\\.cpp$")
+stepkeep_library(commands ${sources})
 target_include_directories(stepkeep_commands PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>)
 target_compile_definitions(stepkeep_commands PRIVATE STEPKEEP_VERSION="${PROJECT_VERSION}")
 target_link_libraries(stepkeep_commands PRIVATE stepkeep::core CLI11::CLI11)

@@ -46,6 +46,7 @@ class CommandLine {
 Exit status: 0 if all is fine, 1 for damage, a difference or a failure, 2 for wrong use.)"));
     add_readers();
     add_writers();
+    add_rehearse();
   }
 
   int run(int argc, const char* const* argv) {
@@ -138,6 +139,23 @@ Each flag overrides one recorded rule; the value `none` turns it off.)");
     add_run(averager);
     averager.add_option("WHICH", arguments_.several, which_help)->required()->type_name("");
     add_export_options(averager)->required();
+  }
+
+  void add_rehearse() {
+    auto& app = add(rehearse, "rehearse", "Check that a training program resumes exactly", R"(
+  stepkeep rehearse -- python train.py
+  stepkeep rehearse --at 5,32 --steps 40 -- torchrun --nproc-per-node 2 train.py
+
+It trains in a scratch folder, resumes in a new process, and compares bit for bit.
+Exit status: 0 if exact, 1 if not, 2 if nothing could be compared.)");
+    add_setting(app, "--at", "at", "N,...", "The steps to resume from; by default 1, 3 and 6");
+    add_setting(app, "--steps", "steps", "M", "The step to stop at; by default 4 past the last N");
+    app.add_option("--keep", arguments_.destination,
+                   "Keep the checkpoints and output in this new folder")
+        ->type_name("DIR");
+    app.add_option("CMD", arguments_.several, "The program and its arguments, after --")
+        ->required()
+        ->type_name("");
   }
 
   /// Returns the option `--to`.

@@ -13,14 +13,14 @@ namespace stepkeep::cli {
 /// The command line, as typed. docs/command.md explains each part.
 struct Arguments {
   std::string path;
-  std::string which;  ///< A checkpoint of the run `path`. See `Which`.
-  std::vector<std::string> several;
+  std::string which;                 ///< A checkpoint of the run `path`. See `Which`.
+  std::vector<std::string> several;  ///< Checkpoints, or the words of a program's command line.
   std::string left;
   std::string right;
   std::string item;
   std::string module;
   std::string destination;
-  std::map<std::string, std::string> settings;  ///< The flags that stand for settings, by key.
+  std::map<std::string, std::string> settings;  ///< The flags that are read as settings, by key.
   bool set_aside = false;
   bool dry_run = false;
   bool json = false;
@@ -41,5 +41,6 @@ Report prune(const Arguments& arguments);
 Report rollback(const Arguments& arguments);
 Report export_copy(const Arguments& arguments);
 Report average(const Arguments& arguments);
+Report rehearse(const Arguments& arguments);
 
 }  // namespace stepkeep::cli

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "io/file_system.hpp"
+#include "stepkeep/error.hpp"
 
 namespace stepkeep {
 
@@ -57,6 +58,10 @@ class Bucket {
   /// While this is on, the requests under way and all new ones fail within about a second.
   virtual void set_cancelled(bool on) noexcept = 0;
 };
+
+inline bool is_transient(const Error& error) {
+  return error.cause() == std::errc::resource_unavailable_try_again;
+}
 
 /// A client for "s3://bucket" or "s3://bucket/prefix", which has no '/' at its end. It makes no
 /// request. In a build without the AWS SDK, throws Error{invalid_setting} with the way to get it.

@@ -98,8 +98,7 @@ Checkpointer::~Checkpointer() {
 
 void Checkpointer::join(World world) {
   reporting<Failures::leave>(*run_, [&] {
-    if (run_->state.is(Lifecycle::training))
-      fail(ErrorCode::invalid_use, "join must come before on_train_begin");
+    run_->state.require_not_training("join must come before on_train_begin");
     run_->engine.release();
     run_->ranks.join(std::move(world));
     run_->reporter.set_quiet(run_->settings.quiet || !run_->ranks.is_main());

@@ -5,6 +5,7 @@
 #include "io/environment.hpp"
 #include "ranks/coordinator.hpp"
 #include "run/loop_state.hpp"
+#include "run/rehearsal.hpp"
 #include "run/reporter.hpp"
 #include "settings/validate.hpp"
 
@@ -13,8 +14,14 @@ namespace stepkeep {
 /// What the parts of one Checkpointer share. Other threads than the trainer's use only the first
 /// group of members.
 struct RunContext {
-  RunContext(Settings given, Environment outside)
-      : settings(validated(std::move(given))), environment(std::move(outside)) {}
+  RunContext(const Settings& given, Environment outside)
+      : settings(overridden_and_validated(given)),
+        environment(std::move(outside)),
+        rehearsal(given.dir) {
+    if (const auto overrides = overrides_from_outside(); !overrides.empty()) {
+      reporter.post({.message = cat("STEPKEEP_SET overrides the program's settings: ", overrides)});
+    }
+  }
 
   const Settings settings;
   const Environment environment;
@@ -23,6 +30,7 @@ struct RunContext {
   Interrupt interrupt;
   Coordinator ranks{settings, interrupt.check};
 
+  Rehearsal rehearsal;
   Items items;
   LoopState state{settings};
   Json contract;

@@ -87,6 +87,10 @@ void LoopState::require_training(std::string_view hook) const {
     fail(ErrorCode::invalid_use, hook, " needs on_train_begin to be called first");
 }
 
+void LoopState::require_not_training(std::string_view otherwise) const {
+  if (is(Lifecycle::training)) fail(ErrorCode::invalid_use, otherwise);
+}
+
 void LoopState::require_all_restored(const Items& items) const {
   for (const auto& name : at_.untracked) {
     if (!items.contains(name)) continue;

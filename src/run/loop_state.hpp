@@ -72,6 +72,7 @@ class LoopState {
   bool take_due();
 
   void require_training(std::string_view hook) const;
+  void require_not_training(std::string_view otherwise) const;
   /// Refuses to go on with an item that was tracked too late to get its saved state.
   void require_all_restored(const Items& items) const;
   void require_savable(Step step, const Items& items) const;

@@ -37,6 +37,25 @@ std::vector<Tensor> select(const std::vector<Tensor>& tensors,
   return chosen;
 }
 
+/// Also keeps the tier alive for as long as the tensor.
+class InterruptibleAccess final : public TensorAccess {
+ public:
+  InterruptibleAccess(Tensor saved, std::shared_ptr<RunReader> run, Interrupt interrupt)
+      : run_(std::move(run)), saved_(std::move(saved)), interrupt_(std::move(interrupt)) {}
+
+  void read(std::size_t offset, std::span<std::byte> out) const override {
+    run_->tier().interruptibly(interrupt_, [&] { saved_.read(offset, out); });
+  }
+  void write(std::size_t offset, std::span<const std::byte> in) const override {
+    saved_.write(offset, in);
+  }
+
+ private:
+  std::shared_ptr<RunReader> run_;
+  Tensor saved_;
+  Interrupt interrupt_;
+};
+
 }  // namespace
 
 struct Checkpoint::Files {
@@ -68,7 +87,13 @@ State Checkpoint::read(const std::string& item, const ReadOptions& options) {
   files_->run->tier().interruptibly(
       files_->interrupt, [&] { state = reader.verified_item(item, thread_count(), owner); });
   if (options.names) state.tensors = select(state.tensors, *options.names, item);
-  for (auto& tensor : state.tensors) tensor.owner = files_;
+  std::map<const TensorAccess*, std::shared_ptr<const TensorAccess>> wrapped;
+  for (auto& tensor : state.tensors) {
+    auto& access = wrapped[tensor.access.get()];
+    if (!access)
+      access = std::make_shared<InterruptibleAccess>(tensor, files_->run, files_->interrupt);
+    tensor.access = access;
+  }
   return state;
 }
 
@@ -96,19 +121,25 @@ Reader::Follower Reader::follow(const FollowOptions& options) const {
     if (!options.after || entry.step() <= *options.after) seen.insert(entry.manifest.id);
   }
   return [run = run_, options, seen]() mutable -> std::optional<Checkpoint> {
-    for (const auto began = steady_seconds();;) {
+    const auto began = steady_seconds();
+    const auto end = began + options.timeout_seconds.value_or(INFINITY);
+    while (true) {
       const auto looked = steady_seconds();
-      const auto view = run->view();
-      const auto& history = view.catalog().history;
-      for (const auto& entry : history) {
-        if (entry.problem || !seen.insert(entry.manifest.id).second) continue;
-        if (auto files = Checkpoint::Files::open(run, view, entry))
-          return Checkpoint(std::move(files));
+      try {
+        const auto view = run->view();
+        const auto& history = view.catalog().history;
+        for (const auto& entry : history) {
+          if (entry.problem || seen.contains(entry.manifest.id)) continue;
+          auto files = Checkpoint::Files::open(run, view, entry);
+          seen.insert(entry.manifest.id);
+          if (files) return Checkpoint(std::move(files));
+        }
+        if (run->tier().final_id() == last_id(history)) return std::nullopt;
+      } catch (const Error& error) {
+        if (!is_transient(error) || steady_seconds() >= end) throw;
       }
-      if (run->tier().final_id() == last_id(history)) return std::nullopt;
       // Looks take a small share of the time, and grow rarer as the wait goes on.
       const auto now = steady_seconds();
-      const auto end = began + options.timeout_seconds.value_or(INFINITY);
       if (now >= end) return std::nullopt;
       const auto pause = std::min(std::max((now - began) / 10, 10 * (now - looked)), 5.0);
       do {

@@ -73,11 +73,11 @@ void Replicator::wait(const std::function<void()>& interrupt) {
   has_waited_in_vain_ = false;
 }
 
-void Replicator::stop() {
+void Replicator::stop(bool waits) {
   if (!thread_.joinable()) return;
   is_stopping_ = true;
   changed_.notify_all();
-  wait([] {});
+  if (waits) wait([] {});
   thread_.request_stop();
   repository_.mirror()->set_cancelled(true);
   thread_.join();
@@ -164,8 +164,8 @@ std::optional<Entry> Replicator::choose_next() {
     repository_.protect(entry.manifest.id);
     return entry;
   }
-  if (repository_.folder().final_id() == last_id(local.history))
-    mirror.mark_final(last_id(held.history));
+  const bool has_finished = repository_.folder().final_id() == last_id(local.history);
+  mirror.mark_final(has_finished ? last_id(held.history) : "");
   return std::nullopt;
 }
 
@@ -200,7 +200,7 @@ void Replicator::note_failure(Failures& failures, const std::optional<Entry>& en
   // What has been rolled back or replaced meanwhile needs no copy.
   bool is_wanted = !stop.stop_requested();
   if (entry) best_effort([&] { is_wanted &= is_still_there(run_.disk, *entry); });
-  const bool is_busy = error.cause() == std::errc::resource_unavailable_try_again;
+  const bool is_busy = is_transient(error);
   if (is_busy) {
     if (failures.busy++ == 0) failures.busy_since = steady_seconds();
     failures.give_up =

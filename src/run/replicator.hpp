@@ -22,8 +22,8 @@ class Replicator {
   /// Waits for the passes, and says so if they outlast `timeout_seconds`. After that, or an
   /// interrupt, it does not wait for them again.
   void wait(const std::function<void()>& interrupt);
-  /// As `wait`, but it does not outwait a busy server. Then it ends the thread.
-  void stop();
+  /// Ends the thread. If it `waits` first, it does not outwait a busy server.
+  void stop(bool waits);
   /// For the main rank: the longest that an upload has taken, or 0.
   [[nodiscard]] double slowest_seconds() const { return slowest_seconds_; }
 

@@ -185,6 +185,7 @@ Start Restorer::load(const Lookup& lookup, const Scope& scope, const Settle& set
   }
   run_.state.restored(std::move(position), run_.environment.now());
   run_.progress = manifest.progress;
+  run_.rehearsal.restored(start.step, run_.ranks.is_main());
   run_.reporter.post({Event::Kind::restored, start.step, start.path,
                       left_out.empty() ? "" : cat("left out ", join(left_out))});
   if (!start.left_behind.empty()) {
@@ -266,6 +267,7 @@ LoadReport Restorer::load_weights(const std::string& source, const LoadOptions& 
     for (const auto& [field, then, now] : found)
       warn(cat(field, " was ", then, " when these weights were trained, and is now ", now));
   });
+  run_.rehearsal.loaded_weights();
   if (run_.state.step() > 0) run_.state.weights_invalidated();
   apply(checked);
   if (run_.settings.trainable_only) note_starting_weights();

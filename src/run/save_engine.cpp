@@ -89,11 +89,11 @@ void SaveEngine::note_saved(Step step) {
   highest_step_ = std::max(highest_step_, step);
 }
 
-void SaveEngine::release() {
+void SaveEngine::release(bool waits_for_mirror) {
   warming_.request_stop();
   end_overlap();
   background_.drain();
-  replicator_.stop();
+  replicator_.stop(waits_for_mirror);
   repository_.unlock();
   buffer_.reset();
   owner_.reset();

@@ -47,7 +47,7 @@ class SaveEngine {
   void wait_alone();
   [[nodiscard]] bool is_idle() { return background_.is_idle(); }
   /// Waits, and gives up the lock and the snapshot memory until they are needed again.
-  void release();
+  void release(bool waits_for_mirror = true);
 
   /// Whether a complete save of `step` is committed, or under way and not yet failed. The ranks
   /// hear of a failure at different moments, so their answers agree only after `wait`.

@@ -17,9 +17,9 @@ void TrainingLoop::report_warnings(Stage stage) {
 }
 
 Start TrainingLoop::train_begin() {
-  if (state_.is(Lifecycle::training))
-    fail(ErrorCode::invalid_use, "on_train_begin was called twice");
+  state_.require_not_training("on_train_begin was called twice");
   run_.items.require_valid(run_.scope());
+  run_.rehearsal.began(run_.ranks.is_main());
   seen_ = {};
   out_of_time_ = false;
   try {
@@ -73,16 +73,18 @@ void TrainingLoop::prepare_first_save() {
                                 settings_.every_seconds || settings_.keep_best ||
                                 !settings_.at_steps.empty();
   auto captured = run_.items.capture(run_.scope(), run_.ranks.rank_info());
-  if (deadline_) {
-    std::uint64_t bytes = 0;
-    for (const auto& item : captured) bytes += total_bytes(item.state.tensors);
-    guessed_save_seconds_ = deadline_->guess_save_seconds(bytes);
-  }
+  std::uint64_t bytes = 0;
+  for (const auto& item : captured) bytes += total_bytes(item.state.tensors);
+  if (deadline_) guessed_save_seconds_ = deadline_->guess_save_seconds(bytes);
+  seen_.saves_every_step = run_.rehearsal.is_on() && !run_.ranks.any({"a rehearsal"}, [&] {
+    return !run_.rehearsal.can_save_every_step(bytes * run_.ranks.rank_info().size);
+  });
   if (saves_in_mid_run && settings_.mode != Mode::sync) engine_.warm_up(std::move(captured));
 }
 
 Control TrainingLoop::step_end(Step step) {
   state_.require_training("on_step_end");
+  run_.rehearsal.require_not_over(step);
   state_.require_all_restored(run_.items);
   saver_.settle_origin();
   weights_reach(step);
@@ -92,6 +94,7 @@ Control TrainingLoop::step_end(Step step) {
     report_warnings(++seen_.new_steps == 1 ? Stage::first_step : Stage::second_step);
     if (seen_.new_steps == 1) prepare_first_save();
   }
+  if (seen_.saves_every_step) state_.schedule.request();
   // Metrics that came before their step's end.
   if (const auto& early = state_.position().metrics; early.contains(step))
     take_metrics(step, early.at(step));
@@ -99,11 +102,17 @@ Control TrainingLoop::step_end(Step step) {
 }
 
 Path TrainingLoop::save(Step step, const SaveOptions& options) {
+  run_.rehearsal.began(run_.ranks.is_main());
+  run_.rehearsal.require_not_over(step);
   weights_reach(step);
   const auto path = saver_.save(step, options, Occasion::plain);
   if (!path)
     fail(ErrorCode::invalid_use, "cannot save step ", step, ": a callback has failed in it");
   state_.saved(step, run_.environment.now());
+  if (run_.rehearsal.wants_to_stop(step)) {
+    engine_.wait();
+    if (engine_.has_saved(step)) run_.rehearsal.stopped(step, run_.ranks.is_main());
+  }
   return *path;
 }
 
@@ -207,8 +216,10 @@ Control TrainingLoop::act(Requests agreed) {
   if (!state_.is(Phase::between_updates)) return {};
   watch_the_deadline();
   if (run_.ranks.is_alone()) agreed.stop = wants_to_stop();  // The save may have taken a while.
-  if (!seen_.stop && !agreed.stop) return {};
+  const bool ends_rehearsal = run_.rehearsal.wants_to_stop(state_.step());
+  if (!seen_.stop && !agreed.stop && !ends_rehearsal) return {};
   seen_.stop = saver_.secure_step(Occasion::plain);
+  if (seen_.stop && ends_rehearsal) run_.rehearsal.stopped(state_.step(), run_.ranks.is_main());
   engine_.wait_for_mirror();
   return {.stop = seen_.stop};
 }
@@ -289,7 +300,8 @@ void TrainingLoop::finish() {
 void TrainingLoop::failure() {
   state_.weights_invalidated();
   agreement_.reset();
-  best_effort([&] { engine_.wait_for_mirror(); });  // Unlike `close`, it can be interrupted.
+  best_effort([&] { engine_.wait_for_mirror(); });  // Unlike `release`, it can be interrupted.
+  engine_.release(false);
   close("has failed");
 }
 

@@ -33,9 +33,10 @@ class TrainingLoop {
 
   /// What the hooks have seen since `train_begin`.
   struct Seen {
-    int new_steps = 0;  ///< Counted up to 2.
+    int new_steps = 0;              ///< Counted up to 2.
+    bool saves_every_step = false;  ///< In a rehearsal.
     bool optimizer_hook = false;
-    bool stop = false;  ///< By a signal or the deadline, with its step saved.
+    bool stop = false;  ///< By a signal, the deadline or a rehearsal, with its step saved.
     bool callback_stop = false;
   };
 

@@ -148,11 +148,16 @@ void assign(Settings& settings, std::string_view name, const Json& value) {
 
 }  // namespace
 
+Json to_json(const Settings& settings) {
+  boost::json::object all;
+  for (const auto& key : keys) all[key.name] = key.show(settings);
+  return all;
+}
+
 Json shared_settings(const Settings& settings) {
-  boost::json::object shared;
-  for (const auto& key : keys) shared[key.name] = key.show(settings);
+  auto shared = to_json(settings);
   for (const auto* own : {"dir", "stop_after_seconds", "max_staging_bytes", "threads", "quiet"}) {
-    shared.erase(own);
+    shared.get_object().erase(own);
   }
   return shared;
 }

@@ -110,6 +110,27 @@ Settings validated(Settings settings) {
   return settings;
 }
 
+std::string overrides_from_outside() {
+  const char* text = std::getenv("STEPKEEP_SET");
+  return std::string(trim(text != nullptr ? text : ""));
+}
+
+Settings overridden_and_validated(Settings settings) {
+  const auto overrides = overrides_from_outside();
+  if (overrides.empty()) return validated(std::move(settings));
+  with_context("STEPKEEP_SET", ErrorCode::invalid_setting, [&] {
+    for (const auto assignment : split(overrides, ';')) {
+      if (!assignment.empty()) settings.set(assignment);
+    }
+  });
+  return with_context("with STEPKEEP_SET applied", ErrorCode::invalid_setting,
+                      [&] { return validated(std::move(settings)); });
+}
+
+Json effective_settings(Settings settings) {
+  return to_json(overridden_and_validated(std::move(settings)));
+}
+
 Retention retention_of(const Settings& settings) {
   return {.keep_last = settings.keep_last,
           .keep_best = settings.keep_best,

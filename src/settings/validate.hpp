@@ -9,6 +9,13 @@ namespace stepkeep {
 /// or for settings that contradict each other.
 Settings validated(Settings settings);
 
+/// The text of the environment variable STEPKEEP_SET, such as "every_steps=2;dir=/tmp/x".
+std::string overrides_from_outside();
+/// `validated`, after those overrides. An error that they have a part in names the variable.
+Settings overridden_and_validated(Settings settings);
+
+Json to_json(const Settings& settings);
+
 Retention retention_of(const Settings& settings);
 
 /// "s3://bucket/prefix" in one spelling. Throws Error{invalid_setting}, which names `key`.

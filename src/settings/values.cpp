@@ -82,15 +82,6 @@ std::optional<double> plain_number(std::string_view text) {
   return text.empty() ? number : std::nullopt;
 }
 
-std::vector<std::string_view> split(std::string_view text, char separator) {
-  std::vector<std::string_view> parts;
-  for (std::size_t begin = 0, end = 0; end != std::string_view::npos; begin = end + 1) {
-    end = text.find(separator, begin);
-    parts.push_back(trim(text.substr(begin, end - begin)));
-  }
-  return parts;
-}
-
 std::string_view unwrap(std::string_view text, char opening, char closing) {
   const bool wrapped = text.size() >= 2 && text.front() == opening && text.back() == closing;
   return wrapped ? text.substr(1, text.size() - 2) : text;

@@ -50,8 +50,10 @@ Catalog BucketTier::read_listing() {
   auto found = read_catalog(files(), address());
   move_passed_over(found, found.journal.passed_over);
   for (auto* group : {&found.history, &found.abandoned}) {
-    for (auto& entry : *group)
+    for (auto& entry : *group) {
       entry.name = names::without_spare_mark(entry.name, entry.manifest.id);
+      entry.tier = 1;
+    }
   }
   return found;
 }

@@ -32,19 +32,38 @@ Catalog merge_under(Journal journal, Catalog both, const Catalog& mirror) {
   return both;
 }
 
+/// Earlier releases recorded a fallback as they did a rollback, with no `target`. Such a fork does
+/// not hold against a mirror that has come further on another host, unless this one has gone on.
+bool is_stale_fallback(const Fork& fork, const Catalog& folder, const Catalog& mirror) {
+  const auto* theirs = newest(mirror.history);
+  const auto* own = newest(folder.history);
+  return fork.target.empty() && theirs != nullptr && is_abandoned(*theirs, std::span(&fork, 1)) &&
+         !contains(folder.set_aside, *theirs) && !contains(folder.abandoned, *theirs) &&
+         (own == nullptr || own->manifest.generation < fork.generation);
+}
+
 }  // namespace
 
 Catalog merge(const Catalog& folder, Catalog mirror) {
   move_passed_over(mirror, folder.journal.passed_over);
-  auto both = merge_under(join_journals(folder.journal, mirror.journal), folder, mirror);
+  auto journal = folder.journal;
+  std::erase_if(journal.forks,
+                [&](const Fork& fork) { return is_stale_fallback(fork, folder, mirror); });
+  auto both = merge_under(join_journals(journal, mirror.journal), folder, mirror);
+
+  const auto& forks = journal.forks;
+  const auto news = std::find_if(forks.rbegin(), forks.rend(), [&](const Fork& fork) {
+    return !fork.target.empty() && std::ranges::count(mirror.journal.forks, fork) == 0;
+  });
+  if (news == forks.rend()) return both;
+  // The run goes on from the folder's newest, or from the target if only the mirror still has that.
   const auto* own = newest(folder.history);
-  const auto* last = newest(both.history);
-  const auto is_news = [&](const Fork& fork) {
-    return !fork.target.empty() && fork.runs.contains(own->manifest.run_id) &&
-           std::ranges::count(mirror.journal.forks, fork) == 0;
-  };
-  if (own == nullptr || std::ranges::none_of(folder.journal.forks, is_news)) return both;
-  if (last != nullptr && last->manifest.id == own->manifest.id) return both;
+  for (const auto& copy : mirror.history) {
+    if (copy.manifest.id == news->target && (own == nullptr || is_older(*own, copy))) own = &copy;
+  }
+  if (own == nullptr || !news->runs.contains(own->manifest.run_id) ||
+      last_id(both.history) == own->manifest.id)
+    return both;
   both.journal.forks.push_back(fork_at(both, *own));
   return merge_under(std::move(both.journal), folder, mirror);
 }

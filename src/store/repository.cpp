@@ -65,12 +65,6 @@ void Repository::list_mirror() {
   listing_ = folder_.is_locked() ? Listing::under_this_lock : Listing::earlier;
 }
 
-Catalog Repository::known_mirror() {
-  auto catalog = mirror_ ? mirror_->catalog() : Catalog();
-  for (auto& entry : catalog.history) entry.tier = 1;
-  return catalog;
-}
-
 RunView Repository::view() {
   try {
     if (listing_ != Listing::under_this_lock) list_mirror();
@@ -103,20 +97,27 @@ Entry Repository::fetch(const Entry& entry) {
   }
   // What has the name gives way only once the download is verified, if folders can be renamed.
   const auto if_taken = folder_.can_rename() ? PublishMode::replace : PublishMode::supersede;
-  const auto staged = folder_.stage(entry, holder != nullptr ? if_taken : PublishMode::add);
+  const auto mode = holder != nullptr ? if_taken : PublishMode::add;
   auto copy = entry;
   copy.path = settings_.dir / entry.name;
   copy.tier = 0;
   copy.manifest.metrics = {};  // So that `add_metrics` records those that came after the save.
-  try {
-    mirror_->interruptibly(interrupt_, [&] {
-      copy_files(files_to_copy(entry), *mirror_, entry.path, folder_, staged);
-    });
-    folder_.set_aside(entry.name, "the mirror's checkpoint of that name takes its place");
-    folder_.publish(staged, copy, PublishMode::add);
-  } catch (...) {
-    folder_.abandon(staged);
-    throw;
+  // Twice, so that a bit which flips on the way does not cost a good checkpoint.
+  for (bool is_first_try = true;; is_first_try = false) {
+    const auto staged = folder_.stage(entry, mode);
+    try {
+      mirror_->interruptibly(interrupt_, [&] {
+        copy_files(files_to_copy(entry), *mirror_, entry.path, folder_, staged);
+      });
+      folder_.set_aside(entry.name, "the mirror's checkpoint of that name takes its place");
+      folder_.publish(staged, copy, PublishMode::add);
+      break;
+    } catch (...) {
+      folder_.abandon(staged);
+      if (!is_first_try ||
+          as_error(std::current_exception()).code() != ErrorCode::checksum_mismatch)
+        throw;
+    }
   }
   copy.manifest.metrics = entry.manifest.metrics;
   folder_.add_metrics(copy.manifest.run_id, copy.step(), copy.manifest.metrics);

@@ -45,7 +45,7 @@ class Repository {
   /// Makes the file `pointer` name the latest checkpoint.
   void update_pointer(const std::string& pointer);
 
-  /// The one answer to "may this be deleted?": those of one tier's `history` that retention drops
+  /// What `prune` deletes: those of one tier's `history` that retention drops
   /// or a later save has replaced, apart from any that is being copied.
   [[nodiscard]] History expendable(const History& history) const;
   /// Deletes those from `tier`, apart from the checkpoint `spared_id`, unless pruning is paused.
@@ -66,7 +66,7 @@ class Repository {
 
  private:
   void read_mirror(bool may_take_over);
-  Catalog known_mirror();
+  Catalog known_mirror() { return mirror_ ? mirror_->catalog() : Catalog(); }
   void follow_mirror();
 
   const Settings& settings_;

@@ -25,11 +25,9 @@ Entry follow_pointer(Disk disk, const Path& path) {
   }
   const auto type = type_of(disk, path);
   if (type == FileType::pickle) {
-    fail(ErrorCode::malformed, path,
-         " is a zip archive or a pickle, as torch.save writes, and loading ",
-         "a pickle can run code. Write its weights with safetensors.torch.save_file, and give that "
-         "file ",
-         "to load_weights");
+    fail(ErrorCode::malformed, path, " is a torch.save archive, another zip file or a pickle. ",
+         "Loading a pickle can run code. Write its weights with safetensors.torch.save_file, and ",
+         "give that file to load_weights");
   }
   if (type == FileType::other) {
     fail(ErrorCode::malformed, path, " is a binary file, and neither safetensors nor a pointer");
@@ -57,8 +55,11 @@ bool is_weights_file(Disk disk, const Path& path) {
 
 Lookup Lookup::exact() const {
   for (const auto& entry : candidates) {
-    // The mirror's damaged checkpoints stay there for good, and must not block everything.
-    const bool blocks = entry.tier == 0 || candidates.back().problem;
+    // A bucket's damaged checkpoints stay there for good, so only their names say whether they
+    // count.
+    const auto& last = candidates.back();
+    const bool blocks =
+        entry.tier == 0 || last.problem || (last.tier != 0 && entry.name > last.name);
     if (entry.problem && blocks && find_named(candidates, entry.name)->problem)
       throw Error(*entry.problem);
   }

@@ -65,7 +65,7 @@ class Tier {
   virtual std::unique_ptr<IncomingFile> receive(const Path& file) = 0;
   /// Makes the checkpoint visible, whole. Once this returns, it survives a power cut.
   virtual void publish(const Path& staged, Entry entry, PublishMode mode) = 0;
-  /// Deletes checkpoints. Only `Repository::prune` decides which.
+  /// Deletes checkpoints. Of the live ones, only `Repository::prune` decides which.
   virtual void remove(const History& entries) = 0;
   /// Deletes what the given runs have staged and never published. None means any run.
   virtual void remove_unpublished(const std::set<std::string>& /*run_ids*/) {}

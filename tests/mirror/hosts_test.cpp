@@ -1,5 +1,6 @@
 // A run that moves between hosts, and a bucket that is shared, busy or given damaged files.
 
+#include "format/journal.hpp"
 #include "mirror/mirroring.hpp"
 
 namespace stepkeep::test {
@@ -141,6 +142,31 @@ TEST_F(Mirroring, RequestsDoNotGrowWithTheCountOfCheckpoints) {
   // A pass that finds another waiting behind it makes no request, so the counts vary a little.
   EXPECT_NEAR(at_start_and_in_a_save[0].first, at_start_and_in_a_save[1].first, 4);
   EXPECT_NEAR(at_start_and_in_a_save[0].second, at_start_and_in_a_save[1].second, 4);
+}
+
+TEST_F(Mirroring, ARollbacksTargetComesFromTheBucketIfItsOwnCopyIsLost) {
+  run_to(3, {.every_steps = 1});
+  Job({.dir = dir}).checkpoints.rollback(2);
+  flip_a_bit(folder_of(2) / "manifest.json");
+  EXPECT_EQ(start()->step, 2);
+}
+
+TEST_F(Mirroring, AFallbackThatAnEarlierReleaseRecordedAbandonsNothingElsewhere) {
+  run_to(2);
+  write_file(dir / ".stepkeep-journal.json",
+             encode_journal({.forks = {{.generation = 1, .from_step = 2}}}));
+  run_to(10, {.dir = root / "b"});
+  EXPECT_THAT(run_to(10), HasSubstr("restored step 10"));
+  EXPECT_EQ(start({.dir = root / "c"})->step, 10);
+}
+
+TEST_F(Mirroring, ADownloadThatIsGarbledOnceIsMadeAgain) {
+  run_to(2, {.every_steps = 1});
+  lose_the_disk();
+  cloud.before_each_request([&, reads = 0](auto call, const std::string& key) mutable {
+    if (call == "read" && key == "step-00000002/model.safetensors" && ++reads <= 2) damage(key);
+  });
+  EXPECT_EQ(start()->step, 2);
 }
 
 }  // namespace

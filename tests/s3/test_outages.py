@@ -102,12 +102,15 @@ def test_a_process_or_its_child_exits_in_mid_upload_with_its_own_status(mirror, 
     assert process.returncode == 7
 
 
-def test_the_final_upload_outwaits_more_refusals_than_the_client_retries(mirror, relay):
-    refusals = iter(range(9))
+@pytest.mark.parametrize(("code", "count"), [("SlowDown", 9), ("UnknownToTheClient", 3)])
+def test_the_final_upload_outwaits_more_refusals_than_the_client_retries(
+    mirror, relay, code, count
+):
+    refusals = iter(range(count))
 
     def slow_down(exchange):
         is_busy = exchange.command == "PUT" and next(refusals, None) is not None
-        exchange.refuse(503, "SlowDown") if is_busy else exchange.forward()
+        exchange.refuse(503, code) if is_busy else exchange.forward()
 
     relay.rule = slow_down
     with mirror.run() as run:

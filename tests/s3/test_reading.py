@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 
 import numpy as np
 import pytest
@@ -16,12 +17,21 @@ def test_a_reader_lists_reads_and_follows_a_bucket_with_no_write(mirror, relay):
     run = mirror.fill(1, 2, size=THREE_PARTS)
     relay.seen.clear()
     assert [each.step for each in commits] == [each.step for each in reader.list()] == [1, 2]
-    for source in (reader, stepkeep.Reader(f"{mirror.address}/step-00000002")):
+    for source in (reader, stepkeep.Reader(reader.list()[1].path)):
         assert np.array_equal(source.open().read("model")["weights"], run.weights_at(2))
     assert all(line.startswith("GET") for line in relay.seen)
     mirror.damage("step-00000001/model.safetensors")
     with pytest.raises(stepkeep.ChecksumMismatchError):
         reader.open(1).read("model")
+
+
+def test_an_old_damaged_manifest_does_not_hide_the_latest_and_a_new_one_is_no_fallback(mirror):
+    mirror.fill(1, 2, 3)
+    mirror.damage("step-00000001/manifest.json")
+    assert stepkeep.Reader(mirror.address).open().step == 3
+    mirror.damage("step-00000003/manifest.json")
+    with pytest.raises(stepkeep.ChecksumMismatchError):
+        stepkeep.Reader(mirror.address).open()
 
 
 def test_a_rollback_by_the_command_holds_against_the_bucket(mirror):
@@ -47,13 +57,20 @@ def read(mirror):
     stepkeep.Reader(mirror.address).list()
 
 
-@pytest.mark.parametrize("call", [start, save_and_close, read])
+def train_in_a_block(mirror):
+    with mirror.run() as run:
+        run.resume()
+        run.train(1)
+        threading.Event().wait(60)
+
+
+@pytest.mark.parametrize("call", [start, save_and_close, read, train_in_a_block])
 def test_ctrl_c_cancels_a_request_that_gets_no_answer(mirror, relay, call):
     def interrupt(_):
         os.kill(os.getpid(), signal.SIGINT)
         relay.released.wait()
 
-    relay.once("PUT" if call is save_and_close else "GET", "", interrupt)
+    relay.once("GET" if call in (start, read) else "PUT", "", interrupt)
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):

@@ -233,10 +233,15 @@ typedef stepkeep_error* (*stepkeep_listener)(void* user, const stepkeep_event* e
 
 typedef struct stepkeep_checkpointer stepkeep_checkpointer;
 
-/* Reads the settings file, and then the JSON object, which overrides it. Either may be NULL.
+/* Reads the settings file, then the JSON object, and then the environment variable STEPKEEP_SET,
+ * each overriding the one before. The first two may be NULL.
  * Touches nothing else on disk: the first call that writes creates and locks the run folder. */
 stepkeep_error* stepkeep_create(const char* settings_file, const char* settings,
                                 stepkeep_checkpointer** checkpoints);
+/* What `stepkeep_create` would go by: an object with every key. It is valid until this thread's
+ * next call of this function. */
+stepkeep_error* stepkeep_effective_settings(const char* settings_file, const char* settings,
+                                            const char** json);
 /* Finishes a save in flight. Starts none, and calls no callback but `release`. Accepts NULL. */
 void stepkeep_destroy(stepkeep_checkpointer* checkpoints);
 

@@ -69,18 +69,30 @@ stepkeep_error* with_start(stepkeep_checkpointer* handle, stepkeep_start* out, c
   });
 }
 
+Settings settings_from(const char* file, const char* json) {
+  Settings merged;
+  if (file != nullptr) merged.read(file);
+  if (json != nullptr) merged.merge(json_argument(json, "settings", ErrorCode::invalid_setting));
+  return merged;
+}
+
 }  // namespace
 
 stepkeep_error* stepkeep_create(const char* settings_file, const char* settings,
                                 stepkeep_checkpointer** checkpoints) {
   return guarded([&] {
     *required(checkpoints, "place for the checkpointer") = nullptr;
-    Settings merged;
-    if (settings_file != nullptr) merged.read(settings_file);
-    if (settings != nullptr)
-      merged.merge(json_argument(settings, "settings", ErrorCode::invalid_setting));
-    *checkpoints = new stepkeep_checkpointer{Checkpointer(std::move(merged))};
+    *checkpoints = new stepkeep_checkpointer{Checkpointer(settings_from(settings_file, settings))};
     (*checkpoints)->list.add((*checkpoints)->core);
+  });
+}
+
+stepkeep_error* stepkeep_effective_settings(const char* settings_file, const char* settings,
+                                            const char** json) {
+  return guarded([&] {
+    thread_local std::string text;
+    text = dump_json(effective_settings(settings_from(settings_file, settings)));
+    if (json != nullptr) *json = text.c_str();
   });
 }
 

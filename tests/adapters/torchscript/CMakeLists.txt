@@ -3,6 +3,6 @@ target_link_libraries(torchscript_tests PRIVATE stepkeep::torchscript)
 target_precompile_headers(torchscript_tests PRIVATE torch_headers.hpp)
 
 if(TARGET finetune_script)
-  stepkeep_python_test(FinetuneScriptSurvivesInterruptions test_finetune_script.py
+  stepkeep_python_test(FinetuneScript test_finetune_script.py
     $<TARGET_FILE:finetune_script> safetensors torch)
 endif()

@@ -163,6 +163,7 @@ saved_describe = _quick("saved_describe", c_void_p, c_void_p, c_size_t, POINTER(
 saved_read = _call("saved_read", c_size_t, c_size_t, c_void_p, c_size_t)
 
 create = _quick("create", c_void_p, c_char_p, c_char_p, POINTER(c_void_p))
+effective_settings = _quick("effective_settings", c_void_p, c_char_p, c_char_p, _Text)
 destroy = ctypes.CFUNCTYPE(None, c_void_p)(("stepkeep_destroy", _library))
 request_save = _quick("request_save", c_void_p, c_void_p)
 

@@ -8,6 +8,8 @@ which note the arguments and resume a generator that is already inside its `try`
 
 # ruff: noqa: BLE001
 
+import math
+import time
 from collections.abc import Callable, Iterator
 from ctypes import CFUNCTYPE, c_void_p
 from functools import partial
@@ -35,6 +37,7 @@ class Bridge:
         self._request = BaseException()  # Its __init__ is C code that stores any arguments.
         self._caught = _Caught()
         self._is_open = False
+        self.wait_until = math.inf
         self._side_bridges: list[Bridge] = []
 
     def side_bridge(self) -> "Bridge":
@@ -58,8 +61,8 @@ class Bridge:
         return c_void_p.from_buffer(callback).value  # `cast` would make a reference cycle.
 
     def check_interrupt(self, _user: int) -> int | None:
-        """The callback that ends a wait, once there is an exception to raise."""
-        if self._caught.exception is None:
+        """The callback that ends a wait, once there is an exception to raise or time is up."""
+        if self._caught.exception is None and time.monotonic() < self.wait_until:
             return None
         error: int = abi.error_create(CallbackFailedError.code, _INTERRUPTED)
         return error

@@ -3,7 +3,7 @@
 import json
 import os
 from dataclasses import dataclass, field, fields
-from pathlib import Path
+from pathlib import Path, PosixPath
 from typing import Any
 
 from .._binding import abi
@@ -70,6 +70,13 @@ class CheckpointInfo:
     set_aside: bool
 
 
+class _Address(PosixPath):
+    """A path in a bucket. pathlib would drop one slash of "s3://"."""
+
+    def __str__(self) -> str:
+        return super().__str__().replace("s3:/", "s3://", 1)
+
+
 def read_start(start: abi.Start) -> Start:
     path = Path(os.fsdecode(start.path)) if start.path else None
     progress, metadata = decode(json.loads(start.progress)), decode(json.loads(start.metadata))
@@ -78,6 +85,6 @@ def read_start(start: abi.Start) -> Start:
 
 def read_info(row: dict[str, Any]) -> CheckpointInfo:
     known = {each.name: row[each.name] for each in fields(CheckpointInfo)}
-    known["path"] = Path(row["path"])
+    known["path"] = (_Address if row["path"].startswith("s3://") else Path)(row["path"])
     known["metrics"] = {name: decode(value) for name, value in row["metrics"].items()}
     return CheckpointInfo(**known)

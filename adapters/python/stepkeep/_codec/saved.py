@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from typing import Any, Literal
 
 from .._binding import abi
+from .._binding.bridge import Bridge
 from .._binding.errors import StateMismatchError, UnsupportedError, raise_if
 from .._binding.views import Spec, Unstorable, spec_of
 from . import arrays
@@ -18,8 +19,9 @@ Framework = Literal["torch", "numpy"]
 class SavedItem:
     """It is verified, and valid for as long as the library's pointer."""
 
-    def __init__(self, pointer: int) -> None:
-        self._pointer = pointer
+    def __init__(self, pointer: int, bridge: Bridge | None = None) -> None:
+        """`bridge` carries Ctrl-C, outside a call that already does."""
+        self._pointer, self._bridge = pointer, bridge
         self.value: Json = json.loads(abi.saved_value(pointer))
 
     @cached_property
@@ -43,7 +45,11 @@ class SavedItem:
 
     def read_into(self, name: str, address: object) -> None:
         size = self.spec(name).bytes
-        raise_if(abi.saved_read(self._pointer, self._indices[name], 0, address, size))
+        given = (self._pointer, self._indices[name], 0, address, size)
+        if self._bridge is None:
+            raise_if(abi.saved_read(*given))
+        else:
+            self._bridge.call(abi.saved_read, given, [])
 
     def tie_group(self, name: str) -> int:
         """Equal for tensors that are tied."""

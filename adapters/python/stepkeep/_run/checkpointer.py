@@ -24,8 +24,9 @@ from .._codec.tree import dump, encode_value
 from .._items.sharing import Shared, unwrap
 from .._torch.optimizer_hooks import OptimizerHooks
 from .callback import Callback
+from .rehearsal import Rehearsal
 from .session import Session
-from .settings import Settings, StrPath
+from .settings import Settings, StrPath, effective_settings
 from .tracked import Tracked
 from .world import Group, World
 
@@ -72,13 +73,16 @@ class Checkpointer(Callback):
         quiet = settings.get("quiet", False)
         if not isinstance(quiet, bool):
             raise InvalidSettingError(f"quiet = {quiet!r}: expected True or False")
-        overlap = str(plain(settings.get("mode"))).strip().lower() == "overlap"
+        effective = effective_settings({**settings, "dir": dir})
+        overlap, quiet = effective["mode"] == "overlap", effective["quiet"]
         given = arguments.settings({**settings, "dir": dir, "quiet": True})
         self._session = Session(self, given, overlap=overlap)
+        rehearsal = os.environ.get("STEPKEEP_REHEARSAL")
+        self._rehearsal = Rehearsal(rehearsal) if rehearsal else None
         self._hooks = OptimizerHooks(self._wait_for_copy)
         self._tracked = Tracked(self._session, self._hooks if overlap else None)
         self._training = False
-        self._has_mirror = bool(settings.get("mirror"))
+        self._has_mirror = bool(effective["mirror"])
         self._restore_listeners: builtins.list[Callable[[Start], object]] = []
         self._has_restored = False
         if not quiet:
@@ -96,6 +100,8 @@ class Checkpointer(Callback):
             self._closing(self.on_train_end if self._training else self._finish)
             return
         try:
+            if issubclass(kind, KeyboardInterrupt):
+                self._session.hurry(1)  # For uploads. A save to the run folder is always finished.
             self.on_failure()
         finally:
             self._release()
@@ -112,6 +118,8 @@ class Checkpointer(Callback):
         and `load_state_dict`. The default generators come along as the item "rng".
         `per_rank`, `per_position` or `replicated` around an item says which ranks share it."""
         self._tracked.add(items)
+        if self._rehearsal:
+            self._rehearsal.tracked += [unwrap(each)[0] for each in items.values()]
 
     def track_files(self, name: str, path: StrPath) -> None:
         """Copies a file, or a folder's contents, into `assets/<name>/` at every save. This name
@@ -149,7 +157,10 @@ class Checkpointer(Callback):
 
     def on_train_begin(self) -> Start:
         """Locks the run folder, and resumes as the settings say."""
-        return self._start(abi.on_train_begin)
+        start = self._start(abi.on_train_begin)
+        if self._rehearsal:
+            self._rehearsal.begin()
+        return start
 
     def on_before_optimizer_step(self) -> None:
         """With `mode="overlap"`, parameters and optimizer state must not change before this.
@@ -180,6 +191,8 @@ class Checkpointer(Callback):
     def on_train_end(self) -> None:
         """Saves the final step unless it is saved, exports, waits, and unlocks the run folder."""
         self._training = False
+        if self._rehearsal:
+            self._rehearsal.report(self._world.rank)
         self._session.call(abi.on_train_end)
 
     def on_failure(self) -> None:
@@ -276,6 +289,8 @@ class Checkpointer(Callback):
     def _reach(self, step: SupportsIndex) -> int:
         number = arguments.step(step)
         self._hooks.reach(number)
+        if self._rehearsal and number >= self._rehearsal.last_step:
+            self._rehearsal.report(self._world.rank)
         return number
 
     def _start(self, function: Any, *given: object) -> Start:

@@ -65,6 +65,8 @@ class Checkpoint:
         """
         if framework not in (None, "torch", "numpy"):
             raise InvalidUseError(f'framework is "torch" or "numpy", not {framework!r}')
+        if isinstance(names, str):
+            raise InvalidUseError(f"names is a list of names, such as [{names!r}]")
         options = arguments.options({"names": names, "rank": rank}, "options")
         saved = c_void_p()
         with self._lock:
@@ -72,7 +74,7 @@ class Checkpoint:
                 raise InvalidUseError("the Checkpoint is closed")
             given = (self._handle, arguments.text(item, "the item"), options, byref(saved))
             self._bridge.call(abi.checkpoint_read, given, [])
-            new = NewArrays(SavedItem(saved.value or 0), framework)
+            new = NewArrays(SavedItem(saved.value or 0, self._bridge), framework)
             return new.tree() if names is None else new.by_name()
 
 

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from ctypes import byref, c_bool, c_char_p, c_void_p, sizeof
@@ -127,6 +128,10 @@ class Session:
         bridge = self._bridge.side_bridge()
         self._destroyer.side_bridges.append(bridge)
         return bridge
+
+    def hurry(self, seconds: float) -> None:
+        """Later waits that can be interrupted end that long from now."""
+        self._bridge.wait_until = time.monotonic() + seconds
 
     def request_save(self) -> None:
         if not self._handle:

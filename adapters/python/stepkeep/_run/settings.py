@@ -1,10 +1,16 @@
 """The settings as keywords. The library defines and checks them."""
 
+import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from ctypes import c_char_p
 from datetime import timedelta
 from signal import Signals
-from typing import Literal, TypedDict
+from typing import Any, Literal, TypedDict
+
+from .._binding import abi
+from .._binding.errors import raise_if
+from .._codec import arguments
 
 StrPath = str | os.PathLike[str]
 
@@ -52,3 +58,10 @@ class Settings(TypedDict, total=False):
     spread_writes: bool
     timeout_seconds: float | str | timedelta
     quiet: bool
+
+
+def effective_settings(given: Mapping[str, object]) -> dict[str, Any]:
+    """Every setting as the library would take it, after STEPKEEP_SET."""
+    text = c_char_p()
+    raise_if(abi.effective_settings(None, arguments.settings(given), text))
+    return dict(json.loads(text.value or b""))

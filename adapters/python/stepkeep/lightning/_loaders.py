@@ -17,6 +17,7 @@ class Loaders:
         self._validation = trainer.fit_loop.epoch_loop.val_loop
         self._before_prefetch: list[Any] | None = None
         self._saved: dict[str, Any] = {}
+        self._had_validated = False
 
     def state_dict(self) -> dict[str, Any]:
         if self._loop._data_fetcher is None:
@@ -24,11 +25,17 @@ class Loaders:
         return {
             "states": self._before_prefetch or self._loop._combined_loader._state_dicts(),
             "built_in_epoch": self._loop._last_train_dl_reload_epoch,
-            "has_validated": self._validation._data_fetcher is not None,
+            "has_validated": self._had_validated or self._validation._data_fetcher is not None,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._saved = state
+
+    def _saved_objects(self) -> list[Any]:
+        """For `stepkeep rehearse`."""
+        training, validation = self._loop._combined_loader, self._validation._combined_loader
+        stateful = [each for each in training.flattened if isinstance(each, _Stateful)]
+        return [*stateful, *(validation.flattened if validation else ())]
 
     def before_batch(self) -> None:
         """Lightning stays one batch ahead of a loader that has no length."""
@@ -54,7 +61,8 @@ class Loaders:
                 )
             self._loop._combined_loader._load_state_dicts(saved["states"])
             self._loop._last_train_dl_reload_epoch = saved["built_in_epoch"]
-            if saved["has_validated"]:
+            self._had_validated = saved["has_validated"]
+            if self._had_validated:
                 self._start_validation_workers()
         self.warn_if_inexact(in_mid_epoch)
         if in_mid_epoch:

@@ -57,6 +57,13 @@ class TrainerState:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._saved = state
 
+    def _saved_objects(self) -> list[Any]:
+        """For `stepkeep rehearse`."""
+        trainer = self._trainer
+        holders = [*trainer.callbacks, trainer.datamodule, trainer.precision_plugin]
+        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        return [*schedulers, *(each for each in holders if each and each.state_dict())]
+
     def take_checkpoint(self) -> dict[str, Any]:
         """The whole dictionary, as Lightning would have loaded it, once every item is restored."""
         saved, self._saved = self._saved, {}

@@ -64,6 +64,10 @@ class Batches:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._saved = state
 
+    def _saved_objects(self) -> list[Any]:
+        """For `stepkeep rehearse`."""
+        return [self.loader]
+
     def resume(self, step: int, steps_per_epoch: int) -> None:
         saved, self._saved = self._saved, {}
         if not saved:  # A fresh start, or another count of ranks.

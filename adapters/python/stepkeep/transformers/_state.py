@@ -41,6 +41,10 @@ class SharedState:
             if states := unclaimed.get(type(callback).__name__):
                 _restore(callback, {"args": {}, "attributes": {}} | states.pop(0))
 
+    def _saved_objects(self) -> list[Any]:
+        """For `stepkeep rehearse`."""
+        return self._callbacks()
+
     def _callbacks(self) -> list[Any]:
         callbacks = self._trainer.callback_handler.callbacks
         return [callback for callback in callbacks if isinstance(callback, ExportableState)]

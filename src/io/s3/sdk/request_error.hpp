@@ -52,7 +52,12 @@ template <class Outcome>
 auto result_of(Outcome outcome) {
   if (outcome.IsSuccess()) return outcome.GetResultWithOwnership();
   const auto& error = outcome.GetError();
-  throw RequestError(error.ShouldRetry() ? Fault::unavailable : Fault::other, describe(error));
+  // The SDK goes by the error's name, and other servers have names of their own.
+  const auto status = static_cast<int>(error.GetResponseCode());
+  const bool is_busy =
+      status == 408 || status == 429 || status == 500 || (status >= 502 && status <= 504);
+  throw RequestError(error.ShouldRetry() || is_busy ? Fault::unavailable : Fault::other,
+                     describe(error));
 }
 
 /// Runs `work`, which may use the SDK, and hands what it throws to `reply`.

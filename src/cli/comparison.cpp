@@ -1,0 +1,92 @@
+#include "cli/comparison.hpp"
+
+#include "base/parallel.hpp"
+#include "cli/progress_bar.hpp"
+#include "cli/target.hpp"
+#include "format/dtype.hpp"
+
+namespace stepkeep::cli {
+namespace {
+
+/// Calls `visit` with each key of either map and its two values, of which one may be null.
+template <class Value, class Visit>
+void for_each_key(const std::map<std::string, Value>& left,
+                  const std::map<std::string, Value>& right, const Visit& visit) {
+  for (const auto& [key, value] : left) {
+    visit(key, &value, right.contains(key) ? &right.at(key) : nullptr);
+  }
+  for (const auto& [key, value] : right) {
+    if (!left.contains(key)) visit(key, static_cast<const Value*>(nullptr), &value);
+  }
+}
+
+std::map<std::string, Tensor> by_name(const std::string& item, const State& state) {
+  std::map<std::string, Tensor> tensors;
+  for (const auto& tensor : state.tensors) tensors.emplace(cat(item, '.', tensor.name), tensor);
+  return tensors;
+}
+
+/// Adds what differs in one item, or outside all items.
+struct Recorder {
+  Comparison& comparison;
+  std::string item;
+
+  void note(const std::string& kind, const std::vector<Difference>& found) const {
+    for (const auto& difference : found) comparison.fields.push_back({kind, item, difference});
+  }
+
+  template <class Value, class Describe>
+  void note_if_different(const std::string& kind, const std::string& name, const Value* left,
+                         const Value* right, const Describe& describe) const {
+    const auto text = [&](const Value* value) {
+      return value == nullptr ? std::string("absent") : std::string(describe(*value));
+    };
+    if (text(left) != text(right)) note(kind, {{name, text(left), text(right)}});
+  }
+
+  void compare_states(const State* left, const State* right) const {
+    note_if_different("item", item, left, right, [](const State&) { return "present"; });
+    if (left == nullptr || right == nullptr) return;
+    note("value", differences(left->value, right->value, item));
+    for_each_key(by_name(item, *left), by_name(item, *right),
+                 [&](const auto& name, const Tensor* a, const Tensor* b) {
+                   note_if_different("tensor", name, a, b, describe_type);
+                   if (a != nullptr && b != nullptr && are_comparable(*a, *b)) {
+                     comparison.tensors.push_back({item, name, *a, *b});
+                   }
+                 });
+  }
+};
+
+}  // namespace
+
+Side read_checkpoint(const Entry& entry) {
+  auto reader = open_verified(entry);
+  const auto& manifest = entry.manifest;
+  Side side{.source = entry.path, .contract = contract_of(manifest), .progress = manifest.progress};
+  for (const auto& [name, record] : manifest.items) side.items.merge(read_parts(reader, name));
+  for (const auto& file : other_files(manifest)) side.other_files[file] = entry.checksums.at(file);
+  return side;
+}
+
+Comparison compare(const Side& left, const Side& right) {
+  Comparison comparison;
+  const Recorder outside{comparison, ""};
+  outside.note("contract", differences(left.contract, right.contract));
+  Recorder{comparison, "progress"}.note("value",
+                                        differences(left.progress, right.progress, "progress"));
+  for_each_key(left.items, right.items, [&](const auto& name, const auto* a, const auto* b) {
+    Recorder{comparison, name}.compare_states(a, b);
+  });
+  for_each_key(left.other_files, right.other_files,
+               [&](const auto& name, const auto* a, const auto* b) {
+                 outside.note_if_different("file", name, a, b, std::identity());
+               });
+  parallel_for(comparison.tensors.size(), thread_count(), [&](std::size_t i) {
+    auto& pair = comparison.tensors[i];
+    pair.change = compare_values(pair.left, pair.right);
+  });
+  return comparison;
+}
+
+}  // namespace stepkeep::cli

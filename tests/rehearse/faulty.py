@@ -1,0 +1,52 @@
+"""A training loop with the faults that its arguments name. It seeds nothing."""
+
+import copy
+import os
+import sys
+import time
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+import stepkeep
+
+
+def main(faults):
+    torch.set_num_threads(1)
+    if "RANK" in os.environ:
+        torch.distributed.init_process_group("gloo")
+    model = torch.nn.Linear(1, 1)
+    ema = copy.deepcopy(model).requires_grad_(False)
+    if "RANK" in os.environ:
+        model = torch.nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 4, 0.5)
+    generator = np.random.default_rng()
+    loader = DataLoader(torch.arange(12.0)[:, None] / 12, batch_size=2, shuffle=True)
+    loader = loader if "loader" in faults else stepkeep.ResumableLoader(loader)
+    stray = torch.Generator().manual_seed(0) if os.environ.get("RANK") == "1" else None
+    items = {"scheduler": scheduler, "generator": generator, "loader": loader, "ema": ema}
+
+    with stepkeep.Checkpointer("real") as checkpoints:
+        checkpoints.track(model=model, optimizer=optimizer)
+        checkpoints.track(**{name: item for name, item in items.items() if name not in faults})
+        step = checkpoints.on_train_begin().step
+        while True:
+            for batch in loader:
+                if "clock" in faults:
+                    torch.manual_seed(time.time_ns())
+                target = ema(batch) + torch.randn(1, generator=stray) + generator.normal()
+                optimizer.zero_grad()
+                (model(batch) - target).square().mean().backward()
+                optimizer.step()
+                scheduler.step()
+                for average, weight in zip(ema.parameters(), model.parameters(), strict=True):
+                    average.data.lerp_(weight.data, 0.1)
+                step += 1
+                checkpoints.set_progress({"elapsed": time.monotonic(), "step_time": time.time()})
+                if checkpoints.on_step_end(step):
+                    return
+
+
+main(sys.argv[1:])

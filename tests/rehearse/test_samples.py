@@ -1,0 +1,83 @@
+"""Every sample resumes exactly."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from support.rehearsal import PROGRAMS, TWO_RANKS, findings
+
+ROOT = Path(__file__).parents[2]
+TEXT = ROOT / "docs/guide.md"
+SETTINGS = json.dumps({"dir": "real"})
+
+
+def script(name):
+    return ROOT / "samples" / name
+
+
+def require_exact(program, steps="3"):
+    report = findings(program, "--at", steps)
+    assert report["exact"] and report["not_tracked"] == [], report
+    assert list(Path().glob("real/*")) == []
+
+
+def built(path):
+    if not path.exists():
+        pytest.skip(f"this build leaves {path.name} out")
+    return path
+
+
+@pytest.mark.parametrize("path", ["bin/train_c", "cargo/release/train_rust"])
+def test_over_the_c_abi(path):
+    require_exact([built(PROGRAMS.parent / path), 1000, SETTINGS])
+
+
+def test_train_lm():
+    program = [built(PROGRAMS / "train_lm"), "--data", TEXT, "--dir", "real", "--steps", 100]
+    require_exact(program, "3,25")
+
+
+def test_train_ranks():
+    program = [built(PROGRAMS / "train_ranks"), "--dir", "real", "--steps", 100]
+    require_exact([*TWO_RANKS, "--no-python", *program], "25")
+
+
+def test_finetune_script():
+    program = [
+        built(PROGRAMS / "finetune_script"),
+        "--module",
+        "module.pt",
+        "--data",
+        "data.safetensors",
+    ]
+    classifier = ROOT / "tests/adapters/torchscript/classifier.py"
+    subprocess.run([sys.executable, classifier, "module.pt"], check=True)
+    examples = {"inputs": torch.randn(200, 3, 4), "labels": torch.randint(2, [200])}
+    save_file(examples, "data.safetensors")
+    require_exact([*program, "--dir", "real", "--steps", 100], "1,3,25")
+
+
+@pytest.mark.parametrize("name", ["numpy", "torch", "lightning"])
+def test_in_python(name):
+    require_exact([sys.executable, script(f"train_{name}/train.py"), "--dir", "real"])
+
+
+def test_in_python_on_two_ranks():
+    require_exact([*TWO_RANKS, script("train_torch/train_ranks.py"), "--dir", "real"], "30")
+
+
+def test_train_transformers():
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({"?": 0, "the": 1, "a": 2, "is": 3}, unk_token="?"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained("tiny")
+    config = GPT2Config(vocab_size=4, n_embd=8, n_layer=1, n_head=1)
+    GPT2LMHeadModel(config).save_pretrained("tiny")
+    program = [sys.executable, script("train_transformers/train.py"), "--model", "tiny"]
+    require_exact([*program, "--data", TEXT, "--dir", "real"])
