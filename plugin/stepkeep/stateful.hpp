@@ -32,6 +32,13 @@ struct RestorePlan {
   std::vector<std::string> ignored{};
 };
 
+/// What a `per_rank` item learns of a checkpoint that another count of ranks has saved.
+struct Resharding {
+  std::int64_t saved_ranks = 0;
+  /// Differs by rank, item and saved state, and is the same in every such resume.
+  std::uint64_t seed = 0;
+};
+
 class Stateful;
 
 /// An item with the name to track it under.
@@ -66,6 +73,11 @@ class Stateful {
   /// The second phase, once every item has passed and the targets are filled: takes over the rest.
   /// An item whose value changes must override this, which only throws if the values differ.
   virtual void apply(const State& saved);
+
+  /// In place of `check` and `apply`, for an item that has no saved state of its own because the
+  /// count of ranks has changed. `first` is what rank 0 has saved. Returns whether it goes on from
+  /// there; if not, it is listed as left behind. A generator takes the seed, and returns false.
+  virtual bool reshard(const State& /*first*/, const Resharding& /*resharding*/) { return false; }
 
   /// State that comes along with this item, as a framework's generators do with its models. Asked
   /// once, when the item is tracked. Each gives way to anything else that is tracked under its

@@ -51,4 +51,15 @@ std::optional<std::int64_t> saved_owner(const Manifest& manifest, const std::str
   return owner_of(saved, rank_info);
 }
 
+Resharding resharding_of(const Entry& entry, const std::string& item, const RankInfo& rank_info) {
+  auto text = cat(item, ' ', entry.step(), ' ', rank_info.rank, ' ', rank_info.size);
+  const auto& first = entry.manifest.items.at(item).parts.at(0);
+  for (const auto& file : {first.tensors, first.value}) {
+    if (!file.empty()) text += entry.checksums.at(file);
+  }
+  constexpr int hex = 16;
+  return {.saved_ranks = entry.manifest.world_size,
+          .seed = std::stoull(sha256(text).substr(0, 2 * sizeof(std::uint64_t)), nullptr, hex)};
+}
+
 }  // namespace stepkeep

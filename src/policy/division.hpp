@@ -45,4 +45,8 @@ void require_positions(const Entry& entry, const std::string& item,
 std::optional<std::int64_t> saved_owner(const Manifest& manifest, const std::string& item,
                                         Sharing live, const RankInfo& rank_info);
 
+/// For an item that has no such owner. The seed follows from what rank 0 has saved, so that runs
+/// with different seeds stay different.
+Resharding resharding_of(const Entry& entry, const std::string& item, const RankInfo& rank_info);
+
 }  // namespace stepkeep

@@ -19,6 +19,12 @@ LoadReport Load::add(const std::string& name, Stateful& item, State saved,
   return part.match.report;
 }
 
+void Load::add_resharded(const std::string& name, Stateful& item, State first,
+                         Resharding resharding) {
+  parts_.push_back(
+      {.name = name, .item = &item, .saved = std::move(first), .resharding = resharding});
+}
+
 void Load::check(Part& part, const Allowances& allowances) {
   part.plan = part.item->check(part.saved);
   require_usable(part.plan.targets);
@@ -42,6 +48,10 @@ void Load::check(Part& part, const Allowances& allowances) {
 void Load::apply(std::size_t threads, StagingBuffer& buffer) {
   for (auto& part : parts_) {
     with_context(cat("restoring ", item_label(part.name)), ErrorCode::callback_failed, [&] {
+      if (part.resharding) {
+        if (!part.item->reshard(part.saved, *part.resharding)) left_behind_.push_back(part.name);
+        return;
+      }
       copy_tensors(part.match.copies, threads, buffer);
       part.item->apply(part.saved);
     });

@@ -126,7 +126,8 @@ Origin Restorer::read_checkpoint(const Lookup& lookup, const Scope& scope, Saved
     for (const auto& [name, sharing] : run_.items.sharing(scope)) {
       if (!entry.manifest.items.contains(name)) continue;  // A companion item.
       const auto owner = saved_owner(entry.manifest, name, sharing, rank_info);
-      if (owner) saved.emplace(name, reader.item(name, *owner));
+      const auto first = entry.manifest.items.at(name).parts.at(0).owner;
+      saved.emplace(name, SavedItem{reader.item(name, owner.value_or(first)), owner.has_value()});
     }
   };
   auto origin = choose(run_, engine_.repository(), lookup, {needs, check_manifest, read});
@@ -149,8 +150,14 @@ Start Restorer::load(const Lookup& lookup, const Scope& scope, const Settle& set
   Load checked;
   std::vector<std::string> left_out;
   const auto check_item = [&](const std::string& name) {
+    auto& [state, is_own] = saved.at(name);
+    if (!is_own) {
+      checked.add_resharded(name, items.at(name), std::move(state),
+                            resharding_of(entry, name, run_.ranks.rank_info()));
+      return;
+    }
     const auto& record = manifest.items.at(name);
-    const auto report = checked.add(name, items.at(name), std::move(saved.at(name)),
+    const auto report = checked.add(name, items.at(name), std::move(state),
                                     allowances_for({}, record.trainable_only), entry.path);
     const auto accepted = require_accepted(
         entry, compare_frozen_weights(record, name, report.missing), run_.settings.accept_changes);
@@ -162,7 +169,7 @@ Start Restorer::load(const Lookup& lookup, const Scope& scope, const Settle& set
       try {
         if (!manifest.items.contains(name))
           fail(ErrorCode::state_mismatch, "it was saved without ", name);
-        saved.contains(name) ? check_item(name) : start.left_behind.push_back(name);
+        check_item(name);
       } catch (const Error& error) {
         // The user has not asked for a companion item, so it is no reason to refuse.
         if (std::ranges::count(origin.needs.items, name) > 0) throw;
@@ -176,6 +183,7 @@ Start Restorer::load(const Lookup& lookup, const Scope& scope, const Settle& set
   if (settle) engine_.start_over();
   run_.state.settled();
   apply(checked);
+  start.left_behind = checked.left_behind();
 
   LoopState::Position position{.step = start.step, .epoch = start.epoch};
   if (!settle) position.unsettled = origin;

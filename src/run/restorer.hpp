@@ -23,7 +23,11 @@ class Restorer {
   [[nodiscard]] const Start& last_restore() const { return last_restore_; }
 
  private:
-  using SavedItems = std::map<std::string, State>;
+  struct SavedItem {
+    State state;
+    bool is_own = true;  ///< If not, the count of ranks has changed, and it is the first rank's.
+  };
+  using SavedItems = std::map<std::string, SavedItem>;
   /// On the main rank, after the checks: makes the run's history go on from that checkpoint.
   using Settle = std::function<void(const Origin&)>;
 
@@ -35,7 +39,7 @@ class Restorer {
   /// For the main rank. Empty means a fresh start, for which the folder is then ready.
   std::optional<Lookup> look_for_a_start();
   void save_before_loading();
-  /// Fills `saved` with this rank's part of each item. Items that are left behind have none.
+  /// Fills `saved` with this rank's part of each item.
   Origin read_checkpoint(const Lookup& lookup, const Scope& scope, SavedItems& saved);
   /// The main rank alone has the `lookup`. Without `settle`, that waits for the first save or step.
   Start load(const Lookup& lookup, const Scope& scope, const Settle& settle);

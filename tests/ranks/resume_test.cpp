@@ -62,6 +62,38 @@ TEST_F(RanksResume, AMismatchOnOneRankChangesNothingOnAny) {
   EXPECT_EQ(names_in(dir), before);
 }
 
+struct Reseeded final : Stateful {
+  std::uint64_t seed = 0;
+
+  State capture() override { return {.value = seed}; }
+  Sharing sharing() override { return Sharing::per_rank; }
+  bool reshard(const State& /*first*/, const Resharding& resharding) override {
+    seed = resharding.seed;
+    return false;
+  }
+};
+
+TEST_F(RanksResume, AnotherCountGetsSeedsThatDifferByRankAndSavedStateAndRepeat) {
+  const auto seeds_after = [&](const char* name, std::uint64_t first_seed) {
+    std::vector<std::uint64_t> seeds(3);
+    for (const int ranks : {2, 3}) {
+      launch(ranks, [&](const Rank& rank) {
+        Reseeded noise;
+        noise.seed = first_seed;
+        RankJob job(rank, {.dir = dir / name, .on_world_change = OnWorldChange::reshard});
+        job.checkpoints.track("noise", noise);
+        job.run_to(2);
+        seeds.at(rank.world.rank) = noise.seed;
+      });
+    }
+    return seeds;
+  };
+  auto seeds = seeds_after("a", 1);
+  EXPECT_EQ(seeds, seeds_after("b", 1));
+  std::ranges::copy(seeds_after("c", 2), std::back_inserter(seeds));
+  EXPECT_EQ(std::set(seeds.begin(), seeds.end()).size(), 6);
+}
+
 TEST_F(RanksResume, AnotherCountIsRefusedWithBothCountsUnlessReshardingIsAskedFor) {
   launch(4, [&](const Rank& rank) { RankJob(rank, {.dir = dir}).run_to(2); });
   launch(6, [&](const Rank& rank) {

@@ -172,6 +172,17 @@ enum {
   STEPKEEP_SHARING_PER_POSITION = 2 /* Those with one `position`. The first of them saves it. */
 };
 
+typedef struct stepkeep_resharding {
+  size_t struct_size;
+  const stepkeep_saved* first; /* What rank 0 has saved. */
+  int64_t saved_ranks;
+  /* For a generator. Differs by rank, item and saved state, and is the same in every such resume.
+   */
+  uint64_t seed;
+  /* Set it if the item goes on from `first`. If not, it is listed as left behind. */
+  bool goes_on;
+} stepkeep_resharding;
+
 typedef struct stepkeep_item {
   size_t struct_size;
   /* Passed to the callbacks. It must outlive every later save and restore. */
@@ -195,6 +206,10 @@ typedef struct stepkeep_item {
   const char* contract;
 
   int32_t sharing;
+
+  /* Since version 2. In place of `check` and `apply`, for a per-rank item of a checkpoint that
+   * another count of ranks has saved. May be NULL. */
+  stepkeep_error* (*reshard)(void* user, stepkeep_resharding* resharding);
 } stepkeep_item;
 
 /* ---- Events ---------------------------------------------------------------------------------- */

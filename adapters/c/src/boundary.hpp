@@ -41,8 +41,9 @@ T* required(T* pointer, std::string_view argument) {
 
 /// Also refuses a struct smaller than its first version. Fields past ours are never looked at.
 template <class Struct>
-Struct& required_struct(Struct* pointer, std::string_view argument) {
-  if (required(pointer, argument)->struct_size < sizeof(Struct)) {
+Struct& required_struct(Struct* pointer, std::string_view argument,
+                        std::size_t first_size = sizeof(Struct)) {
+  if (required(pointer, argument)->struct_size < first_size) {
     refuse(argument, "set its struct_size to its sizeof");
   }
   return *pointer;

@@ -12,7 +12,7 @@ class ForeignCallback final : public Callback {
   explicit ForeignCallback(const stepkeep_callback& given) : given_(given) {
     if (given.name == nullptr && given.state == nullptr) return;
     state_.name = required(given.name, "callback's name");
-    state_.item = make_item(required_struct(given.state, "callback's state"));
+    state_.item = make_item(given.state, "callback's state");
   }
 
   Start on_train_begin() override {

@@ -106,7 +106,7 @@ stepkeep_error* stepkeep_join(stepkeep_checkpointer* checkpoints, const stepkeep
 stepkeep_error* stepkeep_track(stepkeep_checkpointer* checkpoints, const char* name,
                                const stepkeep_item* item) {
   return with(checkpoints, [&](Checkpointer& core) {
-    core.track(required(name, "name"), make_item(required_struct(item, "item")));
+    core.track(required(name, "name"), make_item(item, "item"));
   });
 }
 

@@ -1,5 +1,8 @@
 #include "item.hpp"
 
+#include <algorithm>
+#include <cstddef>
+#include <cstring>
 #include <exception>
 #include <utility>
 
@@ -58,6 +61,13 @@ class CallbackItem final : public Stateful {
     throw_if_error(item_.apply(item_.user, &view));
   }
 
+  bool reshard(const State& first, const Resharding& resharding) override {
+    const stepkeep_saved view(first);
+    stepkeep_resharding given{sizeof given, &view, resharding.saved_ranks, resharding.seed, false};
+    if (item_.reshard != nullptr) throw_if_error(item_.reshard(item_.user, &given));
+    return given.goes_on;
+  }
+
   std::string warning_at(Stage stage) override {
     if (stage != Stage::start || item_.apply != nullptr || capture().value.is_null()) return "";
     return "it has a value and no `apply`, so it cannot be resumed once that value has changed";
@@ -89,7 +99,10 @@ const Tensor& saved_tensor(const stepkeep_saved* saved, std::size_t index) {
 
 }  // namespace
 
-std::shared_ptr<Stateful> make_item(const stepkeep_item& item) {
+std::shared_ptr<Stateful> make_item(const stepkeep_item* given, std::string_view argument) {
+  required_struct(given, argument, offsetof(stepkeep_item, reshard));
+  stepkeep_item item{};
+  std::memcpy(&item, given, std::min(given->struct_size, sizeof item));
   return std::make_shared<CallbackItem>(item);
 }
 

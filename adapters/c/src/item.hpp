@@ -1,8 +1,9 @@
 #pragma once
 
-#include <memory>
-
 #include <map>
+#include <memory>
+#include <string_view>
+
 #include "stepkeep.h"
 #include "stepkeep/stateful.hpp"
 
@@ -18,7 +19,7 @@ struct stepkeep_saved {
 
 namespace stepkeep::c {
 
-/// The item whose state the callbacks of `item` supply.
-std::shared_ptr<Stateful> make_item(const stepkeep_item& item);
+/// The item whose state the callbacks of `given` supply. It may be of any version.
+std::shared_ptr<Stateful> make_item(const stepkeep_item* given, std::string_view argument);
 
 }  // namespace stepkeep::c

@@ -72,6 +72,14 @@ class Generators final : public Stateful {
     }
   }
 
+  bool reshard(const State& /*first*/, const Resharding& resharding) override {
+    for (auto seed = resharding.seed; auto& [name, generator] : generators_) {
+      const std::scoped_lock lock(generator.mutex());
+      generator.set_current_seed(seed++);
+    }
+    return false;
+  }
+
  private:
   NamedGenerators generators_;
   std::map<std::string, at::Tensor> states_;
@@ -113,13 +121,7 @@ std::vector<at::Device> devices_for(const std::vector<std::string>& saved) {
 /// The same generators under the same names as Python's item has.
 class DefaultGenerators final : public Stateful {
  public:
-  State capture() override {
-    auto generators = of_cpu();
-    for (const auto device : devices_in_use()) {
-      generators.emplace(device.str(), at::globalContext().defaultGenerator(device));
-    }
-    return Generators(std::move(generators)).capture();
-  }
+  State capture() override { return in_use().capture(); }
 
   Sharing sharing() override { return Sharing::per_rank; }
 
@@ -141,11 +143,23 @@ class DefaultGenerators final : public Stateful {
 
   void apply(const State& saved) override { std::exchange(restoring_, nullptr)->apply(saved); }
 
+  bool reshard(const State& first, const Resharding& resharding) override {
+    return in_use().reshard(first, resharding);
+  }
+
   std::string warning_at(Stage stage) override { return shuffle_watch_.warning_at(stage); }
 
  private:
   static NamedGenerators of_cpu() {
     return {{"cpu", at::globalContext().defaultGenerator(at::kCPU)}};
+  }
+
+  static Generators in_use() {
+    auto generators = of_cpu();
+    for (const auto device : devices_in_use()) {
+      generators.emplace(device.str(), at::globalContext().defaultGenerator(device));
+    }
+    return Generators(std::move(generators));
   }
 
   std::unique_ptr<Generators> restoring_;

@@ -34,7 +34,7 @@ std::string ShuffleWatch::warning_at(Stage stage) {
 }
 
 void ShuffleWatch::stop() {
-  if (handle_) at::removeCallback(*std::exchange(handle_, std::nullopt));
+  if (const auto handle = std::exchange(handle_, std::nullopt)) at::removeCallback(*handle);
 }
 
 }  // namespace stepkeep::libtorch

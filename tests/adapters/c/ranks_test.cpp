@@ -87,6 +87,30 @@ struct Member {
 
 using CRanks = WithRanks;
 
+TEST_F(CRanks, AnItemOfAnotherCountIsReshardedUnlessItsStructIsTheFirstVersion) {
+  launch(2, [&](const Rank& rank) { Member(rank.world, dir).train(); });
+  for (const auto size : {sizeof(stepkeep_item), offsetof(stepkeep_item, reshard)}) {
+    std::int64_t saved_ranks = 0;
+    auto item =
+        item_of(&saved_ranks, [](void*, stepkeep_state*) -> stepkeep_error* { return nullptr; });
+    item.struct_size = size;
+    item.reshard = [](void* user, stepkeep_resharding* resharding) -> stepkeep_error* {
+      *static_cast<std::int64_t*>(user) = resharding->saved_ranks;
+      resharding->goes_on = stepkeep_saved_count(resharding->first) == 1;
+      return nullptr;
+    };
+    const auto settings = dump_json({{"dir", dir.native()}, {"on_world_change", "reshard"}});
+    stepkeep_checkpointer* alone = nullptr;
+    ok(stepkeep_create(nullptr, settings.c_str(), &alone));
+    ok(stepkeep_track(alone, "own", &item));
+    auto start = sized<stepkeep_start>();
+    ok(stepkeep_restore(alone, "latest", nullptr, &start));
+    EXPECT_STREQ(start.left_behind, size == sizeof item ? "[]" : R"(["own"])");
+    EXPECT_EQ(saved_ranks, size == sizeof item ? 2 : 0);
+    stepkeep_destroy(alone);
+  }
+}
+
 TEST_F(CRanks, EachGetsItsRowsAndItsOwnNumberBack) {
   launch(2, [&](const Rank& rank) { Member(rank.world, dir).train(); });
   EXPECT_THAT(store->keys(), ::testing::IsEmpty());

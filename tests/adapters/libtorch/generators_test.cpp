@@ -23,6 +23,13 @@ TEST_F(TorchGenerators, SavingDrawsNoNumberAndRestoringRepeatsTheNext) {
   EXPECT_TRUE(same_bits(draw(), expected));
 }
 
+TEST_F(TorchGenerators, AnotherCountOfRanksSeedsThem) {
+  EXPECT_FALSE(libtorch::generator_state()->reshard({}, {.saved_ranks = 2, .seed = 11}));
+  const auto drawn = torch::rand({3});
+  torch::manual_seed(11);
+  EXPECT_TRUE(same_bits(torch::rand({3}), drawn));
+}
+
 TEST_F(TorchGenerators, NamedOnesEachGetTheirOwnState) {
   const auto noise = at::detail::createCPUGenerator(1);
   const auto masks = at::detail::createCPUGenerator(2);
