@@ -8,7 +8,6 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-import stepkeep
 from stepkeep.lightning import StepkeepCheckpoint
 
 
@@ -40,7 +39,7 @@ def main() -> None:
 
     pl.seed_everything(0)
     model = Classifier()
-    training = stepkeep.ResumableLoader(DataLoader(examples(4096), batch_size=32, shuffle=True))
+    training = DataLoader(examples(4096), batch_size=32, shuffle=True)
     validation = DataLoader(examples(512), batch_size=128)
     checkpoints = StepkeepCheckpoint(
         options.dir,

@@ -27,7 +27,7 @@ def start_process_group() -> None:
 def train(model: nn.Module, data: TensorDataset, folder: str, epochs: int) -> int:
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     sampler = DistributedSampler[int](data)
-    loader = stepkeep.ResumableLoader(DataLoader(data, batch_size=16, sampler=sampler))
+    loader = DataLoader(data, batch_size=16, sampler=sampler)
 
     with stepkeep.Checkpointer(
         folder, every_steps=25, keep_last=2, signals=["SIGTERM"], on_world_change="reshard"

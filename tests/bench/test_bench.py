@@ -23,3 +23,8 @@ def test_a_tiny_round_fills_both_tables_and_the_chart(tmp_path):
     ):
         assert row in output
     assert "torch.save" in "".join(ElementTree.parse(chart).getroot().itertext())
+
+
+def test_the_loaders_benchmark_has_a_row_for_each_sampler():
+    command = [sys.executable, "-B", Path(__file__).with_name("loader.py"), "--batches", "100"]
+    assert len(finish(command).stdout.splitlines()) == 2 + 3

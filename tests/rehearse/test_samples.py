@@ -70,6 +70,16 @@ def test_in_python_on_two_ranks():
     require_exact([*TWO_RANKS, script("train_torch/train_ranks.py"), "--dir", "real"], "30")
 
 
+def test_train_accelerate(monkeypatch):
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "1")
+    require_exact([*TWO_RANKS, script("train_accelerate/train.py"), "--dir", "real"], "16")
+
+
+def test_train_fabric():
+    program = [sys.executable, script("train_fabric/train.py"), "--dir", "real", "--devices", 2]
+    require_exact(program, "17")
+
+
 def test_train_transformers():
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast

@@ -1,30 +1,12 @@
 """What the Lightning and Hugging Face adapters share."""
 
-import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from torch.utils.data import DataLoader
 
 from . import Checkpointer, Settings
-from .loader import ResumableLoader
-from .loader._workers import start_worker
-
-
-@contextmanager
-def wrapped(holder: object, method: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Turns calls of one object's `method` into `wrapper(original, *arguments)`."""
-    own = vars(holder).get(method)
-    setattr(holder, method, partial(wrapper, getattr(holder, method)))
-    try:
-        yield
-    finally:
-        if own is None:
-            delattr(holder, method)
-        else:
-            setattr(holder, method, own)
+from .loader._signals import shielded
 
 
 def group_of(ranks: int) -> Literal["world", "alone"]:
@@ -86,26 +68,8 @@ class Pauses:
         self.stopped |= any(answer.stop for answer in answers)
 
 
-def end_pass(loader: Any, batches: Iterator[Any], is_used_up: bool) -> None:
-    """Tells a stateful loader that its epoch is over. Trainers stop short of its StopIteration, so
-    it would resume into an empty epoch."""
-    if isinstance(loader, ResumableLoader):
-        loader.end_epoch()
-    elif is_used_up:
-        next(batches, None)
-
-
 def shield_workers(loader: Any) -> None:
-    """Lets a loader's workers outlive a signal to the whole job, as a ResumableLoader's do."""
+    """Lets a loader's workers outlive a signal to the whole job, as a training loader's do."""
     loader = getattr(loader, "base_dataloader", loader)  # That of Accelerate's wrapper.
-    is_plain = isinstance(loader, DataLoader) and not isinstance(loader, ResumableLoader)
-    if is_plain and getattr(loader.worker_init_fn, "func", None) is not start_worker:
-        loader.worker_init_fn = partial(start_worker, loader.worker_init_fn)
-
-
-def warn_of_loader(problem: str) -> None:
-    warnings.warn(
-        f"{problem}, so a resumed run will not see the batches of an unbroken one. "
-        "Wrap the training DataLoader in stepkeep.ResumableLoader",
-        stacklevel=2,
-    )
+    if isinstance(loader, DataLoader):
+        loader.worker_init_fn = shielded(loader.worker_init_fn)

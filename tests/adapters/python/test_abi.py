@@ -53,7 +53,9 @@ def constants(prefix):
     return {name: int(value) for name, value in re.findall(rf"{prefix}(\w+) = (\d+)", HEADER)}
 
 
-@pytest.mark.parametrize("struct", [abi.Tensor, abi.Item, abi.Event, abi.Start, abi.World])
+@pytest.mark.parametrize(
+    "struct", [abi.Tensor, abi.Item, abi.Resharding, abi.Event, abi.Start, abi.World]
+)
 def test_a_struct_has_the_headers_fields(struct):
     body = re.search(rf"struct stepkeep_{struct.__name__.lower()} {{([^}}]*)}}", HEADER)[1]
     assert list(struct._fields_) == declarations(body, ";")

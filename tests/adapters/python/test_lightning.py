@@ -7,7 +7,6 @@ import operator
 import pickle
 import random
 import signal
-import warnings
 
 import lightning.pytorch as pl
 import pytest
@@ -264,6 +263,10 @@ SITUATIONS = {
     "a loader without a length": lambda: {"model": Streaming},
     "two loaders, of which the short one cycles": lambda: {"model": TwoLoaders},
     "persistent workers": lambda: {"model": PersistentWorkers},
+    "a plain loader that is built anew": lambda: {
+        "model": PlainLoader,
+        "reload_dataloaders_every_n_epochs": 1,
+    },
     "a stateful loader of the user's": lambda: {"model": OwnLoader},
     "a gradient scaler that skips steps": scaled,
     "averaged weights": lambda: {"others": [stock.WeightAveraging()]},
@@ -352,7 +355,6 @@ def test_sigterm_to_the_workers_too_still_ends_in_a_save(tmp_path, hook, count, 
         val_dataloader = train_dataloader
 
     def preempted():
-        warnings.simplefilter("ignore")  # Of the plain loader.
         saving = StepkeepCheckpoint(tmp_path, signals=["SIGTERM"])
         fit(saving, Act(hook, count, signal_own_job()), model=Workers)
 
@@ -490,20 +492,69 @@ def test_every_epochs_keeps_count_across_a_resume(tmp_path):
     assert saved_steps(tmp_path) == [3, 6, 12, 15]
 
 
-def test_a_plain_loader_is_warned_of_only_if_a_save_cuts_its_epoch(tmp_path):
-    fit(StepkeepCheckpoint(tmp_path / "epochs"), model=PlainLoader, max_epochs=1)
-    resumed = fit(StepkeepCheckpoint(tmp_path / "epochs"), model=PlainLoader, seed=1)
+@pytest.mark.parametrize("steps", [3, 4])
+def test_a_plain_loader_resumes_to_the_bits_of_a_stock_run(tmp_path, steps):
+    fit(StepkeepCheckpoint(tmp_path), model=PlainLoader, max_steps=steps)
+    resumed = fit(StepkeepCheckpoint(tmp_path), model=PlainLoader, seed=1)
     assert_continues(resumed, fit(model=PlainLoader, enable_checkpointing=False))
-    for steps in (4, 6):  # When it saves, and when it resumes.
-        with pytest.warns(UserWarning, match="stepkeep.ResumableLoader"):
-            fit(StepkeepCheckpoint(tmp_path / "steps"), model=PlainLoader, max_steps=steps)
 
 
-def test_a_loader_that_is_wrapped_only_for_the_resume_is_warned_of(tmp_path):
-    with pytest.warns(UserWarning, match="stepkeep.ResumableLoader"):
-        fit(StepkeepCheckpoint(tmp_path), model=PlainLoader, max_steps=4)
-    with pytest.warns(UserWarning, match="had no state when it was saved"):
-        fit(StepkeepCheckpoint(tmp_path), max_steps=5)
+def test_a_loader_that_is_wrapped_only_for_the_resume_keeps_its_place(tmp_path):
+    fit(StepkeepCheckpoint(tmp_path), model=PlainLoader, max_steps=4)
+    whole = fit(model=PlainLoader, enable_checkpointing=False, max_epochs=2)
+    assert_continues(fit(StepkeepCheckpoint(tmp_path), max_epochs=2), whole)
+
+
+def test_one_loader_may_serve_training_and_validation(tmp_path):
+    class Both(Model):
+        @functools.cache  # noqa: B019
+        def train_dataloader(self):
+            return data.DataLoader(ROWS, batch_size=4, shuffle=True)
+
+        val_dataloader = train_dataloader
+
+    run = functools.partial(fit, model=Both, val_check_interval=2)
+    whole = run(StepkeepCheckpoint(tmp_path / "a", at_steps=[4]))
+    assert_continues(
+        run(StepkeepCheckpoint(tmp_path / "b", init_from=tmp_path / "a/step-00000004")), whole
+    )
+
+
+def test_a_stock_ckpt_file_with_a_resumable_loaders_state_loads_as_weights(tmp_path):
+    trainer = fit(max_steps=1, enable_checkpointing=False).trainer
+    trainer.save_checkpoint(tmp_path / "stock.ckpt")
+    make_trainer([], max_steps=2, enable_checkpointing=False).fit(
+        model := Model(), ckpt_path=tmp_path / "stock.ckpt", weights_only=True
+    )
+    assert model.global_step == 2
+
+
+def test_under_pytorch_lightning_it_is_the_one_checkpoint_callback(tmp_path):
+    import pytorch_lightning as standalone
+
+    class Worsening(standalone.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.zeros(()))
+
+        def training_step(self, batch):
+            return -self.weight
+
+        def validation_step(self, batch):
+            self.log("score", self.weight.item())
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 1.0)
+
+    saving = StepkeepCheckpoint(tmp_path, best_metric="score", keep_best=1)
+    trainer = standalone.Trainer(default_root_dir=tmp_path, callbacks=[saving], max_epochs=3)
+    trainer.fit(Worsening(), once := data.DataLoader([0]), once)
+    assert trainer.validate(Worsening(), once, ckpt_path="best") == [{"score": 1.0}]
+    assert list(tmp_path.rglob("*.ckpt")) == []
+    with pytest.raises(stepkeep.InvalidUseError, match="ModelCheckpoint"):
+        standalone.Trainer(callbacks=[saving, standalone.callbacks.ModelCheckpoint()]).fit(
+            Worsening(), once
+        )
 
 
 def test_a_loader_that_rewinds_when_exhausted_has_no_empty_epoch(tmp_path):

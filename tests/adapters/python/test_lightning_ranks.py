@@ -102,7 +102,7 @@ def test_a_run_carries_on_with_three_ranks_and_then_with_one(tmp_path):
     settings = {"on_world_change": "reshard"}
     fit_on(2, tmp_path, max_steps=5)
     three = fit_on(3, tmp_path, settings=settings)
-    assert three[0]["step"] == 5 + 2 * 2  # Two epochs are left, of two steps each.
+    assert three[0]["step"] == 5 + 1 + 2  # The rest of its epoch, and one more.
     assert_same(three[2]["weights"], three[0]["weights"])
     one = fit(StepkeepCheckpoint(tmp_path, **settings), max_epochs=4, accumulate_grad_batches=1)
     assert one.trainer.global_step == three[0]["step"] + 5

@@ -322,14 +322,22 @@ def test_a_stream_in_persistent_workers_is_exact_in_its_first_epoch_and_warns_la
         list(resumed(make, saves[6]))
 
 
-@pytest.mark.parametrize(
-    "other", [lambda: loader(batch_size=5), lambda: loader(range(SIZE + 1))], ids=["batch", "data"]
-)
-def test_another_layout_is_refused_in_mid_epoch_and_fine_between_epochs(other):
+def test_another_dataset_is_refused_in_mid_epoch_and_fine_between_epochs():
+    def other():
+        return loader(range(SIZE + 1))
+
     _, saves = unbroken(loader)
-    with pytest.raises(stepkeep.StateMismatchError, match="'batch_size': 4, 'examples': 14"):
+    with pytest.raises(stepkeep.StateMismatchError, match="'examples': 14.*'examples': 15"):
         resumed(other, saves[1])
     assert len(list(resumed(other, saves[4]))) == len(other())
+
+
+@pytest.mark.parametrize("size", [1, 3, 9])
+def test_another_batch_size_goes_on_with_the_same_examples(size):
+    history, saves = unbroken(lambda: loader(range(SIZE), shuffle=True))
+    rest = list(resumed(lambda: loader(range(SIZE), shuffle=True, batch_size=size), saves[0]))
+    assert torch.cat(rest).tolist() == [each for _, (batch, _) in history[1:4] for each in batch]
+    assert len(rest[0]) == size
 
 
 def test_what_cannot_resume_is_refused_when_it_is_wrapped():
@@ -389,9 +397,9 @@ next(batches := iter(stepkeep.ResumableLoader(plain)))
     assert subprocess.call([sys.executable, "-c", program], timeout=120) == 0
 
 
-def test_another_batch_size_is_refused_before_any_item_is_restored(tmp_path):
-    def begin(batch_size, counter):
-        batches = ResumableLoader(loader(batch_size=batch_size))
+def test_another_dataset_is_refused_before_any_item_is_restored(tmp_path):
+    def begin(size, counter):
+        batches = ResumableLoader(loader(range(size)))
         with stepkeep.Checkpointer(tmp_path) as checkpoints:
             checkpoints.track(counter=counter, loader=batches)
             checkpoints.on_train_begin()

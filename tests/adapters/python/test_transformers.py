@@ -212,6 +212,7 @@ SITUATIONS = {
     "persistent workers": {"dataloader_num_workers": 1, "dataloader_persistent_workers": True},
     "batches grouped by length": {"train_sampling_strategy": "group_by_length"},
     "a stream that runs out": {"rows": Stream(), "max_steps": 10},
+    "a loader with a generator": {"kind": OwnGenerator},
     "a ResumableLoader": {"kind": Wrapped},
     "a Seq2SeqTrainer": {"kind": Seq2Seq, "model": t5, "predict_with_generate": True},
     "LoRA": {"model": lora},
@@ -485,15 +486,10 @@ def test_lora_resumes_on_another_base_or_scale_only_if_that_is_accepted(tmp_path
     assert saved_steps(tmp_path) == [1, 2]
 
 
-def test_a_loader_with_a_generator_of_its_own_is_warned_of(tmp_path):
-    with pytest.warns(UserWarning, match="stepkeep.ResumableLoader"):
-        train(tmp_path, {}, kind=OwnGenerator, max_steps=1)
-
-
 def test_a_loader_that_gives_other_batches_is_warned_of(tmp_path):
     train(tmp_path, {}, max_steps=3)
-    with pytest.warns(UserWarning, match="did not repeat.*stepkeep.ResumableLoader"):
-        train(tmp_path, {}, max_steps=4, data_seed=1)
+    with pytest.warns(UserWarning, match="did not repeat the start of its epoch"):
+        train(tmp_path, {}, max_steps=4, train_sampling_strategy="sequential")
 
 
 def test_used_batches_are_not_loaded_again_in_a_later_epoch(tmp_path):
@@ -504,7 +500,7 @@ def test_used_batches_are_not_loaded_again_in_a_later_epoch(tmp_path):
     loaded = []
     train(tmp_path, {}, max_steps=9, eval_strategy="no")  # Eight of the nine batches are used.
     train(tmp_path, {}, max_steps=10, eval_strategy="no", collator=collator)
-    assert len(loaded) == 3 + 1
+    assert len(loaded) == 1
 
 
 class Recording(StepkeepTrainer):
@@ -529,20 +525,28 @@ def test_half_the_batch_with_twice_the_accumulation_goes_on_with_the_same_exampl
 @pytest.mark.parametrize("change", [{"rows": ROWS * 3}, {"gradient_accumulation_steps": 1}])
 def test_a_run_whose_epochs_have_grown_still_reaches_its_last_step(tmp_path, change):
     train(tmp_path, {}, max_steps=11)
-    with pytest.warns(UserWarning, match="the training loader was saved with"):
+    with pytest.warns(
+        UserWarning, match="the training loader was saved with|had 17 examples, and has 51"
+    ):
         assert train(tmp_path, {}, max_steps=18, **change).state.global_step == 18
 
 
-@pytest.mark.parametrize(
-    ("kind", "change"), [(Wrapped, {"gradient_accumulation_steps": 3}), (StepkeepTrainer, {})]
-)
-def test_a_stateful_loader_refuses_a_place_in_mid_epoch_that_does_not_fit(tmp_path, kind, change):
-    train(tmp_path, {}, kind=kind, max_steps=2)
-    options = {"kind": Wrapped, "max_steps": 3} | change
-    with pytest.raises(stepkeep.StateMismatchError, match="ignore_data_skip"):
-        train(tmp_path, {}, **options)
-    with pytest.warns(UserWarning, match="after 0 batches of epoch 0"):
-        assert train(tmp_path, {}, ignore_data_skip=True, **options).watcher.steps == 1
+def test_another_accumulation_goes_on_with_the_batches_that_are_left(tmp_path):
+    kind = type("Both", (Recording, Wrapped), {})
+    whole = train(tmp_path / "whole", {"every_steps": 2}, kind=kind, max_steps=5)
+    start = {"init_from": tmp_path / "whole/step-00000002"}
+    with pytest.warns(UserWarning, match="the training loader was saved with"):
+        resumed = train(
+            tmp_path / "b", start, kind=kind, max_steps=4, gradient_accumulation_steps=3
+        )
+    assert resumed.examples == whole.examples[8:]
+
+
+@pytest.mark.parametrize("kind", [StepkeepTrainer, Wrapped])
+def test_ignore_data_skip_starts_the_epoch_afresh(tmp_path, kind):
+    options = {"kind": type("Both", (Recording, kind), {})}
+    train(tmp_path, {}, max_steps=2, **options)
+    assert len(train(tmp_path, {}, max_steps=7, ignore_data_skip=True, **options).examples) == 17
 
 
 def test_a_fresh_start_beside_a_checkpoint_of_the_stock_trainer_is_warned_of(tmp_path):

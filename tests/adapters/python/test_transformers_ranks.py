@@ -75,4 +75,3 @@ def test_a_run_carries_on_to_its_last_step_with_three_ranks_and_then_with_one(tm
     assert [(each["step"], each["trained"]) for each in three] == [(7, 3)] * 3
     one = train(tmp_path, settings, max_steps=9)
     assert (one.state.global_step, one.watcher.steps) == (9, 2)
-    assert 1 < one.state.epoch < 2

@@ -127,7 +127,6 @@ def test_what_turns_up_later_fails_that_save_alone(tmp_path):
     "value, way_out",
     [
         *((value, "in a dict") for value in (3, "text", [1], None, Box)),
-        (torch.utils.data.DataLoader(range(3)), "ResumableLoader"),
         (Path("words.txt"), "track_files"),
         (dataclasses.make_dataclass("Totals", [])(), "vars"),
     ],

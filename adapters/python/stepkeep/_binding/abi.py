@@ -84,6 +84,17 @@ class Item(Structure):
         ("apply", c_void_p),
         ("contract", c_char_p),
         ("sharing", c_int32),
+        ("reshard", c_void_p),
+    )
+
+
+class Resharding(Structure):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("first", c_void_p),
+        ("saved_ranks", c_int64),
+        ("seed", c_uint64),
+        ("goes_on", c_bool),
     )
 
 

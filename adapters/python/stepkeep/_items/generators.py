@@ -18,7 +18,7 @@ from .._codec.arrays import is_instance
 from .._codec.plain import plain
 from .._codec.tree import Encoder, decode
 from .objects import TreeItem
-from .state import Item, Saved, State
+from .state import Item, RankChange, Saved, State
 
 _WAY_OUT = 'skip "rng" to go on with other random numbers'
 _ACCELERATORS = ("cuda", "xpu")
@@ -99,6 +99,21 @@ class DefaultGenerators(Item):
             steps.append(lambda: numpy.random.set_state(state))
         return lambda: [step() for step in steps]
 
+    def reshard(self, first: Callable[[], Any], change: RankChange) -> bool:
+        seeds = random.Random(change.seed)  # Each library gets another stream.
+        random.seed(seeds.getrandbits(64))
+        for_numpy, for_torch = seeds.getrandbits(64), seeds.getrandbits(63)
+        if numpy := sys.modules.get("numpy"):
+            numpy.random.set_state(_seeded(numpy.random.get_bit_generator(), for_numpy))
+        if torch := sys.modules.get("torch"):
+            torch.manual_seed(for_torch)
+        return False
+
+
+def _seeded(bits: Any, seed: int) -> Any:
+    """The state that a bit generator of NumPy's starts with."""
+    return type(bits)(seed).state
+
 
 def _as_tuples(state: Any) -> Any:
     version, words, gauss = state
@@ -148,20 +163,41 @@ def _torch_generators(saved_names: list[str]) -> dict[str, Any]:
     return generators
 
 
+class _GeneratorItem(TreeItem):
+    sharing = Sharing.PER_RANK
+
+    def __init__(
+        self,
+        kind: str,
+        get: Callable[[], Any],
+        put: Callable[[Any], object],
+        seed: Callable[[int], object],
+    ) -> None:
+        super().__init__(get, put)
+        self.contract, self._seed = {"type": kind}, seed
+
+    def reshard(self, first: Callable[[], Any], change: RankChange) -> bool:
+        self._seed(change.seed)
+        return False
+
+
 def generator_item(value: Any) -> Item | None:
     """The item for a generator of your own, if `value` is one."""
     if isinstance(value, random.Random):
-        item, kind = TreeItem(value.getstate, value.setstate), "Random"
-    elif is_instance(value, "numpy.random", "RandomState"):
-        get = partial(value.get_state, legacy=False)
-        item, kind = TreeItem(get, value.set_state), get()["bit_generator"]
+        return _GeneratorItem("Random", value.getstate, value.setstate, value.seed)
+    if is_instance(value, "torch", "Generator"):
+        return _GeneratorItem(
+            value.device.type, value.get_state, value.set_state, value.manual_seed
+        )
+    if is_instance(value, "numpy.random", "RandomState"):
+        bits, get, put = (
+            value._bit_generator,
+            partial(value.get_state, legacy=False),
+            value.set_state,
+        )
     elif is_instance(value, "numpy.random", "Generator"):
         bits = value.bit_generator
-        item = TreeItem(lambda: bits.state, partial(setattr, bits, "state"))
-        kind = type(bits).__name__
-    elif is_instance(value, "torch", "Generator"):
-        item, kind = TreeItem(value.get_state, value.set_state), value.device.type
+        get, put = partial(getattr, bits, "state"), partial(setattr, bits, "state")
     else:
         return None
-    item.contract, item.sharing = {"type": kind}, Sharing.PER_RANK
-    return item
+    return _GeneratorItem(type(bits).__name__, get, put, lambda seed: put(_seeded(bits, seed)))

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import is_dataclass
 from typing import Any
 
-from .._binding.abi import Role, Sharing
+from .._binding.abi import Role
 from .._binding.errors import InvalidUseError, StateMismatchError
-from .._codec.arrays import can_be_made, is_instance, is_parameter
+from .._codec.arrays import can_be_made, is_parameter
 from .._codec.tree import Encoder, decode
 from .state import Item, Saved, State
 from .targets import Targets
@@ -93,8 +93,6 @@ class ArrayItem(Item):
 
 
 def _way_out(value: object) -> str:
-    if is_instance(value, "torch.utils.data", "DataLoader"):
-        return "wrap it in stepkeep.ResumableLoader"
     if isinstance(value, os.PathLike):
         return "to save a file or a folder, use track_files"
     if is_dataclass(type(value)) or type(value).__name__.endswith("Namespace"):
@@ -107,10 +105,4 @@ def stateful_item(value: Any) -> Item:
         hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
     ):
         raise InvalidUseError(f"a {type(value).__name__} is no item; {_way_out(value)}")
-    if is_instance(value, "stepkeep.loader", "ResumableLoader"):
-        item = TreeItem(value.state_dict, value.load_state_dict, value._check_state)
-    else:
-        item = TreeItem(value.state_dict, value.load_state_dict)
-    if is_instance(value, "torch.utils.data", "DataLoader"):
-        item.sharing = Sharing.PER_RANK
-    return item
+    return TreeItem(value.state_dict, value.load_state_dict)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from ctypes import c_int64, sizeof
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -135,6 +136,17 @@ class Saved(SavedItem):
         """Whether this is for `load_weights`, which has no value."""
 
 
+@dataclass(frozen=True)
+class RankChange:
+    """What a per-rank item learns of a checkpoint that another count of ranks has saved."""
+
+    saved_ranks: int
+    ranks: int
+    rank: int
+    seed: int
+    """Differs by rank, item and saved state."""
+
+
 class Item(ABC):
     """Translates one tracked object."""
 
@@ -142,6 +154,9 @@ class Item(ABC):
     """What must be equal on resume for the saved state to make sense."""
 
     sharing = Sharing.REPLICATED
+
+    follows_the_loop = False
+    """Whether to call `note_step` and `note_epoch_end`."""
 
     @abstractmethod
     def capture(self, state: State) -> None:
@@ -151,6 +166,17 @@ class Item(ABC):
     def check(self, saved: Saved, targets: State) -> Callable[[], object]:
         """Adds a target for each saved tensor, and changes nothing live. Returns what completes
         the restore, once every item has passed and the targets are filled."""
+
+    def reshard(self, first: Callable[[], Any], change: RankChange) -> bool:
+        """In place of `check`. `first` reads what rank 0 has saved. Returns whether the item goes
+        on from there."""
+        return False
+
+    def note_step(self, name: str, step: int) -> None:  # noqa: B027
+        """Before the step's end is reported."""
+
+    def note_epoch_end(self) -> None:  # noqa: B027
+        """Before it is reported."""
 
     def parameters(self) -> dict[str, Any]:
         """The tensors that an optimizer may update, by name."""

@@ -171,7 +171,8 @@ def _remember(item: Any) -> Callable[[], object]:
         return partial(item.load_state_dict, deepcopy(item.state_dict()))
     if isinstance(item, MutableMapping):
         members, undo = dict(item), [_remember(each) for each in item.values()]
-        return lambda: (item.clear(), item.update(members), [each() for each in undo])
+        steps = [item.clear, partial(item.update, members), *undo]
+        return lambda: [step() for step in steps]
     if isinstance(item, list):
         return partial(setitem, item, slice(None), deepcopy(item))
     if can_be_made(item):

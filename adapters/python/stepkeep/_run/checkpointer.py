@@ -114,8 +114,8 @@ class Checkpointer(Callback):
     # Tracking
 
     def track(self, /, **items: Any) -> None:
-        """Tracks modules, optimizers, generators, dicts, arrays, and whatever has `state_dict`
-        and `load_state_dict`. The default generators come along as the item "rng".
+        """Tracks modules, optimizers, loaders, generators, dicts, arrays, and whatever has
+        `state_dict` and `load_state_dict`. The default generators come along as the item "rng".
         `per_rank`, `per_position` or `replicated` around an item says which ranks share it."""
         self._tracked.add(items)
         if self._rehearsal:
@@ -170,7 +170,9 @@ class Checkpointer(Callback):
 
     def on_step_end(self, step: SupportsIndex) -> Control:
         """After the optimizer and scheduler calls of `step`."""
-        return self._session.control(abi.on_step_end, self._reach(step))
+        number = self._reach(step)
+        self._tracked.note_step(number)
+        return self._session.control(abi.on_step_end, number)
 
     def on_evaluation(self, step: SupportsIndex, metrics: Mapping[str, SupportsFloat]) -> Control:
         """With the metrics of the weights of `step`, before or after that step's end."""
@@ -182,6 +184,7 @@ class Checkpointer(Callback):
 
     def on_epoch_end(self) -> Control:
         """After an epoch's evaluation."""
+        self._tracked.note_epoch_end()
         return self._session.control(abi.on_epoch_end)
 
     def poll(self) -> Control:

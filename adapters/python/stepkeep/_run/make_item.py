@@ -1,6 +1,6 @@
 """Chooses the item for whatever is tracked. torch is imported only for its own objects."""
 
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any
 
 from .._codec.arrays import is_array, is_instance
@@ -9,6 +9,8 @@ from .._items.generators import generator_item
 from .._items.objects import ArrayItem, stateful_item
 from .._items.parameter_names import ParameterNames
 from .._items.state import Item
+
+_MAKE_LOADERS = ("torch", "accelerate", "lightning", "lightning_fabric", "pytorch_lightning")
 
 
 def optimizer_in(value: Any) -> Any:
@@ -57,4 +59,13 @@ def make_item(value: Any, tracked: Mapping[str, Item]) -> Item:
         return ArrayItem(value)
     if isinstance(value, MutableMapping) and not hasattr(type(value), "load_state_dict"):
         return DictItem(value)
-    return generator_item(value) or stateful_item(value)
+    return generator_item(value) or _loader_item(value) or stateful_item(value)
+
+
+def _loader_item(value: Any) -> Item | None:
+    packages = {each.__module__.partition(".")[0] for each in type(value).__mro__}
+    if not isinstance(value, Iterable) or packages.isdisjoint(_MAKE_LOADERS):
+        return None
+    from ..loader._item import loader_item
+
+    return loader_item(value)

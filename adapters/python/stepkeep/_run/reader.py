@@ -27,7 +27,8 @@ class Checkpoint:
     def __init__(self, handle: c_void_p, bridge: Bridge) -> None:
         self._handle, self._bridge = handle, bridge
         self._close = weakref.finalize(self, _close_checkpoint, handle, bridge)
-        self._close.atexit = False  # Another thread may still be reading.
+        # Another thread may still be reading at exit.
+        self._close.atexit = False  # type: ignore[misc]
         self._lock = threading.Lock()
         self.info: CheckpointInfo = read_info(json.loads(abi.checkpoint_info(handle)))
         self.path = self.info.path
@@ -93,7 +94,7 @@ class Reader:
         self._handle = c_void_p()
         self._lock = threading.RLock()
         raise_if(abi.reader_create(os.fsencode(self._path), byref(self._handle)))
-        weakref.finalize(self, abi.reader_destroy, self._handle).atexit = False
+        weakref.finalize(self, abi.reader_destroy, self._handle).atexit = False  # type: ignore[misc]
 
     def list(self) -> builtins.list[CheckpointInfo]:
         """The run's checkpoints, oldest first."""

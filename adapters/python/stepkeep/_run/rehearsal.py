@@ -125,11 +125,11 @@ def _parts(value: Any) -> Iterable[Any]:
         return value[:1000]
     if inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value):
         return ()
+    if _is_any(value, _OPTIMIZER):  # It saves the one that it wraps, and not its parameters.
+        return [getattr(value, "optimizer", None)]
     members = dict(getattr(value, "__dict__", {}))
     if not hasattr(value, "param_groups"):
-        members.pop("optimizer", None)  # A scheduler does not save it, and a wrapper does.
-    elif "optimizer" not in members:
-        return ()  # Nor does an optimizer save its parameters.
+        members.pop("optimizer", None)  # A scheduler does not save it.
     return members.values()
 
 

@@ -12,10 +12,11 @@ from .._binding import abi
 from .._binding.bridge import Bridge
 from .._binding.errors import InvalidUseError, raise_if
 from .._codec.results import Control
+from .._codec.saved import NewArrays, SavedItem
 from .._codec.tree import dump
 from .._items.deferred import DeferredTensors
 from .._items.reserved_memory import ReservedMemory
-from .._items.state import Descriptions, Item, Saved, State
+from .._items.state import Descriptions, Item, RankChange, Saved, State
 from .world import World
 
 
@@ -58,6 +59,7 @@ class Session:
         self._pending: dict[Item, tuple[State, Callable[[], object]]] = {}
         self._reserved: ReservedMemory | None = None
         self._weights_only = False
+        self._world: World | None = None
         raise_if(abi.create(None, settings, byref(self._handle)))
         self._destroyer = _Destroyer(self._handle, self._lock, self._bridge)
         self._deferred = DeferredTensors(self._side_bridge()) if overlap else None
@@ -117,6 +119,7 @@ class Session:
         return os.fsdecode(result.value or b"")
 
     def join(self, world: World) -> None:
+        self._world = world
         if group := world.several_ranks():
             self.call(
                 abi.join,
@@ -186,6 +189,14 @@ class Session:
             targets.write_back()
             finish()
 
+        def reshard(_user: Any, pointer: int) -> None:
+            given = abi.Resharding.from_address(pointer)
+            rank, ranks = (self._world.rank, self._world.size) if self._world else (0, 1)
+            change = RankChange(given.saved_ranks, ranks, rank, given.seed)
+            given.goes_on = item.reshard(
+                lambda: NewArrays(SavedItem(given.first), None).tree(), change
+            )
+
         described = abi.Item(
             struct_size=sizeof(abi.Item),
             capture=self._bridge.callback(capture, 2),
@@ -193,6 +204,7 @@ class Session:
             apply=self._bridge.callback(apply, 2),
             contract=None if item.contract is None else dump(item.contract),
             sharing=item.sharing,
+            reshard=self._bridge.callback(reshard, 2),
         )
 
         def record() -> None:

@@ -22,6 +22,7 @@ class Tracked:
         self._session = session
         self._hooks = hooks
         self._holders: dict[str, Item] = {}  # The items but for optimizers, which refer to them.
+        self._following: dict[str, Item] = {}
 
     def add(self, items: Mapping[str, Any]) -> None:
         unwrapped = [(name, *unwrap(given)) for name, given in items.items()]
@@ -38,6 +39,8 @@ class Tracked:
             self._session.track(arguments.text(name, "the name"), item, record)
 
     def _record(self, name: str, item: Item, optimizer: Any) -> None:
+        if item.follows_the_loop:
+            self._following[name] = item
         if optimizer is None:
             self._holders[name] = item
         elif self._hooks is not None:
@@ -48,7 +51,16 @@ class Tracked:
         if self._holders and _GENERATORS not in self._holders:
             self.add({_GENERATORS: DefaultGenerators()})
 
+    def note_step(self, step: int) -> None:
+        for name, item in self._following.items():
+            item.note_step(name, step)
+
+    def note_epoch_end(self) -> None:
+        for item in self._following.values():
+            item.note_epoch_end()
+
     def clear(self) -> None:
+        self._following.clear()
         self._holders.clear()
         if self._hooks is not None:
             self._hooks.unhook()

@@ -1,20 +1,25 @@
 """A Lightning callback that takes the place of ModelCheckpoint, and resumes by itself."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
-from lightning.fabric.utilities.data import _auto_add_worker_init_fn
-from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import BatchSizeFinder, Checkpoint, LearningRateFinder
 from torch.optim import Optimizer
 
 from .. import Checkpointer, CheckpointInfo, InvalidUseError, Settings, StateMismatchError
-from .._trainers import group_of, has_trigger, shield_workers, wrapped
+from .._trainers import group_of, has_trigger, shield_workers
+from ..loader._patching import wrapped
 from ._fit import Fit
+from ._loaders import Loaders
+from ._package import Checkpoint, module_for
 from ._state import TrainerState
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
 
 __all__ = ["StepkeepCheckpoint"]
 
@@ -68,7 +73,8 @@ class StepkeepCheckpoint(Checkpoint):
         elif not _is_rehearsal(trainer):
             _refuse_conflicts(trainer, self)
             self._wrap(trainer.strategy, "load_checkpoint", _refuse_folder)
-            self._wrap(trainer.strategy, "setup", self._begin)
+            loaders = Loaders(trainer, self._cleanup)  # `configure_optimizers` may build them.
+            self._wrap(trainer.strategy, "setup", partial(self._begin, loaders))
             if self._takes_signals:
                 self._wrap(trainer.strategy, "process_dataloader", partial(_shielded, trainer))
 
@@ -89,11 +95,13 @@ class StepkeepCheckpoint(Checkpoint):
     def _wrap(self, holder: object, method: str, wrapper: Callable[..., Any]) -> None:
         self._cleanup.enter_context(wrapped(holder, method, wrapper))
 
-    def _begin(self, set_up_strategy: Callable[[Trainer], None], trainer: Trainer) -> None:
+    def _begin(
+        self, loaders: Loaders, set_up_strategy: Callable[[Trainer], None], trainer: Trainer
+    ) -> None:
         """Resumes once the optimizers exist, and before any `on_fit_start` looks at the state."""
         set_up_strategy(trainer)
         checkpoints = self._cleanup.enter_context(self._open(group=group_of(trainer.world_size)))
-        self._fit = Fit(trainer, self, checkpoints, self._best_metric, self._cleanup)
+        self._fit = Fit(trainer, self, checkpoints, loaders, self._best_metric, self._cleanup)
 
     def _release(self, error: BaseException | None) -> None:
         self._stopped, self._fit = self.stopped, None
@@ -131,7 +139,9 @@ class StepkeepCheckpoint(Checkpoint):
 
 def _shielded(trainer: Trainer, process: Callable[[object], object], loader: object) -> object:
     loader = process(loader)
-    _auto_add_worker_init_fn(loader, trainer.global_rank)  # Later it would find the place taken.
+    # Later, Lightning would find the place taken.
+    connector = module_for(trainer, "trainer.connectors.data_connector")
+    connector._auto_add_worker_init_fn(loader, trainer.global_rank)
     shield_workers(loader)
     return loader
 
@@ -151,14 +161,15 @@ def _refuse_conflicts(trainer: Trainer, own: Checkpoint) -> None:
         raise InvalidUseError(
             f"StepkeepCheckpoint cannot save the shards of {type(trainer.strategy).__name__}"
         )
+    stock = module_for(trainer, "callbacks")
     for callback in _callbacks(trainer):
         name = type(callback).__name__
-        if isinstance(callback, Checkpoint) and callback is not own:
+        if isinstance(callback, stock.Checkpoint) and callback is not own:
             raise InvalidUseError(
                 f"{name} and StepkeepCheckpoint would both save this run. Give the Trainer's "
                 "`callbacks` one StepkeepCheckpoint, and no other checkpoint callback"
             )
-        if isinstance(callback, BatchSizeFinder | LearningRateFinder):
+        if isinstance(callback, stock.BatchSizeFinder | stock.LearningRateFinder):
             raise InvalidUseError(
                 f"{name} would search again in every resumed run, and replace its optimizers. "
                 "Call Lightning's Tuner before `fit` instead"

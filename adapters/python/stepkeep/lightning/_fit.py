@@ -10,14 +10,13 @@ from contextlib import ExitStack
 from typing import Any
 from weakref import proxy
 
-from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, GradientAccumulationScheduler
-from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
-from lightning.pytorch.utilities.seed import isolate_rng
-
 from .. import Checkpointer, Event, InvalidUseError, per_rank
-from .._trainers import Pauses, do_nothing, wrapped
+from .._trainers import Pauses, do_nothing
+from ..loader._item import PlaceItem
+from ..loader._patching import wrapped
 from ._loaders import Loaders
 from ._logged import Logged
+from ._package import Checkpoint, module_for
 from ._requeue import Requeue
 from ._state import TrainerState
 from ._watch import Watch
@@ -31,6 +30,7 @@ class Fit:
         trainer: Any,
         callback: Checkpoint,
         checkpoints: Checkpointer,
+        loaders: Loaders,
         best_metric: str | None,
         cleanup: ExitStack,
     ) -> None:
@@ -40,7 +40,8 @@ class Fit:
         self._best_metric = best_metric
         self._cleanup = cleanup
         self._state = TrainerState(trainer)
-        self._loaders = Loaders(trainer)
+        self._loaders = loaders
+        self._stock = module_for(trainer, "callbacks")
         self._logged = Logged(trainer)
         self._requeue = Requeue(trainer, checkpoints)
         self._watch = Watch(trainer)
@@ -53,7 +54,6 @@ class Fit:
         start = checkpoints.on_train_begin()
         self._pauses = Pauses(checkpoints, start.step)
         self._is_resumed = start.step > 0
-        self._has_lost_its_place = "loader" in start.left_behind
         if self._is_resumed:
             self._restore()
 
@@ -84,7 +84,7 @@ class Fit:
         }
         self.checkpoints.track(model=self._trainer.lightning_module, **optimizers)
         self.checkpoints.track(
-            trainer=self._state, loader=per_rank(self._loaders), logged=per_rank(self._logged)
+            trainer=self._state, loader=PlaceItem(self._loaders), logged=per_rank(self._logged)
         )
         self.checkpoints.add_listener(self._events.append)
 
@@ -98,7 +98,7 @@ class Fit:
     def _restore(self) -> None:
         """Hands the rest to Lightning, which takes loops and schedulers after `on_fit_start`."""
         trainer = self._trainer
-        self._restored_generators.enter_context(isolate_rng())
+        self._restored_generators.enter_context(module_for(trainer, "utilities.seed").isolate_rng())
         connector = trainer._checkpoint_connector
         connector._loaded_checkpoint = self._state.take_checkpoint()
         if "loops" not in connector._loaded_checkpoint:
@@ -113,9 +113,9 @@ class Fit:
         if not self._state.has_other_options(connector._loaded_checkpoint):
             self._wrap(connector, "restore_optimizers", do_nothing)
         trainer.should_stop = any(
-            callback.stopping_reason != EarlyStoppingReason.NOT_STOPPED
+            callback.stopping_reason != self._stock.early_stopping.EarlyStoppingReason.NOT_STOPPED
             for callback in trainer.callbacks
-            if isinstance(callback, EarlyStopping)
+            if isinstance(callback, self._stock.EarlyStopping)
         )
         self._wrap(trainer, "_run_sanity_check", do_nothing)
 
@@ -128,10 +128,9 @@ class Fit:
     def _start_training(self, start: Callable[[], None]) -> None:
         start()
         self._state.is_training = True
+        self._loaders.begin()
         if not self._is_resumed:
             return
-        if self._has_lost_its_place and self._is_in_mid_epoch:
-            self._epoch_loop.batch_progress.reset_on_run()  # The epoch has another length now.
         self._loaders.resume(self._is_in_mid_epoch)
         # Lightning's restart logic is for saves that cut a batch or an epoch's end in two. Here it
         # would repeat or leave out a plateau scheduler's step.
@@ -147,13 +146,12 @@ class Fit:
     def _reenter_epoch(self) -> None:
         trainer, loop = self._trainer, self._loop
         for callback in trainer.callbacks:
-            if isinstance(callback, GradientAccumulationScheduler):
+            if isinstance(callback, self._stock.GradientAccumulationScheduler):
                 callback.on_train_epoch_start(trainer)  # It has no state but what this sets.
         self._wrap(self._epoch_loop, "reset", lambda reset: loop.is_resuming or reset())
         self._wrap(self._epoch_loop._results, "update_metrics", self._logged.add_up)
 
     def _train_on_batch(self, advance: Callable[[Any], None], fetcher: Any) -> None:
-        self._loaders.before_batch()
         advance(fetcher)
         self._trained = True
 
@@ -213,7 +211,6 @@ class Fit:
         while self._events:
             event = self._events.pop(0)
             if event.kind == "started" and event.step:
-                self._loaders.warn_if_inexact(self._is_in_mid_epoch)
                 self._watch.after_save()
             elif event.kind == "committed" and event.step is not None:
                 figures = {"checkpoint/bytes": event.bytes, "checkpoint/seconds": event.seconds}

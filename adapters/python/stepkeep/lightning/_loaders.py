@@ -1,83 +1,123 @@
-"""Where one process stands in its training data."""
+"""Connects Lightning's training loaders and its count of batches with their place."""
 
-import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
-from lightning.fabric.utilities.data import _set_sampler_epoch, sized_len
-from lightning.fabric.utilities.types import _Stateful
-
-from .._trainers import end_pass, warn_of_loader
+from .._items.state import RankChange
+from ..loader._combined import CombinedPlace
+from ..loader._follow import place_of
+from ..loader._patching import override, wrapped
+from ..loader._place import BareState, report
+from ._package import module_for
 
 
 class Loaders:
-    """The states of the training loaders, which Lightning builds only after the restore."""
+    """Lightning builds them only after the restore, and may build them anew for any epoch."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Any, cleanup: ExitStack) -> None:
         self._loop = trainer.fit_loop
         self._validation = trainer.fit_loop.epoch_loop.val_loop
-        self._before_prefetch: list[Any] | None = None
+        self._place: CombinedPlace | None = None
+        self._undo: Callable[[], None] = lambda: None
         self._saved: dict[str, Any] = {}
+        self._change: RankChange | None = None
         self._had_validated = False
+        # Lightning calls it between building the loaders and iterating them.
+        cleanup.enter_context(wrapped(self._loop, "_load_combined_loader_states", self._on_built))
+        cleanup.callback(self._close)
+
+    def _on_built(self, load_states: Callable[[], None]) -> None:
+        load_states()
+        self._follow()
+
+    def _follow(self) -> None:
+        combined = self._loop._combined_loader
+        earlier = (
+            {id(each.loader): each for each in self._place.places}
+            if self._place is not None
+            else {}
+        )
+        places = [earlier.pop(id(each), None) for each in combined.flattened]
+        pairs = zip(combined.flattened, places, strict=True)
+        self._place = CombinedPlace(
+            combined, [place_of(loader) if kept is None else kept for loader, kept in pairs]
+        )
+        # Lightning stays one batch ahead of a loader that has no length.
+        self._place.expect_lookahead(int(self._place.length is None))
+        self._undo()
+        self._undo = override(combined, __iter__=self._place.__iter__)
+
+    def _close(self) -> None:
+        self._undo()
+        if self._place is not None:
+            self._place.close()
+
+    def begin(self) -> None:
+        if self._place is None:  # They were built before this callback's `setup`.
+            self._follow()
+            iter(self._loop._data_fetcher)
+
+    def end_epoch(self) -> None:
+        assert self._place is not None
+        self._place.end_epoch()
 
     def state_dict(self) -> dict[str, Any]:
-        if self._loop._data_fetcher is None:
+        if self._place is None:
             return {}
+        ahead = len(getattr(self._loop._data_fetcher, "batches", ()))
         return {
-            "states": self._before_prefetch or self._loop._combined_loader._state_dicts(),
+            "place": self._place.state_dict(ahead),
+            "batches": self._place.length,
             "built_in_epoch": self._loop._last_train_dl_reload_epoch,
             "has_validated": self._had_validated or self._validation._data_fetcher is not None,
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._saved = state
+    def check_state(self, state: Any) -> None:
+        """There is no loader to check it against yet."""
+
+    def load_state_dict(self, state: Any, change: RankChange | None = None) -> list[str]:
+        self._saved, self._change = state, change
+        return []
 
     def _saved_objects(self) -> list[Any]:
         """For `stepkeep rehearse`."""
-        training, validation = self._loop._combined_loader, self._validation._combined_loader
-        stateful = [each for each in training.flattened if isinstance(each, _Stateful)]
-        return [*stateful, *(validation.flattened if validation else ())]
-
-    def before_batch(self) -> None:
-        """Lightning stays one batch ahead of a loader that has no length."""
-        is_ahead = bool(getattr(self._loop._data_fetcher, "batches", None))
-        self._before_prefetch = self._loop._combined_loader._state_dicts() if is_ahead else None
-
-    def end_epoch(self) -> None:
-        self._before_prefetch = None
-        combined, fetcher = self._loop._combined_loader, self._loop._data_fetcher
-        for loader, batches in zip(combined.flattened, combined._iterator.iterators, strict=True):
-            if isinstance(loader, _Stateful):
-                end_pass(loader, batches, is_used_up=sized_len(loader) == fetcher.fetched)
+        both = self._loop._combined_loader, self._validation._combined_loader
+        return [loader for each in both if each is not None for loader in each.flattened]
 
     def resume(self, in_mid_epoch: bool) -> None:
         """Draws random numbers, so the generators must be put back afterwards."""
         saved, self._saved = self._saved, {}
         if saved:
-            if in_mid_epoch and not saved["states"] and self._loop._combined_loader._state_dicts():
-                warnings.warn(
-                    "the training loader had no state when it was saved, so the rest of this epoch "
-                    "comes from the loader's start",
-                    stacklevel=2,
-                )
-            self._loop._combined_loader._load_state_dicts(saved["states"])
+            self._restore_place(saved, in_mid_epoch)
             self._loop._last_train_dl_reload_epoch = saved["built_in_epoch"]
             self._had_validated = saved["has_validated"]
             if self._had_validated:
                 self._start_validation_workers()
-        self.warn_if_inexact(in_mid_epoch)
         if in_mid_epoch:
+            set_epoch = module_for(self._loop.trainer, "loops.fit_loop")._set_sampler_epoch
             for loader in self._loop._combined_loader.flattened:
-                _set_sampler_epoch(loader, self._loop.epoch_progress.current.processed)
+                set_epoch(loader, self._loop.epoch_progress.current.processed)
             iter(self._loop._data_fetcher)
 
-    def warn_if_inexact(self, in_mid_epoch: bool) -> None:
-        for loader in self._loop._combined_loader.flattened:
-            if isinstance(loader, _Stateful):
-                continue
-            if getattr(loader, "generator", None) is not None:
-                warn_of_loader("the training loader has a generator that is not saved")
-            elif in_mid_epoch:
-                warn_of_loader("the training loader cannot resume in mid-epoch")
+    def _restore_place(self, saved: dict[str, Any], in_mid_epoch: bool) -> None:
+        place, change = self._place, self._change
+        assert place is not None
+        batches = self._loop.epoch_loop.batch_progress.current
+        if "place" in saved:
+            report(place.load_state_dict(saved["place"], change), change)
+        elif not change:
+            epoch = self._loop.epoch_progress.current.processed
+            place.take_over(BareState(saved["states"], batches.ready if in_mid_epoch else 0, epoch))
+        elif in_mid_epoch:
+            report([f"starts afresh, and repeats {batches.ready} batches of each rank"], change)
+
+        length = place.length
+        if in_mid_epoch and length and (change or saved.get("batches", length) != length):
+            # Lightning ends the epoch by its own count.
+            left = place.batches_left() or 0
+            used = min(max(length - left, 0), self._loop.max_batches - min(left, 1))
+            batches.ready = batches.started = batches.processed = batches.completed = used
 
     def _start_validation_workers(self) -> None:
         """Persistent workers draw a seed when they start, and the unbroken run's have started."""

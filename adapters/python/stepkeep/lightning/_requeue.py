@@ -6,7 +6,8 @@ from types import FrameType
 from typing import Any
 
 from .. import Checkpointer
-from .._trainers import do_nothing, wrapped
+from .._trainers import do_nothing
+from ..loader._patching import wrapped
 
 
 class Requeue:

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-import lightning
 import torch
 
 from .. import InvalidUseError, StateMismatchError
+from ..loader._patching import swapped
+from ._package import module_for
 
 # Hyperparameters may be any object, and a resumed program makes them again.
 _NOT_SAVED = (
@@ -37,10 +38,12 @@ class TrainerState:
             raise InvalidUseError(
                 "the trainer's optimizers were replaced during `fit`, which a resume cannot repeat"
             )
-        state: dict[str, Any] = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+        with swapped(trainer.fit_loop, "on_save_checkpoint", dict):  # It gives only the loaders.
+            state: dict[str, Any] = trainer._checkpoint_connector.dump_checkpoint(
+                weights_only=False
+            )
         for key in _NOT_SAVED:
             state.pop(key, None)
-        state["loops"]["fit_loop"]["state_dict"].pop("combined_loader", None)
         state["lr_scheduler_types"] = self._scheduler_types()
 
         # Weights are kept here only if a hook, such as WeightAveraging's, has put in other ones.
@@ -79,7 +82,7 @@ class TrainerState:
             for name, value in saved["state_dict"].items():
                 weights[name] = live.get(name) if value is None else value
         return {
-            "pytorch-lightning_version": lightning.__version__,
+            "pytorch-lightning_version": module_for(self._trainer).__version__,
             "hyper_parameters": dict(module.hparams),
             "lr_schedulers": [],
             **saved,

@@ -2,95 +2,126 @@
 
 import zlib
 from collections import deque
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from itertools import chain, count, islice
 from typing import Any
 
-from torch.utils import data
-
-from . import _randomness
-
-_DRAWING_AT_ONCE = (
-    data.DistributedSampler,
-    data.RandomSampler,
-    data.SequentialSampler,
-    data.SubsetRandomSampler,
-    data.WeightedRandomSampler,
-)
-
-
-class Order:
-    """A sampler that leaves out the used part of another. It is empty until it has a plan."""
-
-    def __init__(self, sampler: Iterable[Any], for_workers: bool) -> None:
-        self.checksum = 0  # Of the indices skipped or consumed.
-        self._sampler = sampler
-        self._for_workers = for_workers
-        self._seed: int | None = None
-        self._skip = 0
-        self._indices: Iterator[Any] = iter(())
-        self._in_flight: deque[int] = deque()
-
-    def plan(self, seed: int, skip: int) -> None:
-        self._seed, self._skip, self.checksum = seed, skip, 0
-        self._in_flight.clear()
-
-    def skip_used(self) -> None:
-        """Happens by itself before the first index, unless it is called sooner."""
-        for index in islice(self._indices, self._skip):
-            self.checksum = _extended(self.checksum, index)
-        self._skip = 0
-
-    def consume(self) -> int:
-        """Notes that the loop has the next batch, and returns the checksum up to it."""
-        self.checksum = self._in_flight.popleft()
-        return self.checksum
-
-    def __iter__(self) -> Iterator[Any]:
-        if self._seed is None:
-            return iter(())
-        # Not a generator itself: a sampler may draw in iter(), and must do so when torch asks.
-        self._indices = iter(self._sampler)
-        if _may_draw_as_it_goes(self._sampler):
-            self._indices = _randomness.drawing_apart(self._indices, self._seed)
-        return self._issue(self._seed)
-
-    def _issue(self, seed: int) -> Iterator[Any]:
-        self.skip_used()
-        checksum = self.checksum
-        for index in self._indices:
-            checksum = _extended(checksum, index)
-            self._in_flight.append(checksum)
-            yield _Task(index, seed + checksum) if self._for_workers else index
-
-
-def _may_draw_as_it_goes(sampler: object) -> bool:
-    """torch's samplers are done with the global generator by their first index."""
-    if type(sampler) is data.BatchSampler:
-        return _may_draw_as_it_goes(sampler.sampler)
-    return type(sampler) not in _DRAWING_AT_ONCE
-
-
-def _extended(checksum: int, index: object) -> int:
-    return zlib.crc32(repr(index).encode(), checksum)
+from ._cursor import END
+from ._position import Pass, Progress
+from ._randomness import Generators, global_states, seeded
+from ._sharding import Sharding
 
 
 @dataclass
-class _Task:
-    """Arrives in a worker as the bare index, having seeded that worker's generators.
+class Order:
+    """A sampler that leaves out the used part of another, and notes how that one starts."""
 
-    A batch's augmentation thus owes nothing to earlier batches, which a resume need not load. The
-    seed travels in the pickle so that the dataset, which workers can see, needs no wrapper.
-    """
-
-    index: object
+    sampler: Iterable[Any]
+    sharding: Sharding
+    generators: Generators
+    begun: Pass
+    progress: Progress
+    """Where to start."""
     seed: int
+    shared_seed: int | None
+    """If set, the order is drawn from it, and so is the same on all ranks."""
+    task: Callable[[int, object, int], object] | None
+    """Makes what a worker gets, from a batch's number, indices and checksum."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (self.index, self.seed)
+    starts_the_same: bool = True
+    last_skipped: int | None = None
+    in_flight: deque[tuple[int, int]] = field(default_factory=deque)
+    """For each batch that is issued and not consumed: the checksum so far, and its own."""
+
+    def __iter__(self) -> Iterator[Any]:
+        # Not a generator itself: a sampler may draw in iter(), and must do so when torch asks.
+        before = self.generators.get(), self.sharding.describe_order()
+        with self._drawing_for_all_ranks():
+            self._source = iter(self.sampler)
+        self._drawn_from = before if self.generators.get() != before[0] else None
+        self._rest: Iterator[Any] | None = None
+        return _Indices(self._issue(), self._source)
+
+    def skip_used(self) -> Iterator[Any]:
+        """Happens by itself before the first index, unless it is called sooner."""
+        if self._rest is not None:
+            return self._rest
+        self._note_or_repeat_start()
+        with self._drawing_for_all_ranks():
+            first = list(islice(self._source, 1))
+        checksum = checksum_of(first)
+        if self.begun.first_indices is None:
+            self.begun.first_indices = checksum
+            head = self.sharding.head_of(first)
+            if self.begun.order and self.begun.offset is None and head:
+                self.begun.order["head"] = checksum_of(head)
+        self.starts_the_same = checksum == self.begun.first_indices
+
+        # A sampler that the program has restored is past the used indices already.
+        skip = self.progress.consumed if self.starts_the_same or not self.keeps_state else 0
+        if self.sharding.draws_at_once:
+            self._rest = chain(first, self._source)
+        else:
+            unseeded = 0 if self.begun.sampler_draws else max(skip - 1, 0)
+            self._rest = chain(first, islice(self._source, unseeded), self._drawing_apart(unseeded))
+        for index in deque(islice(self._rest, skip), maxlen=1):
+            self.last_skipped = checksum_of(index)
+        return self._rest
+
+    @property
+    def keeps_state(self) -> bool:
+        return any(hasattr(each, "load_state_dict") for each in self.sharding.samplers)
+
+    def _note_or_repeat_start(self) -> None:
+        begun = self.begun
+        if begun.first is None:
+            now = self._drawn_from or (self.generators.get(), self.sharding.describe_order())
+            begun.first = now[0]
+            if begun.offset is None:
+                begun.order = now[1] | {"seed": self.shared_seed}
+        elif self._drawn_from is None:
+            self.generators.set(begun.first)
+
+    def _drawing_for_all_ranks(self) -> Any:
+        return nullcontext() if self.shared_seed is None else seeded(self.shared_seed)
+
+    def _drawing_apart(self, skipped: int) -> Iterator[Any]:
+        """Gives each batch after the first a seed, so that training's draws do not change it."""
+        first_seed = self.seed if self.shared_seed is None else self.shared_seed + 1
+        for seed in count(first_seed + skipped):
+            with seeded(seed):
+                before = None if self.begun.sampler_draws else global_states()
+                index = next(self._source, END)
+                if before and before != global_states():
+                    self.begun.sampler_draws = True
+            if index is END:
+                return
+            yield index
+
+    def _issue(self) -> Iterator[Any]:
+        checksum = self.progress.checksum
+        for number, index in enumerate(self.skip_used()):
+            checksum = checksum_of(index, checksum)
+            self.in_flight.append((checksum, checksum_of(index)))
+            yield self.task(number, index, checksum) if self.task else index
 
 
-def _arrive(index: object, seed: int) -> object:
-    _randomness.seed_globals(seed)
-    return index
+class _Indices:
+    """Shows torchdata the state of the sampler's own iterator."""
+
+    def __init__(self, indices: Iterator[Any], source: Any) -> None:
+        self._indices = indices
+        if hasattr(source, "state_dict"):
+            self.state_dict, self.load_state_dict = source.state_dict, source.load_state_dict
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._indices)
+
+
+def checksum_of(index: object, so_far: int = 0) -> int:
+    return zlib.crc32(repr(index).encode(), so_far)

@@ -1,24 +1,91 @@
-"""The generators that a loader draws from: the global ones, and those that its parts own."""
+"""The generators that a loader draws from: the global ones, and those that its parts own.
+
+States are plain values, so they can be compared, and `torch.load` takes them as weights.
+"""
 
 import random
+from collections import ChainMap, deque
 from collections.abc import Iterator, Mapping
-from itertools import count, islice
-from typing import Any, TypeVar
+from contextlib import contextmanager
+from types import FunctionType, ModuleType
+from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler
 
-T = TypeVar("T")
+States = dict[str, Any]
 
-_PARTS = ("batch_sampler", "sampler", "_sampler", "dataset")
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+_LOADER_PARTS = ("generator", "sampler", "batch_sampler", "dataset", "collate_fn")
+_DECIDE_THE_ORDER = ("batch_sampler", "sampler", "_sampler", "dataset")
+# A dataset may lead to all of its examples, so the search for generators is bounded.
+_DEEPEST, _LONGEST_CONTAINER, _MOST_HOLDERS = 6, 64, 1000
+
+
+class Generators:
+    """The global ones, and those found in `root`, with the numbers that decide an order."""
+
+    def __init__(self, root: object) -> None:
+        self._slots = list(_slots(root))
+
+    def get(self) -> States:
+        return {"global": global_states(), "own": self.own()}
+
+    def set(self, states: Mapping[str, Any]) -> None:
+        set_global_states(states["global"])
+        self.set_own(states["own"])
+        for path, members, key in self._slots:
+            if states["own"].get(path, ...) is None and augments(path):
+                members[key] = None  # Its holder had yet to make it.
+
+    def own(self) -> States:
+        values = ((path, members[key]) for path, members, key in self._slots)
+        kinds = (*_GENERATORS, int, type(None))
+        return {path: _state_of(value) for path, value in values if isinstance(value, kinds)}
+
+    def set_own(self, states: Mapping[str, Any]) -> None:
+        for path, members, key in self._slots:
+            if isinstance(state := states.get(path), int):
+                members[key] = state
+            elif state is not None:
+                if members[key] is None:  # Its holder makes it on first use.
+                    members[key] = _generator_for(state)
+                _set_state(members[key], state)
+
+    @contextmanager
+    def preserved(self) -> Iterator[None]:
+        live = self.get()
+        try:
+            yield
+        finally:
+            self.set(live)
+
+
+def augments(path: str) -> bool:
+    """Whether the generator at `path` makes batches, and has no say in their order."""
+    return path.startswith(("dataset.", "collate_fn."))
+
+
+def global_states() -> States:
+    return {
+        "torch": _state_of(torch.default_generator),
+        "python": random.getstate(),
+        "numpy": _listed(np.random.get_state(legacy=False)),
+    }
+
+
+def set_global_states(states: Mapping[str, Any]) -> None:
+    _set_state(torch.default_generator, states["torch"])
+    random.setstate(states["python"])
+    np.random.set_state(states["numpy"])
 
 
 def seed_of_pass(generator: torch.Generator | None, number: int) -> int:
     """Follows from the generator that the loader uses, and leaves it as it is."""
-    copy = torch.Generator().set_state((generator or torch.default_generator).get_state())
-    drawn = int(torch.randint(2**32, (), generator=copy, device="cpu"))
+    source = generator or torch.default_generator
+    copy = torch.Generator(source.device).set_state(source.get_state())
+    drawn = int(torch.randint(2**32, (), generator=copy, device=source.device))
     return random.Random(number << 32 | drawn).getrandbits(32)
 
 
@@ -29,84 +96,105 @@ def seed_globals(seed: int) -> None:
     np.random.seed(seed ^ 0x5BD1E995)
 
 
-def drawing_apart(items: Iterator[T], seed: int) -> Iterator[T]:
-    """Gives each item after the first a seed, so that training's draws do not change the items."""
-    yield from islice(items, 1)
-    for item_seed in count(seed):
-        live = _global_states()
-        seed_globals(item_seed)
-        try:
-            item = next(items)
-        except StopIteration:
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """What is drawn inside owes nothing to training's draws, and leaves them as they are."""
+    live = torch.get_rng_state(), random.getstate(), np.random.get_state(legacy=False)
+    seed_globals(seed)
+    try:
+        yield
+    finally:
+        torch.set_rng_state(live[0])
+        random.setstate(live[1])
+        np.random.set_state(live[2])
+
+
+def _slots(root: object) -> Iterator[tuple[str, Any, Any]]:
+    """The path, container and key of each generator and number, nearest first."""
+    defaults = torch.default_generator, vars(random)["_inst"], vars(np.random.mtrand)["_rand"]
+    seen = {id(root), *map(id, defaults)}
+    holders = deque([("", root, 0, True)])
+    for _ in range(_MOST_HOLDERS):
+        if not holders:
             return
-        finally:
-            _set_global_states(live)
-        yield item
+        path, holder, depth, decides = holders.popleft()
+        members, keys = _members(holder)
+        numbers = _numbers(holder) if decides else ()
+        for key in keys:
+            value, name = members[key], str(key)
+            if id(value) in seen:
+                continue
+            if _is_generator(value, name) or (name in numbers and type(value) is int):
+                yield path + name, members, key
+            elif depth < _DEEPEST and _may_hold_generators(value):
+                seen.add(id(value))
+                is_part = decides and name in _DECIDE_THE_ORDER
+                holders.append((f"{path}{name}.", value, depth + 1, is_part))
 
 
-def all_states(loader: object) -> dict[str, Any]:
-    return {"global": _global_states(), "own": own_states(loader)}
+def _members(holder: Any) -> tuple[Any, list[Any]]:
+    if type(holder) in (list, tuple):
+        return holder, list(range(len(holder)))
+    if type(holder) is dict:
+        return holder, list(holder)
+    members = getattr(holder, "__dict__", {})
+    if issubclass(type(holder), DataLoader):
+        return members, [name for name in _LOADER_PARTS if name in members]
+    if type(epoch := getattr(type(holder), "epoch", None)) is int:
+        members = ChainMap(members, {"epoch": epoch})
+    return members, list(members)
 
 
-def set_all_states(loader: object, states: Mapping[str, Any]) -> None:
-    _set_global_states(states["global"])
-    set_own_states(loader, states["own"])
+def _numbers(holder: object) -> tuple[str, ...]:
+    seed = ("seed",) if issubclass(type(holder), DistributedSampler) else ()
+    return "epoch", "initial_seed", *seed  # The second is that of Accelerate's sampler.
 
 
-def own_states(loader: object) -> dict[str, Any]:
-    return {path: _state_of(getattr(part, name)) for path, part, name in _own(loader)}
+def _is_generator(value: Any, name: str) -> bool:
+    if value is None:
+        return name.endswith(("generator", "rng"))
+    if type(value) is torch.Generator:
+        return value.device.type == "cpu"  # A forked worker cannot reach the others.
+    return issubclass(type(value), _GENERATORS) and type(value) is not random.SystemRandom
 
 
-def set_own_states(loader: object, states: Mapping[str, Any]) -> None:
-    for path, part, name in _own(loader):
-        if path not in states:
-            continue
-        if isinstance(value := getattr(part, name), _GENERATORS):
-            _set_state(value, states[path])
-        else:
-            setattr(part, name, states[path])
+def _may_hold_generators(value: Any) -> bool:
+    if type(value) in (list, tuple, dict):
+        return len(value) <= _LONGEST_CONTAINER
+    skipped = (type, ModuleType, FunctionType, torch.Tensor)
+    return type(value).__dictoffset__ != 0 and not issubclass(type(value), skipped)
 
 
-def _own(part: object, path: str = "", within: tuple[int, ...] = ()) -> Iterator[Any]:
-    """The path, holder and name of each generator, and of each number that decides an order."""
-    numbers = ("epoch", "seed") if isinstance(part, DistributedSampler) else ("epoch",)
-    attributes = {"epoch": getattr(type(part), "epoch", None), **getattr(part, "__dict__", {})}
-    for name, value in attributes.items():
-        if isinstance(value, _GENERATORS) or (name in numbers and isinstance(value, int)):
-            yield path + name, part, name
-        elif name in _PARTS and id(value) not in within:
-            yield from _own(value, f"{path}{name}.", (*within, id(part)))
-
-
-def _global_states() -> dict[str, Any]:
-    return {
-        "torch": torch.get_rng_state(),
-        "python": random.getstate(),
-        "numpy": np.random.get_state(legacy=False),
-    }
-
-
-def _set_global_states(states: Mapping[str, Any]) -> None:
-    torch.set_rng_state(states["torch"])
-    random.setstate(states["python"])
-    np.random.set_state(states["numpy"])
+def _listed(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _listed(value) for key, value in state.items()}
+    return state.tolist() if isinstance(state, np.ndarray) else state
 
 
 def _state_of(value: object) -> object:
     match value:
         case torch.Generator():
-            return value.get_state()
+            return value.get_state().numpy().tobytes()
         case random.Random():
             return value.getstate()
         case np.random.Generator():
-            return value.bit_generator.state
+            return _listed(value.bit_generator.state)
         case np.random.RandomState():
-            return value.get_state(legacy=False)
+            return _listed(value.get_state(legacy=False))
     return value
+
+
+def _generator_for(state: object) -> object:
+    if not isinstance(state, Mapping):
+        return random.Random() if isinstance(state, tuple) else torch.Generator()
+    bits = getattr(np.random, state["bit_generator"])()
+    return np.random.RandomState(bits) if "has_gauss" in state else np.random.Generator(bits)
 
 
 def _set_state(generator: object, state: Any) -> None:
     match generator:
+        case torch.Generator() if isinstance(state, bytes):
+            generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
         case torch.Generator() | np.random.RandomState():
             generator.set_state(state)
         case random.Random():

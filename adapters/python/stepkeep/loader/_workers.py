@@ -1,58 +1,84 @@
-"""Keeps workers alive through a preemption.
+"""Takes the workers' generators to the main process with each batch, and back after a restore."""
 
-A scheduler signals every process of a job. torch raises in the trainer as soon as a worker dies,
-which would be before the trainer has finished its step and saved.
-"""
-
-import multiprocessing
-import os
-import signal
-import threading
-from collections.abc import Callable, Iterator
-from multiprocessing import resource_tracker
+import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import get_worker_info
+from torch.utils.data._utils.pin_memory import pin_memory
 
-# All that the setting `signals` allows, but for SIGTERM.
-_WARNINGS = [
-    signal.Signals[f"SIG{name}"] for name in ("HUP", "INT", "QUIT", "USR1", "USR2", "ALRM", "XCPU")
-]
+from ._randomness import Generators, States, seed_globals
+from ._signals import shielded
 
-
-def iterate(loader: DataLoader[Any]) -> Iterator[Any]:
-    """Its workers are born with the signals blocked. A spawned one takes seconds to reach
-    `start_worker`, and by then has threads, such as NumPy's, whose masks cannot be changed."""
-    if loader.num_workers == 0:
-        return iter(loader)
-    method = (loader.multiprocessing_context or multiprocessing).get_start_method()
-    if method == "forkserver":  # The server would hand the mask to all of its later children.
-        return iter(loader)
-    if method == "spawn":
-        resource_tracker.ensure_running()  # Its launch unblocks SIGTERM in older Pythons.
-    blocked = {signal.SIGTERM, *_WARNINGS} - {signal.SIGINT}  # Ctrl-C must end a start that hangs.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
-    try:
-        return iter(loader)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+_generators: Generators | None = None  # In a worker: those of its dataset and collator.
 
 
-def start_worker(users_init: Callable[[int], None] | None, worker: int) -> None:
-    """A worker still ends when its trainer tells it to, or is gone."""
-    for number in _WARNINGS:
-        signal.signal(number, lambda *_: None)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _WARNINGS)
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-    threading.Thread(target=_end_when_the_trainer_says, daemon=True).start()
-    if users_init is not None:
-        users_init(worker)
+def end_promptly_when_collected(batches: Any) -> None:
+    """If the collector took an iterator's queues along with it, its workers would never hear that
+    they are to end, and it would wait five seconds for each."""
+    if hasattr(batches, "_index_queues") and not hasattr(batches, "_stepkeep_queues"):
+        queues = [*batches._index_queues, batches._worker_result_queue]
+        batches._stepkeep_queues = weakref.finalize(batches, queues.clear)
 
 
-def _end_when_the_trainer_says() -> None:
-    trainer = multiprocessing.parent_process()  # Not the parent, if that is a fork server.
-    assert trainer is not None
-    # Only sigwaitinfo tells who sent a signal.
-    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != trainer.pid:
-        pass
-    os._exit(0)
+@dataclass
+class Report:
+    batch: Any
+    worker: int
+    states: States
+
+    def pin_memory(self) -> "Report":
+        """torch calls it for a loader that pins its batches."""
+        return Report(pin_memory(self.batch), self.worker, self.states)  # type: ignore[no-untyped-call]
+
+
+class Reporting:
+    """A `collate_fn` that gives a Report."""
+
+    def __init__(self, collate: Callable[[Any], Any]) -> None:
+        self.collate = collate
+
+    def __call__(self, examples: Any) -> Report:
+        batch, worker = self.collate(examples), get_worker_info()
+        assert worker is not None and _generators is not None
+        return Report(batch, worker.id, _generators.get())
+
+
+@dataclass
+class Start:
+    """A `worker_init_fn`."""
+
+    users_init: Callable[[int], None] | None
+    collate: Callable[[Any], Any]
+    states: Mapping[int, States]
+
+    def __call__(self, worker: int) -> None:
+        global _generators
+        shielded(self.users_init)(worker)
+        info = get_worker_info()
+        assert info is not None
+        _generators = Generators(SimpleNamespace(dataset=info.dataset, collate_fn=self.collate))
+        if worker in self.states:
+            _generators.set(self.states[worker])
+
+
+@dataclass
+class Task:
+    """Arrives in a worker as the bare index, having seeded or restored that worker's generators.
+    That travels in the pickle so that the dataset, which workers can see, needs no wrapper."""
+
+    index: object
+    seed_or_states: int | States
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrive, (self.index, self.seed_or_states)
+
+
+def _arrive(index: object, seed_or_states: int | States) -> object:
+    if isinstance(seed_or_states, int):
+        seed_globals(seed_or_states)
+    elif _generators is not None:
+        _generators.set(seed_or_states)
+    return index

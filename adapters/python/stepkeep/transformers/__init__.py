@@ -1,5 +1,6 @@
 """A Hugging Face Trainer that saves through stepkeep, and resumes by itself."""
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
@@ -12,6 +13,7 @@ from transformers.trainer_utils import TrainOutput
 
 from .. import Checkpointer, InvalidUseError, Settings
 from .._trainers import group_of
+from ..loader._patching import wrapped
 from ._arguments import refuse_conflicts, settings_for
 from ._run import Run, Stop
 
@@ -70,6 +72,9 @@ class StepkeepTrainer(Trainer):
             cleanup.callback(setattr, self, "_stepkeep", None)
             self.stopped = False
             self._stepkeep = Run(self, checkpoints, settings, cleanup)
+            cleanup.enter_context(
+                wrapped(self, "get_train_dataloader", self._stepkeep.batches.build)
+            )
             return super()._inner_training_loop(*args, **kwargs)
 
     @property
@@ -92,16 +97,22 @@ class StepkeepTrainer(Trainer):
 
     def _run_epoch(self, **arguments: Any) -> None:  # type: ignore[override]
         run = self._stepkeep_run
-        epoch = arguments["epoch"]
-        if used := run.batches.begin_epoch(epoch):
-            # The Trainer counts on from `used`, but `get_batch_samples` has the batches.
-            nothing = DataLoader(TensorDataset(torch.empty(0)), generator=torch.Generator())
+        batches = run.batches
+        batches.begin_epoch()
+        arguments |= {"epoch": batches.epoch, "train_dataloader": batches.draw()}
+        if batches.used:
+            # The Trainer counts on from there, but `get_batch_samples` has the batches.
             arguments |= {
                 "resume_from_checkpoint": "stepkeep",
-                "epochs_trained": epoch,
-                "steps_trained_in_current_epoch": used,
-                "train_dataloader": nothing,
+                "epochs_trained": batches.epoch,
+                "steps_trained_in_current_epoch": batches.used,
+                "train_dataloader": DataLoader(
+                    TensorDataset(torch.empty(0)), generator=torch.Generator()
+                ),
             }
+        if batches.length:
+            steps = math.ceil(batches.length / self.args.gradient_accumulation_steps)
+            arguments |= {"steps_in_epoch": batches.length, "num_update_steps_per_epoch": steps}
         with suppress(Stop):
             super()._run_epoch(**arguments)  # type: ignore[no-untyped-call]
             run.end_epoch()
@@ -111,7 +122,7 @@ class StepkeepTrainer(Trainer):
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
         if self._stepkeep:
             self._stepkeep.before_batches()
-            epoch_iterator = self._stepkeep.batches.draw_from(epoch_iterator)
+            epoch_iterator = self._stepkeep.batches.draw()
         return super().get_batch_samples(epoch_iterator, *args, **kwargs)
 
     def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> DataLoader[Any]:

@@ -1,222 +1,194 @@
-"""Where one process stands in its training data."""
+"""Connects the Trainer's training loader and its counts of batches and epochs with their place."""
 
+import copy
+import math
 import warnings
-import zlib
-from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-from accelerate import skip_first_batches  # type: ignore[import-untyped]
+from accelerate.utils import gather_object  # type: ignore[import-untyped]
 from torch.utils.data import IterableDataset
-from transformers.trainer_utils import has_length
 
-from .. import StateMismatchError
-from .._trainers import end_pass, warn_of_loader
-from . import _generators
-
-# Accelerate collates one batch ahead. The generators as they were before the last two draws thus
-# give back both the last batch that was used and the one that is waiting.
-_MARKS = 2
+from .._items.state import RankChange
+from ..loader import ResumableLoader
+from ..loader._fingerprint import fingerprint
+from ..loader._follow import place_of
+from ..loader._place import BareState, Place, length_of, report
+from ..loader._randomness import Generators, seeded
+from ..loader._sharding import Sharding
 
 
 class Batches:
-    """Counts an epoch's batches, and finds the place again.
+    """The Trainer's own way to resume gives other batches if a sampler or collator draws."""
 
-    The Trainer's own way gives other batches if a sampler or collator draws random numbers.
-    """
+    place: Place
 
     def __init__(self, trainer: Any) -> None:
         self.loader: Any = None
         self.epoch = 0
         self.used = 0
+        self.length: int | None = None
+        """Of this epoch, if its rest was divided anew."""
+        self.extra_epochs = 0
+        """Beyond the Trainer's count, which it derives from the live length of an epoch."""
         self._trainer = trainer
+        self._wrapper: Any = None
         self._batches: Iterator[Any] | None = None
-        self._start: _generators.States | None = None
-        self._marks: deque[_generators.States] = deque(maxlen=_MARKS)
-        self._last: list[tuple[torch.Tensor, int]] = []  # With versions, as the loop got them.
-        self._checksums: list[int | None] | None = None
-        self._needs_workers = False
         self._evaluated_sets: list[str] = []
         self._saved: dict[str, Any] = {}
+        self._change: RankChange | None = None
 
-    @property
-    def _is_stateful(self) -> bool:
-        # Accelerate's loaders all have the method, whether or not it works.
-        has_state = hasattr(self.loader, "state_dict")
-        return has_state and getattr(self.loader, "use_stateful_dataloader", True)
+    def build(self, get_train_dataloader: Callable[[], Any]) -> Any:
+        """Lets Accelerate divide a ResumableLoader that would give every rank the same batches."""
+        loader = get_train_dataloader()
+        is_shared = isinstance(loader, ResumableLoader) and self._trainer.args.world_size > 1
+        if is_shared and _is_the_same_on_all_ranks(loader):
+            self._wrapper, loader = loader, self._trainer.accelerator.prepare(loader)
+        return loader
+
+    def follow(self, loader: Any) -> None:
+        self.loader, self.place = loader, place_of(loader, self._wrapper)
 
     def state_dict(self) -> dict[str, Any]:
         return {
+            "place": self.place.state_dict(),
             "layout": self._layout(),
             "epoch": self.epoch,
             "used": self.used,
-            "loader": self.loader.state_dict() if self._is_stateful else None,
-            "start": self._start,
-            "marks": list(self._marks),
-            "checksums": [
-                _checksum(tensor) if tensor._version == version else None
-                for tensor, version in self._last
-            ],
+            "length": self.length,
+            "extra_epochs": self.extra_epochs,
             "evaluated_sets": list(getattr(self._trainer, "_eval_dataloaders", ())),
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._saved = state
+    def check_state(self, state: Any) -> None:
+        if "place" in state and not self._trainer.args.ignore_data_skip:
+            self.place.check_state(state["place"])
+
+    def load_state_dict(self, state: Any, change: RankChange | None = None) -> list[str]:
+        self._saved, self._change = state, change
+        return []
 
     def _saved_objects(self) -> list[Any]:
         """For `stepkeep rehearse`."""
         return [self.loader]
 
-    def resume(self, step: int, steps_per_epoch: int) -> None:
-        saved, self._saved = self._saved, {}
-        if not saved:  # A fresh start, or another count of ranks.
-            self.epoch = step // steps_per_epoch
-            return
-        self.epoch = saved["epoch"]
-        self.used = 0 if self._trainer.args.ignore_data_skip else saved["used"]
-        self._start, self._evaluated_sets = saved["start"], saved["evaluated_sets"]
-        is_placed = self.used == saved["used"]
-        if saved["layout"] == self._layout():
-            self._checksums = saved["checksums"]
-            self._marks.extend(saved["marks"])
-        else:
-            self._count_again(saved["layout"], step, steps_per_epoch)
-        self._needs_workers = self.epoch > 0
-        if self._is_stateful and saved["loader"] is not None and is_placed:
-            self.loader.load_state_dict(saved["loader"])
-
     def _layout(self) -> dict[str, Any]:
         """What must be equal for counts of epochs and batches to mean the same step."""
         return {
-            "batches": len(self.loader) if has_length(self.loader) else None,
+            "batches": length_of(self.loader),
             "batch_size": self._trainer._train_batch_size,
             "accumulation": self._trainer.args.gradient_accumulation_steps,
-            "has_state": self._is_stateful,
         }
 
-    def _count_again(self, layout: dict[str, Any], step: int, steps_per_epoch: int) -> None:
-        """Finds where the step falls now, as the Trainer does, so that the run ends at its last."""
-        args = self._trainer.args
-        change = f"the training loader was saved with {layout}, and now has {self._layout()}"
-        if self._is_stateful and self.used:
-            raise StateMismatchError(
-                f"{change}, so it cannot go on in mid-epoch. Set ignore_data_skip to start the "
-                "epoch afresh"
+    def resume(self, step: int, max_steps: int, steps_per_epoch: int) -> None:
+        saved, self._saved = self._saved, {}
+        if not saved:
+            self.epoch = step // steps_per_epoch
+            return
+        self.epoch, self.extra_epochs = saved["epoch"], saved.get("extra_epochs", 0)
+        self._evaluated_sets = saved["evaluated_sets"]
+        layout = {key: saved["layout"][key] for key in self._layout()}
+        if not self._trainer.args.ignore_data_skip:
+            self.used, self.length = saved["used"], saved.get("length")
+        losses = self._restore_place(saved, layout["accumulation"])
+        if self._change or layout != self._layout():
+            self._count_again(layout["accumulation"])
+            self._allow_epochs_for(max_steps - step, steps_per_epoch)
+            if not self._change and not losses:
+                warnings.warn(
+                    f"the training loader was saved with {layout}, and now has {self._layout()}. "
+                    f"Step {step} goes on after {self.used} batches of epoch {self.epoch}",
+                    stacklevel=2,
+                )
+        report(losses, self._change)
+
+    def _restore_place(self, saved: dict[str, Any], accumulation: int) -> list[str]:
+        if "place" in saved:
+            ended = {"position": None, "accelerate": None}
+            state = saved["place"] | (ended if self._trainer.args.ignore_data_skip else {})
+            return self.place.load_state_dict(state, self._change)
+        if self._change:
+            return (
+                [f"starts afresh, and repeats {self.used} batches of each rank"]
+                if self.used
+                else []
             )
-        steps = self.used // layout["accumulation"]
-        if has_length(self.loader):
-            self.epoch, steps = divmod(step, steps_per_epoch)
-        can_skip = not self._is_stateful and not args.ignore_data_skip
-        self.used = steps * args.gradient_accumulation_steps if can_skip else 0
-        self._start = self._start or _generators.get_states()
-        warnings.warn(
-            f"{change}. Step {step} goes on after {self.used} batches of epoch {self.epoch}",
-            stacklevel=2,
+        names = ("python", "numpy", "torch")
+        start, before_last = (
+            each and dict(zip(names, each, strict=True))
+            for each in (saved["start"], (saved["marks"] or [None])[-1])
         )
+        used = self.used // accumulation * self._trainer.args.gradient_accumulation_steps
+        state = saved["loader"] if self.used == saved["used"] else None
+        self.place.take_over(BareState(state, used, self.epoch, start, before_last))
+        return []
 
-    def warn_if_inexact(self) -> None:
-        if not self._is_stateful and getattr(self.loader, "generator", None) is not None:
-            warn_of_loader("the training loader has a generator that is not saved")
+    def _count_again(self, saved_accumulation: int) -> None:
+        """The Trainer takes a whole step at a time, and ends the epoch by its own count."""
+        accumulation = self._trainer.args.gradient_accumulation_steps
+        length, left = length_of(self.loader), self.place.batches_left()
+        if not self.place.is_restored:
+            self.used, self.length = 0, None
+        elif length is None or left is None:
+            self.used = self.used // saved_accumulation * accumulation
+        elif left == 0:
+            self.end_epoch()
+        else:
+            self.used = max(length - left, 0) // accumulation * accumulation
+            self.length = self.used + left
 
-    def begin_epoch(self, epoch: int) -> int:
-        """Returns the count of its batches that an earlier process has used."""
-        self.epoch = epoch
-        with _generators.preserved():
-            self._start_persistent_workers()
-            if self.used:
-                self._catch_up()
-        if not self.used:
-            self._start = _generators.get_states()
-        return self.used
+    def _allow_epochs_for(self, steps: int, steps_per_epoch: int) -> None:
+        accumulation = self._trainer.args.gradient_accumulation_steps
+        in_this = (
+            math.ceil((self.length - self.used) / accumulation) if self.length else steps_per_epoch
+        )
+        last = self.epoch + math.ceil(max(steps - in_this, 0) / steps_per_epoch)
+        self.extra_epochs = max(last + 1 - int(self._trainer.state.num_train_epochs), 0)
 
-    def draw_from(self, fresh: Iterator[Any]) -> Iterator[Any]:
-        """Goes on with the epoch. `fresh` has its batches, unless it was resumed."""
-        self._batches = batches = fresh if self._batches is None else self._batches
-        while True:
-            mark = _generators.get_states()
-            try:
-                batch = next(batches)
-            except StopIteration:
-                return
+    def begin_epoch(self) -> None:
+        with Generators(None).preserved():
+            self._start_evaluation_workers()
+        loader = self.loader
+        shard = getattr(loader, "batch_sampler", None)
+        if hasattr(loader, "set_epoch"):
+            parts = [loader, getattr(shard, "batch_sampler", None)]
+        else:  # Accelerate has not prepared it, and the Trainer would leave it in epoch 0.
+            sampler = getattr(shard, "sampler", getattr(loader, "sampler", None))
+            parts = [shard, sampler, getattr(loader, "dataset", None)]
+        for part in parts:
+            if part is not None and hasattr(part, "set_epoch"):
+                part.set_epoch(self.epoch)
+        self._batches = iter(self.place)
+
+    def draw(self) -> Iterator[Any]:
+        """Goes on with the epoch."""
+        assert self._batches is not None
+        for batch in self._batches:
             self.used += 1
-            self._marks.append(mark)
-            self._last = [(tensor, tensor._version) for tensor in _tensors(batch)]
             yield batch
 
     def is_used_up(self) -> bool:
-        return bool(has_length(self.loader)) and len(self.loader) == self.used
+        return (self.length or length_of(self.loader)) == self.used
 
     def end_epoch(self) -> None:
-        if self._is_stateful and self._batches is not None:
-            end_pass(self.loader, self._batches, self.is_used_up())
-        self.epoch, self.used = self.epoch + 1, 0
-        self._batches, self._start, self._last = None, None, []
-        self._marks.clear()
+        self.place.end_epoch()
+        self.epoch, self.used, self.length, self._batches = self.epoch + 1, 0, None, None
 
-    def _start_persistent_workers(self) -> None:
-        """They draw a seed when they start, and the unbroken run's have started."""
-        loaders = [
-            self._trainer.get_eval_dataloader(None if name == "eval" else name)
-            for name in self._evaluated_sets
-        ]
-        self._evaluated_sets = []
-        if self._needs_workers and not self.used and not self._is_stateful:
-            self._needs_workers = False
-            loaders.append(self.loader)
-        for loader in loaders:
+    def _start_evaluation_workers(self) -> None:
+        """Persistent ones draw a seed when they start, and the unbroken run's have started."""
+        names, self._evaluated_sets = self._evaluated_sets, []
+        for name in names:
+            loader = self._trainer.get_eval_dataloader(None if name == "eval" else name)
             if getattr(loader, "persistent_workers", False):
                 iter(getattr(loader, "base_dataloader", loader))
 
-    def _catch_up(self) -> None:
-        loader = self.loader
-        self._set_epoch(loader)
-        self._needs_workers = True
-        if self._is_stateful:
-            self._batches = iter(loader)
-            return
-        # Skipping by index is quick, but leaves the workers' generators behind.
-        is_indexed = hasattr(loader, "dataset") and not isinstance(loader.dataset, IterableDataset)
-        skip = self.used - _MARKS - 1
-        if not (is_indexed and skip > 0 and self._repeats(skip)) and not self._repeats(skip=0):
-            warn_of_loader("the training loader did not repeat the start of its epoch")
 
-    def _set_epoch(self, loader: Any) -> None:
-        for part in loader, getattr(getattr(loader, "batch_sampler", None), "batch_sampler", None):
-            if part is not None and hasattr(part, "set_epoch"):
-                part.set_epoch(self.epoch)
-
-    def _repeats(self, skip: int) -> bool:
-        """Loads the used batches after `skip` again. Whether the last is as it was, on all ranks."""
-        assert self._start is not None
-        _generators.set_states(self._start)
-        loader = skip_first_batches(self.loader, skip) if skip else self.loader
-        self._set_epoch(loader)  # One that skips would take its sampler back to epoch 0.
-        self._batches = iter(loader)
-        batch = None
-        for left in range(self.used - skip, 0, -1):
-            if left <= len(self._marks):
-                _generators.set_states(self._marks[-left])
-            batch = next(self._batches, None)
-        if self._checksums is None:
-            return True  # The batches are others by design.
-        found = [_checksum(tensor) for tensor in _tensors(batch)]
-        differs = len(found) != len(self._checksums) or any(
-            saved not in (None, now) for saved, now in zip(self._checksums, found, strict=True)
-        )
-        accelerator = self._trainer.accelerator
-        return not accelerator.reduce(torch.tensor(int(differs), device=accelerator.device), "sum")
-
-
-def _tensors(batch: object) -> Iterator[torch.Tensor]:
-    if isinstance(batch, torch.Tensor):
-        if batch.layout == torch.strided and not batch.is_nested and not batch.is_inference():
-            yield batch
-    elif isinstance(batch, Mapping | list | tuple):
-        for part in batch.values() if isinstance(batch, Mapping) else batch:
-            yield from _tensors(part)
-
-
-def _checksum(tensor: torch.Tensor) -> int:
-    flat = tensor.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
-    return zlib.crc32(flat.view(torch.uint8).numpy().data)
+def _is_the_same_on_all_ranks(loader: ResumableLoader[Any]) -> bool:
+    """By its first batch. The program may have divided the data in a way of its own."""
+    if not isinstance(loader.dataset, IterableDataset) and Sharding(loader).shards > 1:
+        return False
+    with Generators(loader).preserved(), seeded(0):
+        probe = copy.copy(loader)
+        first = fingerprint(next(iter(probe), None))
+        place_of(probe).close()
+    return first != 0 and len(set(gather_object([first]))) == 1

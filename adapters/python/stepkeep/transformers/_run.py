@@ -10,8 +10,10 @@ from typing import Any
 from transformers import EarlyStoppingCallback, TrainerCallback
 
 from .. import Checkpointer, InvalidUseError, Settings, per_rank
-from .._trainers import Pauses, shield_workers, wrapped
-from . import _generators
+from .._trainers import Pauses, shield_workers
+from ..loader._item import PlaceItem
+from ..loader._patching import wrapped
+from ..loader._randomness import Generators
 from ._arguments import overrides_default_interval
 from ._batches import Batches
 from ._model import track_model
@@ -50,8 +52,8 @@ class Run(TrainerCallback):
         trainer, cleanup = self._trainer, self._cleanup
         prepared = trainer._prepare_for_training(max_steps, self.batches.loader, None)
         cleanup.enter_context(wrapped(trainer, "_prepare_for_training", lambda *_: prepared))
-        self.batches.loader = prepared[1]
-        self.batches.warn_if_inexact()
+        self.batches.follow(prepared[1])
+        cleanup.callback(self.batches.place.close)
         self.shield(self.batches.loader)
 
         trainer.add_callback(self)
@@ -67,7 +69,7 @@ class Run(TrainerCallback):
         if start.path is None:
             self._warn_of_stock_checkpoint()
         if self.is_resumed:
-            self._restored_generators.enter_context(_generators.preserved())
+            self._restored_generators.enter_context(Generators(None).preserved())
             trainer.state.global_step = step
         if self.is_resumed and (step >= max_steps or self._has_stopped_early()):
             self._warn(
@@ -75,8 +77,8 @@ class Run(TrainerCallback):
                 "For a new run, choose another folder"
             )
             return int(trainer.state.num_train_epochs)
-        self.batches.resume(step, steps_per_epoch)
-        return self.batches.epoch
+        self.batches.resume(step, max_steps, steps_per_epoch)
+        return self.batches.epoch - self.batches.extra_epochs
 
     def _has_stopped_early(self) -> bool:
         return any(
@@ -104,7 +106,7 @@ class Run(TrainerCallback):
             checkpoints.track(scaler=trainer.accelerator.scaler)
         checkpoints.track(
             trainer_state=SharedState(trainer),
-            loader=per_rank(self.batches),
+            loader=PlaceItem(self.batches),
             logged=per_rank(self._totals),
         )
 
@@ -163,7 +165,7 @@ class Run(TrainerCallback):
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         if self.is_resumed:
             self._totals.resume()
-        if not self.batches.used:
+        if not self.batches.place.is_restored:
             self._restored_generators.close()
 
     def on_epoch_begin(self, *_: Any, **__: Any) -> None:

@@ -1,0 +1,25 @@
+"""Lightning comes as two packages with the same code and different classes."""
+
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+_NAMES = ("lightning.pytorch", "pytorch_lightning")
+_INSTALLED = [name for name in _NAMES if find_spec(name.partition(".")[0])] or [_NAMES[0]]
+
+
+def module_for(trainer: object, name: str = "") -> Any:
+    """A module of the package that `trainer` is from."""
+    package = next(each for each in _INSTALLED if isinstance(trainer, import_module(each).Trainer))
+    return import_module(f"{package}.{name}" if name else package)
+
+
+if TYPE_CHECKING:
+    from lightning.pytorch.callbacks import Checkpoint as _Base
+else:
+    _bases = tuple(import_module(f"{each}.callbacks").Checkpoint for each in _INSTALLED)
+    _Base = type("Checkpoint", _bases, {"__module__": __name__})
+
+
+class Checkpoint(_Base):
+    """A Trainer of either package takes it for its checkpoint callback."""

@@ -1,0 +1,115 @@
+"""The place in Lightning's CombinedLoader, in any of its modes."""
+
+from collections.abc import Iterator
+from copy import copy
+from itertools import repeat
+from typing import Any
+
+from .._binding.errors import StateMismatchError
+from .._items.state import RankChange
+from ._patching import plain_class, swapped
+from ._place import BareState, Place, has_keys, length_of
+
+_COUNTERS = ("_idx", "_iterator_idx", "_consumed")  # Of the iterator of its mode.
+
+
+class CombinedPlace(Place):
+    def __init__(self, loader: Any, places: list[Place]) -> None:
+        super().__init__(loader)
+        self.places = places
+        self._restored: dict[str, Any] | None = None
+        self._is_open = self._is_exhausted = False
+
+    @property
+    def handed_out(self) -> int:
+        return sum(place.handed_out for place in self.places)
+
+    @property
+    def is_exhausted(self) -> bool:
+        return self._is_exhausted
+
+    @property
+    def is_restored(self) -> bool:
+        return self._restored is not None
+
+    @property
+    def length(self) -> int | None:
+        """Without limits."""
+        return self._combine([length_of(place) for place in self.places])
+
+    def _combine(self, counts: list[int | None]) -> int | None:
+        known = [count for count in counts if count is not None]
+        if not known or len(known) < len(counts):
+            return None
+        mode = self.loader._mode
+        return (
+            min(known) if mode == "min_size" else sum(known) if mode == "sequential" else max(known)
+        )
+
+    def __iter__(self) -> Iterator[Any]:
+        counters, self._restored = self._restored, None
+        with swapped(self.loader, "_flattened", self.places):
+            self._iterate_plainly()
+        if counters:
+            vars(self.loader._iterator).update(counters)
+            if counters.get("_iterator_idx"):
+                self.loader._iterator._load_current_iterator()
+        self._is_open, self._is_exhausted = True, False
+        return self._batches()
+
+    def _batches(self) -> Iterator[Any]:
+        yield from map(plain_class(self.loader).__next__, repeat(self.loader))
+        self._is_exhausted = True
+
+    def expect_lookahead(self, batches: int) -> None:
+        for place in self.places:
+            place.expect_lookahead(batches)
+
+    def state_dict(self, ahead: int = 0) -> dict[str, Any]:
+        counters = self._restored
+        if counters is None and self._is_open and self.loader._iterator is not None:
+            live = vars(self.loader._iterator)
+            counters = {name: copy(live[name]) for name in _COUNTERS if name in live}
+            counters["_idx"] -= ahead
+        states = [place.state_dict(0 if place.is_exhausted else ahead) for place in self.places]
+        return {"loaders": states, "counters": counters}
+
+    def check_state(self, state: Any) -> None:
+        if not has_keys(state, "loaders", "counters"):
+            raise StateMismatchError("a CombinedLoader is live, but something else was saved")
+        if len(state["loaders"]) == len(self.places):
+            for place, own in zip(self.places, state["loaders"], strict=True):
+                place.check_state(own)
+
+    def load_state_dict(self, state: Any, change: RankChange | None = None) -> list[str]:
+        self.end_epoch()
+        saved = state["loaders"]
+        if len(saved) != len(self.places):
+            loss = f"combined {len(saved)} loaders and now {len(self.places)}, and starts afresh"
+            return [loss] if state["counters"] else []
+        self._restored = state["counters"]
+        pairs = zip(self.places, saved, strict=True)
+        return [loss for place, own in pairs for loss in place.load_state_dict(own, change)]
+
+    def take_over(self, bare: BareState) -> None:
+        """Its state is Lightning's list, for the loaders that have one."""
+        self.end_epoch()
+        states = list(bare.state)
+        for loader, place in zip(self.loader.flattened, self.places, strict=True):
+            has_state = states and hasattr(loader, "load_state_dict")
+            place.take_over(BareState(states.pop(0) if has_state else None, bare.used, bare.epoch))
+
+    def batches_left(self) -> int | None:
+        has_cycled = (self._restored or {}).get("_consumed") or [False] * len(self.places)
+        pairs = zip(self.places, has_cycled, strict=True)
+        return self._combine([0 if cycled else place.batches_left() for place, cycled in pairs])
+
+    def end_epoch(self) -> None:
+        super().end_epoch()
+        self._restored, self._is_open, self._is_exhausted = None, False, False
+        for place in self.places:
+            place.end_epoch()
+
+    def close(self) -> None:
+        for place in self.places:
+            place.close()

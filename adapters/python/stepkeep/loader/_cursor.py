@@ -1,0 +1,300 @@
+"""The place in one loader. Its subclasses differ in how they get back to it."""
+
+from abc import abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from .._binding.errors import StateMismatchError
+from .._items.state import RankChange
+from ._fingerprint import fingerprint
+from ._place import BareState, Place, has_keys, length_of, report, warn
+from ._position import Pass, Position, Progress
+from ._randomness import Generators, States, augments
+
+END = object()
+
+
+class Cursor(Place):
+    """It draws when the loader would, and what the loader would."""
+
+    KIND = ""
+
+    def __init__(self, loader: Any, wrapper: Any = None) -> None:
+        """`wrapper` is the ResumableLoader that the user has made of it, if any."""
+        super().__init__(loader)
+        self._wrapper = wrapper
+        self._handed_out = 0
+        self.workers: int = getattr(loader, "num_workers", 0) or 0
+        self._is_persistent = self.workers > 0 and getattr(loader, "persistent_workers", False)
+        self._has_workers = False  # Persistent ones, which an unbroken run would have started.
+        self._generators = Generators(loader)
+        self._passes = 0  # Those that have had a batch.
+        self._shared_seed: int | None = None
+        self._pass: Pass | None = None
+        self._progress = Progress()
+        self._restored: Position | None = None
+        self._lookahead = 0
+        self._waiting: deque[Any] = deque()  # Fetched, and not handed out.
+        self._history: deque[tuple[Progress, States | None]] = deque()  # Before the last fetches.
+        self._last_batch: int | None = None
+
+    # What a subclass decides
+
+    _checks_batches = False
+    """Whether batches get fingerprints."""
+
+    @abstractmethod
+    def _open(self, begun: Pass) -> Iterator[Any]:
+        """Iterates the loader from `_progress` on, and keeps all of that up but for its count."""
+
+    @abstractmethod
+    def _catch_up(self, position: Position) -> Iterator[Any]:
+        """Gets back to `position`, through `_fetch_again`. It may change any generator."""
+
+    @abstractmethod
+    def _fit(
+        self, position: Position, state: Mapping[str, Any], change: RankChange | None
+    ) -> tuple[Position | None, list[str]]:
+        """The saved position for the live loader and ranks, and what is lost on the way."""
+
+    def _layout(self) -> dict[str, Any]:
+        """What a count of batches depends on."""
+        return {"batch_size": getattr(self.loader, "batch_size", None), "num_workers": self.workers}
+
+    def _needs_marks(self) -> bool:
+        return self.workers == 0 and (self._lookahead > 0 or self._checks_batches)
+
+    def _count_to_load_again(self, ahead: int) -> int:
+        return ahead
+
+    def _snapshot(self) -> Progress:
+        return self._progress
+
+    # Iterating
+
+    @property
+    def handed_out(self) -> int:
+        return self._handed_out
+
+    @property
+    def is_exhausted(self) -> bool:
+        return self._pass is not None and self._pass.is_exhausted and not self._waiting
+
+    @property
+    def is_restored(self) -> bool:
+        return self._restored is not None
+
+    def expect_lookahead(self, batches: int) -> None:
+        self._lookahead = batches
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._restored is not None:
+            return self._resume(self._restored)
+        # A ResumableLoader draws nothing until its first batch is asked for.
+        return self._begin() if self._wrapper is None else _lazily(self._begin)
+
+    def _begin(self) -> Iterator[Any]:
+        self._generators = Generators(self.loader)
+        workers = self._progress.workers if self._is_persistent else {}
+        begun = Pass(
+            self._passes,
+            had_workers=self._has_workers,
+            workers_at_start=workers,
+            sampler_draws=False,
+        )
+        return self._hand_out(begun, self._start(begun, Progress(workers=workers)))
+
+    def _resume(self, position: Position) -> Iterator[Any]:
+        """Waits for the first `next`, which under Accelerate's dispatcher only rank 0 calls."""
+        self._generators = Generators(self.loader)
+        self._pass, self._progress = position.begun, position.progress
+        self._waiting.clear()
+        self._history.clear()
+        batches: Iterator[Any] = iter(())
+        if position.ahead or not position.begun.is_exhausted:
+            with self._generators.preserved():
+                batches = self._catch_up(position)
+        self._restored = None
+        yield from self._hand_out(position.begun, batches)
+
+    def _start(self, begun: Pass, progress: Progress) -> Iterator[Any]:
+        if begun.start is None:
+            begun.start = self._generators.get()
+        else:
+            self._generators.set(begun.start)
+        self._pass, self._progress = begun, progress
+        self._waiting.clear()
+        self._history.clear()
+        batches = self._open(begun)
+        self._has_workers = self._is_persistent
+        return batches
+
+    def _hand_out(self, begun: Pass, batches: Iterator[Any]) -> Iterator[Any]:
+        while self._waiting or (not begun.is_exhausted and self._fetch(begun, batches)):
+            self._handed_out += 1
+            yield self._waiting.popleft()
+        begun.is_exhausted = True
+
+    def _fetch(self, begun: Pass, batches: Iterator[Any]) -> bool:
+        before = self._snapshot() if self._lookahead else self._progress
+        mark = self._generators.get() if self._needs_marks() else None
+        batch = next(batches, END)
+        if batch is END:
+            return False
+        self._waiting.append(batch)
+        self._history.append((before, mark))
+        while len(self._history) > len(self._waiting) + self._lookahead + self.workers:
+            self._history.popleft()
+        self._progress = replace(self._progress, consumed=before.consumed + 1)
+        self._passes = max(self._passes, begun.number + 1)
+        if self._checks_batches:
+            self._last_batch = fingerprint(batch)
+            if before.consumed == 0 and begun.first_batch is None:
+                begun.first_batch = self._last_batch
+        return True
+
+    def _fetch_again(self, position: Position, batches: Iterator[Any], until: int) -> bool:
+        """Up to that count of batches. Only those that training has not had are kept. Returns
+        whether there were as many."""
+        for number in range(self._progress.consumed, until):
+            index = number - position.progress.consumed
+            if index >= 0 and (mark := position.marks[index]):
+                self._generators.set(mark)
+            if not self._fetch(position.begun, batches):
+                return False
+            if number < position.used:
+                self._waiting.clear()
+        return True
+
+    def end_epoch(self) -> None:
+        super().end_epoch()
+        self._pass = self._restored = None
+        self._waiting.clear()
+
+    # Saving and restoring
+
+    def state_dict(self, ahead: int = 0) -> dict[str, Any]:
+        position = self._restored or self._position(ahead + len(self._waiting))
+        is_between_passes = position is None and self._is_persistent
+        return {
+            "kind": self.KIND,
+            "layout": self._layout(),
+            "passes": self._passes,
+            "position": position and position.to_dict(),
+            "generators": Generators(self.loader).own(),
+            "has_workers": self._has_workers,
+            "workers": self._progress.workers if is_between_passes else {},
+            "seed": torch.initial_seed(),
+            "shared_seed": self._shared_seed,
+        }
+
+    def _position(self, ahead: int) -> Position | None:
+        if self._pass is None:
+            return None
+        is_over = self._pass.is_exhausted and not ahead
+        count = 0 if is_over else min(self._count_to_load_again(ahead), len(self._history))
+        again = list(self._history)[len(self._history) - count :]
+        progress = again[0][0] if again else self._snapshot()
+        marks = [mark for _, mark in again]
+        return Position(self._pass, progress, marks, min(ahead, count), self._last_batch)
+
+    @staticmethod
+    def is_own(state: object) -> bool:
+        return has_keys(state, "layout", "passes", "position", "generators")
+
+    def check_state(self, state: Any) -> None:
+        if not self.is_own(state):
+            raise StateMismatchError("a loader is live, but something else was saved")
+        if self._wrapper is None or state["position"] is None:
+            return
+        live, saved = self._layout(), state["layout"]
+        fixed = "examples" if "examples" in live else "num_workers"
+        if saved.get(fixed) != live[fixed]:
+            raise StateMismatchError(
+                f"the loader was saved in mid-epoch with {saved}, but now has {live}; skip its "
+                "item to start the epoch afresh"
+            )
+
+    def load_state_dict(self, state: Any, change: RankChange | None = None) -> list[str]:
+        if change and not self.is_own(state):
+            return ["keeps a state for each rank, and starts its epoch afresh"]
+        if not change:
+            self.check_state(state)
+        self.close()
+        self._generators = Generators(self.loader)
+        self._passes, own = state["passes"], state["generators"]
+        self._has_workers = self._is_persistent and state.get("has_workers", self._passes > 0)
+        self._shared_seed = state.get("shared_seed")
+        self._progress = Progress(workers={} if change else state.get("workers", {}))
+        position, losses = None, list[str]()
+        if state["position"] is not None and state.get("kind", self.KIND) != self.KIND:
+            losses = ["is of another kind than the saved one, and starts its epoch afresh"]
+        elif state["position"] is not None:
+            position = Position.from_dict(state["position"], self._passes)
+            position, losses = self._fit(position, state, change)
+        if change:
+            # The ranks share what decides the order, and nothing that augments the examples.
+            own = {
+                path: value
+                for path, value in own.items()
+                if type(value) is int or not augments(path)
+            }
+            # They may have drawn one order from equal seeds, and now have different ones.
+            self._shared_seed = self._shared_seed or state.get("seed", 0)
+        self._generators.set_own(own)
+        self._restore(position)
+        return losses
+
+    def _restore(self, position: Position | None) -> None:
+        self._pass, self._restored = None, position
+        self._in_resumed_pass = False
+        if position is not None:
+            self._progress = position.progress
+
+    def take_over(self, bare: BareState) -> None:
+        if self.is_own(bare.state):
+            report(self.load_state_dict(bare.state))
+            return
+        self._has_workers = self._is_persistent and bare.epoch > 0
+        if bare.used and bare.start is None:
+            warn("had no state when it was saved, so the rest of this epoch comes from its start")
+        elif bare.used:
+            # Loads the whole epoch again if it has workers, as their generators are not known.
+            skipped = bare.used if self.workers == 0 and bare.used > self._lookahead else 0
+            marks: list[States | None] = [None] * (bare.used - skipped + self._lookahead)
+            if skipped and marks:
+                marks[0] = {"global": bare.before_last, "own": {}}
+            begun = Pass(0, {"global": bare.start, "own": {}}, had_workers=self._has_workers)
+            self._restore(Position(begun, Progress(skipped), marks, self._lookahead))
+
+    def batches_left(self) -> int | None:
+        length, position = length_of(self.loader), self._restored
+        if length is None or position is None:
+            return length
+        is_over = position.begun.is_exhausted and not position.ahead
+        return 0 if is_over else max(length - position.used, 0)
+
+    def _fit_by_count(
+        self, position: Position, saved_size: int | None, change: RankChange | None, cause: str
+    ) -> tuple[Position, list[str]]:
+        """For when only the count of used examples can be kept."""
+        then, now = saved_size or 1, self._layout()["batch_size"] or 1
+        if change:
+            then, now = then * change.saved_ranks, now * change.ranks
+        examples = position.used * then
+        start = None if change else position.begun.start  # Each rank draws for itself.
+        begun = Pass(position.begun.number, start, had_workers=position.begun.had_workers)
+        unit = "examples" if saved_size else "batches"
+        loss = (
+            f"cannot tell which {unit} of its epoch were used, as {cause}. It passes over the first "
+            f"{examples // now * now}, so up to {examples} may be repeated, and as many skipped"
+        )
+        return Position(begun, Progress(examples // now)), [loss] if examples else []
+
+
+def _lazily(begin: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+    yield from begin()

@@ -1,0 +1,221 @@
+"""The place in a DataLoader over a map-style dataset, which skips used batches by index."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from .._items.state import RankChange
+from ._cursor import Cursor
+from ._feed import Feed, warn_of_lost_workers
+from ._order import Order, checksum_of
+from ._place import length_of, warn
+from ._position import Pass, Position, Progress, WorkerStates
+from ._randomness import seed_of_pass
+from ._sharding import Sharding
+from ._workers import Report, Task
+
+
+class IndexedCursor(Cursor):
+    """Workers report their generators with each batch, and get them back. A resume loads the last
+    used batch again, to see whether the dataset has other state too.
+
+    A ResumableLoader gives each batch a seed in its worker instead, and loads none again. With its
+    `replay`, it loads all.
+    """
+
+    KIND = "indexed"
+
+    def __init__(self, loader: Any, wrapper: Any = None) -> None:
+        super().__init__(loader, wrapper)
+        self._first_number = 0  # Of the batch that the first worker began with.
+        self._is_in_order = self.workers == 0 or getattr(loader, "in_order", True)
+        self._checks_batches = self._is_in_order and wrapper is None
+        self._feed = Feed(loader, reports=self._checks_batches)
+        self._rest: tuple[Pass, list[Any]] | None = None
+        if not self._is_in_order:
+            warn("has in_order=False, so a resume in mid-epoch can miss or repeat a few batches")
+
+    @property
+    def _replay(self) -> bool:
+        return self._wrapper is not None and bool(self._wrapper.replay)
+
+    def close(self) -> None:
+        self._feed.close()
+
+    def _layout(self) -> dict[str, Any]:
+        sharding = Sharding(self.loader)
+        return super()._layout() | {
+            "batch_size": sharding.batch_size or self.loader.batch_size,
+            "examples": length_of(self.loader.dataset),
+            "shards": sharding.shards,
+        }
+
+    def _count_to_load_again(self, ahead: int) -> int:
+        if not self._checks_batches:
+            return ahead
+        count = max(ahead, 1)
+        # Workers take turns, and start with the first.
+        return count + (self._progress.consumed - self._first_number - count) % max(self.workers, 1)
+
+    def _open(self, begun: Pass) -> Iterator[Any]:
+        seed = seed_of_pass(self.loader.generator, begun.number)
+        if begun.had_workers and self._is_persistent and not self._feed.is_running:
+            if self._replay:
+                warn_of_lost_workers()
+            self._feed.start_workers(())
+        sharding = Sharding(self.loader)
+        self._first_number = self._progress.consumed
+        known = {key: value for key, value in self._progress.workers.items() if key < self.workers}
+        task = (
+            partial(_restoring_task, known)
+            if self._wrapper is None
+            else partial(_seeding_task, seed)
+        )
+
+        is_shared = self._shared_seed is not None and sharding.shards > 1
+        self._order = Order(
+            sharding.sampler if begun.offset is None else self._rest_of(begun),
+            sharding,
+            self._generators,
+            begun,
+            self._progress,
+            seed,
+            (self._shared_seed or 0) + (begun.number * 0x9E3779B1) if is_shared else None,
+            task if self.workers else None,
+        )
+        return self._counted(self._feed.iterate(self._order), self._order)
+
+    def _counted(self, batches: Iterator[Any], order: Order) -> Iterator[Any]:
+        for batch in batches:
+            checksum, last = order.in_flight.popleft()
+            workers = self._progress.workers
+            if isinstance(batch, Report):
+                workers = {**workers, batch.worker: batch.states}
+            self._progress = Progress(self._progress.consumed, checksum, last, workers)
+            yield batch.batch if isinstance(batch, Report) else batch
+
+    def _catch_up(self, position: Position) -> Iterator[Any]:
+        batches, is_same_order = self._go_to(position, skips=not self._replay)
+        if not self._order.starts_the_same and self._order.keeps_state:
+            return batches
+        if not is_same_order:
+            warn(
+                "did not repeat the start of its epoch, so this epoch will miss or repeat "
+                "examples: its order depends on something that is not in the checkpoint"
+            )
+        elif not self._repeats(position):
+            if self.workers and self._starts_as_it_did(position):
+                batches, _ = self._go_to(position, skips=False)  # The workers count something.
+            elif self.workers:
+                batches, _ = self._go_to(position, skips=True)
+            if not self._repeats(position):
+                warn(
+                    "has the examples of an unbroken run, but made another batch of them: the "
+                    "dataset or collator has changed, or has state that is not in the checkpoint"
+                )
+        return batches
+
+    def _go_to(self, position: Position, skips: bool) -> tuple[Iterator[Any], bool]:
+        """Also returns whether the indices are as they were."""
+        self.close()
+        begun, saved = position.begun, position.progress
+        batches = self._start(begun, saved if skips else Progress(workers=begun.workers_at_start))
+        last = saved.last_indices
+        if skips and saved.consumed:
+            self._order.skip_used()
+            last = self._order.last_skipped
+        elif not skips:
+            self._fetch_again(position, batches, saved.consumed)
+            last = self._progress.last_indices
+        if not self._order.starts_the_same and self._order.keeps_state:
+            self._progress = replace(self._progress, consumed=position.used)
+            return batches, False
+        is_whole = self._fetch_again(position, batches, position.fetched)
+        is_same = self._order.starts_the_same and saved.last_indices in (None, last)
+        return batches, is_same and is_whole
+
+    def _repeats(self, position: Position) -> bool:
+        is_checked = self._checks_batches and position.marks and position.last_batch is not None
+        return not is_checked or self._last_batch == position.last_batch
+
+    def _starts_as_it_did(self, position: Position) -> bool:
+        self.close()
+        begun = position.begun
+        self._fetch(begun, self._start(begun, Progress(workers=begun.workers_at_start)))
+        return self._last_batch == begun.first_batch
+
+    # Another count of ranks, or another batch size
+
+    def _fit(
+        self, position: Position, state: Mapping[str, Any], change: RankChange | None
+    ) -> tuple[Position | None, list[str]]:
+        live = self._layout()
+        saved = state["layout"]
+        if "shards" not in saved:  # An early checkpoint, which may lack the batch size too.
+            saved = live | {key: value for key, value in saved.items() if value is not None}
+        if change and not (
+            _is_divided(saved, change.saved_ranks) and _is_divided(live, change.ranks)
+        ):
+            cause = "its sampler does not divide one order among the ranks in a way that is known"
+        elif saved["examples"] != live["examples"]:
+            cause = f"its dataset had {saved['examples']} examples, and has {live['examples']}"
+        elif not change and all(saved[key] == live[key] for key in ("batch_size", "shards")):
+            if saved["num_workers"] != self.workers:
+                position.last_batch = None  # Other workers draw other numbers.
+            return position, []
+        elif divided := self._divide_anew(position, saved):
+            return divided, []
+        else:
+            cause = "the order of that epoch cannot be made again"
+        return self._fit_by_count(position, saved["batch_size"], change, cause)
+
+    def _divide_anew(self, position: Position, saved: Mapping[str, Any]) -> Position | None:
+        old = position.begun
+        if old.order is None or old.sampler_draws:
+            return None
+        per_step = saved["shards"] * (saved["batch_size"] if old.order["is_batched"] else 1)
+        begun = Pass(
+            old.number,
+            had_workers=old.had_workers,
+            sampler_draws=False,
+            order=old.order if old.first is None else {"global": old.first["global"]} | old.order,
+            offset=(old.offset or 0) + position.used * per_step,
+        )
+        return Position(begun) if self._divide(begun) else None
+
+    def _divide(self, begun: Pass) -> bool:
+        assert begun.order is not None
+        sharding = Sharding(self.loader)
+        with self._generators.preserved():
+            order = sharding.order(begun.order)
+        if order is None or begun.order.get("head") not in (None, checksum_of(order[:1])):
+            return False
+        self._rest = begun, sharding.divide(order[begun.offset :])
+        return True
+
+    def _rest_of(self, begun: Pass) -> list[Any]:
+        is_made = (self._rest and self._rest[0] is begun) or self._divide(begun)
+        return self._rest[1] if is_made and self._rest else []
+
+    def batches_left(self) -> int | None:
+        position = self._restored
+        if position is None or position.begun.offset is None:
+            return super().batches_left()
+        return max(len(self._rest_of(position.begun)) - position.used, 0)
+
+    def end_epoch(self) -> None:
+        super().end_epoch()
+        self._rest = None
+
+
+def _restoring_task(workers: WorkerStates, number: int, index: object, _checksum: int) -> object:
+    return Task(index, workers[number]) if number in workers else index
+
+
+def _seeding_task(seed: int, _number: int, index: object, checksum: int) -> object:
+    return Task(index, seed + checksum)
+
+
+def _is_divided(layout: Mapping[str, Any], ranks: int) -> bool:
+    return ranks == 1 or layout["shards"] > 1

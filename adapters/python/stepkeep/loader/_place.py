@@ -1,0 +1,140 @@
+"""Where one process stands in its data: the interface that every kind of loader is given."""
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .._items.state import RankChange
+from ._patching import plain_class
+
+
+@dataclass
+class BareState:
+    """A place as it is known without stepkeep's own record of it."""
+
+    state: Any = None
+    """What the loader's `state_dict` gave, if it has one."""
+    used: int = 0
+    """Batches of this epoch."""
+    epoch: int = 0
+    start: Any = None
+    """The global generators before the epoch."""
+    before_last: Any = None
+    """The same, before the last batch was asked for."""
+
+
+class Place(ABC):
+    """Iterating it iterates `loader`, and keeps count. After `load_state_dict`, the next iteration
+    has what the saved one had left. Only `end_epoch` ends a pass: running out of batches does not.
+    """
+
+    def __init__(self, loader: Any) -> None:
+        self.loader = loader
+        self._in_resumed_pass = False
+        self._current: object = None
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    @property
+    @abstractmethod
+    def handed_out(self) -> int:
+        """The count of all batches that it has given in this process."""
+
+    @property
+    @abstractmethod
+    def is_exhausted(self) -> bool: ...
+
+    @property
+    @abstractmethod
+    def is_restored(self) -> bool:
+        """Whether the next iteration goes on with a saved one."""
+
+    @abstractmethod
+    def __iter__(self) -> Iterator[Any]: ...
+
+    @abstractmethod
+    def expect_lookahead(self, batches: int) -> None:
+        """Whoever iterates it will hold up to that many batches that training has not had."""
+
+    @abstractmethod
+    def state_dict(self, ahead: int = 0) -> dict[str, Any]:
+        """The last `ahead` batches are not used yet, and come again after a restore."""
+
+    @abstractmethod
+    def check_state(self, state: Any) -> None:
+        """Raises StateMismatchError for a state that `load_state_dict` cannot take."""
+
+    @abstractmethod
+    def load_state_dict(self, state: Any, change: RankChange | None = None) -> list[str]:
+        """With a `change`, the state is rank 0's. Returns what will be repeated or skipped."""
+
+    @abstractmethod
+    def take_over(self, bare: BareState) -> None: ...
+
+    @abstractmethod
+    def batches_left(self) -> int | None:
+        """Of the restored pass, if the loader has a length."""
+
+    def end_epoch(self) -> None:
+        """Gives up the rest of the pass."""
+        self._in_resumed_pass = False
+
+    @abstractmethod
+    def close(self) -> None:
+        """Ends persistent workers."""
+
+    def iterate_for_loop(self) -> Iterator[Any]:
+        """For a loop of the user's, whose epoch ends when the batches run out."""
+        if self._in_resumed_pass and not self.is_restored:
+            _warn_of_other_pass("started afresh before its resumed epoch had ended")
+        self._in_resumed_pass = self.is_restored
+        self._current = object()
+        return self._until_exhausted(iter(self), self._current)
+
+    def _until_exhausted(self, batches: Iterator[Any], current: object) -> Iterator[Any]:
+        for batch in batches:
+            yield batch
+            if self._current is not current or self.is_restored:
+                _warn_of_other_pass("was iterated or restored inside a loop over it")
+                self._current = current
+        if not self.is_restored:
+            self.end_epoch()
+
+    def _iterate_plainly(self) -> Iterator[Any]:
+        kind = plain_class(self.loader)
+        iterate: Callable[[Any], Iterator[Any]] = (
+            iter if kind is type(self.loader) else kind.__iter__
+        )
+        return iterate(self.loader)
+
+
+def has_keys(state: object, *keys: str) -> bool:
+    return isinstance(state, Mapping) and all(key in state for key in keys)
+
+
+def length_of(loader: Any) -> int | None:
+    try:
+        return len(loader)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def warn(problem: str) -> None:
+    warnings.warn(f"the loader {problem}", stacklevel=3)
+
+
+def report(losses: list[str], change: RankChange | None = None) -> None:
+    """Once for all loaders, and once for all ranks."""
+    if losses and (change is None or change.rank == 0):
+        warn("; and the loader ".join(dict.fromkeys(losses)))
+
+
+def _warn_of_other_pass(what: str) -> None:
+    warn(
+        f"{what}, so a resume can miss or repeat examples. Peek or evaluate through another "
+        "loader, such as a ResumableLoader's attribute `loader`, and call end_epoch() where you "
+        "cut an epoch short"
+    )

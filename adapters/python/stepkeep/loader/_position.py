@@ -1,0 +1,79 @@
+"""What is saved of a pass over one loader. Fields that a checkpoint lacks take their defaults."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
+
+from ._randomness import States
+
+WorkerStates = Mapping[int, States]
+"""Each worker's generators, after the last batch that came from it."""
+
+
+@dataclass
+class Pass:
+    """What it takes to start a pass again, and to see that it is the same."""
+
+    number: int
+    start: States | None = None
+    """The generators before the loader was iterated. None is for those of the moment."""
+    first: States | None = None
+    """The same, before the order was drawn, or before a stream's first batch."""
+    had_workers: bool = False
+    workers_at_start: WorkerStates = field(default_factory=dict)
+    first_indices: int | None = None
+    first_batch: int | None = None
+    sampler_draws: bool = True
+    """Whether the sampler may have drawn from the global generators after its first indices."""
+    order: dict[str, Any] | None = None
+    """What gives the order of all ranks together. See `_sharding`."""
+    offset: int | None = None
+    """If the pass was divided anew: how much of that order had been used by then."""
+    is_exhausted: bool = False
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far it has come."""
+
+    consumed: int = 0
+    checksum: int = 0
+    """Of all indices so far."""
+    last_indices: int | None = None
+    workers: WorkerStates = field(default_factory=dict)
+    state: Any = None
+    """That of a loader that keeps its own."""
+
+
+@dataclass
+class Position:
+    """A resume skips to `progress`, and loads one batch again for each of `marks`."""
+
+    begun: Pass
+    progress: Progress = field(default_factory=Progress)
+    marks: list[States | None] = field(default_factory=list)
+    """The generators before each of those batches, if the main process may draw for them."""
+    ahead: int = 0
+    """How many of them training has not had."""
+    last_batch: int | None = None
+
+    @property
+    def fetched(self) -> int:
+        return self.progress.consumed + len(self.marks)
+
+    @property
+    def used(self) -> int:
+        return self.fetched - self.ahead
+
+    def to_dict(self) -> dict[str, Any]:
+        own = {"marks": self.marks, "ahead": self.ahead, "last_batch": self.last_batch}
+        return vars(self.begun) | vars(self.progress) | own
+
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any], passes: int) -> Self:
+        values = {"number": passes - 1, "had_workers": passes > 1, **saved}
+
+        def of(kind: Any) -> dict[str, Any]:
+            return {each.name: values[each.name] for each in fields(kind) if each.name in values}
+
+        return cls(Pass(**of(Pass)), Progress(**of(Progress)), **of(cls))

@@ -1,0 +1,148 @@
+"""The place in a loader that keeps a state of its own, such as torchdata's."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any
+
+from .._items.state import RankChange
+from ._cursor import Cursor
+from ._datasets import forget_saved_state, is_datasets_stream, warn_of_shuffle_buffer
+from ._feed import is_torchdata
+from ._patching import swapped
+from ._place import BareState, length_of
+from ._position import Pass, Position, Progress
+from ._signals import starting_workers
+from ._workers import Report, Reporting, Start, end_promptly_when_collected
+
+
+class StatefulCursor(Cursor):
+    """The loader finds its place by itself. This adds the generators, which it leaves out."""
+
+    KIND = "stateful"
+
+    def __init__(self, loader: Any) -> None:
+        super().__init__(loader)
+        self._is_torchdata = is_torchdata(loader)
+        self._batches: Iterator[Any] = iter(())
+        self._has_loaded = False
+        self._has_loaded_an_ended_pass = False
+        warn_of_shuffle_buffer(getattr(loader, "dataset", None))
+
+    def close(self) -> None:
+        self._batches = iter(())
+
+    def _own_state(self) -> Any:
+        loader = self.loader
+        if self._is_torchdata and (loader._iterator is None or loader._initial_iter_for_state_dict):
+            return loader.next_iter_state  # To ask would start an iteration, and draw a seed.
+        return loader.state_dict()
+
+    def _is_state_stale(self, consumed: int) -> bool:
+        """Until it gives a batch, a persistent worker shows where `datasets` ended the last pass."""
+        is_datasets = is_datasets_stream(getattr(self.loader, "dataset", None))
+        return is_datasets and self._is_persistent and consumed < self.workers
+
+    def _count_to_load_again(self, ahead: int) -> int:
+        consumed = self._progress.consumed
+        return consumed if self._is_state_stale(consumed - ahead) else ahead
+
+    def _snapshot(self) -> Progress:
+        state = None if self._is_state_stale(self._progress.consumed) else self._own_state()
+        return replace(self._progress, state=deepcopy(state) if self._lookahead else state)
+
+    def _open(self, begun: Pass) -> Iterator[Any]:
+        with ExitStack() as changes:
+            if self._is_torchdata:
+                self._prepare_torchdata(begun, changes)
+            batches = self._iterate_plainly()
+        end_promptly_when_collected(batches)
+        self._batches = self._counted(batches)
+        self._progress = replace(self._progress, state=None)
+        return self._batches
+
+    def _prepare_torchdata(self, begun: Pass, changes: ExitStack) -> None:
+        loader = self.loader
+        if self.workers:
+            collate = Reporting(loader.collate_fn)
+            start = Start(loader.worker_init_fn, collate, self._progress.workers)
+            changes.enter_context(swapped(loader, "collate_fn", collate))
+            changes.enter_context(swapped(loader, "worker_init_fn", start))
+            changes.enter_context(starting_workers(loader))
+        if loader._initial_iter_for_state_dict:
+            loader._iterator = None  # A call of its `state_dict` has begun that one.
+        if self._restored is None:
+            if self._has_loaded and is_datasets_stream(loader.dataset):
+                forget_saved_state(loader.dataset)
+                loader._iterator = loader.next_iter_state = None
+            if self._has_loaded_an_ended_pass or (begun.had_workers and loader._iterator is None):
+                with self._generators.preserved():
+                    loader.state_dict()  # Brings back the earlier pass, and its workers.
+            self._has_loaded = self._has_loaded_an_ended_pass = False
+        loader._initial_iter_for_state_dict = False
+
+    def _counted(self, batches: Iterator[Any]) -> Iterator[Any]:
+        for batch in batches:
+            if isinstance(batch, Report):
+                workers = {**self._progress.workers, batch.worker: batch.states}
+                self._progress = replace(self._progress, workers=workers)
+            yield batch.batch if isinstance(batch, Report) else batch
+
+    def _catch_up(self, position: Position) -> Iterator[Any]:
+        batches = self._start(position.begun, position.progress)
+        self._fetch_again(position, batches, position.fetched)
+        return batches
+
+    def end_epoch(self) -> None:
+        # Trainers stop short of its StopIteration, where it may rewind.
+        if self._pass is not None and self._progress.consumed == length_of(self.loader):
+            next(self._batches, None)
+        self._has_loaded_an_ended_pass |= self.is_restored
+        super().end_epoch()
+
+    def state_dict(self, ahead: int = 0) -> dict[str, Any]:
+        state = super().state_dict(ahead)
+        return state | {"state": self._own_state() if state["position"] is None else None}
+
+    def check_state(self, state: Any) -> None:
+        """Any other state is taken for one that the loader itself gave."""
+
+    def load_state_dict(self, state: Any, change: RankChange | None = None) -> list[str]:
+        if not self.is_own(state) and not change:
+            self.take_over(BareState(state))
+            return []
+        losses = super().load_state_dict(state, change)
+        if (position := self._restored) is not None:
+            has_ended = position.begun.is_exhausted and not position.ahead
+            self._load_own(position.progress.state, has_ended)
+        elif not change:
+            self._load_own(state.get("state"), has_ended=True)
+        return losses
+
+    def _load_own(self, state: Any, has_ended: bool) -> None:
+        if state is not None:
+            self.loader.load_state_dict(state)
+            self._has_loaded, self._has_loaded_an_ended_pass = True, has_ended
+
+    def take_over(self, bare: BareState) -> None:
+        if bare.state is None:
+            super().take_over(replace(bare, start=None))
+            return
+        self._load_own(bare.state, has_ended=False)
+        self._has_loaded = bare.used > 0
+        self._restore(
+            Position(Pass(0), Progress(bare.used, state=bare.state)) if bare.used else None
+        )
+
+    def _fit(
+        self, position: Position, state: Mapping[str, Any], change: RankChange | None
+    ) -> tuple[Position | None, list[str]]:
+        has_other_workers = self._is_torchdata and state["layout"]["num_workers"] != self.workers
+        if not change and not has_other_workers:
+            return position, []
+        loss = (
+            f"keeps a state for each {'rank' if change else 'worker'}, which cannot be divided "
+            f"anew. It starts its epoch afresh, and so repeats {position.used} batches of each rank"
+        )
+        return None, [loss] if position.used else []

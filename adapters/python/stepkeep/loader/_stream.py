@@ -1,0 +1,103 @@
+"""The place in a loader that can only be iterated again: over a stream, or of any other kind."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import count, islice
+from typing import Any
+
+import torch
+
+from .._items.state import RankChange
+from ._cursor import END, Cursor
+from ._feed import Feed, can_be_fed, warn_of_lost_workers
+from ._place import warn
+from ._position import Pass, Position, Progress
+from ._randomness import seed_of_pass, seeded
+
+
+class StreamCursor(Cursor):
+    """A resume loads the epoch's used batches again."""
+
+    KIND = "stream"
+    _checks_batches = True
+
+    def __init__(self, loader: Any, wrapper: Any = None) -> None:
+        super().__init__(loader, wrapper)
+        self._feed = Feed(loader, reports=False) if can_be_fed(loader) else None
+
+    def close(self) -> None:
+        if self._feed:
+            self._feed.close()
+
+    def _needs_marks(self) -> bool:
+        return False
+
+    def _open(self, begun: Pass) -> Iterator[Any]:
+        generator = getattr(self.loader, "generator", None)
+        seed = seed_of_pass(generator if type(generator) is torch.Generator else None, begun.number)
+        if self._feed and self._is_persistent and begun.had_workers and not self._feed.is_running:
+            warn_of_lost_workers()
+            self._feed.start_workers(None)
+        batches = self._feed.iterate(None) if self._feed else self._iterate_plainly()
+        return batches if self.workers else self._drawing_apart(batches, begun, seed)
+
+    def _drawing_apart(self, batches: Iterator[Any], begun: Pass, seed: int) -> Iterator[Any]:
+        """Gives each batch after the first a seed, so that training's draws do not change it."""
+        if begun.first is None:
+            begun.first = self._generators.get()
+        else:
+            self._generators.set(begun.first)
+        yield from islice(batches, 1)
+        for batch_seed in count(seed):
+            with seeded(batch_seed):
+                batch = next(batches, END)
+            if batch is END:
+                return
+            yield batch
+
+    def _catch_up(self, position: Position) -> Iterator[Any]:
+        begun = position.begun
+        if not position.fetched:
+            return self._start(begun, Progress())
+        batches, first = self._start_with_one_batch(begun)
+        if first != begun.first_batch:
+            dataset = getattr(self.loader, "dataset", None)
+            # `datasets` shows whether the program has restored it.
+            goes_on = getattr(dataset, "_starting_state_dict", hasattr(dataset, "load_state_dict"))
+            if not goes_on:
+                batches, again = self._start_with_one_batch(begun)
+                goes_on = again != first
+            if goes_on:
+                warn("does not repeat its stream, so it goes on from where that now starts")
+                self._progress = replace(self._progress, consumed=position.used + 1)
+                return batches
+        if position.used:
+            self._waiting.clear()
+        is_whole = self._fetch_again(position, batches, position.fetched)
+        is_same = is_whole and position.last_batch in (None, self._last_batch)
+        if not is_same and not (self._is_persistent and begun.had_workers):  # That was said.
+            warn(
+                "did not repeat the start of its epoch, so this epoch may miss or repeat examples: "
+                "its stream has changed, or depends on something that is not in the checkpoint"
+            )
+        return batches
+
+    def _start_with_one_batch(self, begun: Pass) -> tuple[Iterator[Any], int | None]:
+        self.close()
+        batches = self._start(begun, Progress())
+        return batches, self._last_batch if self._fetch(begun, batches) else begun.first_batch
+
+    def _fit(
+        self, position: Position, state: Mapping[str, Any], change: RankChange | None
+    ) -> tuple[Position | None, list[str]]:
+        saved, live = state["layout"], self._layout()
+        if saved == live and not change:
+            return position, []
+        cause = "a stream divides itself among the ranks and workers"
+        fitted, losses = self._fit_by_count(position, saved["batch_size"], change, cause)
+        then, now = saved["batch_size"] or 0, live["batch_size"] or 0
+        is_one_reader = not change and saved["num_workers"] == self.workers <= 1
+        if is_one_reader and then and now and position.used * then % now == 0:
+            fitted.begun.first = position.begun.first
+            return fitted, []
+        return fitted, losses

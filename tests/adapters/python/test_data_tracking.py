@@ -1,0 +1,312 @@
+"""What `track` makes of a loader or a stream, at the edges."""
+
+import copy
+import io
+import itertools
+import pickle
+import random
+import warnings
+from functools import partial
+
+import accelerate
+import datasets
+import lightning
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+from data_hosts import SIZE, Examples, Stream, draws, on_ranks, train
+from lightning.fabric.plugins import MixedPrecision
+from lightning.pytorch.utilities import CombinedLoader
+from test_transformers import ROWS, TOKENIZER
+from torch.utils import data
+from torchdata.stateful_dataloader import StatefulDataLoader
+from trainer_runs import WARNINGS_ARE_ERRORS
+
+import stepkeep
+
+pytestmark = pytest.mark.filterwarnings("ignore", *WARNINGS_ARE_ERRORS)
+
+
+def run(folder, make, seed=0, limit=None, **settings):
+    """`make` gives a loader, or one and what to track. An evaluation is a step of its own, so
+    that there are saves both at an epoch's last batch and after its end."""
+    hf.set_seed(seed)
+    made = make()
+    loader, tracked = made if isinstance(made, tuple) else (made, made)
+    seen = []
+    with stepkeep.Checkpointer(folder, every_steps=1, **settings) as checkpoints:
+        checkpoints.track(loader=tracked)
+        start = checkpoints.on_train_begin()
+        steps = itertools.count(start.step + 1)
+        for _ in range(start.epoch, 2):
+            for batch in itertools.islice(loader, limit):
+                seen.append((repr(batch), draws()))
+                checkpoints.on_step_end(next(steps))
+            if limit:
+                loader.end_epoch()
+            seen.append(("evaluation", draws()))
+            checkpoints.on_evaluation(step := next(steps), {})
+            checkpoints.on_epoch_end()
+            checkpoints.on_step_end(step)
+    return seen
+
+
+def resume(folder, make, step, **options):
+    start = folder / f"whole/step-{step:08d}"
+    return run(folder / str(step), make, seed=1, init_from=start, **options)
+
+
+class Noise:
+    def __init__(self):
+        self.rng = np.random.default_rng()
+
+
+class Transformed(Examples):
+    def __init__(self):
+        super().__init__(range(SIZE))
+        self.transforms = [Noise()]
+
+    def __getitem__(self, index):
+        return index, self.transforms[0].rng.random()
+
+
+class CountsInItsWorker(Examples):
+    loaded = 0
+
+    def __getitem__(self, index):
+        self.loaded += 1
+        return index, self.loaded
+
+
+class OwnIteration(data.DataLoader):
+    def __iter__(self):
+        yield from (batch["x"] * 2 for batch in super().__iter__())
+
+
+def loader(dataset=None, kind=data.DataLoader, **options):
+    return kind(dataset or Examples(range(SIZE)), batch_size=5, **options)
+
+
+def hub_stream():
+    return datasets.Dataset.from_dict({"number": range(SIZE)}).to_iterable_dataset(2)
+
+
+def tracked_stream():
+    return loader(stream := hub_stream()), stream
+
+
+def masking(**options):
+    collator = hf.DataCollatorForLanguageModeling(TOKENIZER, mlm_probability=0.5, seed=3)
+    return loader(ROWS, collate_fn=collator, **options)
+
+
+PERSISTENT = {"num_workers": 2, "persistent_workers": True}
+EXACT = {
+    "a generator deep in the dataset": lambda: loader(Transformed(), shuffle=True),
+    "the same in persistent workers": lambda: loader(Transformed(), **PERSISTENT),
+    "a collator that makes its generator late": masking,
+    "the same in workers": partial(masking, num_workers=2),
+    "a dataset that counts in its workers": lambda: loader(
+        CountsInItsWorker(range(SIZE)), num_workers=2
+    ),
+    "a subclass with its own iteration": lambda: loader(kind=OwnIteration, shuffle=True),
+    "a StatefulDataLoader": lambda: loader(kind=StatefulDataLoader, shuffle=True),
+    "the same with persistent workers": lambda: loader(
+        kind=StatefulDataLoader, shuffle=True, **PERSISTENT
+    ),
+    "the same over a stream with state": lambda: loader(hub_stream(), StatefulDataLoader),
+    "that with persistent workers": lambda: loader(hub_stream(), StatefulDataLoader, **PERSISTENT),
+    "the same over a stream without": lambda: loader(Stream(range(SIZE)), StatefulDataLoader),
+    "a stream that is tracked without its loader": tracked_stream,
+    "a stream with a shuffle buffer": lambda: loader(hub_stream().shuffle(0, buffer_size=4)),
+}
+
+
+@pytest.mark.parametrize("kind", EXACT)
+def test_it_resumes_exactly_from_every_step(tmp_path, kind):
+    whole = run(tmp_path / "whole", EXACT[kind])
+    for step in range(1, len(whole)):
+        assert resume(tmp_path, EXACT[kind], step) == whole[step:], step
+
+
+def test_persistent_workers_that_have_fetched_past_a_short_epoch(tmp_path):
+    make = partial(loader, shuffle=True, **PERSISTENT)
+    whole = run(tmp_path / "whole", make, limit=2)
+    assert resume(tmp_path, make, 3, limit=2) == whole[3:]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_no_more_than_one_used_batch_for_each_worker_is_loaded_again(tmp_path, workers):
+    loads = torch.zeros(SIZE, dtype=torch.int32).share_memory_()
+
+    class Counted(Examples):
+        def __getitem__(self, index):
+            loads[index] += 1
+            return index
+
+    make = partial(loader, Counted(range(SIZE)), num_workers=workers)
+    run(tmp_path / "whole", make)
+    loads.zero_()
+    resume(tmp_path, make, 6 + 4)
+    assert loads.nonzero().flatten().tolist() == list(range(10 if workers else 15, SIZE))
+
+
+class Unrepeatable(Examples):
+    def __getitem__(self, index):
+        return index, random.SystemRandom().random()
+
+
+class UnrepeatableStream(Stream):
+    def __iter__(self):
+        return iter(random.SystemRandom().sample(range(10**6), SIZE))
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: loader(Unrepeatable(range(SIZE)), num_workers=1), "made another batch of them"),
+        (lambda: loader(UnrepeatableStream(())), "does not repeat its stream"),
+    ],
+)
+def test_what_does_not_repeat_is_warned_of(tmp_path, make, words):
+    run(tmp_path / "whole", make)
+    with pytest.warns(UserWarning, match=words):
+        resume(tmp_path, make, 3)
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: loader(num_workers=2, in_order=False), "in_order=False"),
+        (
+            lambda: loader(hub_stream().shuffle(0, buffer_size=4), StatefulDataLoader),
+            "up to 4 examples",
+        ),
+    ],
+)
+def test_what_cannot_be_exact_is_said_when_it_is_tracked(tmp_path, make, words):
+    with stepkeep.Checkpointer(tmp_path) as checkpoints, pytest.warns(UserWarning, match=words):
+        checkpoints.track(loader=make())
+
+
+def test_a_sampler_that_the_program_resumes_is_not_skipped_in_twice(tmp_path):
+    class Resuming:
+        def __init__(self, start):
+            self.start = start
+
+        def __iter__(self):
+            start, self.start = self.start, 0
+            return iter(range(start, SIZE))
+
+        def load_state_dict(self, state):
+            raise NotImplementedError
+
+    whole = run(tmp_path / "whole", lambda: loader(range(SIZE), sampler=Resuming(0)))
+    assert resume(tmp_path, lambda: loader(range(SIZE), sampler=Resuming(15)), 3) == whole[3:]
+
+
+@pytest.mark.parametrize("make", [loader, lambda: stepkeep.ResumableLoader(loader()), hub_stream])
+def test_a_tracked_loader_that_the_loop_does_not_iterate_is_warned_of(tmp_path, make):
+    with pytest.warns(UserWarning, match="'loader' has not advanced in 2 steps") as said:
+        run(tmp_path, lambda: (loader(), make()))
+    assert len(said) == 1
+
+
+def test_a_tracked_loader_can_still_be_copied_and_pickled_as_what_it_was(tmp_path):
+    with stepkeep.Checkpointer(tmp_path) as checkpoints:
+        checkpoints.track(loader=(tracked := data.DataLoader(range(4), 2)))
+    next(iter(tracked))
+    copies = copy.deepcopy(tracked), pickle.loads(pickle.dumps(tracked)), type(tracked)(range(4), 2)
+    assert [(type(each), len(list(each))) for each in copies] == [(data.DataLoader, 2)] * 3
+
+
+def test_a_combined_loader_stays_its_own_iterator(tmp_path):
+    with stepkeep.Checkpointer(tmp_path) as checkpoints:
+        checkpoints.track(loader=(both := CombinedLoader([loader(), loader()])))
+    iter(both)
+    assert (len(both), next(both)[1], next(both)[1]) == (5, 0, 1)
+
+
+def test_a_stateful_loaders_own_state_stays_right_after_a_resume(tmp_path):
+    def make():
+        return loader(range(SIZE), StatefulDataLoader, shuffle=True)
+
+    run(tmp_path / "whole", make)
+    with stepkeep.Checkpointer(tmp_path / "whole") as checkpoints:
+        checkpoints.track(loader=(tracked := make()))
+        checkpoints.restore(2)
+    next(batches := iter(tracked))
+    (stock := make()).load_state_dict(tracked.state_dict())
+    assert [each.tolist() for each in stock] == [each.tolist() for each in batches] != []
+
+
+@pytest.mark.parametrize("dataset", [Transformed(), Stream(range(SIZE))])
+def test_torch_loads_a_resumable_loaders_state_as_weights(dataset):
+    batches = iter(tracked := stepkeep.ResumableLoader(loader(dataset)))
+    next(batches)
+    torch.save(tracked.state_dict(), file := io.BytesIO())
+    assert torch.load(io.BytesIO(file.getvalue()), weights_only=True) == tracked.state_dict()
+
+
+def test_a_step_in_mid_accumulation_is_warned_of_under_accelerate(tmp_path):
+    def count_batches_as_steps():
+        accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
+        with (
+            stepkeep.Checkpointer(tmp_path) as checkpoints,
+            warnings.catch_warnings(record=True) as said,
+        ):
+            warnings.simplefilter("always")
+            checkpoints.track(loader=(prepared := accelerator.prepare(loader())))
+            checkpoints.on_train_begin()
+            for step, _ in enumerate(prepared, 1):
+                with accelerator.accumulate():
+                    checkpoints.on_step_end(step)
+        return [str(each.message) for each in said]
+
+    ((warning,),) = on_ranks(1, count_batches_as_steps)
+    assert "accelerator.sync_gradients" in warning
+
+
+def test_a_resumable_loader_that_the_program_has_divided_is_not_divided_again(tmp_path):
+    def own_share(run):
+        return stepkeep.ResumableLoader(data.DataLoader(Examples(range(run.rank, SIZE, 2))))
+
+    ranks = on_ranks(2, partial(train, "Hugging Face", tmp_path, own_share, last_step=11))
+    assert sorted(number for rank in ranks for (number,) in rank["examples"]) == list(range(SIZE))
+
+
+def scaled_by_accelerate(model, optimizer):
+    accelerator = accelerate.Accelerator(cpu=True)
+    accelerator.scaler = torch.amp.GradScaler("cpu", growth_interval=2)
+    return *accelerator.prepare(model, optimizer), accelerator.scaler, accelerator.backward
+
+
+def scaled_by_fabric(model, optimizer):
+    scaler = torch.amp.GradScaler("cpu", growth_interval=2)
+    fabric = lightning.Fabric(accelerator="cpu", plugins=MixedPrecision("16-mixed", "cpu", scaler))
+    return *fabric.setup(model, optimizer), fabric.strategy.precision, fabric.backward
+
+
+@pytest.mark.parametrize("prepare", [scaled_by_accelerate, scaled_by_fabric])
+def test_a_prepared_model_optimizer_and_scaler_resume_and_keep_plain_names(tmp_path, prepare):
+    def train_to(folder, last):
+        torch.manual_seed(0)
+        plain = torch.nn.Linear(2, 1)
+        model, optimizer, scaler, backward = prepare(plain, torch.optim.Adam(plain.parameters()))
+        with stepkeep.Checkpointer(tmp_path / folder) as checkpoints:
+            checkpoints.track(model=model, optimizer=optimizer, scaler=scaler)
+            for step in range(checkpoints.on_train_begin().step + 1, last + 1):
+                optimizer.zero_grad()
+                backward(model(torch.randn(2) / 100).sum() / 100)
+                optimizer.step()
+                checkpoints.on_step_end(step)
+        return plain.weight.tolist(), scaler.state_dict()
+
+    ((early, resumed, whole),) = on_ranks(1, lambda: [*map(train_to, "aab", [3, 8, 8])])
+    assert resumed == whole and early[1]["scale"] != whole[1]["scale"]
+    plain = torch.nn.Linear(2, 1)
+    with stepkeep.Checkpointer(tmp_path / "a") as checkpoints:
+        checkpoints.track(model=plain, optimizer=torch.optim.Adam(plain.parameters()))
+        checkpoints.restore()
+    assert plain.weight.tolist() == whole[0]
