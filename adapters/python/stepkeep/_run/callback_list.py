@@ -171,7 +171,7 @@ def _remember(item: Any) -> Callable[[], object]:
         return partial(item.load_state_dict, deepcopy(item.state_dict()))
     if isinstance(item, MutableMapping):
         members, undo = dict(item), [_remember(each) for each in item.values()]
-        steps = [item.clear, partial(item.update, members), *undo]
+        steps: list[Callable[[], object]] = [item.clear, partial(item.update, members), *undo]
         return lambda: [step() for step in steps]
     if isinstance(item, list):
         return partial(setitem, item, slice(None), deepcopy(item))
