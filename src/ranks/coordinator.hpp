@@ -4,6 +4,7 @@
 #include <boost/json/value_from.hpp>
 #include <boost/json/value_to.hpp>
 #include <memory>
+#include <ranges>
 #include <stop_token>
 #include <variant>
 
@@ -51,7 +52,7 @@ class Coordinator {
   template <class Report, class Decide>
   auto scatter(const Round& round, const Report& report, const Decide& decide) {
     using Reports = std::vector<decltype(message_from(report))>;
-    using Answer = typename std::invoke_result_t<Decide, Reports>::value_type;
+    using Answer = std::ranges::range_value_t<std::invoke_result_t<Decide, Reports>>;
     if (is_alone()) return Answer(decide(Reports(1, message_from(report))).front());
     const auto decide_json = [&](const Json& all) {
       return boost::json::value_from(decide(boost::json::value_to<Reports>(all)));
@@ -62,9 +63,9 @@ class Coordinator {
   /// `decide` gives one answer for all.
   template <class Report, class Decide>
   auto gather(const Round& round, const Report& report, const Decide& decide) {
-    return scatter(round, report, [&](auto all) {
-      return std::vector<decltype(message_from(decide, std::move(all)))>(
-          1, message_from(decide, std::move(all)));
+    return scatter(round, report, [&]<class All>(All&& all) {
+      return std::vector<decltype(message_from(decide, std::declval<All>()))>(
+          1, message_from(decide, std::forward<All>(all)));
     });
   }
   /// Runs `work` on the main rank alone, and gives its result to all.

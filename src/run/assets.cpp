@@ -34,7 +34,8 @@ FileWriter asset_copier(Disk disk, const std::string& name, const Path& source, 
     const auto copy = checkpoint / names::assets / name;
     auto parent = checkpoint;
     for (const auto& part : (Path(names::assets) / name).parent_path()) {
-      if (!disk.exists(parent /= part)) disk.make_folder(parent);
+      parent /= part;
+      if (!disk.exists(parent)) disk.make_folder(parent);
     }
     disk.make_folder(copy);
     for (const auto& folder : tree.folders) disk.make_folder(copy / folder);

@@ -73,8 +73,9 @@ Json storable(std::string_view what, Json value) {
 
 Checkpointer::Checkpointer(Settings settings) : Checkpointer(std::move(settings), {}) {}
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the signature is public
 Checkpointer::Checkpointer(Settings settings, const Environment& environment)
-    : run_(std::make_unique<Run>(std::move(settings), environment)) {}
+    : run_(std::make_unique<Run>(settings, environment)) {}
 
 Checkpointer::Checkpointer(Checkpointer&& other) noexcept = default;
 

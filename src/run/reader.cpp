@@ -10,6 +10,16 @@
 namespace stepkeep {
 namespace {
 
+/// Looks take a small share of the time, and grow rarer as the wait goes on.
+void wait_for_next_look(const Interrupt& interrupt, double began, double looked, double end) {
+  const auto now = steady_seconds();
+  const auto pause = std::min(std::max((now - began) / 10, 10 * (now - looked)), 5.0);
+  do {
+    std::this_thread::sleep_for(Interrupt::interval);
+    interrupt.check();
+  } while (steady_seconds() < std::min(now + pause, end));
+}
+
 std::int64_t owner_to_read(const ItemRecord& record, const std::string& item,
                            const ReadOptions& options) {
   const auto owners = record.owners();
@@ -138,14 +148,8 @@ Reader::Follower Reader::follow(const FollowOptions& options) const {
       } catch (const Error& error) {
         if (!is_transient(error) || steady_seconds() >= end) throw;
       }
-      // Looks take a small share of the time, and grow rarer as the wait goes on.
-      const auto now = steady_seconds();
-      if (now >= end) return std::nullopt;
-      const auto pause = std::min(std::max((now - began) / 10, 10 * (now - looked)), 5.0);
-      do {
-        std::this_thread::sleep_for(Interrupt::interval);
-        run->interrupt.check();
-      } while (steady_seconds() < std::min(now + pause, end));
+      if (steady_seconds() >= end) return std::nullopt;
+      wait_for_next_look(run->interrupt, began, looked, end);
     }
   };
 }

@@ -149,27 +149,13 @@ Start Restorer::load(const Lookup& lookup, const Scope& scope, const Settle& set
 
   Load checked;
   std::vector<std::string> left_out;
-  const auto check_item = [&](const std::string& name) {
-    auto& [state, is_own] = saved.at(name);
-    if (!is_own) {
-      checked.add_resharded(name, items.at(name), std::move(state),
-                            resharding_of(entry, name, run_.ranks.rank_info()));
-      return;
-    }
-    const auto& record = manifest.items.at(name);
-    const auto report = checked.add(name, items.at(name), std::move(state),
-                                    allowances_for({}, record.trainable_only), entry.path);
-    const auto accepted = require_accepted(
-        entry, compare_frozen_weights(record, name, report.missing), run_.settings.accept_changes);
-    if (!accepted.empty()) run_.warn(entry, describe_accepted(accepted));
-    for (const auto& tensor : report.unused) left_out.push_back(cat(name, '.', tensor));
-  };
   const auto check = [&] {
     for (const auto& name : items.names(scope)) {
       try {
         if (!manifest.items.contains(name))
           fail(ErrorCode::state_mismatch, "it was saved without ", name);
-        check_item(name);
+        for (const auto& tensor : check_item(checked, entry, name, std::move(saved.at(name))))
+          left_out.push_back(cat(name, '.', tensor));
       } catch (const Error& error) {
         // The user has not asked for a companion item, so it is no reason to refuse.
         if (std::ranges::count(origin.needs.items, name) > 0) throw;
@@ -204,6 +190,23 @@ Start Restorer::load(const Lookup& lookup, const Scope& scope, const Settle& set
   return last_restore_ = start;
 }
 
+std::vector<std::string> Restorer::check_item(Load& checked, const Entry& entry,
+                                              const std::string& name, SavedItem saved) {
+  auto& item = run_.items.at(name);
+  if (!saved.is_own) {
+    checked.add_resharded(name, item, std::move(saved.state),
+                          resharding_of(entry, name, run_.ranks.rank_info()));
+    return {};
+  }
+  const auto& record = entry.manifest.items.at(name);
+  const auto report = checked.add(name, item, std::move(saved.state),
+                                  allowances_for({}, record.trainable_only), entry.path);
+  const auto accepted = require_accepted(
+      entry, compare_frozen_weights(record, name, report.missing), run_.settings.accept_changes);
+  if (!accepted.empty()) run_.warn(entry, describe_accepted(accepted));
+  return report.unused;
+}
+
 std::vector<Difference> Restorer::compare_frozen_weights(const ItemRecord& record,
                                                          const std::string& item,
                                                          const std::vector<std::string>& left_out) {
@@ -229,7 +232,7 @@ void Restorer::apply(Load& checked) {
 }
 
 Weights Restorer::read_weights_from(const std::string& source, const std::string& item) {
-  std::optional<Weights> weights;
+  Weights weights;
   const auto read = [&](const Entry& entry) {
     weights = read_weights(run_.disk, entry, item, run_.threads(), run_.ranks.rank_info());
   };
@@ -241,14 +244,17 @@ Weights Restorer::read_weights_from(const std::string& source, const std::string
   });
   if (is_path) {  // Each rank may name a file of its own.
     run_.ranks.on_all({"load_weights"}, [&] {
-      weights = read_weight_files(run_.disk, source, item, run_.threads());
-      if (!weights) read(engine_.view_folder().find(source).entry());
+      if (auto found = read_weight_files(run_.disk, source, item, run_.threads())) {
+        weights = std::move(*found);
+      } else {
+        read(engine_.view_folder().find(source).entry());
+      }
     });
   } else {
     run_.ranks.on_all({cat("load_weights ", quote(source))}, [] {});
     choose(run_, engine_.repository(), lookup, {{}, [](const Entry&) {}, read});
   }
-  return std::move(weights.value());
+  return weights;
 }
 
 LoadReport Restorer::load_weights(const std::string& source, const LoadOptions& options) {

@@ -43,6 +43,9 @@ class Restorer {
   Origin read_checkpoint(const Lookup& lookup, const Scope& scope, SavedItems& saved);
   /// The main rank alone has the `lookup`. Without `settle`, that waits for the first save or step.
   Start load(const Lookup& lookup, const Scope& scope, const Settle& settle);
+  /// Returns the saved tensors that have no use.
+  std::vector<std::string> check_item(Load& checked, const Entry& entry, const std::string& name,
+                                      SavedItem saved);
   Weights read_weights_from(const std::string& source, const std::string& item);
   /// How the live weights that are `left_out` differ from those that the saved ones were trained
   /// on.

@@ -114,7 +114,8 @@ void BucketFiles::write_index(const std::string& final_id) {
   std::size_t bytes = 0;
   for (const auto& [key, listed] : listed_) {
     if (listed.contents.empty() || key == names::journal || !is_utf8(listed.contents)) continue;
-    if ((bytes += listed.contents.size()) > limits::text_bytes / 4) break;
+    bytes += listed.contents.size();
+    if (bytes > limits::text_bytes / 4) break;
     files[key] = {listed.object.version, listed.contents};
   }
   const auto json = dump_json({{"id", names::random_id()}, {"final", final_id}, {"files", files}});

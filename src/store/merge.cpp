@@ -51,11 +51,11 @@ Catalog merge(const Catalog& folder, Catalog mirror) {
                 [&](const Fork& fork) { return is_stale_fallback(fork, folder, mirror); });
   auto both = merge_under(join_journals(journal, mirror.journal), folder, mirror);
 
-  const auto& forks = journal.forks;
-  const auto news = std::find_if(forks.rbegin(), forks.rend(), [&](const Fork& fork) {
+  const auto forks = std::views::reverse(journal.forks);
+  const auto news = std::ranges::find_if(forks, [&](const Fork& fork) {
     return !fork.target.empty() && std::ranges::count(mirror.journal.forks, fork) == 0;
   });
-  if (news == forks.rend()) return both;
+  if (news == forks.end()) return both;
   // The run goes on from the folder's newest, or from the target if only the mirror still has that.
   const auto* own = newest(folder.history);
   for (const auto& copy : mirror.history) {

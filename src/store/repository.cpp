@@ -1,6 +1,7 @@
 #include "store/repository.hpp"
 
 #include <algorithm>
+#include <ranges>
 
 #include "base/parallel.hpp"
 #include "format/keywords.hpp"
@@ -208,9 +209,9 @@ void Repository::set_aside(const std::function<std::string(const Entry&)>& reaso
   if (journal.passed_over != folder_.contents().journal.passed_over)
     folder_.write_journal(std::move(journal));
   const auto history = folder_.history();
-  for (auto entry = history.rbegin(); entry != history.rend(); ++entry) {
-    if (const auto reason = reason_for(*entry); !reason.empty())
-      folder_.set_aside(entry->name, reason);
+  for (const auto& entry : std::views::reverse(history)) {
+    if (const auto reason = reason_for(entry); !reason.empty())
+      folder_.set_aside(entry.name, reason);
   }
 }
 

@@ -6,6 +6,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
 #include <fstream>
 #include <sstream>
@@ -47,7 +48,7 @@ ChildProcess::ChildProcess(std::vector<std::string> command,
   ::prctl(PR_SET_CHILD_SUBREAPER, 1);  // Orphans then become children of this process.
   std::signal(SIGCHLD, SIG_DFL);       // If it were ignored, exit statuses would be lost.
   std::vector<std::string> environment;
-  for (char** each = environ; *each != nullptr; ++each) {
+  for (char* const* each = environ; *each != nullptr; ++each) {
     const std::string entry = *each;
     if (!variables.contains(entry.substr(0, entry.find('=')))) environment.push_back(entry);
   }

@@ -115,9 +115,9 @@ Finding try_resume(Runner& runner, const Trial& unbroken, Step from) {
 std::string describe(const std::string& name, const ItemChange& item) {
   std::vector<std::string> parts;
   if (item.changed > 0) {
-    parts.push_back(
-        cat(item.changed, " of ", count_of(item.tensors, "tensor"),
-            item.largest > 0 ? cat(", by up to ", format_number(*item.largest, 2)) : ""));
+    const auto largest = item.largest.value_or(0);
+    parts.push_back(cat(item.changed, " of ", count_of(item.tensors, "tensor"),
+                        largest > 0 ? cat(", by up to ", format_number(largest, 2)) : ""));
   }
   const auto brief = [](const std::string& text) {
     return text.size() > 40 ? text.substr(0, 37) + "..." : text;
