@@ -66,7 +66,6 @@ def test_every_dtype_keeps_its_bits(tmp_path, name):
 @pytest.mark.parametrize(
     "make, cause",
     [
-        (lambda: bag(a=torch.eye(2).to_sparse()), "'a' has the layout"),
         (lambda: bag(a=torch.nested.nested_tensor([torch.ones(1)])), "'a' is nested"),
         (lambda: bag(a=torch.ones(1, dtype=torch.complex128)), "'a' has the dtype"),
         (lambda: bag(a=torch.quantize_per_tensor(torch.ones(1), 1, 0, torch.qint8)), "int_repr"),

@@ -87,14 +87,8 @@ def holds_itself():
     [
         (object(), r"state\['a'\]\[1\] is a builtins.object"),
         (len, r"state\['a'\]\[1\] is a builtins.builtin_function"),
-        (enum.IntEnum("Phase", "fit").fit, "Phase.*store its name"),
-        (collections.namedtuple("Pair", "a b")(1, 2), r"Pair.*tuple\(\)"),
-        (dataclasses.make_dataclass("Totals", [])(), "Totals.*asdict"),
-        (argparse.Namespace(), "Namespace.*vars"),
         (torch.__version__, r"TorchVersion.*str\(\)"),
-        (np.random.default_rng(), "Generator.*an item of its own"),
         (collections.defaultdict(lambda: 3), "defaultdict"),
-        (torch.nn.Linear(1, 1), "Linear.*an item of its own"),
         (np.ndarray, "is a builtins.type"),
         (holds_itself(), "nested deeper than 128"),
         (np.array([None]), "'a.1' has the dtype object"),
@@ -128,7 +122,7 @@ def test_what_turns_up_later_fails_that_save_alone(tmp_path):
     [
         *((value, "in a dict") for value in (3, "text", [1], None, Box)),
         (Path("words.txt"), "track_files"),
-        (dataclasses.make_dataclass("Totals", [])(), "vars"),
+        (dataclasses.make_dataclass("Totals", [], frozen=True)(), "in a dict"),
     ],
 )
 def test_what_is_no_item_is_refused_with_the_way_out(tmp_path, value, way_out):

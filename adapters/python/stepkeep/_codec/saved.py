@@ -11,6 +11,7 @@ from .._binding.bridge import Bridge
 from .._binding.errors import StateMismatchError, UnsupportedError, raise_if
 from .._binding.views import Spec, Unstorable, spec_of
 from . import arrays
+from .structures import Builder
 from .tree import Json, decode
 
 Framework = Literal["torch", "numpy"]
@@ -73,14 +74,20 @@ class NewArrays:
 
     def by_name(self) -> dict[str, Any]:
         kinds: dict[str, Json] = {}
-        decode(self._saved.value, lambda found: kinds.update({_name(found): found}), torch=False)
+        decode(
+            self._saved.value,
+            lambda found: kinds.update({_name(found): found}),
+            lambda _, parts: None,
+            torch=False,
+        )
         return {
             name: self._resolve(kinds.get(name, {"$tensor": name})) for name in self._saved.specs
         }
 
     def tree(self) -> Any:
         """The value, with the tensors that it does not refer to beside its members."""
-        value = decode(self._saved.value, self._resolve, torch=self._uses_torch)
+        build = Builder(lenient=True, with_torch=self._uses_torch)
+        value = decode(self._saved.value, self._resolve, build, torch=self._uses_torch)
         names = [name for name in self._saved.specs if name not in self._in_tree]
         rest = {name: self._resolve({"$tensor": name}) for name in names}
         if value is None or not rest:

@@ -92,7 +92,7 @@ def _require_strided(tensor: torch.Tensor) -> None:
     if tensor.is_nested:
         raise Unstorable("is nested; track its parts, or pad it")
     if tensor.layout != torch.strided:
-        raise Unstorable(f"has the layout {tensor.layout}; track its parts, or its to_dense()")
+        raise Unstorable(f"has the layout {tensor.layout}; keep it in a dict, and track that")
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise Unstorable(f"is a {type(tensor).__name__}, which has no plain memory of its own")
 

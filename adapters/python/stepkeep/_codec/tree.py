@@ -10,13 +10,14 @@ import re
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import is_dataclass
-from enum import Enum
+from dataclasses import dataclass
+from datetime import date, datetime, timedelta
 from pathlib import PosixPath
 from typing import Any
 
 from .._binding.errors import StateMismatchError, UnsupportedError
 from .arrays import is_array, is_distributed, is_instance
+from .structures import NEEDS_LIVE, Builder, is_composite, take_apart, type_name
 
 Json = Any
 Decoders = dict[str, Callable[[Any], Any]]
@@ -52,14 +53,6 @@ def are_small_integers(values: Collection[Any]) -> bool:
 
 
 def _way_out(value: object) -> str:
-    if hasattr(value, "state_dict") or type(value).__name__.endswith(("Generator", "Random")):
-        return "track it as an item of its own"
-    if isinstance(value, Enum):
-        return "store its name"
-    if is_dataclass(type(value)):
-        return "convert it with dataclasses.asdict()"
-    if type(value).__name__.endswith("Namespace"):
-        return "convert it with vars()"
     for base in (str, int, float, tuple, list, dict):
         if isinstance(value, base):
             return f"convert it with {base.__name__}()"
@@ -71,6 +64,10 @@ class Encoder:
 
     def __init__(self, subject: str = "state", taken: Iterable[str] = ()) -> None:
         self.arrays: dict[str, Any] = {}
+        self.objects: dict[str, Any] = {}
+        """Those that are stored as their parts, by path."""
+        self.needing_live: dict[str, str] = {}
+        """Of those that a restore cannot make: what must be live then, and where they are."""
         self._subject = subject
         self._first_names: dict[int, str] = {}
         self._taken = {"__metadata__", *taken}
@@ -87,7 +84,7 @@ class Encoder:
         if kind is str:
             is_unicode = value.isascii() or not _SURROGATE.search(value)
             return value if is_unicode else {"$str": _to_text(value.encode(errors="surrogatepass"))}
-        if is_array(value):
+        if is_array(value) and not is_composite(value):
             return self.refer(value, ".".join(map(str, path)) or "value")
         if len(path) > DEEPEST:
             raise self._refusal(path, f"is nested deeper than {DEEPEST} levels, or holds itself")
@@ -136,11 +133,29 @@ class Encoder:
             return {"$torch_size": list(value)}
         if is_instance(value, "torch", "dtype") or is_instance(value, "torch", "device"):
             return {f"$torch_{kind.__name__}": str(value).removeprefix("torch.")}
+        if kind in (date, datetime):
+            return {f"${kind.__name__}": value.isoformat()}
+        if kind is timedelta:
+            return {"$timedelta": [value.days, value.seconds, value.microseconds]}
+        if parts := take_apart(value):
+            return self._encode_object(value, parts.kind, parts.members, path)
         raise self._refusal(
             path,
             f"is a {kind.__module__}.{kind.__qualname__}, which cannot be stored without pickle; "
             + _way_out(value),
         )
+
+    def _encode_object(self, value: Any, kind: str, members: Any, path: Path) -> Json:
+        place, name = ascii(path), type_name(type(value))
+        self.objects.setdefault(place, value)
+        saved: dict[str, Json] = {"kind": kind, "type": name}
+        if kind in (*NEEDS_LIVE, "generator"):
+            saved["at"] = place
+        if kind in NEEDS_LIVE or (kind == "tensor_subclass" and not _is_trusted(value)):
+            needed = place if kind == "stateful" else name
+            self.needing_live[needed] = f"{self._subject}{show(path)} is a {type(value).__name__}"
+        # One level deeper, so that an object which holds itself meets the limit of depth.
+        return {"$object": saved | {"parts": self.encode(members, (*path, "parts"))}}
 
     def refer(self, array: Any, name: str) -> Json:
         """Collects `array` under `name`, or a name like it that is free."""
@@ -167,29 +182,51 @@ class Encoder:
         return UnsupportedError(f"{self._subject}{show(path)} {reason}")
 
 
+def _is_trusted(tensor: Any) -> bool:
+    from .composite_tensors import is_trusted
+
+    return is_trusted(type(tensor))
+
+
 def _no_arrays(reference: Json) -> None:
     raise ValueError(f"no array can be at {reference}")
 
 
-def decode(value: Json, resolve: Callable[[Json], Any] = _no_arrays, *, torch: bool = True) -> Any:
-    """`resolve` is given each `{"$tensor": name}` and `{"$array": name}`. Without `torch`, its
-    sizes come back as tuples, and its dtypes and devices as text."""
+def decode(
+    value: Json,
+    resolve: Callable[[Json], Any] = _no_arrays,
+    build: Callable[[Json, Any], Any] | None = None,
+    *,
+    torch: bool = True,
+) -> Any:
+    """`resolve` is given each `{"$tensor": name}` and `{"$array": name}`, and `build` each
+    `$object` with its parts. Without `torch`, its sizes come back as tuples, and its dtypes and
+    devices as text."""
+    decoders = _DECODERS if torch else _DECODERS | _WITHOUT_TORCH
     try:
-        return _decode(value, resolve, _DECODERS if torch else _DECODERS | _WITHOUT_TORCH)
+        return _Decoder(resolve, build or Builder(lenient=True), decoders).decode(value)
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         raise StateMismatchError(f"a saved value cannot be read: {error!r}") from error
 
 
-def _decode(node: Json, resolve: Callable[[Json], Any], decoders: Decoders) -> Any:
-    if type(node) is list:
-        return [_decode(element, resolve, decoders) for element in node]
-    if type(node) is not dict:
-        return node
-    if "$tensor" in node or "$array" in node:
-        return resolve(node)
-    if len(node) == 1 and (tag := next(iter(node))) in decoders:
-        return decoders[tag](_decode(node[tag], resolve, decoders))
-    return {key: _decode(member, resolve, decoders) for key, member in node.items()}
+@dataclass
+class _Decoder:
+    resolve: Callable[[Json], Any]
+    build: Callable[[Json, Any], Any]
+    decoders: Decoders
+
+    def decode(self, node: Json) -> Any:
+        if type(node) is list:
+            return [self.decode(element) for element in node]
+        if type(node) is not dict:
+            return node
+        if "$tensor" in node or "$array" in node:
+            return self.resolve(node)
+        if "$object" in node:
+            return self.build(node["$object"], self.decode(node["$object"]["parts"]))
+        if len(node) == 1 and (tag := next(iter(node))) in self.decoders:
+            return self.decoders[tag](self.decode(node[tag]))
+        return {key: self.decode(member) for key, member in node.items()}
 
 
 def _module(name: str) -> Any:
@@ -210,6 +247,9 @@ _DECODERS: Decoders = {
     "$dict": dict,
     "$float": float,
     "$path": PosixPath,
+    "$date": date.fromisoformat,
+    "$datetime": datetime.fromisoformat,
+    "$timedelta": lambda parts: timedelta(*parts),
     "$bytes": base64.b64decode,
     "$bytearray": lambda text: bytearray(base64.b64decode(text)),
     "$str": lambda text: base64.b64decode(text).decode(errors="surrogatepass"),
@@ -231,4 +271,6 @@ def encode_value(value: Any, subject: str) -> Json:
     encoded = encoder.encode(value)
     for name in encoder.arrays:
         raise UnsupportedError(f"{subject} holds the array {name!r}; use its item() or tolist()")
+    for found in encoder.needing_live.values():
+        raise UnsupportedError(f"{found}; track it as an item of its own")
     return encoded

@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import is_dataclass
+from functools import partial
 from typing import Any
 
 from .._binding.abi import Role
 from .._binding.errors import InvalidUseError, StateMismatchError
 from .._codec.arrays import can_be_made, is_parameter
+from .._codec.structures import Builder
 from .._codec.tree import Encoder, decode
+from .live_objects import LiveObjects
 from .state import Item, Saved, State
 from .targets import Targets
 
@@ -32,29 +34,34 @@ class TreeItem(Item):
         self._get = get
         self._put = put
         self._vet = vet
+        self._live_objects = LiveObjects()
 
     def capture(self, state: State) -> None:
         encoder = Encoder()
-        state.set_value(encoder.encode(self._get()))
+        value = encoder.encode(self._get())
+        self._live_objects.require_restorable(encoder)
+        state.set_value(value)
         for name, array in encoder.arrays.items():
             state.add(name, array, _role(array))
 
     def check(self, saved: Saved, targets: State) -> Callable[[], object]:
         tree = self._saved_tree(saved, targets)
-        return lambda: self._put(tree)
+        return lambda: self._put(tree())
 
-    def _saved_tree(self, saved: Saved, targets: State) -> Any:
-        tree = self._get()
+    def _saved_tree(self, saved: Saved, targets: State) -> Callable[[], Any]:
+        """Returns what gives the tree, once the targets are filled."""
+        live = self._get()
         encoder = Encoder()
-        encoder.encode(tree)
+        encoder.encode(live)
         if saved.weights_only:
             for name, array in encoder.arrays.items():
                 targets.add(name, array, _role(array))
-        else:
-            chosen = Targets(saved, targets, encoder.arrays, fill_live=self.fills_live_arrays)
-            tree = decode(saved.value, chosen.resolve)
-            self._vet(tree)
-        return tree
+            return lambda: live
+        chosen = Targets(saved, targets, encoder.arrays, fill_live=self.fills_live_arrays)
+        builder = Builder(encoder.objects)
+        read = partial(decode, saved.value, chosen.resolve, builder)
+        self._vet(tree := read())
+        return partial(builder.finish, tree, read)
 
     def parameters(self) -> dict[str, Any]:
         encoder = Encoder()
@@ -95,8 +102,6 @@ class ArrayItem(Item):
 def _way_out(value: object) -> str:
     if isinstance(value, os.PathLike):
         return "to save a file or a folder, use track_files"
-    if is_dataclass(type(value)) or type(value).__name__.endswith("Namespace"):
-        return "track its vars(), or give it state_dict and load_state_dict"
     return "keep it in a dict and track that, or give it state_dict and load_state_dict"
 
 

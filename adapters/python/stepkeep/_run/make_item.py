@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any
 
 from .._codec.arrays import is_array, is_instance
-from .._items.dicts import DictItem
+from .._items.dicts import DictItem, is_mutable_record
 from .._items.generators import generator_item
 from .._items.objects import ArrayItem, stateful_item
 from .._items.parameter_names import ParameterNames
@@ -59,6 +59,8 @@ def make_item(value: Any, tracked: Mapping[str, Item]) -> Item:
         return ArrayItem(value)
     if isinstance(value, MutableMapping) and not hasattr(type(value), "load_state_dict"):
         return DictItem(value)
+    if is_mutable_record(value) and not hasattr(value, "load_state_dict"):
+        return DictItem(vars(value))
     return generator_item(value) or _loader_item(value) or stateful_item(value)
 
 

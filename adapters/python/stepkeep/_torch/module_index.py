@@ -19,18 +19,35 @@ class ModuleIndex:
         self.parameters: dict[str, torch.Tensor] = {}
         # Where a child named "module" is a wrapped one, outermost first.
         self._parallel: list[str] = []
+        self._buffers: dict[str, tuple[torch.nn.Module, str]] = {}
         self._visit(module, "")
 
     def _visit(self, module: torch.nn.Module, prefix: str) -> None:
         for name, parameter in module._parameters.items():
             if parameter is not None:
                 self.parameters[prefix + name] = parameter
+        for name in dict(module._buffers.items()):  # Those of a scripted module are no dict.
+            self._buffers[prefix + name] = module, name
         for name, child in module._modules.items():
             if name == "module" and isinstance(module, _PARALLEL):
                 self._parallel.append(prefix)
                 self._visit(module.module, prefix)
             elif child is not None:
                 self._visit(child, prefix + _without_wrapped(f"{name}."))
+
+    def buffers(self) -> dict[str, torch.Tensor | None]:
+        return {name: owner._buffers[own] for name, (owner, own) in self._buffers.items()}
+
+    def buffer_shapes(self) -> dict[str, torch.Size]:
+        return {
+            name: each.shape
+            for name, each in self.buffers().items()
+            if each is not None and not (each.is_nested or torch.nn.parameter.is_lazy(each))
+        }
+
+    def set_buffer(self, name: str, tensor: torch.Tensor) -> None:
+        owner, own = self._buffers[name]
+        owner._buffers[own] = tensor
 
     def plain_name(self, key: str) -> str:
         key = _without_wrapped(key)

@@ -4,12 +4,16 @@ import inspect
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 
+from .._binding.abi import Role
 from .._binding.errors import StateMismatchError, UnsupportedError
+from .._codec.structures import Builder, is_composite
 from .._codec.tree import Encoder, decode
+from .._items.live_objects import LiveObjects
 from .._items.state import Item, Saved, State
 from .._items.targets import Targets
 from .adapters import adapter_contract
@@ -26,10 +30,15 @@ class ModuleItem(Item):
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = module
         self._count = 0  # Of its tensors, at the last capture.
+        self._live_objects = LiveObjects()
+        self._buffer_shapes = ModuleIndex(module).buffer_shapes()
         self.contract = adapter_contract(module)
 
     def capture(self, state: State) -> None:
-        _, tensors, extras = self._add_tensors(state)
+        index = ModuleIndex(self._module)
+        # A buffer that takes its shape from the data is listed in the value, so a restore makes it.
+        resized = {name for name, _ in index.buffer_shapes().items() - self._buffer_shapes.items()}
+        _, tensors, extras = self._add_tensors(state, index, resized)
         if len(tensors) != self._count and adapter_contract(self._module) != self.contract:
             warnings.warn(
                 "stepkeep: the module's adapters have changed since it was tracked, so a resume "
@@ -42,21 +51,21 @@ class ModuleItem(Item):
                 "the module shows no tensors, so its checkpoint would be empty; "
                 "register its members as modules, parameters and buffers"
             )
+        encoder = Encoder("state_dict()", taken=tensors)
+        value = encoder.encode({name: value for name, (_, value) in extras.items()})
+        self._live_objects.require_restorable(encoder)
         if extras:
-            encoder = Encoder("state_dict()", taken=tensors)
-            state.set_value(encoder.encode({name: value for name, (_, value) in extras.items()}))
-            for name, array in encoder.arrays.items():
-                state.add(name, array)
+            state.set_value(value)
+        for name, array in encoder.arrays.items():
+            state.add(name, array, Role.BUFFER if name in resized else Role.OTHER)
 
     def check(self, saved: Saved, targets: State) -> Callable[[], object]:
-        state_dict, tensors, extras = self._add_tensors(targets)
-        if saved.weights_only:
-            for name in saved.specs:
-                if _EXTRA_STATE in name:
-                    targets.ignore(name)
-        else:
-            for name, value in _saved_extras(saved, targets, tensors, extras).items():
-                state_dict[extras[name][0]] = value
+        index = ModuleIndex(self._module)
+        buffers = index.buffers()
+        resized = _resized_buffers(saved, buffers)
+        state_dict, tensors, extras = self._add_tensors(targets, index, resized, saved)
+        extras = {name: (name, None) for name in resized} | extras
+        read_extras = _saved_extras(saved, targets, tensors, extras, resized)
         is_inference = any(tensor.is_inference() for tensor in tensors.values())
         # The library compares the names. A module's own method may lack the argument.
         lenient = {"strict": False} if _takes_strict(self._module.load_state_dict) else {}
@@ -64,10 +73,18 @@ class ModuleItem(Item):
         def load() -> None:
             # For extra state and hooks. The tensors are the live ones, which torch does not copy
             # onto themselves.
+            for name, value in read_extras().items():
+                if name in resized:
+                    index.set_buffer(name, value)
+                state_dict[extras[name][0]] = value
             with torch.inference_mode() if is_inference else nullcontext():
                 self._module.load_state_dict(state_dict, **lenient)
 
         return load
+
+    def role_of(self, name: str, role: Role, saved: Saved | None) -> Role | None:
+        """For a subclass to change. None leaves the tensor out. `saved` is given in a restore."""
+        return role
 
     def parameters(self) -> dict[str, Any]:
         return ModuleIndex(self._module).parameters
@@ -76,15 +93,18 @@ class ModuleItem(Item):
         tensors = [*self._module.parameters(), *self._module.buffers()]
         return [tensor for tensor in tensors if address_of(tensor)]
 
-    def _add_tensors(self, state: State) -> tuple[dict[str, Any], Tensors, Extras]:
+    def _add_tensors(
+        self, state: State, index: ModuleIndex, resized: set[str], saved: Saved | None = None
+    ) -> tuple[dict[str, Any], Tensors, Extras]:
         """Returns the state dict, and its entries under their plain names."""
-        index = ModuleIndex(self._module)
         state_dict = self._module.state_dict()
         tensors, extras = {}, {}
         for key, value in state_dict.items():
             name = index.plain_name(key)
-            if isinstance(value, torch.Tensor) and not name.endswith(_EXTRA_STATE):
-                state.add(name, value, index.role(name, value))
+            is_plain = isinstance(value, torch.Tensor) and not is_composite(value)
+            if is_plain and not name.endswith(_EXTRA_STATE) and name not in resized:
+                if (role := self.role_of(name, index.role(name, value), saved)) is not None:
+                    state.add(name, value, role)
                 tensors[name] = value
             else:
                 extras[name] = (key, value)
@@ -96,16 +116,49 @@ def _takes_strict(load: Callable[..., object]) -> bool:
     return any(each.name == "strict" or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
-def _saved_extras(saved: Saved, targets: State, tensors: Tensors, extras: Extras) -> dict[str, Any]:
-    value = {} if saved.value is None else saved.value
-    if not isinstance(value, dict):
-        raise StateMismatchError("a module is live, but something else was saved")
-    value = {name: entry for name, entry in value.items() if name not in tensors}
-    for side, names in (("live", extras.keys() - value), ("saved", value.keys() - extras)):
-        if names:
-            raise StateMismatchError(f"only the {side} module has {', '.join(sorted(names))}")
+def _resized_buffers(saved: Saved, buffers: dict[str, Any]) -> set[str]:
+    """Those that the restore makes anew. Weights alone have no value that would list them."""
+    listed = saved.value if isinstance(saved.value, dict) else {}
+    return {
+        name
+        for name, live in buffers.items()
+        if name in saved.specs
+        and (name in listed or (saved.weights_only and (live is None or not live.numel())))
+        and (live is None or tuple(live.shape) != saved.specs[name].shape)
+    }
+
+
+def _saved_extras(
+    saved: Saved, targets: State, tensors: Tensors, extras: Extras, resized: set[str]
+) -> Callable[[], dict[str, Any]]:
+    """Returns what gives them, once the targets are filled."""
+    if saved.weights_only:
+        value: Any = {name: {"$tensor": name} for name in resized}
+        for name in saved.specs:
+            if _EXTRA_STATE in name:
+                targets.ignore(name)
+    else:
+        value = {} if saved.value is None else saved.value
+        if not isinstance(value, dict):
+            raise StateMismatchError("a module is live, but something else was saved")
+        value = {name: entry for name, entry in value.items() if name not in tensors}
+        for side, names in (("live", extras.keys() - value), ("saved", value.keys() - extras)):
+            if names:
+                raise StateMismatchError(f"only the {side} module has {', '.join(sorted(names))}")
     encoder = Encoder("state_dict()", taken=tensors)
     encoder.encode({name: live for name, (_, live) in extras.items()})
     chosen = Targets(saved, targets, encoder.arrays, fill_live=False)
-    result: dict[str, Any] = decode(value, chosen.resolve)
-    return result
+    builder = Builder(encoder.objects)
+    read = partial(decode, value, chosen.resolve, builder)
+    first = read()
+    for name, parts in first.items():
+        live = extras[name][1]
+        if (
+            isinstance(live, torch.Tensor)
+            and is_composite(live)
+            and not name.endswith(_EXTRA_STATE)
+        ):
+            shape = parts.get("shape") if isinstance(parts, dict) else None
+            if shape != list(live.shape):
+                raise StateMismatchError(f"{name} was saved as {shape}, and is {list(live.shape)}")
+    return partial(builder.finish, first, read)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from .._binding.errors import StateMismatchError
+from .._codec.structures import Builder
 from .._codec.torch_tensors import spec
 from .._codec.tree import Json, decode
 from .._items.state import Saved
@@ -53,10 +54,19 @@ def _some(names: set[str]) -> str:
 class SavedOptimizer:
     """The saved groups in the live order, and the saved state under the live names."""
 
-    def __init__(self, saved: Saved, names: list[list[str]], *, keep_order: bool) -> None:
+    def __init__(
+        self,
+        saved: Saved,
+        value: Json,
+        names: list[list[str]],
+        builder: Builder,
+        *,
+        keep_order: bool,
+    ) -> None:
         self._saved = saved
         self._keep_order = keep_order
-        self._value = _members(saved.value, "a state dict")
+        self._builder = builder
+        self._value = _members(value, "a state dict")
         self._entries = _members(self._value.get("state"), "'state'")
         self._types = _members(self._value.get(PARAMETER_TYPES, {}), PARAMETER_TYPES)
         groups = self._value.get("param_groups")
@@ -109,11 +119,15 @@ class SavedOptimizer:
         return self._value.keys()
 
     def decode(self, key: str, resolve: Resolve) -> Any:
-        return decode(self._value.get(key), resolve)
+        return decode(self._value.get(key), resolve, self._builder)
 
     def options(self, number: int, resolve: Resolve) -> dict[str, Any]:
         options = self._groups[number].items()
-        return {key: decode(option, resolve) for key, option in options if key != "param_names"}
+        return {
+            key: decode(option, resolve, self._builder)
+            for key, option in options
+            if key != "param_names"
+        }
 
     def has_entry(self, name: str) -> bool:
         return name in self._entries
@@ -134,4 +148,4 @@ class SavedOptimizer:
                     fits = found == live or not (found.shape or field in _ELEMENTWISE)
                 if not fits:
                     raise _mismatch(f"{field} of {name} was saved as {found}, but it is {live}")
-        return decode(entry, resolve)
+        return decode(entry, resolve, self._builder)

@@ -9,15 +9,18 @@ A state dict that was saved with its positions is bound to the live names when i
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import lru_cache
-from itertools import chain, repeat
+from itertools import count, islice
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from .._binding.abi import Role
+from .._binding.errors import StateMismatchError
+from .._codec.structures import Builder
 from .._codec.torch_tensors import spec
 from .._codec.tree import Encoder, Json
+from .._items.live_objects import LiveObjects
 from .._items.parameter_names import ParameterNames
 from .._items.state import Item, Saved, State
 from .._items.targets import Targets
@@ -25,34 +28,72 @@ from .optimizer_checks import PARAMETER_TYPES, SavedOptimizer, is_shaped_like
 
 # State under keys that are no parameters.
 _SHARED_STATE = "shared_state"
-_OWN_KEYS = ("state", "param_groups", PARAMETER_TYPES, _SHARED_STATE)
+_INNER = "inner_optimizers"
+_ADDED_GROUPS = "added_groups"
+_OWN_KEYS = ("state", "param_groups", PARAMETER_TYPES, _SHARED_STATE, _INNER, _ADDED_GROUPS)
 
 
 class OptimizerItem(Item):
+    """An optimizer, and those that it holds as attributes."""
+
     def __init__(self, tracked: Any, optimizer: Optimizer, items: Mapping[str, Item]) -> None:
+        self._outer = _Optimizer(tracked, optimizer, items)
+        self._inner = {
+            name: _Optimizer(each, each, items, prefix=f"{name}.")
+            for name, each in vars(optimizer).items()
+            if isinstance(each, Optimizer) and each.state is not getattr(optimizer, "state", None)
+        }
+        self._live_objects = LiveObjects()
+        self.contract = {"type": type(optimizer).__name__}
+        self.sharing = ParameterNames(items).sharing(tracked.param_groups)
+
+    def _encode(self) -> tuple[Json, Encoder, set[str]]:
+        """Also returns the names of the arrays that are state of parameters."""
+        encoder, of_parameters = Encoder("the optimizer's state"), set[str]()
+        value = self._outer.encode(encoder, of_parameters)
+        if self._inner:
+            value[_INNER] = {
+                name: each.encode(encoder, of_parameters) for name, each in self._inner.items()
+            }
+        return value, encoder, of_parameters
+
+    def capture(self, state: State) -> None:
+        value, encoder, of_parameters = self._encode()
+        self._live_objects.require_restorable(encoder)
+        state.set_value(value)
+        # A scheduler changes a tensor rate at any time, so `overlap` must not defer that.
+        for name, array in encoder.arrays.items():
+            state.add(name, array, Role.OPTIMIZER_STATE if name in of_parameters else Role.OTHER)
+
+    def check(self, saved: Saved, targets: State) -> Callable[[], object]:
+        _, encoder, _ = self._encode()
+        chosen = Targets(saved, targets, encoder.arrays, fill_live=True)
+        loads = [self._outer.check(saved, saved.value, chosen, Builder(encoder.objects))]
+        for name, value in saved.value.get(_INNER, {}).items():
+            if name not in self._inner:
+                raise StateMismatchError(f"only the saved optimizer holds another as {name!r}")
+            loads.append(self._inner[name].check(saved, value, chosen, Builder(encoder.objects)))
+        return lambda: [load() for load in loads]
+
+
+class _Optimizer:
+    def __init__(
+        self, tracked: Any, optimizer: Optimizer, items: Mapping[str, Item], prefix: str = ""
+    ) -> None:
         # Lightning's wrapper inherits the method, which would load into the wrapper itself.
         inherits = getattr(type(tracked), "load_state_dict", 0) is type(optimizer).load_state_dict
         self._tracked = optimizer if inherits else tracked
         self._optimizer = optimizer
         self._names = ParameterNames(items)
-        self.contract = {"type": type(optimizer).__name__}
-        self.sharing = self._names.sharing(self._tracked.param_groups)
+        self._prefix = prefix
+        self._groups_at_start = len(tracked.param_groups)
 
-    def capture(self, state: State) -> None:
-        value, arrays, of_parameters = self._encode(self._tracked.state_dict())
-        state.set_value(value)
-        # A scheduler changes a tensor rate at any time, so `overlap` must not defer that.
-        roles = chain(repeat(Role.OPTIMIZER_STATE, of_parameters), repeat(Role.OTHER))
-        for (name, array), role in zip(arrays.items(), roles, strict=False):
-            state.add(name, array, role)
-
-    def _encode(self, state_dict: dict[str, Any]) -> tuple[Json, dict[str, Any], int]:
-        """Returns the value, its arrays, and how many of those, from the first, are of parameters."""
-        groups = self._tracked.param_groups
-        names = self._names.of(groups)
+    def encode(self, encoder: Encoder, of_parameters: set[str]) -> Json:
+        state_dict, groups = self._tracked.state_dict(), self._tracked.param_groups
+        names, prefix = self._names.of(groups), self._prefix
         entries = dict(state_dict["state"])
-        encoder = Encoder("the optimizer's state")
         value: Json = {"param_groups": [], "state": {}}
+        earlier = len(encoder.arrays)
         for packed, group, group_names in zip(
             state_dict["param_groups"], groups, names, strict=True
         ):
@@ -61,41 +102,75 @@ class OptimizerItem(Item):
             ):
                 if position in entries:
                     entry = entries.pop(position)
-                    value["state"][name] = _encode_entry(encoder, name, entry)
+                    value["state"][name] = _encode_entry(encoder, prefix + name, entry)
                     if not is_shaped_like(entry, parameter):
                         value.setdefault(PARAMETER_TYPES, {})[name] = str(spec(parameter))
-        of_parameters = len(encoder.arrays)
+        of_parameters.update(islice(encoder.arrays, earlier, None))
         for number, packed in enumerate(state_dict["param_groups"]):
             options = {key: _neutral(option) for key, option in packed.items()}
             options.pop("param_names", None)
             options["params"] = names[number]
-            value["param_groups"].append(encoder.encode(options, ("param_groups", number)))
+            value["param_groups"].append(encoder.encode(options, (f"{prefix}param_groups", number)))
         if entries:
-            value[_SHARED_STATE] = encoder.encode(entries, (_SHARED_STATE,))
+            value[_SHARED_STATE] = encoder.encode(entries, (prefix + _SHARED_STATE,))
+        if len(groups) > self._groups_at_start:
+            value[_ADDED_GROUPS] = len(groups) - self._groups_at_start
         for key in state_dict.keys() - _OWN_KEYS:
-            value[key] = encoder.encode(state_dict[key], (key,))
-        return value, encoder.arrays, of_parameters
+            value[key] = encoder.encode(state_dict[key], (f"{prefix}{key}",))
+        return value
 
-    def check(self, saved: Saved, targets: State) -> Callable[[], object]:
-        groups = self._tracked.param_groups
+    def check(
+        self, saved: Saved, value: Json, chosen: Targets, builder: Builder
+    ) -> Callable[[], None]:
+        added = self._groups_to_add(value)
+        groups = [*self._tracked.param_groups, *added]
         names = self._names.of(groups)
-        live = self._tracked.state_dict()
-        chosen = Targets(saved, targets, self._encode(live)[1], fill_live=True)
-        found = SavedOptimizer(saved, names, keep_order=_is_flat(self._optimizer))
+        live = self._tracked.state_dict()["param_groups"]
+        positions = count(1 + max((each for group in live for each in group["params"]), default=-1))
+        live += [{"params": list(islice(positions, len(group["params"])))} for group in added]
+        found = SavedOptimizer(saved, value, names, builder, keep_order=_is_flat(self._optimizer))
 
-        loaded = {key: found.decode(key, chosen.resolve) for key in found.keys() - _OWN_KEYS}
-        loaded["state"] = found.decode(_SHARED_STATE, chosen.resolve) or {}
-        loaded["param_groups"] = []
-        for number, (packed, group) in enumerate(zip(live["param_groups"], groups, strict=True)):
-            options = _merge(packed, found.options(number, chosen.resolve))
-            loaded["param_groups"].append(options)
-            for position, parameter, name in zip(
-                packed["params"], group["params"], names[number], strict=True
+        def read() -> dict[str, Any]:
+            loaded = {key: found.decode(key, chosen.resolve) for key in found.keys() - _OWN_KEYS}
+            loaded["state"] = found.decode(_SHARED_STATE, chosen.resolve) or {}
+            loaded["param_groups"] = []
+            for number, (packed, group) in enumerate(zip(live, groups, strict=True)):
+                # LibTorch, or an older torch, lacks some of the live options.
+                options = packed | found.options(number, chosen.resolve)
+                loaded["param_groups"].append(options)
+                for position, parameter, name in zip(
+                    packed["params"], group["params"], names[number], strict=True
+                ):
+                    if found.has_entry(name):
+                        resolve = _beside(parameter, options, saved, chosen)
+                        loaded["state"][position] = found.entry(name, parameter, resolve)
+            return loaded
+
+        first = read()
+
+        def load() -> None:
+            # An optimizer that shares its groups may have added them already.
+            for group in groups[len(self._tracked.param_groups) :]:
+                self._tracked.add_param_group(group)
+            state_dict = builder.finish(first, read)
+            for packed, group in zip(
+                state_dict["param_groups"], self._tracked.param_groups, strict=True
             ):
-                if found.has_entry(name):
-                    resolve = _beside(parameter, options, saved, chosen)
-                    loaded["state"][position] = found.entry(name, parameter, resolve)
-        return lambda: self._load(loaded)
+                _keep_container_types(packed, group)
+            self._load(state_dict)
+
+        return load
+
+    def _groups_to_add(self, value: Json) -> list[dict[str, Any]]:
+        """Those that the saved run added as it went, as it does to thaw a backbone."""
+        if not isinstance(value, dict) or _ADDED_GROUPS not in value:
+            return []
+        missing = value["param_groups"][len(self._tracked.param_groups) :]
+        if len(missing) > value[_ADDED_GROUPS]:
+            return []
+        held = self._tracked.param_groups
+        groups = [{"params": self._names.find(group["params"], held)} for group in missing]
+        return groups if all(group["params"] is not None for group in groups) else []
 
     def _load(self, state_dict: dict[str, Any]) -> None:
         """Goes through `load_state_dict`, for the sake of subclasses, wrappers and hooks. torch's
@@ -134,7 +209,7 @@ def _encode_entry(encoder: Encoder, name: str, entry: Any) -> Json:
         return encoder.encode(entry, (name,))
     return {
         key: encoder.refer(field, f"{name}.{key}")
-        if type(field) is torch.Tensor
+        if type(field) is torch.Tensor and field.layout is torch.strided
         else encoder.encode(field, (name, key))
         for key, field in entry.items()
     }
@@ -157,13 +232,10 @@ def _neutral(option: Any) -> Any:
     return float(option) if isinstance(option, float) else option
 
 
-def _merge(live: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
-    """The saved options, and those live ones that LibTorch or an older torch does not have."""
-    merged = dict(live)
+def _keep_container_types(saved: dict[str, Any], live: dict[str, Any]) -> None:
     for key, option in saved.items():
-        is_tuple = type(option) is list and type(live.get(key)) is tuple
-        merged[key] = tuple(option) if is_tuple else option
-    return merged
+        if type(option) is list and type(live.get(key)) is tuple:
+            saved[key] = tuple(option)
 
 
 def _assign(group: dict[str, Any], options: dict[str, Any]) -> None:
