@@ -40,4 +40,5 @@ dependencies:
   # To test. conda-forge's torchdata is older than its StatefulDataLoader.
   - pip:
       - datasets~=5.0
+      - optuna~=5.1
       - torchdata~=0.11.0

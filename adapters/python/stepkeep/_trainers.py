@@ -1,11 +1,13 @@
 """What the Lightning and Hugging Face adapters share."""
 
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Literal
 
 from torch.utils.data import DataLoader
 
-from . import Checkpointer, Settings
+from . import Checkpointer, Event, Settings
 from .loader._signals import shielded
 
 
@@ -35,6 +37,31 @@ class Pauses:
         self.stopped = False
         self._checkpoints = checkpoints
         self.step = step
+        self._waits: dict[int, float] = {}
+        self._has_saved = False
+        checkpoints.add_listener(self._note)
+
+    def figures_of(self, committed: Event) -> dict[str, float]:
+        """For the trainer's log. The wait is the time in the hooks of that save's step."""
+        return {
+            "checkpoint/bytes": committed.bytes,
+            "checkpoint/waited_seconds": self._waits.pop(committed.step or 0, 0.0),
+            "checkpoint/seconds": committed.seconds,
+        }
+
+    def end(self) -> None:
+        with self._timed(self.step):
+            self._checkpoints.on_train_end()
+
+    @contextmanager
+    def _timed(self, step: int) -> Iterator[None]:
+        began, self._has_saved = time.perf_counter(), False
+        yield
+        if self._has_saved:
+            self._waits[step] = time.perf_counter() - began
+
+    def _note(self, event: Event) -> None:
+        self._has_saved |= event.kind == "started"
 
     def report(
         self,
@@ -47,6 +74,17 @@ class Pauses:
     ) -> None:
         """`trained` says that a batch was used, whether or not it completed an update. Ranks may
         differ in their metrics, but not in whether those are None. `save` is for a new step."""
+        with self._timed(step):
+            self._report(step, metrics, trained, ends_epoch, save)
+
+    def _report(
+        self,
+        step: int,
+        metrics: Mapping[str, float] | None,
+        trained: bool,
+        ends_epoch: bool,
+        save: bool,
+    ) -> None:
         checkpoints = self._checkpoints
         answers = []
         if step > self.step:

@@ -33,7 +33,7 @@ from trainer_runs import (
 )
 
 import stepkeep
-from stepkeep.lightning import StepkeepCheckpoint
+from stepkeep.lightning import StepkeepCheckpoint, load_from_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore", *WARNINGS_ARE_ERRORS, "error:You're resuming")
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
@@ -191,6 +191,44 @@ class PlainLoader(Model):
         return data.DataLoader(ROWS, batch_size=4, shuffle=True)
 
 
+class Thawing(Model):
+    def configure_optimizers(self):
+        self.net[0].requires_grad_(False)
+        return torch.optim.AdamW(self.parameters(), lr=0.05)
+
+    def on_train_epoch_start(self):
+        super().on_train_epoch_start()
+        if self.current_epoch == 1:
+            self.net[0].requires_grad_(True)
+            self.net[1].eval()
+
+
+class WithBackbone(Model):
+    @property
+    def backbone(self):
+        return self.net[0]
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.net[2].parameters(), lr=0.05)
+
+
+class OneScheduler(Model):
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), lr=0.05)
+        return [optimizer], [lr_scheduler.ExponentialLR(optimizer, 0.9)]
+
+
+class Normalized(OneScheduler):
+    def __init__(self):
+        super().__init__()
+        self.net.append(nn.BatchNorm1d(4))
+
+
+def stochastic_averaging(model):
+    averaging = stock.StochasticWeightAveraging(0.01, 2, annealing_epochs=2, device="cpu")
+    return {"model": model, "others": [averaging], "max_epochs": 4}
+
+
 SCORES = {3: 0.9, 6: 0.2, 9: 0.5, 12: 0.7}  # The loss that Scripted reports at each step.
 
 
@@ -270,6 +308,15 @@ SITUATIONS = {
     "a stateful loader of the user's": lambda: {"model": OwnLoader},
     "a gradient scaler that skips steps": scaled,
     "averaged weights": lambda: {"others": [stock.WeightAveraging()]},
+    "a thaw at an epoch's start": lambda: {"model": Thawing},
+    "BackboneFinetuning": lambda: {"model": WithBackbone, "others": [stock.BackboneFinetuning(1)]},
+    "StochasticWeightAveraging": lambda: stochastic_averaging(OneScheduler),
+    "the same with batch normalization": lambda: stochastic_averaging(Normalized),
+    "ModelPruning": lambda: {
+        "others": [
+            stock.ModelPruning("l1_unstructured", amount=0.2, use_lottery_ticket_hypothesis=False)
+        ]
+    },
     "scheduled accumulation": lambda: {
         "others": [stock.GradientAccumulationScheduler({0: 3, 1: 2})],
         "accumulate_grad_batches": 1,
@@ -639,16 +686,33 @@ def test_optimizers_whose_steps_lightning_does_not_count_are_warned_of(tmp_path)
         fit(StepkeepCheckpoint(tmp_path), model=Uncounted, accumulate_grad_batches=1, max_epochs=1)
 
 
-def test_a_group_that_is_added_in_mid_run_is_warned_of_before_a_resume_needs_it(tmp_path):
-    class Thawing(Model):
-        def configure_optimizers(self):
-            return torch.optim.AdamW(self.net[2].parameters())
+class Slim(Model):
+    def __init__(self, width=8, activation=None):
+        super().__init__()
+        self.save_hyperparameters(logger=False)
+        self.strict_loading = False
+        self.net = nn.Sequential(nn.Linear(4, width), nn.Dropout(0.3), nn.Linear(width, 4))
+        nn.init.ones_(self.net[0].weight.requires_grad_(False))
 
-        def on_train_epoch_start(self):
-            self.trainer.optimizers[0].add_param_group({"params": self.net[0].parameters()})
+    def on_save_checkpoint(self, checkpoint):
+        super().on_save_checkpoint(checkpoint)
+        del checkpoint["state_dict"]["net.0.weight"]
 
-    with pytest.warns(UserWarning, match="a resume from here will be refused"):
-        fit(StepkeepCheckpoint(tmp_path), model=Thawing, max_epochs=1)
+
+def test_weights_that_a_hook_drops_are_not_stored(tmp_path):
+    fit(StepkeepCheckpoint(tmp_path), model=Slim, max_steps=4)
+    resumed = fit(StepkeepCheckpoint(tmp_path), model=Slim, seed=1)
+    assert_continues(resumed, fit(model=Slim, enable_checkpointing=False))
+    assert "net.0.weight" not in stepkeep.Reader(tmp_path).open().read("model")
+
+
+def test_load_from_checkpoint_makes_the_module_that_lightnings_own_does(tmp_path):
+    trained = fit(StepkeepCheckpoint(tmp_path), model=lambda: Slim(5, nn.Tanh()), max_epochs=1)
+    trained.trainer.save_checkpoint(tmp_path / "stock.ckpt")
+    theirs = Slim.load_from_checkpoint(tmp_path / "stock.ckpt", weights_only=False)
+    ours = load_from_checkpoint(Slim, tmp_path, activation="given")
+    assert same_weights(ours, theirs) and ours.noise == theirs.noise
+    assert (ours.hparams.width, ours.hparams.activation) == (5, "given")
 
 
 def test_a_resume_without_the_trainers_item_is_refused(tmp_path):
@@ -668,6 +732,7 @@ def test_saves_are_reported_to_the_logger(tmp_path):
     with open(f"{logger.log_dir}/metrics.csv") as file:
         rows = [row for row in csv.DictReader(file) if row["checkpoint/bytes"]]
     assert [int(row["step"]) for row in rows] == [4, 8, 9]
+    assert all(float(row["checkpoint/waited_seconds"]) > 0 for row in rows)
     assert paths == [str(found.path) for found in checkpoints(tmp_path / "run")]
 
 

@@ -566,13 +566,60 @@ def test_a_loss_that_changes_its_batch_in_place_is_no_cause_for_warning(tmp_path
     assert train(tmp_path, {}, kind=Changing, max_steps=4).watcher.steps == 1
 
 
-def test_a_callback_that_waits_for_on_save_is_warned_of(tmp_path):
+def test_on_save_is_called_once_its_step_is_on_the_disk(tmp_path):
     class Uploader(hf.TrainerCallback):
-        def on_save(self, *_, **__):
-            raise AssertionError
+        def on_save(self, args, state, *_, **__):
+            heard.append((state.global_step, saved_steps(tmp_path)[-1]))
 
-    with pytest.warns(UserWarning, match="Uploader.on_save"):
-        train(tmp_path, {}, Uploader(), max_steps=1)
+    heard = []
+    train(tmp_path, {"every_steps": 2}, Uploader(), max_steps=5)
+    assert heard == [(2, 2), (4, 4), (5, 5)]
+
+
+def test_a_logger_gets_each_saves_figures_and_the_history_does_not(tmp_path):
+    class Logger(hf.integrations.TensorBoardCallback):
+        def __init__(self):
+            self.tb_writer = None
+
+        def on_train_begin(self, *_, **__):
+            """It would start TensorBoard's writer."""
+
+        def on_log(self, *_, logs, **__):
+            figures.extend(
+                name for name, value in logs.items() if "checkpoint" in name and value > 0
+            )
+
+    figures = []
+    trainer = train(tmp_path, {"every_steps": 2}, Logger(), max_steps=3)
+    assert figures == [f"checkpoint/{each}" for each in ("bytes", "waited_seconds", "seconds")] * 2
+    assert "checkpoint/" not in repr(trainer.state.log_history)
+
+
+def test_lora_keeps_frozen_rows_that_were_added_to_the_embedding(tmp_path):
+    def model():
+        base = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+        base.resize_token_embeddings(len(WORDS) + 2, mean_resizing=False)
+        return peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", r=2))
+
+    base_model().save_pretrained(tmp_path / "base")
+    whole = train(tmp_path / "a", {"every_steps": 2}, model=model, max_steps=4)
+    start = {"init_from": tmp_path / "a/step-00000002"}
+    assert_continues(train(tmp_path / "b", start, model=model, max_steps=4, init=1), whole)
+
+
+def test_the_final_checkpoint_has_the_weights_that_an_optimizer_evaluates_with(tmp_path):
+    class TwoModes(torch.optim.SGD):
+        def eval(self):
+            self.param_groups[0]["params"][0].data.fill_(7)
+
+    trainer = make(tmp_path, max_steps=2, save_steps=1, eval_strategy="no")
+    trainer.optimizer = TwoModes(trainer.model.parameters())
+    trainer.train()
+    embeddings = (
+        stepkeep.Reader(tmp_path).open(step).read("model")["transformer.wte.weight"]
+        for step in (1, 2)
+    )
+    assert [bool((each == 7).all()) for each in embeddings] == [False, True]
 
 
 @pytest.mark.parametrize("argument", ["enable_jit_checkpoint", "save_only_model"])
@@ -586,9 +633,23 @@ def test_resume_from_checkpoint_is_refused(tmp_path):
         make(tmp_path).train(resume_from_checkpoint=True)
 
 
-def test_a_hyperparameter_search_is_refused(tmp_path):
-    with pytest.raises(stepkeep.InvalidUseError, match="plain Trainer"):
-        make(tmp_path).hyperparameter_search()
+def test_each_trial_of_a_search_has_a_run_of_its_own(tmp_path):
+    def search(kind, rates):
+        trainer = make(tmp_path / kind.__name__, kind=kind, max_steps=3)
+        trainer.model_init, left = gpt2, list(rates)
+
+        def space(trial):
+            rate = left.pop(0)
+            return {"learning_rate": trial.suggest_float("learning_rate", rate, rate)}
+
+        best = trainer.hyperparameter_search(
+            space, lambda metrics: metrics["eval_loss"], len(rates), backend="optuna"
+        )
+        return best.objective, best.hyperparameters
+
+    for rates in (0.02, 0.001), (0.01, 0.03):
+        assert search(StepkeepTrainer, rates) == search(hf.Trainer, rates)
+    assert [saved_steps(each) for each in (tmp_path / "StepkeepTrainer").iterdir()] == [[3]] * 4
 
 
 def test_another_contract_is_refused(tmp_path):

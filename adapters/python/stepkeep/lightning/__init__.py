@@ -14,6 +14,7 @@ from .. import Checkpointer, CheckpointInfo, InvalidUseError, Settings, StateMis
 from .._trainers import group_of, has_trigger, shield_workers
 from ..loader._patching import wrapped
 from ._fit import Fit
+from ._load import load_from_checkpoint
 from ._loaders import Loaders
 from ._package import Checkpoint, module_for
 from ._state import TrainerState
@@ -21,7 +22,7 @@ from ._state import TrainerState
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
 
-__all__ = ["StepkeepCheckpoint"]
+__all__ = ["StepkeepCheckpoint", "load_from_checkpoint"]
 
 
 class StepkeepCheckpoint(Checkpoint):
@@ -126,7 +127,7 @@ class StepkeepCheckpoint(Checkpoint):
         with self._open(
             group=group_of(trainer.world_size), on_world_change="reshard"
         ) as checkpoints:
-            checkpoints.track(model=trainer.lightning_module, trainer=state)
+            state.track(checkpoints)
             restore = partial(checkpoints.restore, os.path.abspath(path), skip=["rng"])
             try:
                 restore()

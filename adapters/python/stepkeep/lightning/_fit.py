@@ -14,6 +14,7 @@ from .. import Checkpointer, Event, InvalidUseError, per_rank
 from .._trainers import Pauses, do_nothing
 from ..loader._item import PlaceItem
 from ..loader._patching import wrapped
+from ._callbacks import StockCallbacks
 from ._loaders import Loaders
 from ._logged import Logged
 from ._package import Checkpoint, module_for
@@ -41,7 +42,7 @@ class Fit:
         self._cleanup = cleanup
         self._state = TrainerState(trainer)
         self._loaders = loaders
-        self._stock = module_for(trainer, "callbacks")
+        self._callbacks = StockCallbacks(trainer)
         self._logged = Logged(trainer)
         self._requeue = Requeue(trainer, checkpoints)
         self._watch = Watch(trainer)
@@ -51,8 +52,9 @@ class Fit:
 
         self._track()
         self._let_lightning_take_its_signals()
+        self._pauses = Pauses(checkpoints, 0)
         start = checkpoints.on_train_begin()
-        self._pauses = Pauses(checkpoints, start.step)
+        self._pauses.step = start.step
         self._is_resumed = start.step > 0
         if self._is_resumed:
             self._restore()
@@ -82,9 +84,9 @@ class Fit:
             f"optimizer_{index}" if index else "optimizer": optimizer
             for index, optimizer in enumerate(self._trainer.optimizers)
         }
-        self.checkpoints.track(model=self._trainer.lightning_module, **optimizers)
+        self._state.track(self.checkpoints)
         self.checkpoints.track(
-            trainer=self._state, loader=PlaceItem(self._loaders), logged=per_rank(self._logged)
+            **optimizers, loader=PlaceItem(self._loaders), logged=per_rank(self._logged)
         )
         self.checkpoints.add_listener(self._events.append)
 
@@ -109,14 +111,12 @@ class Fit:
         connector.restore_model()
         connector.restore_datamodule()
         connector.restore_callbacks()
-        self._state.check_schedulers(connector._loaded_checkpoint)
+        self._callbacks.after_restore()
+        if not self._callbacks.replace_schedulers:
+            self._state.check_schedulers(connector._loaded_checkpoint)
         if not self._state.has_other_options(connector._loaded_checkpoint):
             self._wrap(connector, "restore_optimizers", do_nothing)
-        trainer.should_stop = any(
-            callback.stopping_reason != self._stock.early_stopping.EarlyStoppingReason.NOT_STOPPED
-            for callback in trainer.callbacks
-            if isinstance(callback, self._stock.EarlyStopping)
-        )
+        trainer.should_stop = self._callbacks.have_stopped_early
         self._wrap(trainer, "_run_sanity_check", do_nothing)
 
     def _run(self, run: Callable[[], None]) -> None:
@@ -131,6 +131,7 @@ class Fit:
         self._loaders.begin()
         if not self._is_resumed:
             return
+        self._state.restore_switches()
         self._loaders.resume(self._is_in_mid_epoch)
         # Lightning's restart logic is for saves that cut a batch or an epoch's end in two. Here it
         # would repeat or leave out a plateau scheduler's step.
@@ -144,10 +145,8 @@ class Fit:
         self._restored_generators.close()
 
     def _reenter_epoch(self) -> None:
-        trainer, loop = self._trainer, self._loop
-        for callback in trainer.callbacks:
-            if isinstance(callback, self._stock.GradientAccumulationScheduler):
-                callback.on_train_epoch_start(trainer)  # It has no state but what this sets.
+        loop = self._loop
+        self._callbacks.reenter_epoch()
         self._wrap(self._epoch_loop, "reset", lambda reset: loop.is_resuming or reset())
         self._wrap(self._epoch_loop._results, "update_metrics", self._logged.add_up)
 
@@ -204,16 +203,14 @@ class Fit:
     def _end(self) -> None:
         if not self._ended:
             self._ended = True
-            self.checkpoints.on_train_end()
+            self._pauses.end()
             self._announce_saves()
 
     def _announce_saves(self) -> None:
         while self._events:
             event = self._events.pop(0)
-            if event.kind == "started" and event.step:
-                self._watch.after_save()
-            elif event.kind == "committed" and event.step is not None:
-                figures = {"checkpoint/bytes": event.bytes, "checkpoint/seconds": event.seconds}
+            if event.kind == "committed" and event.step is not None:
+                figures = self._pauses.figures_of(event)
                 for logger in self._trainer.loggers if self._trainer.is_global_zero else ():
                     logger.log_metrics(figures, step=event.step)
                     logger.after_save_checkpoint(proxy(self._callback))

@@ -8,9 +8,12 @@ _NAMES = ("lightning.pytorch", "pytorch_lightning")
 _INSTALLED = [name for name in _NAMES if find_spec(name.partition(".")[0])] or [_NAMES[0]]
 
 
-def module_for(trainer: object, name: str = "") -> Any:
-    """A module of the package that `trainer` is from."""
-    package = next(each for each in _INSTALLED if isinstance(trainer, import_module(each).Trainer))
+def module_for(member: object, name: str = "") -> Any:
+    """A module of the package that a Trainer, or a class of LightningModule, is from."""
+    bases = (member if isinstance(member, type) else type(member)).__mro__
+    package = next(
+        each for each in _NAMES if any(base.__module__.startswith(f"{each}.") for base in bases)
+    )
     return import_module(f"{package}.{name}" if name else package)
 
 

@@ -1,23 +1,20 @@
 """The part of Lightning's checkpoint dictionary that is not the model or an optimizer."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
 
-from .. import InvalidUseError, StateMismatchError
+from .. import Checkpointer, InvalidUseError, StateMismatchError, UnsupportedError
+from .._codec.tree import encode_value
+from .._items.objects import TreeItem, require_dict
+from .._torch.module_index import ModuleIndex
 from ..loader._patching import swapped
+from ._module import Switches, Weights, prepare_for_pruning, pruned_names
 from ._package import module_for
 
-# Hyperparameters may be any object, and a resumed program makes them again.
-_NOT_SAVED = (
-    "optimizer_states",
-    "hparams_name",
-    "hparams_type",
-    "hyper_parameters",
-    "datamodule_hparams_name",
-    "datamodule_hparams_type",
-    "datamodule_hyper_parameters",
-)
+_HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
+_NOT_SAVED = ("optimizer_states", "hparams_type", "datamodule_hparams_type")
 
 
 class TrainerState:
@@ -26,9 +23,18 @@ class TrainerState:
     def __init__(self, trainer: Any) -> None:
         self.is_training = False  # Until then the user's hooks may lack what they would save.
         self._trainer = trainer
+        self._module = trainer.lightning_module
+        self._switches = Switches(self._module)
+        self._saved_switches: dict[str, Any] = {}
+        self._dropped: set[str] = set()
         self._optimizers = list(trainer.optimizers)
         self._saved: dict[str, Any] = {}
         self._saved_schedulers: tuple[list[str], list[Any]] = [], []  # Types, and states.
+
+    def track(self, checkpoints: Checkpointer) -> None:
+        """With the model, whose item depends on this one."""
+        own = TreeItem(self.state_dict, self.load_state_dict, self._prepare_model)
+        checkpoints.track(trainer=own, model=Weights(self._module, self._dropped))
 
     def state_dict(self) -> dict[str, Any]:
         if not self.is_training:
@@ -44,7 +50,11 @@ class TrainerState:
             )
         for key in _NOT_SAVED:
             state.pop(key, None)
+        for key in filter(state.__contains__, _HYPERPARAMETERS):
+            state[key] = _storable(state[key])
         state["lr_scheduler_types"] = self._scheduler_types()
+        state["switches"] = self._switches.changes()
+        state["pruned"] = pruned_names(self._module)
 
         # Weights are kept here only if a hook, such as WeightAveraging's, has put in other ones.
         live = trainer.lightning_module.state_dict()
@@ -55,7 +65,22 @@ class TrainerState:
         }
         if changed.keys() != live.keys() or any(value is not None for value in changed.values()):
             state["state_dict"] = changed
+        self._note_dropped(state)
         return state
+
+    def _note_dropped(self, state: dict[str, Any]) -> None:
+        """A hook that renames or replaces weights has not dropped them."""
+        self._dropped.clear()
+        kept, live = state.get("state_dict"), self._module.state_dict()
+        if kept is None or any(value is not None for value in kept.values()) or kept.keys() - live:
+            return
+        index = ModuleIndex(self._module)
+        self._dropped.update(map(index.plain_name, live.keys() - kept))
+
+    def _prepare_model(self, saved: Any) -> None:
+        require_dict(saved)
+        prepare_for_pruning(self._module, saved.get("pruned", []))
+        self._note_dropped(saved)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._saved = state
@@ -76,19 +101,23 @@ class TrainerState:
         )
         module = self._trainer.lightning_module
         weights = module.state_dict()
-        if "state_dict" in saved:
+        self._saved_switches = saved.get("switches", {})
+        if "state_dict" in saved and not saved.get("pruned"):
             live = dict(weights)
             weights.clear()  # It keeps the modules' versions, which a new dictionary would lack.
             for name, value in saved["state_dict"].items():
                 weights[name] = live.get(name) if value is None else value
         return {
             "pytorch-lightning_version": module_for(self._trainer).__version__,
-            "hyper_parameters": dict(module.hparams),
             "lr_schedulers": [],
             **saved,
+            "hyper_parameters": {**module.hparams, **saved.get("hyper_parameters", {})},
             "state_dict": weights,
             "optimizer_states": [optimizer.state_dict() for optimizer in self._optimizers],
         }
+
+    def restore_switches(self) -> None:
+        self._switches.apply(self._saved_switches)
 
     def has_other_options(self, checkpoint: dict[str, Any]) -> bool:
         """Whether an `on_load_checkpoint` hook has changed an optimizer's groups, such as a rate."""
@@ -107,6 +136,16 @@ class TrainerState:
 
     def _scheduler_types(self) -> list[str]:
         return [type(config.scheduler).__name__ for config in self._trainer.lr_scheduler_configs]
+
+
+def _storable(hyperparameters: Any) -> dict[str, Any]:
+    """They may be any object. A resumed program makes the others again."""
+    kept = {}
+    for name, value in hyperparameters.items():
+        with suppress(UnsupportedError):
+            encode_value(value, name)
+            kept[name] = value
+    return kept
 
 
 def _is_same(value: object, live: object) -> bool:

@@ -1,10 +1,12 @@
 """A Hugging Face Trainer that saves through stepkeep, and resumes by itself."""
 
+import hashlib
 import math
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
-from typing import Any, NoReturn, Unpack
+from pathlib import Path
+from typing import Any, Unpack
 
 import torch
 from torch.utils.data import DataLoader, TensorDataset
@@ -53,15 +55,11 @@ class StepkeepTrainer(Trainer):
         refuse_conflicts(self)
         return super().train(None, *args, **kwargs)
 
-    def hyperparameter_search(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise InvalidUseError(
-            "a trial would resume from the checkpoints of one with other hyperparameters. Search "
-            "with a plain Trainer, and give the best values to a StepkeepTrainer"
-        )
-
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> TrainOutput:
         dir, contract, metadata, given = self._stepkeep_arguments
         dir = self._get_output_dir(None) if dir is None else dir
+        if (trial := kwargs.get("trial")) is not None:
+            dir = _folder_of_trial(self, trial, dir)
         settings = settings_for(self, given)
         with ExitStack() as cleanup:
             group = group_of(self.args.world_size)
@@ -151,3 +149,10 @@ class StepkeepTrainer(Trainer):
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         self._stepkeep_run.end()
         return super()._finalize_training(*args, **kwargs)  # type: ignore[no-untyped-call]
+
+
+def _folder_of_trial(trainer: Any, trial: Any, dir: str | os.PathLike[str]) -> Path:
+    """A later search numbers its trials from 0 again, and must not resume those of other values."""
+    values = getattr(trial, "params", None) or (trial if isinstance(trial, dict) else {})
+    digest = hashlib.sha256(repr(sorted(values.items())).encode()).hexdigest()[:8]
+    return Path(dir, f"{Path(trainer._get_output_dir(trial)).name}-{digest}")

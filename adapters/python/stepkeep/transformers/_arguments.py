@@ -57,9 +57,3 @@ def refuse_conflicts(trainer: Any) -> None:
             'StepkeepTrainer pushes no checkpoints to the Hub, as with hub_strategy="end"',
             stacklevel=3,
         )
-    for callback in trainer.callback_handler.callbacks:
-        if not callback.on_save.__module__.startswith("transformers."):
-            warnings.warn(
-                f"{type(callback).__name__}.on_save will not be called: the Trainer saves nothing",
-                stacklevel=3,
-            )

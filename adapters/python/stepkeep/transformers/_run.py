@@ -14,6 +14,7 @@ from .._trainers import Pauses, shield_workers
 from ..loader._item import PlaceItem
 from ..loader._patching import wrapped
 from ..loader._randomness import Generators
+from ._announcer import Announcer
 from ._arguments import overrides_default_interval
 from ._batches import Batches
 from ._model import track_model
@@ -37,6 +38,7 @@ class Run(TrainerCallback):
         self._settings, self._cleanup = settings, cleanup
         self._totals = RunningTotals(trainer)
         self._pauses = Pauses(checkpoints, 0)
+        self._announcer = Announcer(trainer, checkpoints, self._pauses)
         self._restored_generators = cleanup.enter_context(ExitStack())
         self._metrics: dict[str, float] = {}
         self._trained = self._should_save = False
@@ -151,13 +153,17 @@ class Run(TrainerCallback):
         trained, self._trained = self._trained, False
         step = self._trainer.state.global_step
         save, self._should_save = self._should_save, False
+        if self._trainer.control.should_training_stop and hasattr(self._trainer.optimizer, "eval"):
+            self._trainer.optimizer.eval()  # A schedule-free one trains on other weights.
         self._pauses.report(
             step, metrics or None, trained=trained, ends_epoch=ends_epoch, save=save
         )
+        self._announcer.announce()
 
     def end(self) -> None:
         checkpoints = self._checkpoints
-        checkpoints.on_train_end()
+        self._pauses.end()
+        self._announcer.announce()
         self._best_path = next((str(one.path) for one in checkpoints.list() if one.best), None)
         if self._best_path and self._trainer.args.load_best_model_at_end and not self.stopped:
             checkpoints.load_weights("best", item=self._weights_item)
@@ -187,6 +193,6 @@ class Run(TrainerCallback):
 
 
 def _without_on_save(_on_save: object, _args: object, _state: object, control: Any) -> Any:
-    """Callbacks would look for a folder of the Trainer's, which is never written."""
+    """Nothing is saved yet. The Announcer calls it."""
     control.should_save = False
     return control

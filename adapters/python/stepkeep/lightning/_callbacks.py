@@ -1,0 +1,41 @@
+"""What Lightning's own callbacks need in order to resume, beyond their state."""
+
+from typing import Any
+
+from ._package import module_for
+
+
+class StockCallbacks:
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._stock = module_for(trainer, "callbacks")
+
+    def _all(self, name: str) -> list[Any]:
+        return [
+            each for each in self._trainer.callbacks if isinstance(each, getattr(self._stock, name))
+        ]
+
+    @property
+    def have_stopped_early(self) -> bool:
+        not_stopped = self._stock.early_stopping.EarlyStoppingReason.NOT_STOPPED
+        return any(each.stopping_reason != not_stopped for each in self._all("EarlyStopping"))
+
+    @property
+    def replace_schedulers(self) -> bool:
+        return bool(self._averaging())
+
+    def _averaging(self) -> list[Any]:
+        """Those of stochastic weight averaging that had begun."""
+        return [each for each in self._all("StochasticWeightAveraging") if each._scheduler_state]
+
+    def after_restore(self) -> None:
+        for each in self._all("BaseFinetuning"):
+            each._restarting = False  # The optimizer has its groups, with newer rates than these.
+
+    def reenter_epoch(self) -> None:
+        """These set up in `on_train_epoch_start` what is not in their state."""
+        trainer = self._trainer
+        for each in self._all("GradientAccumulationScheduler"):
+            each.on_train_epoch_start(trainer)
+        for each in self._averaging():
+            each.on_train_epoch_start(trainer, trainer.lightning_module)
