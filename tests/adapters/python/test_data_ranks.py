@@ -150,3 +150,21 @@ def test_generators_get_seeds_that_are_fresh_distinct_and_repeatable(tmp_path):
     assert after == in_group(3, partial(run, True))
     drawn = [number for rank in after for number in rank]
     assert len(set(drawn)) == 3 * 7 and set(drawn).isdisjoint(before)
+
+
+def test_a_loaders_generator_that_differs_by_rank_still_does(tmp_path):
+    def own_order(run):
+        generator = torch.Generator().manual_seed(run.rank)
+        return data.DataLoader(Examples(range(SIZE)), 12, shuffle=True, generator=generator)
+
+    before = on_ranks(2, partial(train, "own loop", tmp_path, own_order, last_step=3, epochs=3))
+    after = on_ranks(3, partial(train, "own loop", tmp_path, own_order, epochs=3))
+    batches = [tuple(batch) for rank in before + after for batch in rank["examples"]]
+    assert len(set(batches)) == len(batches) >= 2 * 3 + 3 * 6
+
+
+def test_ranks_get_as_many_batches_of_the_rest_although_accelerate_would_not_pad(tmp_path):
+    options = {"accelerate": {"even_batches": False}, "batch": 2, "epochs": 1, "folder": tmp_path}
+    run = partial(run_on, host="Accelerate", loader=LOADERS["shuffled"], **options)
+    steps = run(2, last_step=1)[0] + run(3)[0]
+    assert {number for step in steps for number in step} == set(range(SIZE))

@@ -18,6 +18,7 @@ import transformers as hf
 from data_hosts import SIZE, Examples, Stream, draws, on_ranks, train
 from lightning.fabric.plugins import MixedPrecision
 from lightning.pytorch.utilities import CombinedLoader
+from round_trips import assert_same, save
 from test_transformers import ROWS, TOKENIZER
 from torch.utils import data
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -310,3 +311,87 @@ def test_a_prepared_model_optimizer_and_scaler_resume_and_keep_plain_names(tmp_p
         checkpoints.track(model=plain, optimizer=torch.optim.Adam(plain.parameters()))
         checkpoints.restore()
     assert plain.weight.tolist() == whole[0]
+
+
+class Drawing(data.IterableDataset):
+    def __iter__(self):
+        return (draws() for _ in range(4))
+
+
+@pytest.mark.parametrize("differing", range(3))
+def test_a_streams_generators_stay_equal_or_apart_as_the_ranks_have_seeded_them(
+    tmp_path, differing
+):
+    def batches_of(rank):
+        for number, seed in enumerate([torch.manual_seed, random.seed, np.random.seed]):
+            seed(rank if number == differing else 0)
+        with stepkeep.Checkpointer(tmp_path) as checkpoints:
+            checkpoints.track(loader=(tracked := data.DataLoader(Drawing(), None)))
+            return np.array(list(tracked))
+
+    assert (batches_of(0) != batches_of(1)).tolist() == [
+        [each == differing for each in range(3)]
+    ] * 4
+
+
+LOOPS = {
+    "zip": lambda one, other: zip(one, other, strict=False),
+    "zip with a range": lambda one, _: zip(range(len(one)), one, strict=False),
+    "islice": lambda one, _: itertools.islice(one, 2),
+}
+
+
+@pytest.mark.parametrize("trigger", ["every_steps", "every_epochs"])
+@pytest.mark.parametrize("style", LOOPS)
+def test_a_loop_that_never_sees_its_loaders_end(tmp_path, style, trigger):
+    def epochs(folder, **settings):
+        hf.set_seed(len(settings))
+        one, other = loader(range(10), shuffle=True), loader(range(20), shuffle=True)
+        seen = []
+        with stepkeep.Checkpointer(tmp_path / folder, **settings) as checkpoints:
+            checkpoints.track(one=one, **{"other": other} if style == "zip" else {})
+            start = checkpoints.on_train_begin()
+            for _ in range(start.epoch, 3):
+                for batch in LOOPS[style](one, other):
+                    seen.append((repr(batch), draws()))
+                    checkpoints.on_step_end(start.step + len(seen))
+                checkpoints.on_epoch_end()
+        return seen
+
+    whole = epochs("whole", **{trigger: 1})
+    assert epochs("resumed", init_from=tmp_path / "whole/step-00000002", keep_last=1) == whole[2:]
+
+
+@pytest.mark.parametrize(
+    ("batches", "words"),
+    [
+        (itertools.cycle, "without itertools.cycle"),
+        (lambda one: (next(kept) for kept in map(iter, [one, one])), "had not used it up"),
+    ],
+)
+def test_a_loop_that_a_resume_could_not_repeat_is_warned_of(tmp_path, batches, words):
+    def train_with(checkpoints):
+        checkpoints.track(loader=(tracked := loader()))
+        checkpoints.on_train_begin()
+        for step, _ in zip(range(1, 9), batches(tracked), strict=False):
+            checkpoints.on_step_end(step)
+            if batches is not itertools.cycle:
+                checkpoints.on_epoch_end()
+
+    with stepkeep.Checkpointer(tmp_path) as checkpoints, pytest.warns(UserWarning, match=words):
+        train_with(checkpoints)
+
+
+def test_an_optimizer_that_was_saved_under_the_names_of_fabrics_wrapper_is_restored(tmp_path):
+    def adam(model):
+        return model, torch.optim.Adam(model.parameters())
+
+    plain, saved = adam(torch.nn.Linear(1, 1))
+    plain(torch.ones(1)).backward()
+    saved.step()
+    save(tmp_path, model=torch.nn.ModuleDict({"_forward_module": plain}), optimizer=saved)
+    model, optimizer = lightning.Fabric(accelerator="cpu").setup(*adam(torch.nn.Linear(1, 1)))
+    with stepkeep.Checkpointer(tmp_path) as checkpoints:
+        checkpoints.track(model=model, optimizer=optimizer)
+        checkpoints.restore(skip=["model"])
+    assert_same(optimizer.state_dict()["state"], saved.state_dict()["state"])

@@ -46,6 +46,11 @@ def _members(value: Json, what: str) -> dict[Any, Json]:
     return _members(value["$ordered_dict"], what) if "$ordered_dict" in value else dict(value)
 
 
+def _plain(name: Any) -> Any:
+    """Early checkpoints have the name that Fabric's wrapper gives a parameter."""
+    return name.replace("_forward_module.", "") if isinstance(name, str) else name
+
+
 def _some(names: set[str]) -> str:
     shown = sorted(names)[:5]
     return f"[{', '.join(shown)}{f' and {len(names) - 5} more' if len(names) > 5 else ''}]"
@@ -81,6 +86,8 @@ class SavedOptimizer:
         listed = [group.pop("params", None) for group in self._groups]
         if not all(isinstance(each, list) for each in listed):
             raise _mismatch("the saved optimizer lacks a group's 'params'")
+        listed = [[_plain(name) for name in group] for group in listed]
+        self._entries = {_plain(name): entry for name, entry in self._entries.items()}
         self._by_position = any(type(key) is int for keys in listed for key in keys)
         (self._bind if self._by_position else self._match)(listed, names)
         if strays := self._entries.keys() - {name for group in names for name in group}:

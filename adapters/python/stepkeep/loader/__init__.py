@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from torch.utils.data import DataLoader, IterableDataset
 
 from .._binding.errors import InvalidUseError
+from . import _loop
 from ._follow import cursor_of, is_loader
 from ._patching import plain_class
 from ._place import Place, report
@@ -60,7 +61,7 @@ class ResumableLoader(DataLoader[T]):
 
     # torch annotates its private iterator class here.
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        yield from self._place.iterate_for_loop()
+        return _loop.iterate(self._place)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has a place of its own, and no workers."""

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -10,12 +11,11 @@ import torch
 
 from .._binding.errors import StateMismatchError
 from .._items.state import RankChange
+from ._apart import END
 from ._fingerprint import fingerprint
 from ._place import BareState, Place, has_keys, length_of, report, warn
 from ._position import Pass, Position, Progress
-from ._randomness import Generators, States, augments
-
-END = object()
+from ._randomness import Generators, States
 
 
 class Cursor(Place):
@@ -104,7 +104,7 @@ class Cursor(Place):
             self._passes,
             had_workers=self._has_workers,
             workers_at_start=workers,
-            sampler_draws=False,
+            draws_as_it_goes=False,
         )
         return self._hand_out(begun, self._start(begun, Progress(workers=workers)))
 
@@ -116,7 +116,8 @@ class Cursor(Place):
         self._history.clear()
         batches: Iterator[Any] = iter(())
         if position.ahead or not position.begun.is_exhausted:
-            with self._generators.preserved():
+            is_new = position.begun.start is None  # Its draws are still to be made.
+            with nullcontext() if is_new else self._generators.preserved():
                 batches = self._catch_up(position)
         self._restored = None
         yield from self._hand_out(position.begun, batches)
@@ -237,21 +238,20 @@ class Cursor(Place):
             position = Position.from_dict(state["position"], self._passes)
             position, losses = self._fit(position, state, change)
         if change:
-            # The ranks share what decides the order, and nothing that augments the examples.
-            own = {
-                path: value
-                for path, value in own.items()
-                if type(value) is int or not augments(path)
-            }
             # They may have drawn one order from equal seeds, and now have different ones.
             self._shared_seed = self._shared_seed or state.get("seed", 0)
+            own = self._for_other_ranks(state, change)
         self._generators.set_own(own)
         self._restore(position)
         return losses
 
+    def _for_other_ranks(self, state: Mapping[str, Any], change: RankChange) -> States:
+        """Those of rank 0's generators and numbers that every rank is to have."""
+        return {path: each for path, each in state["generators"].items() if type(each) is int}
+
     def _restore(self, position: Position | None) -> None:
         self._pass, self._restored = None, position
-        self._in_resumed_pass = False
+        self.loop.is_open = False
         if position is not None:
             self._progress = position.progress
 

@@ -2,11 +2,13 @@
 
 import inspect
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
 from .._codec.arrays import is_instance
+from . import _loop
 from ._combined import CombinedPlace
 from ._cursor import Cursor
 from ._feed import can_be_fed, is_torchdata
@@ -82,10 +84,13 @@ def follow(loader: Any) -> Place:
 
     def iterate() -> Iterator[Any]:
         nonlocal batches
-        batches = place.iterate_for_loop()
+        batches = _loop.iterate(place)
         return batches
 
-    methods: dict[str, Any] = {"__iter__": place.iterate_for_loop, "_stepkeep_place": lambda: place}
+    methods: dict[str, Any] = {
+        "__iter__": partial(_loop.iterate, place),
+        "_stepkeep_place": lambda: place,
+    }
     if _is_combined(loader):  # It is its own iterator.
         methods |= {"__iter__": iterate, "__next__": lambda: next(batches)}
     if not hasattr(loader, "end_epoch"):

@@ -11,7 +11,7 @@ from ._feed import Feed, warn_of_lost_workers
 from ._order import Order, checksum_of
 from ._place import length_of, warn
 from ._position import Pass, Position, Progress, WorkerStates
-from ._randomness import seed_of_pass
+from ._randomness import States, seed_of_pass
 from ._sharding import Sharding
 from ._workers import Report, Task
 
@@ -147,6 +147,17 @@ class IndexedCursor(Cursor):
 
     # Another count of ranks, or another batch size
 
+    def _for_other_ranks(self, state: Mapping[str, Any], change: RankChange) -> States:
+        """If the ranks divide one order, they share its generators. The others get fresh seeds."""
+        saved, layout = state["generators"], {"shards": 1} | state["layout"]
+        shared = []
+        if _are_divided(layout, self._layout(), change):
+            shared = self._generators.paths_of(Sharding(self.loader).base_generators)
+        kept = {path: saved[path] for path in shared if path in saved}
+        salt = checksum_of((state.get("seed"), state["passes"], change.ranks))
+        self._generators.reseed(salt, kept)
+        return super()._for_other_ranks(state, change) | kept
+
     def _fit(
         self, position: Position, state: Mapping[str, Any], change: RankChange | None
     ) -> tuple[Position | None, list[str]]:
@@ -154,9 +165,7 @@ class IndexedCursor(Cursor):
         saved = state["layout"]
         if "shards" not in saved:  # An early checkpoint, which may lack the batch size too.
             saved = live | {key: value for key, value in saved.items() if value is not None}
-        if change and not (
-            _is_divided(saved, change.saved_ranks) and _is_divided(live, change.ranks)
-        ):
+        if change and not _are_divided(saved, live, change):
             cause = "its sampler does not divide one order among the ranks in a way that is known"
         elif saved["examples"] != live["examples"]:
             cause = f"its dataset had {saved['examples']} examples, and has {live['examples']}"
@@ -172,13 +181,13 @@ class IndexedCursor(Cursor):
 
     def _divide_anew(self, position: Position, saved: Mapping[str, Any]) -> Position | None:
         old = position.begun
-        if old.order is None or old.sampler_draws:
+        if old.order is None or old.draws_as_it_goes:
             return None
         per_step = saved["shards"] * (saved["batch_size"] if old.order["is_batched"] else 1)
         begun = Pass(
             old.number,
             had_workers=old.had_workers,
-            sampler_draws=False,
+            draws_as_it_goes=False,
             order=old.order if old.first is None else {"global": old.first["global"]} | old.order,
             offset=(old.offset or 0) + position.used * per_step,
         )
@@ -217,5 +226,6 @@ def _seeding_task(seed: int, _number: int, index: object, checksum: int) -> obje
     return Task(index, seed + checksum)
 
 
-def _is_divided(layout: Mapping[str, Any], ranks: int) -> bool:
-    return ranks == 1 or layout["shards"] > 1
+def _are_divided(saved: Mapping[str, Any], live: Mapping[str, Any], change: RankChange) -> bool:
+    pairs = (saved, change.saved_ranks), (live, change.ranks)
+    return all(ranks == 1 or layout["shards"] > 1 for layout, ranks in pairs)

@@ -8,6 +8,7 @@ from torch.utils.data import IterableDataset
 from .._binding.abi import Sharing
 from .._items.objects import TreeItem
 from .._items.state import Item, RankChange
+from . import _loop
 from ._datasets import TrackedStream
 from ._follow import follow, has_state, is_loader
 from ._place import Place, report, warn
@@ -34,7 +35,7 @@ class PlaceItem(TreeItem):
     def reshard(self, first: Callable[[], Any], change: RankChange) -> bool:
         losses = self._holder.load_state_dict(first(), change)
         report(losses, change)
-        return not losses
+        return not losses or getattr(self._holder, "is_restored", False)
 
 
 class LoopsLoaderItem(PlaceItem):
@@ -46,19 +47,29 @@ class LoopsLoaderItem(PlaceItem):
     def __init__(self, place: Place | TrackedStream) -> None:
         super().__init__(place)
         self._place = place
-        self._handed_out_before = place.handed_out
-        self._steps = self._last_step = 0
+        self._handed_out = self._at_start = place.handed_out
+        self._steps = self._idle_steps = self._last_step = 0
+        self._watches_advance = True
         self._watches_accumulation = isinstance(place, AcceleratePlace)
 
     def note_step(self, name: str, step: int) -> None:
         if step == self._last_step:
             return
         self._steps, self._last_step = self._steps + 1, step
-        if self._steps == self._STEPS_TO_WAIT and self._place.handed_out == self._handed_out_before:
+        place = self._place
+        # A loop may well take many steps on one batch.
+        is_in_use = (
+            isinstance(place, Place) and place.loop.is_open and place.handed_out > self._at_start
+        )
+        has_advanced, self._handed_out = place.handed_out > self._handed_out, place.handed_out
+        is_in_use |= isinstance(place, TrackedStream) and place.handed_out > self._at_start
+        self._idle_steps = 0 if has_advanced or is_in_use else self._idle_steps + 1
+        if self._watches_advance and self._idle_steps == self._STEPS_TO_WAIT:
+            self._watches_advance = False
             warn(
-                f"tracked as {name!r} has not advanced in {self._steps} steps, so a resume would "
-                "repeat its epoch. Track the very loader that the loop iterates, after `prepare` or "
-                "`setup_dataloaders` and before `iter`"
+                f"tracked as {name!r} has not advanced in {self._idle_steps} steps, so a resume "
+                "would repeat or miss examples. Track the very loader that the loop iterates, after "
+                "`prepare` or `setup_dataloaders` and before `iter`, and without itertools.cycle"
             )
         if (
             self._watches_accumulation
@@ -74,6 +85,11 @@ class LoopsLoaderItem(PlaceItem):
     def note_epoch_end(self) -> None:
         if isinstance(self._place, TrackedStream):
             self._place.note_epoch_end()
+        else:
+            _loop.note_epoch_end(self._place)
+        self._watches_advance &= (
+            self._place.handed_out == self._at_start
+        )  # It may rest for a phase.
 
 
 def loader_item(value: Any) -> Item | None:

@@ -5,12 +5,12 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from itertools import chain, count, islice
+from itertools import chain, islice
 from typing import Any
 
-from ._cursor import END
+from ._apart import drawing_apart, note_seeds
 from ._position import Pass, Progress
-from ._randomness import Generators, global_states, seeded
+from ._randomness import Generators, seeded, seeds_from
 from ._sharding import Sharding
 
 
@@ -51,6 +51,8 @@ class Order:
         self._note_or_repeat_start()
         with self._drawing_for_all_ranks():
             first = list(islice(self._source, 1))
+            if not self.sharding.draws_at_once:
+                note_seeds(self.begun)
         checksum = checksum_of(first)
         if self.begun.first_indices is None:
             self.begun.first_indices = checksum
@@ -64,8 +66,9 @@ class Order:
         if self.sharding.draws_at_once:
             self._rest = chain(first, self._source)
         else:
-            unseeded = 0 if self.begun.sampler_draws else max(skip - 1, 0)
-            self._rest = chain(first, islice(self._source, unseeded), self._drawing_apart(unseeded))
+            unseeded = 0 if self.begun.draws_as_it_goes else max(skip - 1, 0)
+            later = drawing_apart(self._source, self.begun, self.seed, unseeded)
+            self._rest = chain(first, islice(self._source, unseeded), later)
         for index in deque(islice(self._rest, skip), maxlen=1):
             self.last_skipped = checksum_of(index)
         return self._rest
@@ -85,20 +88,7 @@ class Order:
             self.generators.set(begun.first)
 
     def _drawing_for_all_ranks(self) -> Any:
-        return nullcontext() if self.shared_seed is None else seeded(self.shared_seed)
-
-    def _drawing_apart(self, skipped: int) -> Iterator[Any]:
-        """Gives each batch after the first a seed, so that training's draws do not change it."""
-        first_seed = self.seed if self.shared_seed is None else self.shared_seed + 1
-        for seed in count(first_seed + skipped):
-            with seeded(seed):
-                before = None if self.begun.sampler_draws else global_states()
-                index = next(self._source, END)
-                if before and before != global_states():
-                    self.begun.sampler_draws = True
-            if index is END:
-                return
-            yield index
+        return nullcontext() if self.shared_seed is None else seeded(seeds_from(self.shared_seed))
 
     def _issue(self) -> Iterator[Any]:
         checksum = self.progress.checksum

@@ -25,6 +25,18 @@ class BareState:
     """The same, before the last batch was asked for."""
 
 
+@dataclass
+class Loop:
+    """What a loop of the user's is doing with a place. See `_loop`."""
+
+    is_open: bool = False
+    is_resumed: bool = False
+    has_outlived_an_epoch: bool = False
+    left: int | None = None
+    batches: Callable[[], Iterator[Any] | None] | None = None
+    """A weak reference to its latest iterator."""
+
+
 class Place(ABC):
     """Iterating it iterates `loader`, and keeps count. After `load_state_dict`, the next iteration
     has what the saved one had left. Only `end_epoch` ends a pass: running out of batches does not.
@@ -32,11 +44,14 @@ class Place(ABC):
 
     def __init__(self, loader: Any) -> None:
         self.loader = loader
-        self._in_resumed_pass = False
-        self._current: object = None
+        self.loop = Loop()
 
     def __len__(self) -> int:
         return len(self.loader)
+
+    @property
+    def length(self) -> int | None:
+        return length_of(self.loader)
 
     @property
     @abstractmethod
@@ -80,28 +95,11 @@ class Place(ABC):
 
     def end_epoch(self) -> None:
         """Gives up the rest of the pass."""
-        self._in_resumed_pass = False
+        self.loop.is_open = False
 
     @abstractmethod
     def close(self) -> None:
         """Ends persistent workers."""
-
-    def iterate_for_loop(self) -> Iterator[Any]:
-        """For a loop of the user's, whose epoch ends when the batches run out."""
-        if self._in_resumed_pass and not self.is_restored:
-            _warn_of_other_pass("started afresh before its resumed epoch had ended")
-        self._in_resumed_pass = self.is_restored
-        self._current = object()
-        return self._until_exhausted(iter(self), self._current)
-
-    def _until_exhausted(self, batches: Iterator[Any], current: object) -> Iterator[Any]:
-        for batch in batches:
-            yield batch
-            if self._current is not current or self.is_restored:
-                _warn_of_other_pass("was iterated or restored inside a loop over it")
-                self._current = current
-        if not self.is_restored:
-            self.end_epoch()
 
     def _iterate_plainly(self) -> Iterator[Any]:
         kind = plain_class(self.loader)
@@ -130,11 +128,3 @@ def report(losses: list[str], change: RankChange | None = None) -> None:
     """Once for all loaders, and once for all ranks."""
     if losses and (change is None or change.rank == 0):
         warn("; and the loader ".join(dict.fromkeys(losses)))
-
-
-def _warn_of_other_pass(what: str) -> None:
-    warn(
-        f"{what}, so a resume can miss or repeat examples. Peek or evaluate through another "
-        "loader, such as a ResumableLoader's attribute `loader`, and call end_epoch() where you "
-        "cut an epoch short"
-    )

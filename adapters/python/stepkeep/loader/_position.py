@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
-from ._randomness import States
+from ._randomness import Seeds, States
 
 WorkerStates = Mapping[int, States]
 """Each worker's generators, after the last batch that came from it."""
@@ -23,8 +23,10 @@ class Pass:
     workers_at_start: WorkerStates = field(default_factory=dict)
     first_indices: int | None = None
     first_batch: int | None = None
-    sampler_draws: bool = True
-    """Whether the sampler may have drawn from the global generators after its first indices."""
+    seeds: Seeds | None = None
+    """Those of the second batch, once it is due. Empty in early checkpoints, which derive them."""
+    draws_as_it_goes: bool = True
+    """Whether the sampler or stream may have drawn from the global generators after its start."""
     order: dict[str, Any] | None = None
     """What gives the order of all ranks together. See `_sharding`."""
     offset: int | None = None
@@ -71,7 +73,7 @@ class Position:
 
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any], passes: int) -> Self:
-        values = {"number": passes - 1, "had_workers": passes > 1, **saved}
+        values = {"number": passes - 1, "had_workers": passes > 1, "seeds": (), **saved}
 
         def of(kind: Any) -> dict[str, Any]:
             return {each.name: values[each.name] for each in fields(kind) if each.name in values}

@@ -5,7 +5,7 @@ States are plain values, so they can be compared, and `torch.load` takes them as
 
 import random
 from collections import ChainMap, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import FunctionType, ModuleType
 from typing import Any
@@ -36,7 +36,7 @@ class Generators:
         set_global_states(states["global"])
         self.set_own(states["own"])
         for path, members, key in self._slots:
-            if states["own"].get(path, ...) is None and augments(path):
+            if states["own"].get(path, ...) is None and _augments(path):
                 members[key] = None  # Its holder had yet to make it.
 
     def own(self) -> States:
@@ -53,6 +53,17 @@ class Generators:
                     members[key] = _generator_for(state)
                 _set_state(members[key], state)
 
+    def paths_of(self, others: "Generators") -> list[str]:
+        """Where this has the generators of `others`."""
+        wanted = {id(members[key]) for _, members, key in others._slots}
+        return [path for path, members, key in self._slots if id(members[key]) in wanted]
+
+    def reseed(self, salt: int, kept: Container[str]) -> None:
+        """Each from its own state, so those that ranks share stay equal, and others apart."""
+        for path, state in self.own().items():
+            if path not in kept and not isinstance(state, int | None):
+                self.set_own({path: _state_of(_generator_for(state, _seed_from(state, salt)))})
+
     @contextmanager
     def preserved(self) -> Iterator[None]:
         live = self.get()
@@ -62,7 +73,7 @@ class Generators:
             self.set(live)
 
 
-def augments(path: str) -> bool:
+def _augments(path: str) -> bool:
     """Whether the generator at `path` makes batches, and has no say in their order."""
     return path.startswith(("dataset.", "collate_fn."))
 
@@ -89,18 +100,37 @@ def seed_of_pass(generator: torch.Generator | None, number: int) -> int:
     return random.Random(number << 32 | drawn).getrandbits(32)
 
 
-def seed_globals(seed: int) -> None:
+Seeds = Sequence[int]
+"""For torch, Python and NumPy."""
+
+
+def seeds_from(seed: int) -> Seeds:
+    """Three different streams."""
     seed %= 2**32
-    torch.default_generator.manual_seed(seed)
-    random.seed(seed + 2**32)  # Not the same stream as torch's or NumPy's.
-    np.random.seed(seed ^ 0x5BD1E995)
+    return seed, seed + 2**32, seed ^ 0x5BD1E995
+
+
+def seeds_from_states(salt: int) -> Seeds:
+    """Each follows from its own generator, so those that ranks share stay equal, and others apart."""
+    states = global_states()
+    return [_seed_from(states[name], salt) for name in ("torch", "python", "numpy")]
+
+
+def _seed_from(state: object, salt: int) -> int:
+    return random.Random(f"{salt} {state!r}").getrandbits(32)
+
+
+def seed_globals(seeds: Seeds) -> None:
+    torch.default_generator.manual_seed(seeds[0])
+    random.seed(seeds[1])
+    np.random.seed(seeds[2] % 2**32)
 
 
 @contextmanager
-def seeded(seed: int) -> Iterator[None]:
+def seeded(seeds: Seeds) -> Iterator[None]:
     """What is drawn inside owes nothing to training's draws, and leaves them as they are."""
     live = torch.get_rng_state(), random.getstate(), np.random.get_state(legacy=False)
-    seed_globals(seed)
+    seed_globals(seeds)
     try:
         yield
     finally:
@@ -184,10 +214,12 @@ def _state_of(value: object) -> object:
     return value
 
 
-def _generator_for(state: object) -> object:
+def _generator_for(state: object, seed: int = 0) -> object:
     if not isinstance(state, Mapping):
-        return random.Random() if isinstance(state, tuple) else torch.Generator()
-    bits = getattr(np.random, state["bit_generator"])()
+        return (
+            random.Random(seed) if isinstance(state, tuple) else torch.Generator().manual_seed(seed)
+        )
+    bits = getattr(np.random, state["bit_generator"])(seed)
     return np.random.RandomState(bits) if "has_gauss" in state else np.random.Generator(bits)
 
 

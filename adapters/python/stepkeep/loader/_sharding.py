@@ -9,12 +9,13 @@ Both kinds of sharding deal the base's order out from the front, so a step uses 
 
 import copy
 from collections.abc import Mapping, Sequence
+from itertools import cycle, islice
 from typing import Any
 
 import torch
 from torch.utils import data
 
-from ._randomness import Generators, seeded, set_global_states
+from ._randomness import Generators, seeded, seeds_from, set_global_states
 
 _DRAWING_AT_ONCE = {
     "torch": {"RandomSampler", "SequentialSampler", "SubsetRandomSampler", "WeightedRandomSampler"},
@@ -50,7 +51,7 @@ class Sharding:
         elif self._shard is None and _is(layer, "DistributedSamplerWrapper"):
             self._distributed, layer = layer, layer.dataset._sampler
         self._base = layer
-        self._base_generators = Generators(layer)
+        self.base_generators = Generators(layer)
         self.samplers = [self.sampler, self._distributed, layer, getattr(layer, "sampler", None)]
 
     @property
@@ -91,7 +92,7 @@ class Sharding:
         return {
             "base": type(self._base).__name__,
             "length": len(self._base) if type(self._base) is data.SequentialSampler else None,
-            "own": self._base_generators.own(),
+            "own": self.base_generators.own(),
             "shuffle": distributed.seed + distributed.epoch
             if distributed is not None and distributed.shuffle
             else None,
@@ -117,7 +118,7 @@ class Sharding:
         if described["seed"] is None:
             order = list(base)
         else:
-            with seeded(described["seed"]):
+            with seeded(seeds_from(described["seed"])):
                 order = list(base)
         if described["shuffle"] is None:
             return order
@@ -136,7 +137,13 @@ class Sharding:
             layer = [rest[place] for place in share]
         if (batcher := self._batcher) is not None:
             layer = data.BatchSampler(layer, batcher.batch_size, batcher.drop_last)
-        if self._shard is not None:
-            shard = copy.copy(self._shard)
-            shard.batch_sampler, layer = layer, shard
-        return list(layer)
+        if self._shard is None:
+            return list(layer)
+        shard = copy.copy(self._shard)
+        if shard.even_batches or shard.drop_last or shard.split_batches:
+            shard.batch_sampler = layer
+            return list(shard)
+        # It would leave some ranks a batch short, in an epoch whose whole may divide evenly.
+        batches, ranks = list(layer), shard.num_processes
+        padded = islice(cycle(batches), len(batches) + -len(batches) % ranks)
+        return list(padded)[shard.process_index :: ranks]

@@ -132,7 +132,9 @@ class StatefulCursor(Cursor):
         self._load_own(bare.state, has_ended=False)
         self._has_loaded = bare.used > 0
         self._restore(
-            Position(Pass(0), Progress(bare.used, state=bare.state)) if bare.used else None
+            Position(Pass(0, self._generators.get()), Progress(bare.used, state=bare.state))
+            if bare.used
+            else None
         )
 
     def _fit(

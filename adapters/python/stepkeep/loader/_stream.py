@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from itertools import count, islice
+from itertools import chain, islice
 from typing import Any
 
 import torch
 
 from .._items.state import RankChange
-from ._cursor import END, Cursor
+from ._apart import drawing_apart, note_seeds
+from ._cursor import Cursor
 from ._feed import Feed, can_be_fed, warn_of_lost_workers
 from ._place import warn
 from ._position import Pass, Position, Progress
-from ._randomness import seed_of_pass, seeded
+from ._randomness import seed_of_pass
 
 
 class StreamCursor(Cursor):
@@ -42,18 +43,13 @@ class StreamCursor(Cursor):
         return batches if self.workers else self._drawing_apart(batches, begun, seed)
 
     def _drawing_apart(self, batches: Iterator[Any], begun: Pass, seed: int) -> Iterator[Any]:
-        """Gives each batch after the first a seed, so that training's draws do not change it."""
         if begun.first is None:
             begun.first = self._generators.get()
         else:
             self._generators.set(begun.first)
-        yield from islice(batches, 1)
-        for batch_seed in count(seed):
-            with seeded(batch_seed):
-                batch = next(batches, END)
-            if batch is END:
-                return
-            yield batch
+        first = list(islice(batches, 1))
+        note_seeds(begun)
+        yield from chain(first, drawing_apart(batches, begun, seed))
 
     def _catch_up(self, position: Position) -> Iterator[Any]:
         begun = position.begun
@@ -93,11 +89,14 @@ class StreamCursor(Cursor):
         saved, live = state["layout"], self._layout()
         if saved == live and not change:
             return position, []
-        cause = "a stream divides itself among the ranks and workers"
+        cause = "its stream depends on the count of ranks, workers or batches"
         fitted, losses = self._fit_by_count(position, saved["batch_size"], change, cause)
         then, now = saved["batch_size"] or 0, live["batch_size"] or 0
         is_one_reader = not change and saved["num_workers"] == self.workers <= 1
-        if is_one_reader and then and now and position.used * then % now == 0:
+        is_same_order = is_one_reader and not (
+            position.begun.first and position.begun.draws_as_it_goes
+        )
+        if is_same_order and then and now and position.used * then % now == 0:
             fitted.begun.first = position.begun.first
             return fitted, []
         return fitted, losses

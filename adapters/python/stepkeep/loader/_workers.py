@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils.data import get_worker_info
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from ._randomness import Generators, States, seed_globals
+from ._randomness import Generators, States, seed_globals, seeds_from
 from ._signals import shielded
 
 _generators: Generators | None = None  # In a worker: those of its dataset and collator.
@@ -78,7 +78,7 @@ class Task:
 
 def _arrive(index: object, seed_or_states: int | States) -> object:
     if isinstance(seed_or_states, int):
-        seed_globals(seed_or_states)
+        seed_globals(seeds_from(seed_or_states))
     elif _generators is not None:
         _generators.set(seed_or_states)
     return index

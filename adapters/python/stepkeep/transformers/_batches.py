@@ -14,7 +14,7 @@ from ..loader import ResumableLoader
 from ..loader._fingerprint import fingerprint
 from ..loader._follow import place_of
 from ..loader._place import BareState, Place, length_of, report
-from ..loader._randomness import Generators, seeded
+from ..loader._randomness import Generators, seeded, seeds_from
 from ..loader._sharding import Sharding
 
 
@@ -187,7 +187,7 @@ def _is_the_same_on_all_ranks(loader: ResumableLoader[Any]) -> bool:
     """By its first batch. The program may have divided the data in a way of its own."""
     if not isinstance(loader.dataset, IterableDataset) and Sharding(loader).shards > 1:
         return False
-    with Generators(loader).preserved(), seeded(0):
+    with Generators(loader).preserved(), seeded(seeds_from(0)):
         probe = copy.copy(loader)
         first = fingerprint(next(iter(probe), None))
         place_of(probe).close()

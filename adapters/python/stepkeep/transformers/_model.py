@@ -30,9 +30,7 @@ class _Trainable(ModuleItem):
         state_of = import_module("peft").get_peft_model_state_dict
 
         with warnings.catch_warnings(action="ignore"):  # Every save will say the same.
-            states = [
-                get_peft_model_state_dict(model, adapter_name=each) for each in model.peft_config
-            ]
+            states = [state_of(model, adapter_name=each) for each in model.peft_config]
         kept = {address_of(tensor) for state in states for tensor in state.values()}
         self._kept = {name for name, each in self.parameters().items() if address_of(each) in kept}
 

@@ -1,0 +1,32 @@
+"""Keeps what a sampler or a stream draws as it goes apart from what training draws."""
+
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+from ._position import Pass
+from ._randomness import global_states, seeded, seeds_from, seeds_from_states
+
+END = object()
+
+
+def note_seeds(begun: Pass) -> None:
+    """Just after the first batch, which may have seeded the generators."""
+    if begun.seeds is None:
+        begun.seeds = seeds_from_states(begun.number)
+
+
+def drawing_apart(items: Iterator[Any], begun: Pass, seed: int, skipped: int = 0) -> Iterator[Any]:
+    """Gives each of the items after a pass's first its own seeds. `seed` is for a pass without any."""
+    for number in count(skipped):
+        seeds = (
+            [each + number for each in begun.seeds] if begun.seeds else seeds_from(seed + number)
+        )
+        with seeded(seeds):
+            before = None if begun.draws_as_it_goes else global_states()
+            item = next(items, END)
+            if before and before != global_states():
+                begun.draws_as_it_goes = True
+        if item is END:
+            return
+        yield item
