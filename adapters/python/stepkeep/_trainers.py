@@ -5,10 +5,16 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal
 
+from packaging.version import Version
 from torch.utils.data import DataLoader
 
-from . import Checkpointer, Event, Settings
+from . import Checkpointer, Event, InvalidUseError, Settings
 from .loader._signals import shielded
+
+
+def require_version(package: str, version: str, oldest: str) -> None:
+    if Version(version).release < Version(oldest).release:
+        raise InvalidUseError(f"stepkeep needs {package} {oldest} or later, and this is {version}")
 
 
 def group_of(ranks: int) -> Literal["world", "alone"]:

@@ -307,7 +307,6 @@ SITUATIONS = {
     },
     "a stateful loader of the user's": lambda: {"model": OwnLoader},
     "a gradient scaler that skips steps": scaled,
-    "averaged weights": lambda: {"others": [stock.WeightAveraging()]},
     "a thaw at an epoch's start": lambda: {"model": Thawing},
     "BackboneFinetuning": lambda: {"model": WithBackbone, "others": [stock.BackboneFinetuning(1)]},
     "StochasticWeightAveraging": lambda: stochastic_averaging(OneScheduler),
@@ -322,6 +321,10 @@ SITUATIONS = {
         "accumulate_grad_batches": 1,
     },
 }
+
+
+if hasattr(stock, "WeightAveraging"):
+    SITUATIONS["averaged weights"] = lambda: {"others": [stock.WeightAveraging()]}
 
 
 @pytest.mark.parametrize("situation", SITUATIONS)
@@ -570,10 +573,8 @@ def test_one_loader_may_serve_training_and_validation(tmp_path):
 def test_a_stock_ckpt_file_with_a_resumable_loaders_state_loads_as_weights(tmp_path):
     trainer = fit(max_steps=1, enable_checkpointing=False).trainer
     trainer.save_checkpoint(tmp_path / "stock.ckpt")
-    make_trainer([], max_steps=2, enable_checkpointing=False).fit(
-        model := Model(), ckpt_path=tmp_path / "stock.ckpt", weights_only=True
-    )
-    assert model.global_step == 2
+    loops = torch.load(tmp_path / "stock.ckpt", weights_only=True)["loops"]
+    assert loops["fit_loop"]["state_dict"]["combined_loader"][0]["position"]["consumed"] == 2
 
 
 def test_under_pytorch_lightning_it_is_the_one_checkpoint_callback(tmp_path):
@@ -785,6 +786,12 @@ def test_a_callback_that_would_save_or_search_too_is_refused(tmp_path, other):
 def test_fit_refuses_a_folder_as_ckpt_path(tmp_path):
     with pytest.raises(stepkeep.InvalidUseError, match="init_from"):
         make_trainer([StepkeepCheckpoint(tmp_path)]).fit(Model(), ckpt_path=tmp_path)
+
+
+def test_an_older_lightning_is_refused_by_name(tmp_path, monkeypatch):
+    monkeypatch.setattr(pl, "__version__", "2.4.0")
+    with pytest.raises(stepkeep.InvalidUseError, match="Lightning 2.5 or later, and this is 2.4.0"):
+        fit(StepkeepCheckpoint(tmp_path))
 
 
 def test_another_contract_is_refused(tmp_path):

@@ -24,6 +24,7 @@ from .._codec.tree import dump, encode_value
 from .._items.sharing import Shared, unwrap
 from .._torch.optimizer_hooks import OptimizerHooks
 from .callback import Callback
+from .notices import announce_start
 from .rehearsal import Rehearsal
 from .session import Session
 from .settings import Settings, StrPath, effective_settings
@@ -82,7 +83,8 @@ class Checkpointer(Callback):
         self._hooks = OptimizerHooks(self._wait_for_copy)
         self._tracked = Tracked(self._session, self._hooks if overlap else None)
         self._training = False
-        self._has_mirror = bool(effective["mirror"])
+        self._settings = effective
+        self._session.waiting.is_shown = self._speaks
         self._restore_listeners: builtins.list[Callable[[Start], object]] = []
         self._has_restored = False
         if not quiet:
@@ -158,6 +160,8 @@ class Checkpointer(Callback):
     def on_train_begin(self) -> Start:
         """Locks the run folder, and resumes as the settings say."""
         start = self._start(abi.on_train_begin)
+        if self._speaks:
+            announce_start(start, self._settings)
         if self._rehearsal:
             self._rehearsal.begin()
         return start
@@ -284,6 +288,11 @@ class Checkpointer(Callback):
         """Before each call that the ranks make together, as the process group may be new."""
         if not self._training:
             self._session.join(self._world)
+            self._session.waiting.is_shown = self._speaks
+
+    @property
+    def _speaks(self) -> bool:
+        return self._world.rank == 0 and not self._settings["quiet"]
 
     def _wait_for_copy(self) -> None:
         if self._training:
@@ -326,7 +335,7 @@ class Checkpointer(Callback):
     def _finish(self) -> None:
         """Waits for saves and uploads where Ctrl-C is answered, which it is not in a destructor."""
         self.wait()
-        if self._has_mirror:
+        if self._settings["mirror"]:
             self.on_failure()
 
     def _closing(self, last_call: Callable[[], None]) -> None:

@@ -17,7 +17,12 @@ from .._codec.tree import dump
 from .._items.deferred import DeferredTensors
 from .._items.reserved_memory import ReservedMemory
 from .._items.state import Descriptions, Item, RankChange, Saved, State
+from .notices import Waiting
 from .world import World
+
+_READING = set(
+    map(id, [abi.on_train_begin, abi.restore, abi.rollback, abi.load_weights, abi.verify])
+)
 
 
 class _Destroyer:
@@ -64,7 +69,12 @@ class Session:
         self._destroyer = _Destroyer(self._handle, self._lock, self._bridge)
         self._deferred = DeferredTensors(self._side_bridge()) if overlap else None
         self._finalize = weakref.finalize(owner, self._destroyer.when_dropped)
-        self.call(abi.set_interrupt, self._bridge.callback(self._bridge.check_interrupt, 1), None)
+        self.waiting = Waiting()
+        self.call(abi.set_interrupt, self._bridge.callback(self._while_waiting, 1), None)
+
+    def _while_waiting(self, user: int) -> int | None:
+        self.waiting.show()
+        return self._bridge.check_interrupt(user)
 
     @property
     def is_open(self) -> bool:
@@ -98,6 +108,9 @@ class Session:
             if not self._handle:
                 raise InvalidUseError("the Checkpointer is closed")
             self._weights_only = function is abi.load_weights
+            self.waiting.begin(
+                "reading a checkpoint" if id(function) in _READING else "waiting for a save"
+            )
             self._pending, self._reserved = {}, None  # Ctrl-C may have cut the last clean-up short.
             try:
                 self._bridge.call(function, (self._handle, *arguments), result)

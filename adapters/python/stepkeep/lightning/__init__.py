@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 from torch.optim import Optimizer
 
 from .. import Checkpointer, CheckpointInfo, InvalidUseError, Settings, StateMismatchError
-from .._trainers import group_of, has_trigger, shield_workers
+from .._trainers import group_of, has_trigger, require_version, shield_workers
 from ..loader._patching import wrapped
 from ._fit import Fit
 from ._load import load_from_checkpoint
@@ -69,6 +69,7 @@ class StepkeepCheckpoint(Checkpoint):
         """Lightning assigns what its spawned workers found, which the run folder says too."""
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        require_version("Lightning", module_for(trainer).__version__, "2.5")
         if stage != "fit":
             self._wrap(trainer.strategy, "load_checkpoint", partial(self._load, trainer))
         elif not _is_rehearsal(trainer):

@@ -17,8 +17,13 @@ class StockCallbacks:
 
     @property
     def have_stopped_early(self) -> bool:
-        not_stopped = self._stock.early_stopping.EarlyStoppingReason.NOT_STOPPED
-        return any(each.stopping_reason != not_stopped for each in self._all("EarlyStopping"))
+        """Before 2.5.6, Lightning does not record the reason."""
+        return any(
+            each.stopping_reason.name != "NOT_STOPPED"
+            if hasattr(each, "stopping_reason")
+            else each.stopped_epoch > 0 or each.wait_count >= max(each.patience, 1)
+            for each in self._all("EarlyStopping")
+        )
 
     @property
     def replace_schedulers(self) -> bool:

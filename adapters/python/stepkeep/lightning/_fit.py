@@ -13,7 +13,7 @@ from weakref import proxy
 from .. import Checkpointer, Event, InvalidUseError, per_rank
 from .._trainers import Pauses, do_nothing
 from ..loader._item import PlaceItem
-from ..loader._patching import wrapped
+from ..loader._patching import swapped, wrapped
 from ._callbacks import StockCallbacks
 from ._loaders import Loaders
 from ._logged import Logged
@@ -145,9 +145,16 @@ class Fit:
         self._restored_generators.close()
 
     def _reenter_epoch(self) -> None:
-        loop = self._loop
         self._callbacks.reenter_epoch()
-        self._wrap(self._epoch_loop, "reset", lambda reset: loop.is_resuming or reset())
+        once = self._cleanup.enter_context(ExitStack())
+
+        def start_without_iterating(start: Callable[[Any], None], fetcher: Any) -> None:
+            once.close()
+            with swapped(self._epoch_loop, "_restarting", True):
+                start(fetcher)
+
+        once.enter_context(wrapped(self._epoch_loop, "reset", do_nothing))
+        once.enter_context(wrapped(self._epoch_loop, "on_run_start", start_without_iterating))
         self._wrap(self._epoch_loop._results, "update_metrics", self._logged.add_up)
 
     def _train_on_batch(self, advance: Callable[[Any], None], fetcher: Any) -> None:

@@ -3,7 +3,7 @@
 import warnings
 from typing import Any
 
-from transformers import TrainingArguments
+from transformers import Trainer, TrainingArguments, __version__
 
 from .. import InvalidUseError, Settings
 from .._trainers import has_trigger
@@ -39,6 +39,11 @@ def overrides_default_interval(args: Any, settings: Settings) -> bool:
 
 
 def refuse_conflicts(trainer: Any) -> None:
+    if not hasattr(Trainer, "_run_epoch"):
+        raise InvalidUseError(
+            f"StepkeepTrainer cannot follow the training loop of transformers {__version__}. "
+            "Install 5.17, which it is tested with"
+        )
     args = trainer.args
     if trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled or trainer.is_deepspeed_enabled:
         raise InvalidUseError("StepkeepTrainer cannot save the shards of FSDP or DeepSpeed")
