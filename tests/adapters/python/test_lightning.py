@@ -1,6 +1,7 @@
 """StepkeepCheckpoint under the real Lightning Trainer."""
 
 import csv
+import dataclasses
 import functools
 import logging
 import operator
@@ -705,6 +706,15 @@ def test_weights_that_a_hook_drops_are_not_stored(tmp_path):
     resumed = fit(StepkeepCheckpoint(tmp_path), model=Slim, seed=1)
     assert_continues(resumed, fit(model=Slim, enable_checkpointing=False))
     assert "net.0.weight" not in stepkeep.Reader(tmp_path).open().read("model")
+
+
+def test_a_hyperparameter_whose_class_has_changed_does_not_stop_a_resume(tmp_path):
+    for epochs, names in enumerate([["old"], ["old", "new"]], 1):
+        config = dataclasses.make_dataclass("Config", names)(*names)
+        model = fit(
+            StepkeepCheckpoint(tmp_path), model=functools.partial(Model, config), max_epochs=epochs
+        )
+    assert (len(model.losses), model.hparams.activation.new) == (5, "new")
 
 
 def test_load_from_checkpoint_makes_the_module_that_lightnings_own_does(tmp_path):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .. import Checkpointer, InvalidUseError, StateMismatchError, UnsupportedError
-from .._codec.tree import encode_value
+from .._codec.tree import decode, encode_value
 from .._items.objects import TreeItem, require_dict
 from .._torch.module_index import ModuleIndex
 from ..loader._patching import swapped
@@ -94,7 +94,7 @@ class TrainerState:
 
     def take_checkpoint(self) -> dict[str, Any]:
         """The whole dictionary, as Lightning would have loaded it, once every item is restored."""
-        saved, self._saved = self._saved, {}
+        saved, self._saved = with_hyperparameters(self._saved), {}
         self._saved_schedulers = (
             saved.get("lr_scheduler_types", []),
             list(saved.get("lr_schedulers", [])),
@@ -139,13 +139,20 @@ class TrainerState:
 
 
 def _storable(hyperparameters: Any) -> dict[str, Any]:
-    """They may be any object. A resumed program makes the others again."""
+    """They may be any object, and those that need pickle are left out. The others are stored
+    encoded, so that a class which has changed since is no reason to refuse a resume."""
     kept = {}
     for name, value in hyperparameters.items():
         with suppress(UnsupportedError):
-            encode_value(value, name)
-            kept[name] = value
+            kept[name] = encode_value(value, name)
     return kept
+
+
+def with_hyperparameters(saved: dict[str, Any]) -> dict[str, Any]:
+    found = {key: saved[key] for key in _HYPERPARAMETERS if key in saved}
+    return saved | {
+        key: {name: decode(each) for name, each in own.items()} for key, own in found.items()
+    }
 
 
 def _is_same(value: object, live: object) -> bool:
