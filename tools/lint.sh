@@ -15,10 +15,8 @@ on_files() {
 }
 
 tidy() {
-  # Clang cannot read GCC's precompiled headers, so it gets the build's commands without them.
-  mkdir -p build/lint
-  sed -E 's/ -Winvalid-pch//; s/ -include [^ ]*cmake_pch\.hxx//' build/compile_commands.json \
-    >build/lint/compile_commands.json
+  rm -rf build/lint && mkdir build/lint
+  python -B tools/lint_database.py build/lint "$@"
   # Files that this build leaves out, such as the CUDA part without a toolkit, cannot be checked.
   local file built=()
   for file; do
@@ -28,9 +26,7 @@ tidy() {
       echo "lint: clang-tidy passes over $file, which is not in this build"
     fi
   done
-  # conda's g++ searches its environment by itself, so the commands do not name that folder.
-  printf '%s\0' "${built[@]}" | xargs -0 -r -n 1 -P "$(nproc)" clang-tidy-22 --quiet -p build/lint \
-    "--extra-arg=-idirafter${CONDA_PREFIX:-/usr}/include"
+  printf '%s\0' "${built[@]}" | xargs -0 -r -n 1 -P "$(nproc)" clang-tidy-22 --quiet -p build/lint
 }
 
 python -B tools/check_layers.py

@@ -65,5 +65,5 @@ activate() {
 }
 
 activate_linters() {
-  [[ ! -d .dev/venv ]] || install_packages clang-format-22 clang-tidy-22 shellcheck
+  [[ ! -d .dev/venv ]] || install_packages clang-22 clang-format-22 clang-tidy-22 shellcheck
 }
