@@ -10,6 +10,15 @@
 namespace stepkeep {
 namespace {
 
+/// All of them, without a `last` step.
+std::set<std::string> ids_up_to(const History& history, std::optional<Step> last) {
+  std::set<std::string> ids;
+  for (const auto& entry : history) {
+    if (!last || entry.step() <= *last) ids.insert(entry.manifest.id);
+  }
+  return ids;
+}
+
 /// Looks take a small share of the time, and grow rarer as the wait goes on.
 void wait_for_next_look(const Interrupt& interrupt, double began, double looked, double end) {
   const auto now = steady_seconds();
@@ -125,26 +134,29 @@ Checkpoint Reader::open(const Which& which) const {
 }
 
 Reader::Follower Reader::follow(const FollowOptions& options) const {
-  std::set<std::string> seen;
-  const auto at_first = run_->view();
-  for (const auto& entry : at_first.catalog().history) {
-    if (!options.after || entry.step() <= *options.after) seen.insert(entry.manifest.id);
-  }
-  return [run = run_, options, seen]() mutable -> std::optional<Checkpoint> {
+  auto seen = ids_up_to(run_->view().catalog().history, options.after);
+  // Empty if there is no new one. `is_over` then says whether the run has finished.
+  const auto look = [run = run_](std::set<std::string>& given,
+                                 bool& is_over) -> std::optional<Checkpoint> {
+    const auto view = run->view();
+    const auto& history = view.catalog().history;
+    for (const auto& entry : history) {
+      if (entry.problem || given.contains(entry.manifest.id)) continue;
+      auto files = Checkpoint::Files::open(run, view, entry);
+      given.insert(entry.manifest.id);
+      if (files) return Checkpoint(std::move(files));
+    }
+    is_over = run->tier().final_id() == last_id(history);
+    return std::nullopt;
+  };
+  return [run = run_, options, seen, look]() mutable -> std::optional<Checkpoint> {
     const auto began = steady_seconds();
     const auto end = began + options.timeout_seconds.value_or(INFINITY);
     while (true) {
       const auto looked = steady_seconds();
       try {
-        const auto view = run->view();
-        const auto& history = view.catalog().history;
-        for (const auto& entry : history) {
-          if (entry.problem || seen.contains(entry.manifest.id)) continue;
-          auto files = Checkpoint::Files::open(run, view, entry);
-          seen.insert(entry.manifest.id);
-          if (files) return Checkpoint(std::move(files));
-        }
-        if (run->tier().final_id() == last_id(history)) return std::nullopt;
+        bool is_over = false;
+        if (auto found = look(seen, is_over); found || is_over) return found;
       } catch (const Error& error) {
         if (!is_transient(error) || steady_seconds() >= end) throw;
       }

@@ -154,8 +154,8 @@ Start Restorer::load(const Lookup& lookup, const Scope& scope, const Settle& set
       try {
         if (!manifest.items.contains(name))
           fail(ErrorCode::state_mismatch, "it was saved without ", name);
-        for (const auto& tensor : check_item(checked, entry, name, std::move(saved.at(name))))
-          left_out.push_back(cat(name, '.', tensor));
+        std::ranges::move(check_item(checked, entry, name, std::move(saved.at(name))),
+                          std::back_inserter(left_out));
       } catch (const Error& error) {
         // The user has not asked for a companion item, so it is no reason to refuse.
         if (std::ranges::count(origin.needs.items, name) > 0) throw;
@@ -175,7 +175,7 @@ Start Restorer::load(const Lookup& lookup, const Scope& scope, const Settle& set
   if (!settle) position.unsettled = origin;
   for (const auto& [name, item] : manifest.items) {
     if (!items.contains(name)) position.untracked.push_back(name);
-    if (!items.contains(name) || !scope.covers(name)) left_out.push_back(name);
+    if (!saved.contains(name)) left_out.push_back(name);
   }
   run_.state.restored(std::move(position), run_.environment.now());
   run_.progress = manifest.progress;
@@ -204,7 +204,9 @@ std::vector<std::string> Restorer::check_item(Load& checked, const Entry& entry,
   const auto accepted = require_accepted(
       entry, compare_frozen_weights(record, name, report.missing), run_.settings.accept_changes);
   if (!accepted.empty()) run_.warn(entry, describe_accepted(accepted));
-  return report.unused;
+  auto unused = report.unused;
+  for (auto& tensor : unused) tensor = cat(name, '.', tensor);
+  return unused;
 }
 
 std::vector<Difference> Restorer::compare_frozen_weights(const ItemRecord& record,

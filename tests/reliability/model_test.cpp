@@ -55,7 +55,10 @@ class Life {
       story += cat("\nhost ", host, ": ");
       if (action == 0) wipe(host);
       if (action == 1 || action == 2) damage(host, action == 2);
-      if (!newest(all_copies(host))) return expect_a_refusal(host);
+      if (!newest(all_copies(host))) {
+        expect_a_refusal(host);
+        return;
+      }
       if (action == 3) roll_back(host);
       if (action > 3) train(host, action > 6);
     }
@@ -124,7 +127,7 @@ class Life {
 
   void roll_back(int host) {
     const auto copies = all_copies(host);
-    const auto target = copies[pick(random_, 0, static_cast<int>(copies.size()) - 1)];
+    const auto& target = copies[pick(random_, 0, static_cast<int>(copies.size()) - 1)];
     const auto is_a_rival = [&](const Copy& copy) {
       return copy.mark.step == target.mark.step && (!is_usable(copy) || copy.mark != target.mark);
     };

@@ -708,9 +708,12 @@ def test_weights_that_a_hook_drops_are_not_stored(tmp_path):
     assert "net.0.weight" not in stepkeep.Reader(tmp_path).open().read("model")
 
 
-def test_a_hyperparameter_whose_class_has_changed_does_not_stop_a_resume(tmp_path):
+def test_a_hyperparameter_whose_class_has_changed_does_not_stop_a_resume(tmp_path, monkeypatch):
     for epochs, names in enumerate([["old"], ["old", "new"]], 1):
-        config = dataclasses.make_dataclass("Config", names)(*names)
+        kind = dataclasses.make_dataclass("Config", names)
+        kind.__module__ = __name__
+        monkeypatch.setitem(globals(), "Config", kind)  # Lightning drops what it cannot pickle.
+        config = kind(*names)
         model = fit(
             StepkeepCheckpoint(tmp_path), model=functools.partial(Model, config), max_epochs=epochs
         )
