@@ -19,6 +19,10 @@ std::set<std::string> ids_up_to(const History& history, std::optional<Step> last
   return ids;
 }
 
+bool is_new(const Entry& entry, const std::set<std::string>& seen) {
+  return !entry.problem && !seen.contains(entry.manifest.id);
+}
+
 /// Looks take a small share of the time, and grow rarer as the wait goes on.
 void wait_for_next_look(const Interrupt& interrupt, double began, double looked, double end) {
   const auto now = steady_seconds();
@@ -141,7 +145,7 @@ Reader::Follower Reader::follow(const FollowOptions& options) const {
     const auto view = run->view();
     const auto& history = view.catalog().history;
     for (const auto& entry : history) {
-      if (entry.problem || given.contains(entry.manifest.id)) continue;
+      if (!is_new(entry, given)) continue;
       auto files = Checkpoint::Files::open(run, view, entry);
       given.insert(entry.manifest.id);
       if (files) return Checkpoint(std::move(files));
