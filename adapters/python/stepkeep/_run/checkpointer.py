@@ -74,10 +74,11 @@ class Checkpointer(Callback):
         quiet = settings.get("quiet", False)
         if not isinstance(quiet, bool):
             raise InvalidSettingError(f"quiet = {quiet!r}: expected True or False")
-        effective = effective_settings({**settings, "dir": dir})
+        # Encoded once, as there may be an iterator among them.
+        given = json.loads(arguments.settings({**settings, "dir": dir}))
+        effective = effective_settings(dump(given))
         overlap, quiet = effective["mode"] == "overlap", effective["quiet"]
-        given = arguments.settings({**settings, "dir": dir, "quiet": True})
-        self._session = Session(self, given, overlap=overlap)
+        self._session = Session(self, dump(given | {"quiet": True}), overlap=overlap)
         rehearsal = os.environ.get("STEPKEEP_REHEARSAL")
         self._rehearsal = Rehearsal(rehearsal) if rehearsal else None
         self._hooks = OptimizerHooks(self._wait_for_copy)

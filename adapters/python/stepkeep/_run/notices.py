@@ -35,10 +35,11 @@ def announce_start(start: Start, settings: Mapping[str, Any]) -> None:
         )
         text = f"resuming after step {start.step}, from {start.path}"
         text += f", as init_from says and {folder} has no checkpoint" if is_borrowed else ""
-    if logger.isEnabledFor(logging.INFO) and logger.hasHandlers():
-        logger.info("checkpoints: %s", text)
-    else:
+    is_logged = logger.isEnabledFor(logging.INFO) and logger.hasHandlers()
+    if not is_logged:
         _say(text)
+    elif start.path is None:  # A restore has an event of its own.
+        logger.info("checkpoints: %s", text)
 
 
 class Waiting:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from ctypes import c_char_p
 from datetime import timedelta
 from signal import Signals
@@ -10,7 +10,6 @@ from typing import Any, Literal, TypedDict
 
 from .._binding import abi
 from .._binding.errors import raise_if
-from .._codec import arguments
 
 StrPath = str | os.PathLike[str]
 
@@ -60,8 +59,8 @@ class Settings(TypedDict, total=False):
     quiet: bool
 
 
-def effective_settings(given: Mapping[str, object]) -> dict[str, Any]:
+def effective_settings(given: bytes) -> dict[str, Any]:
     """Every setting as the library would take it, after STEPKEEP_SET."""
     text = c_char_p()
-    raise_if(abi.effective_settings(None, arguments.settings(given), text))
+    raise_if(abi.effective_settings(None, given, text))
     return dict(json.loads(text.value or b""))
