@@ -56,6 +56,9 @@ TEST_F(Limits, ShowGivesTheSizeOfALargeValueAndItsJsonAllOfIt) {
   job.optimizer.value = boost::json::array(2'000'000, 0);
   job.run_to(1);
   EXPECT_EQ(json_of({"show", dir}).at_pointer("/items/optimizer/value"), job.optimizer.value);
+#ifdef STEPKEEP_SANITIZED
+  GTEST_SKIP() << "a sanitizer needs more address space than the limit";
+#endif
   launcher = {"prlimit", "--as=60000000"};
   EXPECT_THAT(stepkeep({"show", dir}).out, HasSubstr("6 MB of JSON"));
   EXPECT_TRUE(refused(stepkeep({"show", dir, "--json"}), 1, {"optimizer.json", "limit of 60 MB"}));
