@@ -40,5 +40,6 @@ dependencies:
   # To test. conda-forge's torchdata is older than its StatefulDataLoader.
   - pip:
       - datasets~=5.0
+      - jsonargparse[signatures]~=4.40
       - optuna~=5.1
       - torchdata~=0.11.0

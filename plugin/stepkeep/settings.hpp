@@ -72,6 +72,9 @@ struct Settings {
   double timeout_seconds = 600;
   bool quiet = false;
 
+  /// Saved options that yield to the program's, such as "optimizer.lr" or "scheduler".
+  std::vector<std::string> keep_live{};
+
   // Each of these changes only the keys it is given, and throws Error{invalid_setting} for an
   // unknown key or a bad value. The Checkpointer checks the whole.
 
@@ -82,6 +85,9 @@ struct Settings {
   /// Takes a JSON file, in which comments and trailing commas are allowed.
   void read(const std::filesystem::path& file);
 };
+
+/// The members of a file that `Settings::read` takes. Throws as that does.
+Json read_settings(const std::filesystem::path& file);
 
 /// What a Checkpointer would go by, as an object with every key: `settings`, overridden by the
 /// environment variable STEPKEEP_SET, and checked. Throws Error{invalid_setting}.

@@ -1,10 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
-#include <memory>
 #include "stepkeep/json.hpp"
 #include "stepkeep/tensor.hpp"
 
@@ -37,6 +38,14 @@ struct Resharding {
   std::int64_t saved_ranks = 0;
   /// Differs by rank, item and saved state, and is the same in every such resume.
   std::uint64_t seed = 0;
+};
+
+/// What the program has chosen for an item, and a restore replaces unless `keep_live` names it.
+struct ItemOptions {
+  /// By name, such as "lr". A schedule's are together under "scheduler".
+  boost::json::object values{};
+  /// The same for an optimizer and its schedulers, whose "lr" and "scheduler" are kept together.
+  const void* optimizer = nullptr;
 };
 
 class Stateful;
@@ -78,6 +87,13 @@ class Stateful {
   /// count of ranks has changed. `first` is what rank 0 has saved. Returns whether it goes on from
   /// there; if not, it is listed as left behind. A generator takes the seed, and returns false.
   virtual bool reshard(const State& /*first*/, const Resharding& /*resharding*/) { return false; }
+
+  /// Asked once, when the item is tracked.
+  virtual ItemOptions options() { return {}; }
+
+  /// Before `check`: the options that this restore must leave as the program has them. "params"
+  /// allows for parameters that were added or removed since the save.
+  virtual void keep_live(const std::set<std::string>& /*options*/) {}
 
   /// State that comes along with this item, as a framework's generators do with its models. Asked
   /// once, when the item is tracked. Each gives way to anything else that is tracked under its

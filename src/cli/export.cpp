@@ -44,11 +44,11 @@ Report export_from(const Entry& source, const Arguments& arguments,
     warnings.emplace_back(printable(event.message));
   };
   if (!arguments.module.empty()) require_item(source, ModulePath(arguments.module).item);
-  ExportJob job{.items = read_weight_items(Disk(), source, arguments.module, listener),
-                .module = arguments.module,
+  ExportJob job{.module = arguments.module,
                 .dtype = settings.export_as,
                 .manifest = source.manifest,
                 .destination = destination};
+  read_for_export(job, Disk(), source, listener);
   change(job);
   const auto folder = export_weights(std::move(job), settings, {}, listener);
 

@@ -146,7 +146,8 @@ CheckpointPlan plan_files(std::vector<CapturedItem> items, const FileLayout& lay
           .weights = std::ranges::any_of(item.state.tensors, is_parameter, &Tensor::role),
           .trainable_only = item.trainable_only,
           .frozen_weights = std::move(item.frozen_weights),
-          .contract = std::move(item.contract)};
+          .contract = std::move(item.contract),
+          .options = std::move(item.options)};
     }
     if (!item.is_common()) {
       keep_what_is_due(own.emplace_back(std::move(item)));

@@ -28,6 +28,7 @@ struct CapturedItem {
   std::string name;
   State state;
   Json contract{};
+  Json options{};
   bool trainable_only = false;                          ///< Frozen parameters were left out.
   std::map<std::string, std::string> frozen_weights{};  ///< As in `ItemRecord`.
   Sharing sharing = Sharing::replicated;

@@ -67,6 +67,7 @@ Json encode_item(const ItemRecord& item) {
     record["frozen_weights"] = boost::json::value_from(item.frozen_weights);
   }
   if (!item.contract.is_null()) record["contract"] = item.contract;
+  if (!item.options.is_null()) record["options"] = item.options;
   return record;
 }
 
@@ -93,7 +94,8 @@ ItemRecord parse_item(const JsonReader& item, const Manifest& manifest) {
                     .sliced = item["sliced"].flag(),
                     .weights = item["weights"].flag(),
                     .trainable_only = item["trainable_only"].flag(),
-                    .contract = item["contract"].value()};
+                    .contract = item["contract"].value(),
+                    .options = item["options"].value()};
   if (const auto fingerprints = item["frozen_weights"]; !fingerprints.is_null()) {
     for (const auto& each : fingerprints.object()) {
       record.frozen_weights.emplace(each.key(), fingerprints[each.key()].string());

@@ -45,6 +45,7 @@ struct ItemRecord {
   /// Their fingerprints, by how a rank held them. Empty if none was recorded.
   std::map<std::string, std::string> frozen_weights{};
   Json contract{};
+  Json options{};  ///< The `ItemOptions::values` that the run goes by.
 
   [[nodiscard]] std::set<std::int64_t> owners() const;
 };

@@ -56,7 +56,8 @@ Match match_tensors(std::span<const Tensor> saved, std::span<const Tensor> live,
   std::vector<const Tensor*> source_of(live.size());
   for (const auto& source : saved) {
     const auto found = live_index.find(source.name);
-    if (allowances.leave_unused(source)) {
+    if (allowances.leave_unused(source) ||
+        (allowances.may_be_surplus && found == live_index.end())) {
       match.report.unused.push_back(source.name);
       continue;
     }

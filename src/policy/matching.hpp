@@ -29,6 +29,7 @@ struct Match {
 struct Allowances {
   std::function<bool(const Tensor& live)> may_be_missing;
   std::function<bool(const Tensor& saved)> leave_unused;
+  bool may_be_surplus = false;  ///< Any saved tensor that has no live one.
 };
 
 /// Pairs tensors by name. Throws Error{state_mismatch} listing every other difference in names,

@@ -2,6 +2,7 @@
 
 #include "base/fail.hpp"
 #include "format/dtype.hpp"
+#include "format/names.hpp"
 #include "policy/contract.hpp"
 #include "transfer/convert.hpp"
 #include "transfer/copy.hpp"
@@ -80,8 +81,9 @@ void average_weights(ExportJob& job, const History& sources) {
   const auto newest = tensors_of(job.items, job.module);
   std::map<std::string, std::vector<Tensor>> terms;
   for (const auto& source : std::span(sources).first(sources.size() - 1)) {
-    auto tensors =
-        tensors_of(read_weight_items(Disk(), source, job.module, [](const Event&) {}), job.module);
+    ExportJob earlier{.module = job.module};
+    read_for_export(earlier, Disk(), source, [](const Event&) {});
+    auto tensors = tensors_of(earlier.items, job.module);
     for (const auto& [name, own, other] :
          differences(outline(tensors, source), outline(newest, sources.back()))) {
       fail(ErrorCode::state_mismatch, "cannot average: ", name, " is ", own, " in ", source.path,
@@ -104,6 +106,7 @@ void average_weights(ExportJob& job, const History& sources) {
       tensor.access = means[key];
     }
   }
+  std::erase_if(job.files, [](const auto& file) { return names::is_tensor_file(file.first); });
   job.manifest.metrics = {};  // They were measured on other weights.
 }
 

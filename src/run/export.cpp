@@ -2,12 +2,17 @@
 
 #include <algorithm>
 #include <future>
+#include <limits>
 #include <map>
+#include <ranges>
 
 #include "base/fail.hpp"
 #include "base/parallel.hpp"
+#include "format/model_files.hpp"
 #include "format/names.hpp"
+#include "format/safetensors.hpp"
 #include "policy/resume.hpp"
+#include "run/warm_start.hpp"
 #include "store/catalog.hpp"
 #include "store/folder_tier.hpp"
 #include "transfer/checkpoint_reader.hpp"
@@ -28,7 +33,7 @@ void keep_module(ExportJob& job) {
     std::erase_if(tensors, [&](const Tensor& tensor) { return !tensor.name.starts_with(prefix); });
     for (auto& tensor : tensors) tensor.name.erase(0, prefix.size());
     item.state.value = nullptr;
-    item.contract = nullptr;
+    item.contract = item.options = nullptr;
   }
   std::erase_if(job.items, [](const CapturedItem& item) { return item.state.tensors.empty(); });
   if (job.items.empty()) {
@@ -55,9 +60,13 @@ Converters convert(std::vector<CapturedItem>& items, ExportType type) {
   return converters;
 }
 
-bool holds_the_same(Disk disk, const Path& folder, const std::vector<CapturedItem>& items) try {
+bool holds_the_same(Disk disk, const Path& folder, const ExportJob& job) try {
+  const auto& items = job.items;
   const auto entry = read_entry(disk, folder);
   if (!entry || entry->manifest.items.size() != items.size()) return false;
+  for (const auto& [name, source] : job.files) {
+    if (!entry->manifest.files.contains(name)) return false;
+  }
   CheckpointReader reader(disk, *entry);
   const auto never = [](const Tensor&) { return false; };
   return std::ranges::all_of(items, [&](const CapturedItem& item) {
@@ -80,12 +89,32 @@ Path default_destination(const ExportJob& job, const Path& dir) {
   return dir / names::exports / name;
 }
 
-Entry write_and_publish(ExportJob job, const Settings& settings, Disk disk) {
+/// `from_pretrained` looks for weights under the name "model". Another item gets an index by it.
+std::string index_for_config(const ExportJob& job) {
+  if (!job.files.contains("config.json") || job.items.size() > 1) return "";
+  const auto& item = job.items[0];
+  if (item.name == "model" || item.name == adapter_item) return "";
+  safetensors::WeightMap weight_map;
+  for (const auto& tensor : item.state.tensors)
+    weight_map.emplace(tensor.name, names::tensor_file(item.name));
+  return safetensors::encode_index(weight_map, total_bytes(item.state.tensors));
+}
+
+Entry write_and_publish(ExportJob job, Settings settings, Disk disk) {
+  const auto index = index_for_config(job);
+  if (!index.empty() || job.items[0].name == adapter_item) {  // Each names a single file.
+    settings.max_shard_bytes = std::numeric_limits<std::int64_t>::max();
+  }
   StagingBuffer buffer;
   CheckpointWriter writer(plan_for(std::move(job.items), settings, lanes_of(settings)), settings,
                           buffer);
   const Entry entry{.path = job.destination, .name = job.manifest.folder, .manifest = job.manifest};
   return FolderTier::publish_export(disk, entry.path, settings.commit, [&](const Path& staged) {
+    if (!index.empty()) disk.write_file(staged / names::index_file("model"), index);
+    for (const auto& [name, source] : job.files) {
+      disk.ensure_folder((staged / name).parent_path());
+      std::ignore = disk.copy_file(source, staged / name);
+    }
     auto writing = std::async(std::launch::async, [&] { return writer.write(disk, staged); });
     writer.pipeline().snapshot();
     return complete_checkpoint(disk, staged, entry, {writing.get()}, settings);
@@ -128,35 +157,85 @@ Manifest export_manifest(const Manifest& source, const Path& destination) {
           .metrics = source.metrics};
 }
 
+/// Sets the job's files. Returns the adapter's weights if they stand in for the items.
+std::optional<std::string> choose_files(ExportJob& job, const std::vector<std::string>& items,
+                                        const Path& folder, const std::vector<std::string>& files) {
+  if (!ModulePath(job.module).prefix.empty()) return {};
+  auto chosen = choose_model_files(files, items);
+  const auto adapter = chosen.extract(names::tensor_file(adapter_item));
+  for (const auto& item : items) chosen.erase(names::tensor_file(item));
+  if (adapter && items.size() > 1) chosen.insert({adapter.key(), adapter.mapped()});
+  for (const auto& [name, file] : chosen) job.files.emplace(name, folder / file);
+  if (!adapter || items.size() > 1) return {};
+  return adapter.mapped();
+}
+
+CapturedItem adapter_of(std::vector<Tensor> tensors) {
+  for (auto& tensor : tensors) tensor.role = Role::parameter;
+  return {.name = adapter_item, .state = {.tensors = std::move(tensors)}};
+}
+
+/// Not those that hold an item's value, as "config.json" does for an item "config".
+std::vector<std::string> files_of_writers(const Manifest& manifest) {
+  auto files = manifest.files;
+  for (const auto& [name, record] : manifest.items) {
+    for (const auto& part : record.parts) files.erase(part.value);
+  }
+  const auto keys = std::views::keys(files);
+  return {keys.begin(), keys.end()};
+}
+
+CapturedItem read_item(Disk disk, const Entry& entry, const std::string& name,
+                       const Listener& report) {
+  const auto& record = entry.manifest.items.at(name);
+  if (record.owners().size() > 1) {
+    fail(ErrorCode::unsupported, "cannot export ", item_label(name), " of ", entry.path,
+         ": it is saved ", to_string(record.sharing), ", and only slices say how parts are joined");
+  }
+  auto state =
+      CheckpointReader(disk, entry).verified_item(name, thread_count(), record.parts[0].owner);
+  // Files record no roles. This one marks the item as weights in the export too.
+  for (auto& tensor : state.tensors) tensor.role = record.weights ? Role::parameter : Role::other;
+  if (record.trainable_only) {
+    report({.step = entry.step(),
+            .path = entry.path,
+            .message = cat(quote(name), " was saved without its frozen parameters")});
+  }
+  return {.name = name, .state = std::move(state), .trainable_only = record.trainable_only};
+}
+
 }  // namespace
 
 ModulePath::ModulePath(const std::string& module) : item(module.substr(0, module.find('.'))) {
   if (item.size() < module.size()) prefix = module.substr(item.size() + 1) + '.';
 }
 
-std::vector<CapturedItem> read_weight_items(Disk disk, const Entry& entry,
-                                            const std::string& module, const Listener& report) {
-  const auto wanted = ModulePath(module).item;
-  std::vector<CapturedItem> items;
+void read_for_export(ExportJob& job, Disk disk, const Entry& entry, const Listener& report) {
+  std::vector<std::string> items;
   for (const auto& [name, record] : entry.manifest.items) {
-    if (module.empty() ? !record.weights : name != wanted) continue;
-    if (record.owners().size() > 1) {
-      fail(ErrorCode::unsupported, "cannot export ", item_label(name), " of ", entry.path,
-           ": it is saved ", to_string(record.sharing),
-           ", and only slices say how parts are joined");
-    }
-    auto state =
-        CheckpointReader(disk, entry).verified_item(name, thread_count(), record.parts[0].owner);
-    // Files record no roles. This one marks the item as weights in the export too.
-    for (auto& tensor : state.tensors) tensor.role = record.weights ? Role::parameter : Role::other;
-    items.push_back(
-        {.name = name, .state = std::move(state), .trainable_only = record.trainable_only});
-    if (!record.trainable_only) continue;
-    report({.step = entry.step(),
-            .path = entry.path,
-            .message = cat(quote(name), " was saved without its frozen parameters")});
+    if (job.module.empty() ? record.weights : name == ModulePath(job.module).item)
+      items.push_back(name);
   }
-  return items;
+  const auto adapter = choose_files(job, items, entry.path, files_of_writers(entry.manifest));
+  CheckpointReader reader(disk, entry);
+  for (const auto& [name, source] : job.files)
+    reader.verify_file(source.lexically_relative(entry.path));
+  job.items.clear();
+  if (adapter) {
+    job.items.push_back(adapter_of(reader.verified_tensors(*adapter, thread_count())));
+    return;
+  }
+  for (const auto& name : items) job.items.push_back(read_item(disk, entry, name, report));
+}
+
+void add_model_files(ExportJob& job, Disk disk, const Path& folder) {
+  std::vector<std::string> items;
+  items.reserve(job.items.size());
+  for (const auto& item : job.items) items.push_back(item.name);
+  const auto adapter = choose_files(job, items, folder, disk.walk(folder, Links::follow).files);
+  if (!adapter) return;
+  if (auto weights = read_weight_files(disk, folder / *adapter, adapter_item, thread_count()))
+    job.items = {adapter_of(std::move(weights->tensors))};
 }
 
 Path export_weights(ExportJob job, Settings settings, const Environment& environment,
@@ -173,7 +252,7 @@ Path export_weights(ExportJob job, Settings settings, const Environment& environ
   const auto step = job.manifest.step;
   auto place = wanted;
   for (int copy = 2; disk.exists(place); ++copy) {
-    if (holds_the_same(disk, place, job.items)) {
+    if (holds_the_same(disk, place, job)) {
       report({Event::Kind::skipped, step, place, "an equal export is there already"});
       return place;
     }

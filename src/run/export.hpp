@@ -2,6 +2,7 @@
 
 // Weights-only copies, for the Checkpointer and for the command.
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -22,16 +23,20 @@ struct ModulePath {
 };
 
 struct ExportJob {
-  std::vector<CapturedItem> items;  ///< Only their tensors are used.
-  std::string module;               ///< As in ExportOptions.
+  std::vector<CapturedItem> items{};    ///< Only their tensors are used.
+  std::map<std::string, Path> files{};  ///< To be copied, by their names in the export.
+  std::string module{};                 ///< As in ExportOptions.
   ExportType dtype = ExportType::none;
-  Manifest manifest;   ///< Of the state exported. `folder` is its checkpoint's name.
-  Path destination{};  ///< Empty means a name of its own under `dir`/exports.
+  Manifest manifest{};  ///< Of the state exported. `folder` is its checkpoint's name.
+  Path destination{};   ///< Empty means a name of its own under `dir`/exports.
 };
 
-/// The verified items that `module` means, with slices joined. The others may be damaged.
-std::vector<CapturedItem> read_weight_items(Disk disk, const Entry& entry,
-                                            const std::string& module, const Listener& report);
+/// Sets the job's items to the verified ones that its `module` means, with slices joined, and its
+/// files to the model's config and tokenizer. The rest of `entry` may be damaged.
+void read_for_export(ExportJob& job, Disk disk, const Entry& entry, const Listener& report);
+
+/// The same files for a job that has its items, from a `folder` that the run's writers have filled.
+void add_model_files(ExportJob& job, Disk disk, const Path& folder);
 
 /// Publishes the weights, unless an equal export is there already, and returns the folder. It needs
 /// no lock, and never overwrites.

@@ -66,10 +66,13 @@ void Items::add(const std::string& name, std::shared_ptr<Stateful> state,
     if (!sharing) sharing = state->sharing();
   }
   auto companions = state ? state->companion_items() : std::vector<NamedItem>();
+  const auto options = state ? state->options() : ItemOptions();
   insert({.name = name,
           .state = std::move(state),
           .writer = {},
-          .sharing = sharing.value_or(Sharing::replicated)});
+          .sharing = sharing.value_or(Sharing::replicated),
+          .options = options,
+          .options_in_effect = options.values.empty() ? Json() : Json(options.values)});
   for (auto& companion : companions) {
     if (contains(companion.name)) continue;
     add(companion.name, std::move(companion.item), {});
@@ -136,17 +139,20 @@ void Items::require_valid(const Scope& scope) const {
 
 std::vector<CapturedItem> Items::capture(const Scope& scope, const RankInfo& rank_info) const {
   std::vector<CapturedItem> captured;
-  for (const auto& [name, state, writer, sharing, is_companion] : items_) {
-    if (!state || !scope.covers(name)) continue;
-    auto& item = captured.emplace_back(CapturedItem{.name = name,
-                                                    .state = capture_one(name, *state),
-                                                    .contract = contract_of_one(name, *state),
-                                                    .sharing = sharing});
+  for (const auto& tracked : items_) {
+    const auto& name = tracked.name;
+    if (!tracked.state || !scope.covers(name)) continue;
+    auto& item =
+        captured.emplace_back(CapturedItem{.name = name,
+                                           .state = capture_one(name, *tracked.state),
+                                           .contract = contract_of_one(name, *tracked.state),
+                                           .options = tracked.options_in_effect,
+                                           .sharing = tracked.sharing});
     if (!scope.trainable_only || !frozen_.contains(name)) continue;
     auto left_out = frozen_.at(name).leave_out(item.state.tensors);
     item.trainable_only = !left_out.empty();
     auto [layout, digest] =
-        frozen_.at(name).fingerprint(std::move(left_out), owner_of(sharing, rank_info));
+        frozen_.at(name).fingerprint(std::move(left_out), owner_of(item.sharing, rank_info));
     if (!digest.empty()) item.frozen_weights.emplace(std::move(layout), std::move(digest));
   }
   return captured;
@@ -238,6 +244,18 @@ std::map<std::string, Json> Items::contracts(const Scope& scope) const {
   std::map<std::string, Json> contracts;
   for (const auto& name : names(scope)) contracts[name] = contract_of_one(name, at(name));
   return contracts;
+}
+
+std::map<std::string, ItemOptions> Items::options() const {
+  std::map<std::string, ItemOptions> options;
+  for (const auto& item : items_) {
+    if (item.state) options[item.name] = item.options;
+  }
+  return options;
+}
+
+void Items::note_restored_options(const std::string& name, Json values) {
+  std::ranges::find(items_, name, &Item::name)->options_in_effect = std::move(values);
 }
 
 }  // namespace stepkeep

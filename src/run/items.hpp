@@ -1,12 +1,12 @@
 #pragma once
 
+#include <array>
 #include <map>
 #include <memory>
 #include <set>
 #include <string>
 #include <vector>
 
-#include <array>
 #include "format/layout.hpp"
 #include "io/disk.hpp"
 #include "policy/contract.hpp"
@@ -47,6 +47,11 @@ class Items {
   [[nodiscard]] Needs needs(const Scope& scope) const;
   [[nodiscard]] std::map<std::string, Json> contracts(const Scope& scope) const;
 
+  /// Of each Stateful: the program's.
+  [[nodiscard]] std::map<std::string, ItemOptions> options() const;
+  /// Later saves record `values`, which a restore has put in place of the program's.
+  void note_restored_options(const std::string& name, Json values);
+
   // For `trainable_only`. See `FrozenWeights`.
 
   using WeightNames = std::set<std::array<std::string, 2>>;  ///< An item's, and its tensor's.
@@ -67,6 +72,8 @@ class Items {
     FileWriter writer;
     Sharing sharing;
     bool is_companion = false;  ///< See `Stateful::companion_items`.
+    ItemOptions options{};
+    Json options_in_effect{};
   };
 
   void insert(Item item);

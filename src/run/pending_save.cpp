@@ -13,7 +13,8 @@ BOOST_DESCRIBE_STRUCT(SaveOrders, (),
 BOOST_DESCRIBE_ENUM(Sharing, replicated, per_rank, per_position)
 BOOST_DESCRIBE_STRUCT(ItemPart, (), (owner, tensors, value))
 BOOST_DESCRIBE_STRUCT(ItemRecord, (),
-                      (parts, sharing, sliced, weights, trainable_only, frozen_weights, contract))
+                      (parts, sharing, sliced, weights, trainable_only, frozen_weights, contract,
+                       options))
 BOOST_DESCRIBE_STRUCT(Contribution, (), (items, files, checksums, unhealthy))
 
 namespace {

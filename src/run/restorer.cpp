@@ -1,6 +1,7 @@
 #include "run/restorer.hpp"
 
 #include "format/keywords.hpp"
+#include "policy/keep_live.hpp"
 #include "ranks/same_folder.hpp"
 #include "run/choose.hpp"
 #include "transfer/checkpoint_reader.hpp"
@@ -140,6 +141,7 @@ Origin Restorer::read_checkpoint(const Lookup& lookup, const Scope& scope, Saved
 Start Restorer::load(const Lookup& lookup, const Scope& scope, const Settle& settle) {
   auto& items = run_.items;
   items.require_valid(scope);
+  auto kept = kept_options(items.options(), run_.settings.keep_live);
   SavedItems saved;
   const auto origin = read_checkpoint(lookup, scope, saved);
   const auto& entry = origin.entry;
@@ -154,7 +156,7 @@ Start Restorer::load(const Lookup& lookup, const Scope& scope, const Settle& set
       try {
         if (!manifest.items.contains(name))
           fail(ErrorCode::state_mismatch, "it was saved without ", name);
-        std::ranges::move(check_item(checked, entry, name, std::move(saved.at(name))),
+        std::ranges::move(check_item(checked, entry, name, std::move(saved.at(name)), kept[name]),
                           std::back_inserter(left_out));
       } catch (const Error& error) {
         // The user has not asked for a companion item, so it is no reason to refuse.
@@ -169,6 +171,7 @@ Start Restorer::load(const Lookup& lookup, const Scope& scope, const Settle& set
   if (settle) engine_.start_over();
   run_.state.settled();
   apply(checked);
+  note_options(entry, saved, kept);
   start.left_behind = checked.left_behind();
 
   LoopState::Position position{.step = start.step, .epoch = start.epoch};
@@ -191,22 +194,45 @@ Start Restorer::load(const Lookup& lookup, const Scope& scope, const Settle& set
 }
 
 std::vector<std::string> Restorer::check_item(Load& checked, const Entry& entry,
-                                              const std::string& name, SavedItem saved) {
+                                              const std::string& name, SavedItem saved,
+                                              const std::set<std::string>& kept) {
   auto& item = run_.items.at(name);
+  item.keep_live(kept);
   if (!saved.is_own) {
     checked.add_resharded(name, item, std::move(saved.state),
                           resharding_of(entry, name, run_.ranks.rank_info()));
     return {};
   }
   const auto& record = entry.manifest.items.at(name);
-  const auto report = checked.add(name, item, std::move(saved.state),
-                                  allowances_for({}, record.trainable_only), entry.path);
+  const bool may_differ = kept.contains(changed_parameters);
+  auto allowances = allowances_for({}, record.trainable_only);
+  if (may_differ) allowances.may_be_missing = [](const Tensor&) { return true; };
+  allowances.may_be_surplus = may_differ;
+  const auto report = checked.add(name, item, std::move(saved.state), allowances, entry.path);
+  if (may_differ && !record.trainable_only && !report.missing.empty()) {
+    run_.warn(entry,
+              cat(item_label(name), " keeps the program's values for ", join(report.missing)));
+  }
   const auto accepted = require_accepted(
       entry, compare_frozen_weights(record, name, report.missing), run_.settings.accept_changes);
   if (!accepted.empty()) run_.warn(entry, describe_accepted(accepted));
   auto unused = report.unused;
   for (auto& tensor : unused) tensor = cat(name, '.', tensor);
   return unused;
+}
+
+void Restorer::note_options(const Entry& entry, const SavedItems& saved,
+                            const std::map<std::string, std::set<std::string>>& kept) {
+  std::vector<std::string> overridden;
+  for (const auto& [name, live] : run_.items.options()) {
+    if (!saved.contains(name) || !saved.at(name).is_own) continue;
+    auto resumed =
+        resume_options(name, entry.manifest.items.at(name).options, live.values, kept.at(name));
+    run_.items.note_restored_options(name, std::move(resumed.values));
+    std::ranges::move(resumed.overridden, std::back_inserter(overridden));
+  }
+  if (!overridden.empty() && overridden != overridden_) run_.warn(entry, join(overridden, "; "));
+  overridden_ = std::move(overridden);
 }
 
 std::vector<Difference> Restorer::compare_frozen_weights(const ItemRecord& record,

@@ -45,7 +45,10 @@ class Restorer {
   Start load(const Lookup& lookup, const Scope& scope, const Settle& settle);
   /// Returns the saved tensors that have no use.
   std::vector<std::string> check_item(Load& checked, const Entry& entry, const std::string& name,
-                                      SavedItem saved);
+                                      SavedItem saved, const std::set<std::string>& kept);
+  /// Records which options hold from here on, and warns once of the program's that do not.
+  void note_options(const Entry& entry, const SavedItems& saved,
+                    const std::map<std::string, std::set<std::string>>& kept);
   Weights read_weights_from(const std::string& source, const std::string& item);
   /// How the live weights that are `left_out` differ from those that the saved ones were trained
   /// on.
@@ -56,6 +59,7 @@ class Restorer {
   RunContext& run_;
   SaveEngine& engine_;
   StepSaver& saver_;
+  std::vector<std::string> overridden_;  ///< What `note_options` has last warned of.
   Start last_restore_;
 };
 

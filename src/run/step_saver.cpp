@@ -8,6 +8,30 @@
 namespace stepkeep {
 namespace {
 
+/// A scratch folder with what the writers give now, which may be newer than any checkpoint.
+class WrittenFiles {
+ public:
+  WrittenFiles(Disk disk, const Path& parent) : disk_(disk), folder_(parent / names::scratch()) {
+    disk_.ensure_folder(folder_);
+  }
+  WrittenFiles(const WrittenFiles&) = delete;
+  WrittenFiles& operator=(const WrittenFiles&) = delete;
+  ~WrittenFiles() {
+    best_effort([&] { disk_.remove_scratch(folder_); });
+  }
+
+  void add(const std::vector<Items::Writer>& writers) const {
+    for (const auto& writer : writers) {
+      if (writer.sharing == Sharing::replicated) writer.write(folder_);
+    }
+  }
+  [[nodiscard]] const Path& folder() const { return folder_; }
+
+ private:
+  Disk disk_;
+  Path folder_;
+};
+
 /// The folder that the caller has named, or an empty string.
 std::string chosen_folder(Step step, const SaveOptions& options, const Settings& settings) {
   const names::Pattern pattern(settings.name);
@@ -130,8 +154,7 @@ bool StepSaver::secure_step(Occasion occasion) {
 Path StepSaver::export_weights(const ExportOptions& options) {
   const auto step = run_.state.step();
   auto settings = run_.settings;
-  ExportJob job{.items = {},
-                .module = options.module,
+  ExportJob job{.module = options.module,
                 .dtype = options.dtype.value_or(settings.export_as),
                 .manifest = describe_state(step)};
   engine_.wait();
@@ -152,10 +175,14 @@ Path StepSaver::export_weights(const ExportOptions& options) {
   return settings.dir / names::exports /
          run_.ranks.broadcast({"export_weights", {{"step", step}}}, [&] {
            const auto report = run_.reporter.inbox();
+           std::optional<WrittenFiles> written;
            if (is_spread) {
-             job.items = read_weight_items(run_.disk, engine_.view_folder().find(cat(step)).entry(),
-                                           options.module, report);
+             read_for_export(job, run_.disk, engine_.view_folder().find(cat(step)).entry(), report);
              settings.on_nan = OnNan::ignore;  // Files record no roles to judge by.
+           } else if (const auto writers = run_.items.writers(run_.scope()); !writers.empty()) {
+             written.emplace(run_.disk, settings.dir / names::exports);
+             written->add(writers);
+             add_model_files(job, run_.disk, written->folder());
            }
            engine_.history().label(job.manifest);
            return stepkeep::export_weights(std::move(job), settings, run_.environment, report)

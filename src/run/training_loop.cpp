@@ -1,6 +1,7 @@
 #include "run/training_loop.hpp"
 
 #include "format/keywords.hpp"
+#include "policy/keep_live.hpp"
 
 namespace stepkeep {
 
@@ -19,6 +20,7 @@ void TrainingLoop::report_warnings(Stage stage) {
 Start TrainingLoop::train_begin() {
   state_.require_not_training("on_train_begin was called twice");
   run_.items.require_valid(run_.scope());
+  require_known_keys(run_.items.options(), run_.settings.keep_live);
   run_.rehearsal.began(run_.ranks.is_main());
   seen_ = {};
   out_of_time_ = false;

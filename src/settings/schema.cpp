@@ -99,6 +99,7 @@ constexpr auto keys = std::to_array<Key>({
     required<&S::resume, values::text>("resume"),
     optional<&S::init_from, values::text>("init_from"),
     list<&S::accept_changes, values::text>("accept_changes"),
+    list<&S::keep_live, values::text>("keep_live"),
     required<&S::on_world_change, one_of<OnWorldChange>>("on_world_change"),
     list<&S::skip, values::text>("skip"),
     required<&S::trainable_only, values::flag>("trainable_only"),

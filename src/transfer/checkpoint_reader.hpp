@@ -36,6 +36,8 @@ class CheckpointReader {
   void verify_used(std::size_t threads);
   /// `item`, and then `verify_used`.
   State verified_item(const std::string& name, std::size_t threads, std::int64_t owner = 0);
+  /// Throws damage unless this one file has its size and digest.
+  void verify_file(const std::string& file) { verify_files({file}, 1, {}); }
   /// The tensors of one safetensors file, such as a single shard.
   std::vector<Tensor> verified_tensors(const std::string& file, std::size_t threads);
 

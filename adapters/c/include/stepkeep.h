@@ -210,6 +210,15 @@ typedef struct stepkeep_item {
   /* Since version 2. In place of `check` and `apply`, for a per-rank item of a checkpoint that
    * another count of ranks has saved. May be NULL. */
   stepkeep_error* (*reshard)(void* user, stepkeep_resharding* resharding);
+
+  /* Since version 2. A JSON object, or NULL: what the program has chosen, and a restore replaces
+   * unless the setting `keep_live` names it. A schedule's are together under "scheduler". */
+  const char* options;
+  /* The same for an optimizer and its schedulers, whose "lr" and "scheduler" are kept together. */
+  const void* optimizer;
+  /* Before `check`: a JSON array of the options that this restore must leave as they are. "params"
+   * allows for parameters that were added or removed since the save. May be NULL. */
+  stepkeep_error* (*keep_live)(void* user, const char* options);
 } stepkeep_item;
 
 /* ---- Events ---------------------------------------------------------------------------------- */
@@ -257,6 +266,8 @@ stepkeep_error* stepkeep_create(const char* settings_file, const char* settings,
  * next call of this function. */
 stepkeep_error* stepkeep_effective_settings(const char* settings_file, const char* settings,
                                             const char** json);
+/* The checked members of a settings file. They are valid until this thread's next call of it. */
+stepkeep_error* stepkeep_read_settings(const char* settings_file, const char** json);
 /* Finishes a save in flight. Starts none, and calls no callback but `release`. Accepts NULL. */
 void stepkeep_destroy(stepkeep_checkpointer* checkpoints);
 

@@ -96,6 +96,14 @@ stepkeep_error* stepkeep_effective_settings(const char* settings_file, const cha
   });
 }
 
+stepkeep_error* stepkeep_read_settings(const char* settings_file, const char** json) {
+  return guarded([&] {
+    thread_local std::string text;
+    text = dump_json(read_settings(required(settings_file, "settings_file")));
+    *required(json, "json") = text.c_str();
+  });
+}
+
 void stepkeep_destroy(stepkeep_checkpointer* checkpoints) { delete checkpoints; }
 
 stepkeep_error* stepkeep_join(stepkeep_checkpointer* checkpoints, const stepkeep_world* world) {

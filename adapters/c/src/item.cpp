@@ -33,6 +33,10 @@ class CallbackItem final : public Stateful {
   explicit CallbackItem(const stepkeep_item& item) : item_(item) {
     required(item.capture, "item's capture");
     if (item.contract != nullptr) contract_ = json_argument(item.contract, "the item's contract");
+    if (item.options == nullptr) return;
+    const auto options = json_argument(item.options, "the item's options");
+    if (!options.is_object()) refuse("the item's options", "they are no JSON object");
+    options_ = options.get_object();
   }
 
   State capture() override {
@@ -41,6 +45,13 @@ class CallbackItem final : public Stateful {
 
   Sharing sharing() override { return sharing_of(item_.sharing); }
   Json contract() override { return contract_; }
+  ItemOptions options() override { return {.values = options_, .optimizer = item_.optimizer}; }
+
+  void keep_live(const std::set<std::string>& options) override {
+    if (item_.keep_live == nullptr) return;
+    const auto text = dump_json(boost::json::array(options.begin(), options.end()));
+    throw_if_error(item_.keep_live(item_.user, text.c_str()));
+  }
 
   RestorePlan check(const State& saved) override {
     // It changes nothing, so a value that nobody can take is refused before anything is filled.
@@ -76,6 +87,7 @@ class CallbackItem final : public Stateful {
  private:
   stepkeep_item item_;
   Json contract_;
+  boost::json::object options_;
 };
 
 template <class Work>

@@ -21,6 +21,10 @@ using Entries = std::remove_reference_t<decltype(std::declval<Optimizer&>().stat
 
 constexpr std::string_view way_out = "; skip this item to start the optimizer afresh";
 
+constexpr std::string_view way_around =
+    "; to keep the state of the parameters that remain, set keep_live=params, "
+    "or skip this item to start the optimizer afresh";
+
 /// What the live optimizer updates.
 struct Parameters {
   std::vector<Names> groups;
@@ -91,18 +95,38 @@ std::string surplus(const Names& a, const Names& b) {
   return c10::str('[', c10::Join(", ", names), ']');
 }
 
-/// For each live group, the index of the saved group with the same parameters.
-std::vector<std::size_t> match_groups(const std::vector<Names>& live,
-                                      const boost::json::array& saved) {
+/// For each live group, the index of a saved one, if any.
+using Matches = std::vector<std::optional<std::size_t>>;
+
+/// By the most parameters in common.
+Matches match_loosely(const std::vector<Names>& live, const boost::json::array& saved) {
+  std::map<std::string, std::size_t> group_of;
+  for (std::size_t i = 0; i < saved.size(); ++i) {
+    for (auto& name : saved_names(saved[i])) group_of.emplace(std::move(name), i);
+  }
+  Matches matches;
+  for (const auto& group : live) {
+    std::map<std::size_t, std::size_t> counts;
+    for (const auto& name : group) {
+      if (group_of.contains(name)) ++counts[group_of.at(name)];
+    }
+    const auto most = std::ranges::max_element(counts, {}, [](auto each) { return each.second; });
+    matches.push_back(most == counts.end() ? std::nullopt : std::optional(most->first));
+  }
+  return matches;
+}
+
+/// By the same parameters.
+Matches match_groups(const std::vector<Names>& live, const boost::json::array& saved) {
   if (live.size() != saved.size()) {
     refuse(ErrorCode::state_mismatch, "the count of parameter groups is ", saved.size(),
-           " in the checkpoint and ", live.size(), " in the live optimizer", way_out);
+           " in the checkpoint and ", live.size(), " in the live optimizer", way_around);
   }
   std::multimap<Names, std::size_t> unmatched;
   for (std::size_t i = 0; i < saved.size(); ++i)
     unmatched.emplace(sorted(saved_names(saved[i])), i);
 
-  std::vector<std::size_t> matches;
+  Matches matches;
   for (const auto& group : live) {
     const auto names = sorted(group);
     const auto match = unmatched.lower_bound(names);
@@ -110,7 +134,7 @@ std::vector<std::size_t> match_groups(const std::vector<Names>& live,
       const auto counterpart = sorted(saved_names(saved[matches.size()]));
       refuse(ErrorCode::state_mismatch, "no saved group has the parameters of group ",
              matches.size(), ": only the live group has ", surplus(names, counterpart),
-             ", only the saved one ", surplus(counterpart, names), way_out);
+             ", only the saved one ", surplus(counterpart, names), way_around);
     }
     matches.push_back(match->second);
     unmatched.erase(match);
@@ -150,14 +174,36 @@ class OptimizerState final : public Stateful {
 
   Json contract() override { return boost::json::object{{"type", format_.type}}; }
 
+  ItemOptions options() override {
+    boost::json::object by_group;
+    NamedTensors unused;
+    for (std::size_t i = 0; i < optimizer_->param_groups().size(); ++i) {
+      for (const auto& option : write_options(i, unused).take()) {
+        by_group.emplace(option.key(), boost::json::array())
+            .first->value()
+            .get_array()
+            .push_back(option.value());
+      }
+    }
+    for (auto& option : by_group) {
+      const auto values = option.value().get_array();
+      if (std::ranges::count(values, values[0]) == std::ssize(values)) option.value() = values[0];
+    }
+    return {.values = std::move(by_group), .optimizer = optimizer_};
+  }
+
+  void keep_live(const std::set<std::string>& options) override { kept_ = options; }
+
   RestorePlan check(const State& saved) override {
     pending_.reset();
     const auto parameters = name_parameters(*optimizer_, source_());
     NamedTensors live;
     write(parameters, live);
 
-    auto pending = std::make_unique<Pending>(Pending{
-        .staging = {saved, live}, .matches = match_groups(parameters.groups, saved_groups(saved))});
+    const auto match = may_differ() ? match_loosely : match_groups;
+    auto matches = match(parameters.groups, saved_groups(saved));
+    auto pending =
+        std::make_unique<Pending>(Pending{.staging = {saved, live}, .matches = std::move(matches)});
     check_order(saved, parameters, pending->matches);
     read_groups(saved, *pending, FieldReader::Pass::check);
     pending->entries = read_entries(saved, parameters, pending->staging);
@@ -176,15 +222,25 @@ class OptimizerState final : public Stateful {
   /// What `check` has built aside for `apply`.
   struct Pending {
     Staging staging;
-    std::vector<std::size_t> matches;
+    Matches matches;
     Entries entries{};
   };
+
+  /// Whether parameters may have been added or removed. State over all of them allows for neither.
+  [[nodiscard]] bool may_differ() const {
+    return kept_.contains("params") && format_.order == ParameterOrder::free;
+  }
+
+  FieldWriter write_options(std::size_t group, NamedTensors& tensors) const {
+    FieldWriter writer(tensors, c10::str("param_groups.", group, '.'));
+    format_.visit_options(writer, optimizer_->param_groups()[group].options());
+    return writer;
+  }
 
   boost::json::object write(const Parameters& parameters, NamedTensors& tensors) const {
     boost::json::array groups;
     for (auto names : parameters.groups) {
-      FieldWriter writer(tensors, c10::str("param_groups.", groups.size(), '.'));
-      format_.visit_options(writer, optimizer_->param_groups()[groups.size()].options());
+      auto writer = write_options(groups.size(), tensors);
       writer("params", names);
       groups.push_back(std::move(writer).take());
     }
@@ -202,11 +258,10 @@ class OptimizerState final : public Stateful {
     return value;
   }
 
-  void check_order(const State& saved, const Parameters& parameters,
-                   const std::vector<std::size_t>& matches) const {
+  void check_order(const State& saved, const Parameters& parameters, const Matches& matches) const {
     if (format_.order == ParameterOrder::free) return;
     for (std::size_t i = 0; i < matches.size(); ++i) {
-      const auto names = saved_names(saved_groups(saved)[matches[i]]);
+      const auto names = saved_names(saved_groups(saved)[matches[i].value_or(i)]);
       const auto [was, is] = std::ranges::mismatch(names, parameters.groups[i]);
       if (was == names.end()) continue;
       refuse(ErrorCode::state_mismatch, format_.type, " needs its parameters in the saved order, ",
@@ -217,8 +272,13 @@ class OptimizerState final : public Stateful {
   void read_groups(const State& saved, Pending& pending, FieldReader::Pass pass) const {
     for (std::size_t i = 0; i < pending.matches.size(); ++i) {
       const auto match = pending.matches[i];
-      FieldReader reader(saved_groups(saved)[match], c10::str("the saved group ", match),
-                         pending.staging, pass);
+      if (!match) continue;
+      auto group = saved_groups(saved)[*match];
+      NamedTensors unused;
+      for (const auto& live : write_options(i, unused).take()) {
+        if (kept_.contains(live.key())) group.get_object()[live.key()] = live.value();
+      }
+      FieldReader reader(group, c10::str("the saved group ", *match), pending.staging, pass);
       format_.visit_options(reader, optimizer_->param_groups()[i].options());
       check_python_options(reader, format_.type);
     }
@@ -231,6 +291,7 @@ class OptimizerState final : public Stateful {
       const std::string_view name = entry.key();
       const auto parameter = parameters.by_name.find(name);
       if (parameter == parameters.by_name.end()) {
+        if (may_differ()) continue;
         refuse(ErrorCode::state_mismatch, "the checkpoint has state for '", name,
                "', which is in none of the optimizer's groups", way_out);
       }
@@ -247,6 +308,7 @@ class OptimizerState final : public Stateful {
   Optimizer* optimizer_;
   TensorSource source_;
   detail::OptimizerFormat format_;
+  std::set<std::string> kept_;
   std::unique_ptr<Pending> pending_;
 };
 

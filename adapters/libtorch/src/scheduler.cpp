@@ -1,14 +1,21 @@
-// torch's schedulers cannot save themselves, and hide their state. This file reaches it by two
-// means that the language allows. If torch renames a member, it fails to compile.
+// torch's schedulers cannot save themselves, and hide their state. This file reaches it without
+// changing torch's headers. If torch renames a member, it fails to compile.
 
 #include "stepkeep/libtorch/scheduler.hpp"
+
 #include <c10/util/Type.h>
 #include <torch/optim/schedulers/step_lr.h>
+
+#include <cstddef>
+#include <cstring>
+
+#include "refuse.hpp"
 
 namespace stepkeep::libtorch {
 namespace {
 
 using torch::optim::LRScheduler;
+using torch::optim::StepLR;
 using Plateau = torch::optim::ReduceLROnPlateauScheduler;
 
 /// A derived class may form a pointer to a protected member of its base.
@@ -33,6 +40,95 @@ struct PlateauMembers {
 template struct PlateauMembers<&Plateau::mode, &Plateau::best, &Plateau::num_bad_epochs,
                                &Plateau::cooldown_counter, &Plateau::last_epoch>;
 
+torch::optim::Optimizer& optimizer_of(LRScheduler& scheduler);
+boost::json::object arguments_of(const StepLR& scheduler);
+
+/// There is no pointer to a member that is a reference, but the ABI lays one out as a pointer.
+template <std::size_t optimizer_offset, auto step_size, auto gamma>
+struct SchedulerMembers {
+  friend torch::optim::Optimizer& optimizer_of(LRScheduler& scheduler) {
+    torch::optim::Optimizer* optimizer = nullptr;
+    std::memcpy(static_cast<void*>(&optimizer),
+                reinterpret_cast<const std::byte*>(&scheduler) + optimizer_offset, sizeof(void*));
+    return *optimizer;
+  }
+  friend boost::json::object arguments_of(const StepLR& scheduler) {
+    return {{"step_size", scheduler.*step_size}, {"gamma", scheduler.*gamma}};
+  }
+};
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Winvalid-offsetof"
+template struct SchedulerMembers<offsetof(LRScheduler, optimizer_), &StepLR::step_size_,
+                                 &StepLR::gamma_>;
+#pragma GCC diagnostic pop
+
+/// With `keep_live`, the rates are those that the program's schedule has at the saved count.
+class Replayable final : public Stateful {
+ public:
+  Replayable(LRScheduler& scheduler, std::shared_ptr<Stateful> counters)
+      : scheduler_(&scheduler), counters_(std::move(counters)) {}
+
+  State capture() override { return counters_->capture(); }
+  Json contract() override { return counters_->contract(); }
+  std::string warning_at(Stage stage) override { return counters_->warning_at(stage); }
+  void keep_live(const std::set<std::string>& options) override {
+    is_kept_ = options.contains("scheduler");
+  }
+
+  ItemOptions options() override {
+    first_ = counters_->capture();
+    first_count_ = StepCount::of(*scheduler_);
+    for (const auto& group : optimizer_of(*scheduler_).param_groups())
+      first_rates_.push_back(group.options().get_lr());
+    const auto* stepwise = dynamic_cast<const StepLR*>(scheduler_);
+    return {.values = {{"scheduler",
+                        stepwise != nullptr ? arguments_of(*stepwise) : boost::json::object()}},
+            .optimizer = &optimizer_of(*scheduler_)};
+  }
+
+  RestorePlan check(const State& saved) override {
+    if (!is_kept_) return counters_->check(saved);
+    if (!first_.tensors.empty()) {
+      refuse(ErrorCode::unsupported, "keep_live cannot replay a scheduler that holds tensors");
+    }
+    count_of(saved);
+    RestorePlan plan;
+    for (const auto& tensor : saved.tensors) plan.ignored.push_back(tensor.name);
+    return plan;
+  }
+
+  void apply(const State& saved) override {
+    if (!is_kept_) {
+      counters_->apply(saved);
+      return;
+    }
+    if (StepCount::of(*scheduler_) != first_count_) rewind();
+    for (auto count = std::int64_t{first_count_}; count < count_of(saved); ++count)
+      scheduler_->step();
+  }
+
+ private:
+  static std::int64_t count_of(const State& saved) {
+    return saved.value.at("last_epoch").to_number<std::int64_t>() + 1;
+  }
+
+  void rewind() {
+    counters_->check(first_);
+    counters_->apply(first_);
+    auto& groups = optimizer_of(*scheduler_).param_groups();
+    for (std::size_t i = 0; i < std::min(groups.size(), first_rates_.size()); ++i)
+      groups[i].options().set_lr(first_rates_[i]);
+  }
+
+  LRScheduler* scheduler_;
+  std::shared_ptr<Stateful> counters_;
+  bool is_kept_ = false;
+  // As they were when it was tracked.
+  State first_;
+  unsigned first_count_ = 0;
+  std::vector<double> first_rates_;
+};
+
 /// Python also saves a scheduler's arguments and its last rates. They are passed over.
 class CountersOnly final : public Stateful {
  public:
@@ -43,6 +139,8 @@ class CountersOnly final : public Stateful {
   Json contract() override { return counters_->contract(); }
   void apply(const State& saved) override { counters_->apply(counters_of(saved)); }
   std::string warning_at(Stage stage) override { return stage == Stage::start ? warning_ : ""; }
+  /// The arguments are not saved, so they are the program's anyway.
+  ItemOptions options() override { return {.values = {{"scheduler", boost::json::object()}}}; }
 
   RestorePlan check(const State& saved) override {
     auto plan = counters_->check(counters_of(saved));
@@ -88,10 +186,17 @@ void detail::visit_step_count(Fields& fields, LRScheduler& scheduler) {
   StepCount::of(scheduler) = static_cast<unsigned>(last_epoch) + 1;
 }
 
+std::shared_ptr<Stateful> detail::replayable(LRScheduler& scheduler,
+                                             std::shared_ptr<Stateful> counters) {
+  return std::make_shared<Replayable>(scheduler, std::move(counters));
+}
+
 std::shared_ptr<Stateful> scheduler_state(LRScheduler& scheduler) {
-  return std::make_shared<CountersOnly>(
-      fields_state([&](Fields& fields) { detail::visit_step_count(fields, scheduler); }),
-      warning_for(typeid(scheduler)));
+  return detail::replayable(
+      scheduler, std::make_shared<CountersOnly>(fields_state([&](Fields& fields) {
+                                                  detail::visit_step_count(fields, scheduler);
+                                                }),
+                                                warning_for(typeid(scheduler))));
 }
 
 std::shared_ptr<Stateful> scheduler_state(Plateau& scheduler) {

@@ -33,7 +33,7 @@ from ._run.callback import Callback
 from ._run.callback_list import CallbackList
 from ._run.checkpointer import Checkpointer
 from ._run.reader import Checkpoint, Reader
-from ._run.settings import Settings
+from ._run.settings import Settings, read_settings
 
 __version__: str = abi.version().decode()
 
@@ -73,6 +73,7 @@ __all__ = [
     "WorldMismatchError",
     "per_position",
     "per_rank",
+    "read_settings",
     "replicated",
 ]
 

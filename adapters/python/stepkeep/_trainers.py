@@ -1,8 +1,9 @@
 """What the Lightning and Hugging Face adapters share."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any, Literal
 
 from packaging.version import Version
@@ -15,6 +16,18 @@ from .loader._signals import shielded
 def require_version(package: str, version: str, oldest: str) -> None:
     if Version(version).release < Version(oldest).release:
         raise InvalidUseError(f"stepkeep needs {package} {oldest} or later, and this is {version}")
+
+
+def require_names(package: str, holder: object, names: Iterable[str]) -> None:
+    """Refuses a release that lacks a private name, such as "fit_loop._restarting" of `holder`."""
+    for name in names:
+        try:
+            attrgetter(name)(holder)
+        except AttributeError:
+            raise InvalidUseError(
+                f"stepkeep cannot follow {package}, which lacks `{name}`. The manual names the "
+                "versions that it has been run with"
+            ) from None
 
 
 def group_of(ranks: int) -> Literal["world", "alone"]:

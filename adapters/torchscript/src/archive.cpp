@@ -45,18 +45,24 @@ class ArchiveFile final : public std::streambuf {
 }  // namespace
 
 FileWriter archive_writer(const torch::jit::Module& module, std::string file_name) {
+  return archive_writer(module, std::move(file_name), {});
+}
+
+FileWriter archive_writer(const torch::jit::Module& module, std::string file_name,
+                          torch::jit::ExtraFilesMap extra_files) {
   if (file_name.empty() || file_name.starts_with('.') || file_name.find('/') != std::string::npos) {
     libtorch::refuse(ErrorCode::invalid_use, "'", file_name,
                      "' cannot name an archive; give a plain file name, such as model.pt");
   }
-  return [module, file_name = std::move(file_name)](const std::filesystem::path& folder) {
+  return [module, file_name = std::move(file_name),
+          extra_files = std::move(extra_files)](const std::filesystem::path& folder) {
     if (exists(folder / file_name)) {
       libtorch::refuse(ErrorCode::already_exists, "another writer has made '", file_name,
                        "'; give each archive a file name of its own");
     }
     ArchiveFile file(folder / file_name);
     std::ostream stream(&file);
-    module.save(stream);
+    module.save(stream, extra_files);
     file.close();
   };
 }

@@ -1,6 +1,7 @@
 stepkeep_tests(libtorch_tests
   cuda_test.cpp
   generators_test.cpp
+  keep_live_test.cpp
   module_test.cpp
   optimizer_test.cpp
   overlap_test.cpp

@@ -1,6 +1,6 @@
 # One test for each file. All need torch, and those of a trainer need its modules too.
 set(needs_of_test_data accelerate datasets lightning pytorch_lightning torchdata transformers)
-set(needs_of_test_lightning lightning pytorch_lightning)
+set(needs_of_test_lightning jsonargparse lightning pytorch_lightning)
 set(needs_of_test_transformers transformers accelerate optuna peft)
 
 file(GLOB files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} test_*.py)

@@ -790,8 +790,13 @@ def test_rehearsals_leave_no_checkpoint(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("other", [stock.ModelCheckpoint, stock.LearningRateFinder])
-def test_a_callback_that_would_save_or_search_too_is_refused(tmp_path, other):
+class LateFinder(stock.LearningRateFinder):
+    def on_train_epoch_start(self, trainer, module):
+        self.lr_find(trainer, module)
+
+
+@pytest.mark.parametrize("other", [stock.ModelCheckpoint, LateFinder])
+def test_a_callback_that_would_save_too_or_search_in_mid_run_is_refused(tmp_path, other):
     with pytest.raises(stepkeep.InvalidUseError, match=other.__name__):
         fit(StepkeepCheckpoint(tmp_path), other(), default_root_dir=tmp_path)
 
@@ -804,6 +809,12 @@ def test_fit_refuses_a_folder_as_ckpt_path(tmp_path):
 def test_an_older_lightning_is_refused_by_name(tmp_path, monkeypatch):
     monkeypatch.setattr(pl, "__version__", "2.4.0")
     with pytest.raises(stepkeep.InvalidUseError, match="Lightning 2.5 or later, and this is 2.4.0"):
+        fit(StepkeepCheckpoint(tmp_path))
+
+
+def test_a_lightning_that_lacks_a_private_name_is_refused_at_the_start(tmp_path, monkeypatch):
+    monkeypatch.delattr(pl.loops._TrainingEpochLoop, "_num_ready_batches_reached")
+    with pytest.raises(stepkeep.InvalidUseError, match="lacks .*_num_ready_batches_reached"):
         fit(StepkeepCheckpoint(tmp_path))
 
 

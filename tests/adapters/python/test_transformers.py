@@ -210,7 +210,9 @@ SITUATIONS = {
         "eval_strategy": "no",
     },
     "persistent workers": {"dataloader_num_workers": 1, "dataloader_persistent_workers": True},
-    "batches grouped by length": {"train_sampling_strategy": "group_by_length"},
+    "batches grouped by length": {"group_by_length": True}
+    if hasattr(hf.TrainingArguments, "group_by_length")
+    else {"train_sampling_strategy": "group_by_length"},
     "a stream that runs out": {"rows": Stream(), "max_steps": 10},
     "a loader with a generator": {"kind": OwnGenerator},
     "a ResumableLoader": {"kind": Wrapped},

@@ -46,6 +46,17 @@ TEST_F(DeployableArchive, HoldsTheStateOfItsStepAndIsChecksummed) {
   EXPECT_THAT(read_file(path / "SHA256SUMS"), ::testing::HasSubstr("model.pt"));
 }
 
+TEST_F(DeployableArchive, KeepsItsExtraFiles) {
+  checkpoints.track_writer(
+      "labelled", torchscript::archive_writer(module, "labelled.pt", {{"labels.txt", "cat dog"}}));
+  const auto path = checkpoints.save(1);
+  checkpoints.wait();
+
+  torch::jit::ExtraFilesMap files{{"labels.txt", ""}};
+  torch::jit::load((path / "labelled.pt").string(), std::nullopt, files);
+  EXPECT_EQ(files.at("labels.txt"), "cat dog");
+}
+
 TEST_F(DeployableArchive, ARestoreDoesNotLoadIt) {
   auto writing = tracking(module);
   writing.track_writer("archive",

@@ -85,6 +85,9 @@ class Item(Structure):
         ("contract", c_char_p),
         ("sharing", c_int32),
         ("reshard", c_void_p),
+        ("options", c_char_p),
+        ("optimizer", c_void_p),
+        ("keep_live", c_void_p),
     )
 
 
@@ -174,6 +177,7 @@ saved_describe = _quick("saved_describe", c_void_p, c_void_p, c_size_t, POINTER(
 saved_read = _call("saved_read", c_size_t, c_size_t, c_void_p, c_size_t)
 
 create = _quick("create", c_void_p, c_char_p, c_char_p, POINTER(c_void_p))
+read_settings = _quick("read_settings", c_void_p, c_char_p, _Text)
 effective_settings = _quick("effective_settings", c_void_p, c_char_p, c_char_p, _Text)
 destroy = ctypes.CFUNCTYPE(None, c_void_p)(("stepkeep_destroy", _library))
 request_save = _quick("request_save", c_void_p, c_void_p)

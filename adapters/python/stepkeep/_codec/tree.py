@@ -56,7 +56,7 @@ def _way_out(value: object) -> str:
     for base in (str, int, float, tuple, list, dict):
         if isinstance(value, base):
             return f"convert it with {base.__name__}()"
-    return "convert it to plain values"
+    return "convert it to plain values, or list its item in `skip`"
 
 
 class Encoder:

@@ -155,6 +155,15 @@ class Item(ABC):
 
     sharing = Sharing.REPLICATED
 
+    options: dict[str, Json] | None = None
+    """What the program has chosen, and a restore replaces unless `keep_live` names it."""
+
+    optimizer_id: int | None = None
+    """The same for an optimizer and its schedulers, whose rates are kept together."""
+
+    kept: frozenset[str] = frozenset()
+    """The options that the coming restore must leave as they are."""
+
     follows_the_loop = False
     """Whether to call `note_step` and `note_epoch_end`."""
 

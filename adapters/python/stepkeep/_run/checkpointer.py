@@ -23,6 +23,7 @@ from .._codec.results import CheckpointInfo, Control, LoadReport, Start, read_in
 from .._codec.tree import dump, encode_value
 from .._items.sharing import Shared, unwrap
 from .._torch.optimizer_hooks import OptimizerHooks
+from .._torch.pretrained import TokenizerWriter, writer_for
 from .callback import Callback
 from .notices import announce_start
 from .rehearsal import Rehearsal
@@ -88,6 +89,7 @@ class Checkpointer(Callback):
         self._session.waiting.is_shown = self._speaks
         self._restore_listeners: builtins.list[Callable[[Start], object]] = []
         self._has_restored = False
+        self._model_writers: dict[str, Writer] = {}
         if not quiet:
             self.add_listener(self._world.log)
         self.pin_contract(contract)
@@ -119,8 +121,14 @@ class Checkpointer(Callback):
     def track(self, /, **items: Any) -> None:
         """Tracks modules, optimizers, loaders, generators, dicts, arrays, and whatever has
         `state_dict` and `load_state_dict`. The default generators come along as the item "rng".
+        A Hugging Face model brings its config, and a tokenizer is saved but not restored.
         `per_rank`, `per_position` or `replicated` around an item says which ranks share it."""
+        for name in [name for name, value in items.items() if _is_tokenizer(value)]:
+            self.track_writer(name, TokenizerWriter(items.pop(name)))
         self._tracked.add(items)
+        for name, value in items.items():
+            if writer := writer_for(name, value):
+                self._model_writers[name] = writer
         if self._rehearsal:
             self._rehearsal.tracked += [unwrap(each)[0] for each in items.values()]
 
@@ -223,7 +231,7 @@ class Checkpointer(Callback):
         """The state may change once this returns. It is durable once `wait` does.
         `tag` and `folder` name the folder, and a tag exempts it from retention."""
         self._join()
-        self._tracked.add_generators()
+        self._track_what_comes_along()
         self._has_restored = False
         given = {"tag": tag, "folder": folder, "skip": skip, "trainable_only": trainable_only}
         return Path(self._session.text(abi.save, self._reach(step), options(given, "options")))
@@ -274,6 +282,7 @@ class Checkpointer(Callback):
     ) -> Path:
         """Publishes weights alone under `exports/`. `module` is like "model.encoder"."""
         self._join()
+        self._track_what_comes_along()
         given = options({"module": module, "dtype": dtype}, "options")
         return Path(self._session.text(abi.export_weights, given))
 
@@ -284,6 +293,15 @@ class Checkpointer(Callback):
     def verify(self, which: Which = "latest") -> None:
         """Checks every byte, and the contract if one is pinned."""
         self._session.call(abi.verify, arguments.which(which))
+
+    def _track_what_comes_along(self) -> None:
+        """As late as can be, so that the user's own writers go first."""
+        self._tracked.add_generators()
+        writers, self._model_writers = self._model_writers, {}
+        for name, writer in writers.items():
+            # The value of such an item would be the same file.
+            if not (name == "model" and self._tracked.has_any("config", "generation_config")):
+                self.track_writer(f"{name}.pretrained", writer)
 
     def _join(self) -> None:
         """Before each call that the ranks make together, as the process group may be new."""
@@ -308,7 +326,7 @@ class Checkpointer(Callback):
 
     def _start(self, function: Any, *given: object) -> Start:
         self._join()
-        self._tracked.add_generators()
+        self._track_what_comes_along()
         start = abi.Start(sizeof(abi.Start))
         begins = function is abi.on_train_begin
         # After a restore, `on_train_begin` goes on from there and loads nothing.
@@ -353,3 +371,7 @@ class Checkpointer(Callback):
         self._training = False
         self._tracked.clear()
         self._restore_listeners.clear()
+
+
+def _is_tokenizer(value: object) -> bool:
+    return hasattr(type(value), "save_pretrained") and not hasattr(value, "state_dict")

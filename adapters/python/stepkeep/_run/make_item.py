@@ -28,14 +28,17 @@ def rank(value: Any) -> int:
     schedulers read their optimizers."""
     if optimizer_in(value) is not None:
         return 1
-    return 2 if _is_scheduler(value) else 0
+    return 0 if _scheduler_in(value) is None else 2
 
 
-def _is_scheduler(value: Any) -> bool:
-    return is_instance(value, "torch.optim.lr_scheduler", "LRScheduler")
+def _scheduler_in(value: Any) -> Any:
+    if is_instance(value, "accelerate.scheduler", "AcceleratedScheduler"):
+        value = value.scheduler
+    return value if is_instance(value, "torch.optim.lr_scheduler", "LRScheduler") else None
 
 
-def make_item(value: Any, tracked: Mapping[str, Item]) -> Item:
+def make_item(value: Any, tracked: Mapping[str, Item], schedules: dict[int, Any]) -> Item:
+    """`schedules` holds the Schedule of each optimizer, by its id."""
     if isinstance(value, Item):
         return value
     if is_instance(value, "torch.nn", "Module"):
@@ -48,13 +51,8 @@ def make_item(value: Any, tracked: Mapping[str, Item]) -> Item:
         from .._torch.optimizers import OptimizerItem
 
         return OptimizerItem(value, optimizer, tracked)
-    if _is_scheduler(value):
-        from .._torch.schedulers import scheduler_item
-
-        item = scheduler_item(value)
-        if optimizer := optimizer_in(getattr(value, "optimizer", None)):
-            item.sharing = ParameterNames(tracked).sharing(optimizer.param_groups)
-        return item
+    if (scheduler := _scheduler_in(value)) is not None:
+        return _scheduler_item(scheduler, tracked, schedules)
     if is_array(value):
         return ArrayItem(value)
     if isinstance(value, MutableMapping) and not hasattr(type(value), "load_state_dict"):
@@ -62,6 +60,19 @@ def make_item(value: Any, tracked: Mapping[str, Item]) -> Item:
     if is_mutable_record(value) and not hasattr(value, "load_state_dict"):
         return DictItem(vars(value))
     return generator_item(value) or _loader_item(value) or stateful_item(value)
+
+
+def _scheduler_item(scheduler: Any, tracked: Mapping[str, Item], schedules: dict[int, Any]) -> Item:
+    from .._torch.schedulers import scheduler_item
+    from .._torch.schedules import Schedule
+
+    optimizer = optimizer_in(getattr(scheduler, "optimizer", None))
+    item = scheduler_item(scheduler, schedules.setdefault(id(optimizer), Schedule(optimizer)))
+    if optimizer is not None:
+        item.sharing = ParameterNames(tracked).sharing(optimizer.param_groups)
+        if not is_instance(scheduler, "torch.optim.lr_scheduler", "ReduceLROnPlateau"):
+            item.optimizer_id = id(optimizer)
+    return item
 
 
 def _loader_item(value: Any) -> Item | None:

@@ -1,11 +1,12 @@
 """One checkpointer of the library: its lifetime, and the callbacks that lead to its items."""
 
+import json
 import os
 import threading
 import time
 import weakref
 from collections.abc import Callable
-from ctypes import byref, c_bool, c_char_p, c_void_p, sizeof
+from ctypes import byref, c_bool, c_char_p, c_void_p, sizeof, string_at
 from typing import Any
 
 from .._binding import abi
@@ -210,6 +211,9 @@ class Session:
                 lambda: NewArrays(SavedItem(given.first), None).tree(), change
             )
 
+        def keep_live(_user: Any, options: int) -> None:
+            item.kept = frozenset(json.loads(string_at(options)))
+
         described = abi.Item(
             struct_size=sizeof(abi.Item),
             capture=self._bridge.callback(capture, 2),
@@ -218,6 +222,9 @@ class Session:
             contract=None if item.contract is None else dump(item.contract),
             sharing=item.sharing,
             reshard=self._bridge.callback(reshard, 2),
+            options=None if item.options is None else dump(item.options),
+            optimizer=item.optimizer_id,
+            keep_live=self._bridge.callback(keep_live, 2),
         )
 
         def record() -> None:

@@ -40,6 +40,7 @@ class Settings(TypedDict, total=False):
     resume: int | StrPath
     init_from: StrPath | None
     accept_changes: Iterable[str] | None
+    keep_live: Iterable[str] | None
     on_world_change: Literal["refuse", "reshard"]
 
     # What to write, and how.
@@ -57,6 +58,13 @@ class Settings(TypedDict, total=False):
     spread_writes: bool
     timeout_seconds: float | str | timedelta
     quiet: bool
+
+
+def read_settings(file: StrPath) -> dict[str, Any]:
+    """What a settings file holds, as keyword arguments for a Checkpointer or a trainer's adapter."""
+    text = c_char_p()
+    raise_if(abi.read_settings(os.fsencode(file), text))
+    return dict(json.loads(text.value or b""))
 
 
 def effective_settings(given: bytes) -> dict[str, Any]:

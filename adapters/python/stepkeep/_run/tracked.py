@@ -23,6 +23,7 @@ class Tracked:
         self._hooks = hooks
         self._holders: dict[str, Item] = {}  # The items but for optimizers, which refer to them.
         self._following: dict[str, Item] = {}
+        self._schedules: dict[int, Any] = {}
 
     def add(self, items: Mapping[str, Any]) -> None:
         unwrapped = [(name, *unwrap(given)) for name, given in items.items()]
@@ -30,7 +31,7 @@ class Tracked:
             try:
                 if name == _GENERATORS and not isinstance(value, DefaultGenerators):
                     raise InvalidUseError("the default generators have that name; choose another")
-                item = make_item.make_item(value, self._holders)
+                item = make_item.make_item(value, self._holders, self._schedules)
             except InvalidUseError as refusal:
                 raise InvalidUseError(f"cannot track {name!r}: {refusal}") from None
             if sharing is not None:
@@ -51,6 +52,9 @@ class Tracked:
         if self._holders and _GENERATORS not in self._holders:
             self.add({_GENERATORS: DefaultGenerators()})
 
+    def has_any(self, *names: str) -> bool:
+        return not self._holders.keys().isdisjoint(names)
+
     def note_step(self, step: int) -> None:
         for name, item in self._following.items():
             item.note_step(name, step)
@@ -62,5 +66,6 @@ class Tracked:
     def clear(self) -> None:
         self._following.clear()
         self._holders.clear()
+        self._schedules.clear()
         if self._hooks is not None:
             self._hooks.unhook()

@@ -1,5 +1,6 @@
 """Matches a saved optimizer with the live one. torch's own loading checks no name and no shape."""
 
+from collections import Counter
 from collections.abc import Callable, KeysView
 from typing import Any
 
@@ -37,6 +38,13 @@ def _mismatch(reason: str) -> StateMismatchError:
     return StateMismatchError(f"{reason}; skip this item to start the optimizer afresh")
 
 
+def _other_parameters(reason: str) -> StateMismatchError:
+    return StateMismatchError(
+        f"{reason}; to keep the state of the parameters that remain, set keep_live=params, or "
+        "skip this item to start the optimizer afresh"
+    )
+
+
 def _members(value: Json, what: str) -> dict[Any, Json]:
     """The members of a saved dict of any kind, with their values still encoded."""
     if not isinstance(value, dict):
@@ -67,6 +75,7 @@ class SavedOptimizer:
         builder: Builder,
         *,
         keep_order: bool,
+        may_differ: bool,
     ) -> None:
         self._saved = saved
         self._keep_order = keep_order
@@ -77,11 +86,6 @@ class SavedOptimizer:
         groups = self._value.get("param_groups")
         if not isinstance(groups, list):
             raise _mismatch("the saved optimizer lacks 'param_groups'")
-        if len(groups) != len(names):
-            raise _mismatch(
-                f"the count of parameter groups is {len(groups)} in the checkpoint "
-                f"and {len(names)} in the live optimizer"
-            )
         self._groups = [_members(group, "a group's options") for group in groups]
         listed = [group.pop("params", None) for group in self._groups]
         if not all(isinstance(each, list) for each in listed):
@@ -89,6 +93,14 @@ class SavedOptimizer:
         listed = [[_plain(name) for name in group] for group in listed]
         self._entries = {_plain(name): entry for name, entry in self._entries.items()}
         self._by_position = any(type(key) is int for keys in listed for key in keys)
+        if may_differ and not (self._by_position or keep_order):
+            self._match_loosely(listed, names)
+            return
+        if len(groups) != len(names):
+            raise _other_parameters(
+                f"the count of parameter groups is {len(groups)} in the checkpoint "
+                f"and {len(names)} in the live optimizer"
+            )
         (self._bind if self._by_position else self._match)(listed, names)
         if strays := self._entries.keys() - {name for group in names for name in group}:
             raise _mismatch(f"there is saved state for {_some(set(map(str, strays)))}, in no group")
@@ -111,7 +123,7 @@ class SavedOptimizer:
         for number, live in enumerate(map(set, names)):
             match = next((index for index in unmatched if saved_sets[index] == live), None)
             if match is None:
-                raise _mismatch(
+                raise _other_parameters(
                     f"no saved group has the parameters of group {number}: only the live group "
                     f"has {_some(live - saved_sets[number])}, only the saved one "
                     f"{_some(saved_sets[number] - live)}"
@@ -121,6 +133,12 @@ class SavedOptimizer:
             unmatched.remove(match)
             matches.append(self._groups[match])
         self._groups = matches
+
+    def _match_loosely(self, listed: list[list[Any]], names: list[list[str]]) -> None:
+        """Each live group takes the options of the saved one that it has most in common with."""
+        group_of = {name: number for number, group in enumerate(listed) for name in group}
+        counts = [Counter(group_of[name] for name in live if name in group_of) for live in names]
+        self._groups = [self._groups[each.most_common(1)[0][0]] if each else {} for each in counts]
 
     def keys(self) -> KeysView[str]:
         return self._value.keys()

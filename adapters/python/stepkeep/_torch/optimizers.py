@@ -25,6 +25,7 @@ from .._items.parameter_names import ParameterNames
 from .._items.state import Item, Saved, State
 from .._items.targets import Targets
 from .optimizer_checks import PARAMETER_TYPES, SavedOptimizer, is_shaped_like
+from .options import RATES, optimizer_options
 
 # State under keys that are no parameters.
 _SHARED_STATE = "shared_state"
@@ -45,6 +46,7 @@ class OptimizerItem(Item):
         }
         self._live_objects = LiveObjects()
         self.contract = {"type": type(optimizer).__name__}
+        self.options, self.optimizer_id = optimizer_options(optimizer), id(optimizer)
         self.sharing = ParameterNames(items).sharing(tracked.param_groups)
 
     def _encode(self) -> tuple[Json, Encoder, set[str]]:
@@ -68,11 +70,13 @@ class OptimizerItem(Item):
     def check(self, saved: Saved, targets: State) -> Callable[[], object]:
         _, encoder, _ = self._encode()
         chosen = Targets(saved, targets, encoder.arrays, fill_live=True)
-        loads = [self._outer.check(saved, saved.value, chosen, Builder(encoder.objects))]
+        kept = self.kept.union(RATES) if "lr" in self.kept else self.kept
+        loads = [self._outer.check(saved, saved.value, chosen, Builder(encoder.objects), kept)]
         for name, value in saved.value.get(_INNER, {}).items():
             if name not in self._inner:
                 raise StateMismatchError(f"only the saved optimizer holds another as {name!r}")
-            loads.append(self._inner[name].check(saved, value, chosen, Builder(encoder.objects)))
+            inner = self._inner[name]
+            loads.append(inner.check(saved, value, chosen, Builder(encoder.objects), kept))
         return lambda: [load() for load in loads]
 
 
@@ -120,7 +124,7 @@ class _Optimizer:
         return value
 
     def check(
-        self, saved: Saved, value: Json, chosen: Targets, builder: Builder
+        self, saved: Saved, value: Json, chosen: Targets, builder: Builder, kept: frozenset[str]
     ) -> Callable[[], None]:
         added = self._groups_to_add(value)
         groups = [*self._tracked.param_groups, *added]
@@ -128,7 +132,14 @@ class _Optimizer:
         live = self._tracked.state_dict()["param_groups"]
         positions = count(1 + max((each for group in live for each in group["params"]), default=-1))
         live += [{"params": list(islice(positions, len(group["params"])))} for group in added]
-        found = SavedOptimizer(saved, value, names, builder, keep_order=_is_flat(self._optimizer))
+        found = SavedOptimizer(
+            saved,
+            value,
+            names,
+            builder,
+            keep_order=_is_flat(self._optimizer),
+            may_differ="params" in kept,
+        )
 
         def read() -> dict[str, Any]:
             loaded = {key: found.decode(key, chosen.resolve) for key in found.keys() - _OWN_KEYS}
@@ -157,6 +168,9 @@ class _Optimizer:
                 state_dict["param_groups"], self._tracked.param_groups, strict=True
             ):
                 _keep_container_types(packed, group)
+                for key in kept - {"params"}:  # Now, as a scheduler may have been restored already.
+                    packed.pop(key, None)
+                    packed |= {key: group[key]} if key in group else {}
             self._load(state_dict)
 
         return load

@@ -7,13 +7,20 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from .._binding.errors import StateMismatchError
 from .._items.objects import TreeItem, require_dict
 from .._items.state import Item
+from .options import scheduler_options
+from .schedules import Schedule
 
 
-def scheduler_item(scheduler: Any) -> Item:
+def scheduler_item(scheduler: Any, schedule: Schedule) -> Item:
     is_plateau = isinstance(scheduler, ReduceLROnPlateau)
+    schedule.add(scheduler)
 
     def put(saved: dict[str, Any]) -> None:
         live = scheduler.state_dict()
+        has_other_groups = "params" in item.kept and _groups(saved) != _groups(live)
+        if "scheduler" in item.kept or has_other_groups:
+            schedule.take_over(scheduler, saved)
+            return
         if "last_epoch" in saved and "_last_lr" in live.keys() - saved:
             rates = [group["lr"] for group in scheduler.optimizer.param_groups]
             saved = live | saved | {"_last_lr": rates}
@@ -26,7 +33,14 @@ def scheduler_item(scheduler: Any) -> Item:
         # LibTorch's other schedulers have no contract that would tell.
         if is_plateau and "best" not in saved:
             raise StateMismatchError("a plateau scheduler is live, but another kind was saved")
+        if "scheduler" in item.kept:
+            schedule.check(scheduler, saved)
 
     item = TreeItem(scheduler.state_dict, put, vet)
     item.contract = {"mode": scheduler.mode} if is_plateau else {"type": type(scheduler).__name__}
+    item.options = {"scheduler": scheduler_options(scheduler.state_dict())}
     return item
+
+
+def _groups(state: dict[str, Any]) -> int:
+    return len(state.get("_last_lr", ()))

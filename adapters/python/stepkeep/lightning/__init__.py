@@ -11,12 +11,15 @@ from typing import TYPE_CHECKING, Any, Unpack
 from torch.optim import Optimizer
 
 from .. import Checkpointer, CheckpointInfo, InvalidUseError, Settings, StateMismatchError
-from .._trainers import group_of, has_trigger, require_version, shield_workers
+from .._trainers import group_of, has_trigger, shield_workers
 from ..loader._patching import wrapped
+from ._cli import allow_restarts
+from ._finders import search_first
 from ._fit import Fit
 from ._load import load_from_checkpoint
 from ._loaders import Loaders
 from ._package import Checkpoint, module_for
+from ._private import require_known_trainer
 from ._state import TrainerState
 
 if TYPE_CHECKING:
@@ -46,6 +49,7 @@ class StepkeepCheckpoint(Checkpoint):
         self._fit: Fit | None = None
         self._stopped = False
         self._cleanup = ExitStack()
+        allow_restarts(StepkeepCheckpoint)
 
     @property
     def stopped(self) -> bool:
@@ -69,7 +73,7 @@ class StepkeepCheckpoint(Checkpoint):
         """Lightning assigns what its spawned workers found, which the run folder says too."""
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        require_version("Lightning", module_for(trainer).__version__, "2.5")
+        require_known_trainer(trainer)
         if stage != "fit":
             self._wrap(trainer.strategy, "load_checkpoint", partial(self._load, trainer))
         elif not _is_rehearsal(trainer):
@@ -102,6 +106,7 @@ class StepkeepCheckpoint(Checkpoint):
     ) -> None:
         """Resumes once the optimizers exist, and before any `on_fit_start` looks at the state."""
         set_up_strategy(trainer)
+        search_first(trainer, self._cleanup)
         checkpoints = self._cleanup.enter_context(self._open(group=group_of(trainer.world_size)))
         self._fit = Fit(trainer, self, checkpoints, loaders, self._best_metric, self._cleanup)
 
@@ -170,11 +175,6 @@ def _refuse_conflicts(trainer: Trainer, own: Checkpoint) -> None:
             raise InvalidUseError(
                 f"{name} and StepkeepCheckpoint would both save this run. Give the Trainer's "
                 "`callbacks` one StepkeepCheckpoint, and no other checkpoint callback"
-            )
-        if isinstance(callback, stock.BatchSizeFinder | stock.LearningRateFinder):
-            raise InvalidUseError(
-                f"{name} would search again in every resumed run, and replace its optimizers. "
-                "Call Lightning's Tuner before `fit` instead"
             )
 
 

@@ -7,6 +7,7 @@ for as long as `fit` lasts.
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import cached_property
 from typing import Any
 from weakref import proxy
 
@@ -14,6 +15,7 @@ from .. import Checkpointer, Event, InvalidUseError, per_rank
 from .._trainers import Pauses, do_nothing
 from ..loader._item import PlaceItem
 from ..loader._patching import swapped, wrapped
+from ._artifacts import Archives
 from ._callbacks import StockCallbacks
 from ._loaders import Loaders
 from ._logged import Logged
@@ -70,6 +72,10 @@ class Fit:
     @property
     def stopped(self) -> bool:
         return self._pauses.stopped
+
+    @cached_property
+    def _archives(self) -> Archives:
+        return Archives(self._callback, self._trainer.default_root_dir)
 
     @property
     def _is_in_mid_epoch(self) -> bool:
@@ -220,5 +226,8 @@ class Fit:
                 figures = self._pauses.figures_of(event)
                 for logger in self._trainer.loggers if self._trainer.is_global_zero else ():
                     logger.log_metrics(figures, step=event.step)
-                    logger.after_save_checkpoint(proxy(self._callback))
+                    uploads = getattr(logger, "_log_model", False)
+                    logger.after_save_checkpoint(
+                        self._archives if uploads else proxy(self._callback)
+                    )
                 self._requeue.on_commit(event.step)

@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 
-from .. import Checkpointer, InvalidUseError, StateMismatchError, UnsupportedError
+from .. import Checkpointer, InvalidUseError, UnsupportedError
 from .._codec.tree import decode, encode_value
 from .._items.objects import TreeItem, require_dict
 from .._torch.module_index import ModuleIndex
 from ..loader._patching import swapped
 from ._module import Switches, Weights, prepare_for_pruning, pruned_names
 from ._package import module_for
+from ._schedulers import Schedulers
 
 _HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 _NOT_SAVED = ("optimizer_states", "hparams_type", "datamodule_hparams_type")
@@ -30,11 +31,14 @@ class TrainerState:
         self._optimizers = list(trainer.optimizers)
         self._saved: dict[str, Any] = {}
         self._saved_schedulers: tuple[list[str], list[Any]] = [], []  # Types, and states.
+        self._schedulers = Schedulers(trainer)
+        self._item = TreeItem(self.state_dict, self.load_state_dict, self._prepare_model)
+        self._item.options = self._schedulers.options
+        self._item.optimizer_id = self._schedulers.optimizer_id
 
     def track(self, checkpoints: Checkpointer) -> None:
         """With the model, whose item depends on this one."""
-        own = TreeItem(self.state_dict, self.load_state_dict, self._prepare_model)
-        checkpoints.track(trainer=own, model=Weights(self._module, self._dropped))
+        checkpoints.track(trainer=self._item, model=Weights(self._module, self._dropped))
 
     def state_dict(self) -> dict[str, Any]:
         if not self.is_training:
@@ -52,7 +56,7 @@ class TrainerState:
             state.pop(key, None)
         for key in filter(state.__contains__, _HYPERPARAMETERS):
             state[key] = _storable(state[key])
-        state["lr_scheduler_types"] = self._scheduler_types()
+        state["lr_scheduler_types"] = self._schedulers.types()
         state["switches"] = self._switches.changes()
         state["pruned"] = pruned_names(self._module)
 
@@ -95,6 +99,9 @@ class TrainerState:
     def take_checkpoint(self) -> dict[str, Any]:
         """The whole dictionary, as Lightning would have loaded it, once every item is restored."""
         saved, self._saved = with_hyperparameters(self._saved), {}
+        if "scheduler" in self._item.kept:
+            saved["lr_schedulers"] = self._schedulers.take_over(saved.get("lr_schedulers", []))
+            saved["lr_scheduler_types"] = self._schedulers.types()
         self._saved_schedulers = (
             saved.get("lr_scheduler_types", []),
             list(saved.get("lr_schedulers", [])),
@@ -125,17 +132,10 @@ class TrainerState:
         return live != [state.get("param_groups") for state in checkpoint["optimizer_states"]]
 
     def check_schedulers(self, checkpoint: dict[str, Any]) -> None:
-        """Lightning would hand each scheduler the state at its position, whatever its type."""
-        (types, states), live = self._saved_schedulers, self._scheduler_types()
+        types, states = self._saved_schedulers
         is_replaced = list(map(id, states)) != list(map(id, checkpoint["lr_schedulers"]))
-        if states and types != live and not is_replaced:
-            raise StateMismatchError(
-                f"the schedulers were saved as {types}, and are live as {live}. To change them on "
-                'purpose, set checkpoint["lr_schedulers"] = [] in on_load_checkpoint'
-            )
-
-    def _scheduler_types(self) -> list[str]:
-        return [type(config.scheduler).__name__ for config in self._trainer.lr_scheduler_configs]
+        if states and not is_replaced:
+            self._schedulers.check(types)
 
 
 def _storable(hyperparameters: Any) -> dict[str, Any]:

@@ -1,23 +1,21 @@
 """A Hugging Face Trainer that saves through stepkeep, and resumes by itself."""
 
 import hashlib
-import math
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any, Unpack
 
-import torch
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader
 from transformers import Trainer
 from transformers.trainer_utils import TrainOutput
 
 from .. import Checkpointer, InvalidUseError, Settings
 from .._trainers import group_of
-from ..loader._patching import wrapped
 from ._arguments import refuse_conflicts, settings_for
-from ._run import Run, Stop
+from ._hub import not_uploading
+from ._loops import hook_into_loop, require_known_loop
+from ._run import Run
 
 __all__ = ["StepkeepTrainer"]
 
@@ -52,6 +50,7 @@ class StepkeepTrainer(Trainer):
                 "StepkeepTrainer resumes by itself, so leave out resume_from_checkpoint. To choose "
                 "from where, give `resume` or `init_from` to configure_checkpoints"
             )
+        require_known_loop(self)
         refuse_conflicts(self)
         return super().train(None, *args, **kwargs)
 
@@ -70,9 +69,8 @@ class StepkeepTrainer(Trainer):
             cleanup.callback(setattr, self, "_stepkeep", None)
             self.stopped = False
             self._stepkeep = Run(self, checkpoints, settings, cleanup)
-            cleanup.enter_context(
-                wrapped(self, "get_train_dataloader", self._stepkeep.batches.build)
-            )
+            loop = hook_into_loop(self, self._stepkeep, cleanup)
+            kwargs["resume_from_checkpoint"] = loop.resume_from
             return super()._inner_training_loop(*args, **kwargs)
 
     @property
@@ -80,48 +78,6 @@ class StepkeepTrainer(Trainer):
         if self._stepkeep is None:
             raise InvalidUseError("StepkeepTrainer saves only inside its own training loop")
         return self._stepkeep
-
-    def set_initial_training_values(self, args: Any, dataloader: DataLoader[Any]) -> Any:
-        if self._stepkeep:
-            self._stepkeep.batches.loader = dataloader
-        return super().set_initial_training_values(args, dataloader)
-
-    def _init_training_state(
-        self, max_steps: int, num_update_steps_per_epoch: int, *args: Any, **kwargs: Any
-    ) -> tuple[int, int]:
-        """The Trainer fixes its first epoch here, so the optimizer is built ahead of its turn."""
-        super()._init_training_state(max_steps, num_update_steps_per_epoch, *args, **kwargs)
-        return self._stepkeep_run.begin(max_steps, num_update_steps_per_epoch), 0
-
-    def _run_epoch(self, **arguments: Any) -> None:  # type: ignore[override]
-        run = self._stepkeep_run
-        batches = run.batches
-        batches.begin_epoch()
-        arguments |= {"epoch": batches.epoch, "train_dataloader": batches.draw()}
-        if batches.used:
-            # The Trainer counts on from there, but `get_batch_samples` has the batches.
-            arguments |= {
-                "resume_from_checkpoint": "stepkeep",
-                "epochs_trained": batches.epoch,
-                "steps_trained_in_current_epoch": batches.used,
-                "train_dataloader": DataLoader(
-                    TensorDataset(torch.empty(0)), generator=torch.Generator()
-                ),
-            }
-        if batches.length:
-            steps = math.ceil(batches.length / self.args.gradient_accumulation_steps)
-            arguments |= {"steps_in_epoch": batches.length, "num_update_steps_per_epoch": steps}
-        with suppress(Stop):
-            super()._run_epoch(**arguments)  # type: ignore[no-untyped-call]
-            run.end_epoch()
-        if run.stopped:
-            self.stopped = self.control.should_training_stop = True
-
-    def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
-        if self._stepkeep:
-            self._stepkeep.before_batches()
-            epoch_iterator = self._stepkeep.batches.draw()
-        return super().get_batch_samples(epoch_iterator, *args, **kwargs)
 
     def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> DataLoader[Any]:
         loader = super().get_eval_dataloader(*args, **kwargs)
@@ -146,9 +102,18 @@ class StepkeepTrainer(Trainer):
     def _load_rng_state(self, checkpoint: str | None) -> None:
         """The generators came back with the checkpoint."""
 
-    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
-        self._stepkeep_run.end()
-        return super()._finalize_training(*args, **kwargs)  # type: ignore[no-untyped-call]
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        with self._without_run_folder():
+            super()._push_from_checkpoint(checkpoint_folder)
+
+    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
+        with self._without_run_folder():
+            return super().push_to_hub(*args, **kwargs)
+
+    def _without_run_folder(self) -> AbstractContextManager[None]:
+        dir, _, _, settings = self._stepkeep_arguments
+        output = Path(self.args.output_dir or "")
+        return not_uploading(output, Path(dir or output), settings)
 
 
 def _folder_of_trial(trainer: Any, trial: Any, dir: str | os.PathLike[str]) -> Path:

@@ -1,4 +1,4 @@
-"""Tells the Trainer's callbacks and loggers of saves."""
+"""Tells the Trainer's callbacks and loggers of saves, and has it push them."""
 
 from typing import Any
 
@@ -25,13 +25,16 @@ class Announcer:
             for each in handler.callbacks
             if not each.on_save.__module__.startswith("transformers.")
         ]
-        if listening and any(event.kind == "started" for event in self._events):
+        pushes = self._trainer.args.push_to_hub and self._trainer.args.hub_strategy != "end"
+        if (listening or pushes) and any(event.kind == "started" for event in self._events):
             self._checkpoints.wait()  # `on_save` means that the present step is on the disk.
         events, self._events[:] = list(self._events), []
         for event in (each for each in events if each.kind == "committed"):
             # Not through `Trainer.log`, whose history is state, and would differ after a resume.
             loggers = [each for each in handler.callbacks if isinstance(each, _LOGGERS)]
             self._call(loggers, "on_log", logs=self._pauses.figures_of(event))
+            if pushes:
+                self._trainer._push_from_checkpoint(str(event.path))
             self._call(listening, "on_save")
 
     def _call(self, callbacks: list[Any], hook: str, **arguments: Any) -> None:

@@ -1,9 +1,8 @@
 """What the TrainingArguments say about saving, in stepkeep's terms."""
 
-import warnings
 from typing import Any
 
-from transformers import Trainer, TrainingArguments, __version__
+from transformers import TrainingArguments
 
 from .. import InvalidUseError, Settings
 from .._trainers import has_trigger
@@ -39,15 +38,10 @@ def overrides_default_interval(args: Any, settings: Settings) -> bool:
 
 
 def refuse_conflicts(trainer: Any) -> None:
-    if not hasattr(Trainer, "_run_epoch"):
-        raise InvalidUseError(
-            f"StepkeepTrainer cannot follow the training loop of transformers {__version__}. "
-            "Install 5.17, which it is tested with"
-        )
     args = trainer.args
     if trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled or trainer.is_deepspeed_enabled:
         raise InvalidUseError("StepkeepTrainer cannot save the shards of FSDP or DeepSpeed")
-    if args.enable_jit_checkpoint:
+    if getattr(args, "enable_jit_checkpoint", False):
         raise InvalidUseError(
             "enable_jit_checkpoint would have the Trainer answer SIGTERM with a save of its own. "
             'Turn it off, and give signals=["SIGTERM"] to configure_checkpoints'
@@ -56,9 +50,4 @@ def refuse_conflicts(trainer: Any) -> None:
         raise InvalidUseError(
             "save_only_model makes checkpoints that cannot resume. Turn it off; to leave out the "
             'optimizer all the same, give skip=["optimizer"] to configure_checkpoints'
-        )
-    if args.push_to_hub and args.hub_strategy != "end":
-        warnings.warn(
-            'StepkeepTrainer pushes no checkpoints to the Hub, as with hub_strategy="end"',
-            stacklevel=3,
         )

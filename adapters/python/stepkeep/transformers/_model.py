@@ -1,21 +1,18 @@
 """Lays a checkpoint out so that `from_pretrained` opens it."""
 
-import copy
 import warnings
 from functools import partial
 from importlib import import_module
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from transformers import PreTrainedModel
-from transformers.dynamic_module_utils import custom_object_save
 
 from .. import Checkpointer
 from .._binding.abi import Role
 from .._items.state import Saved
 from .._torch.module_index import address_of
 from .._torch.modules import ModuleItem
+from .._torch.pretrained import TokenizerWriter, write_config
 
 
 def has_adapter(model: object) -> bool:
@@ -45,38 +42,15 @@ def track_model(checkpoints: Checkpointer, trainer: Any) -> str:
     # PEFT's file is for inference: it lacks buffers, and holds a prompt in place of its encoder. So
     # a resume reads an item of its own, whose name does not pass it off as a whole model.
     item = "trainable" if has_adapter(model) else "model"
-    checkpoints.track(**{item: _Trainable(model) if has_adapter(model) else model})
+    checkpoints.track(**{item: _Trainable(model) if has_adapter(model) else ModuleItem(model)})
     if has_adapter(model):
         checkpoints.track_writer("adapter", lambda folder: model.save_pretrained(str(folder)))
     elif isinstance(model, PreTrainedModel):
-        checkpoints.track_writer("config", partial(_write_config, model))
+        checkpoints.track_writer("config", partial(write_config, model))
 
     tokenizer = trainer.processing_class
     if tokenizer is None:
         tokenizer = getattr(trainer.data_collator, "tokenizer", None)
     if tokenizer is not None:
-        checkpoints.track_writer("tokenizer", partial(_write_tokenizer, tokenizer, {}))
+        checkpoints.track_writer("tokenizer", TokenizerWriter(tokenizer))
     return item
-
-
-def _write_config(model: Any, folder: Path) -> None:
-    config = copy.deepcopy(model.config)
-    config.architectures = [type(model).__name__]
-    config.dtype = model.dtype
-    if model.is_remote_code():
-        custom_object_save(model, folder, config=config)
-    config.save_pretrained(folder)
-    if model.can_generate():
-        model.generation_config.save_pretrained(folder)
-
-
-def _write_tokenizer(tokenizer: Any, files: dict[Path, bytes], folder: Path) -> None:
-    """Keeps its `files` from the first save, as training waits while a vocabulary is serialised."""
-    if not files:
-        with TemporaryDirectory(dir=folder) as own:  # Other ranks' writers use `folder` meanwhile.
-            tokenizer.save_pretrained(own)
-            written = filter(Path.is_file, Path(own).rglob("*"))
-            files |= {path.relative_to(own): path.read_bytes() for path in written}
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content)

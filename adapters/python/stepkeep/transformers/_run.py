@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers import EarlyStoppingCallback, TrainerCallback
 
-from .. import Checkpointer, InvalidUseError, Settings, per_rank
+from .. import Checkpointer, Settings, per_rank
 from .._trainers import Pauses, shield_workers
 from ..loader._item import PlaceItem
 from ..loader._patching import wrapped
@@ -19,10 +19,6 @@ from ._arguments import overrides_default_interval
 from ._batches import Batches
 from ._model import track_model
 from ._state import RunningTotals, SharedState
-
-
-class Stop(Exception):
-    """Leaves an epoch without the evaluation at its end, which is the resumed run's to do."""
 
 
 class Run(TrainerCallback):
@@ -49,12 +45,10 @@ class Run(TrainerCallback):
     def stopped(self) -> bool:
         return self._pauses.stopped
 
-    def begin(self, max_steps: int, steps_per_epoch: int) -> int:
-        """Builds the optimizer, and resumes. Returns the first epoch to run."""
+    def begin(self, loader: Any, max_steps: int, steps_per_epoch: int) -> int:
+        """Resumes, once the optimizer is built. Returns the first epoch to run."""
         trainer, cleanup = self._trainer, self._cleanup
-        prepared = trainer._prepare_for_training(max_steps, self.batches.loader, None)
-        cleanup.enter_context(wrapped(trainer, "_prepare_for_training", lambda *_: prepared))
-        self.batches.follow(prepared[1])
+        self.batches.follow(loader)
         cleanup.callback(self.batches.place.close)
         self.shield(self.batches.loader)
 
@@ -132,14 +126,7 @@ class Run(TrainerCallback):
             self._checkpoints.request_save()
 
     def before_batches(self) -> None:
-        if not self._weights_item:
-            raise InvalidUseError(
-                "StepkeepTrainer needs the training loop of transformers 5.17, but this Trainer "
-                "has another: it never called _init_training_state"
-            )
         self._pause(ends_epoch=False)
-        if self.stopped:
-            raise Stop
 
     def end_epoch(self) -> None:
         # If training ends in mid-epoch, a longer run will go on with that epoch.
@@ -158,6 +145,8 @@ class Run(TrainerCallback):
         self._pauses.report(
             step, metrics or None, trained=trained, ends_epoch=ends_epoch, save=save
         )
+        if self.stopped:
+            self._trainer.stopped = self._trainer.control.should_training_stop = True
         self._announcer.announce()
 
     def end(self) -> None:

@@ -16,6 +16,7 @@ _PROGRESS = (
     "best_metric",
     "best_global_step",
 )
+_IMPORTANCE = ("ipt", "exp_avg_ipt", "exp_avg_unc")
 
 
 class SharedState:
@@ -27,11 +28,19 @@ class SharedState:
     def state_dict(self) -> dict[str, Any]:
         callbacks: Any = self._callbacks()
         exported = TrainerState(stateful_callbacks=callbacks).stateful_callbacks
-        return asdict(self._trainer.state) | {"stateful_callbacks": exported}
+        state = asdict(self._trainer.state) | {"stateful_callbacks": exported}
+        if allocator := self._rank_allocator():
+            state["adalora"] = {name: getattr(allocator, name) for name in _IMPORTANCE}
+            state["adalora"]["rank_pattern"] = allocator.peft_config.rank_pattern
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for field in _PROGRESS:
             setattr(self._trainer.state, field, state[field])
+        if (allocator := self._rank_allocator()) and "adalora" in state:
+            allocator.peft_config.rank_pattern = state["adalora"]["rank_pattern"]
+            for name in _IMPORTANCE:
+                setattr(allocator, name, state["adalora"][name])
         unclaimed = {
             name: list(saved) if isinstance(saved, list) else [saved]
             for name, saved in state["stateful_callbacks"].items()
@@ -40,6 +49,10 @@ class SharedState:
             # In place, so that the callbacks keep their order, and the user's references hold.
             if states := unclaimed.get(type(callback).__name__):
                 _restore(callback, {"args": {}, "attributes": {}} | states.pop(0))
+
+    def _rank_allocator(self) -> Any:
+        """AdaLoRA's, whose state is in neither the weights nor PEFT's files."""
+        return getattr(getattr(self._trainer.model, "base_model", None), "rankallocator", None)
 
     def _saved_objects(self) -> list[Any]:
         """For `stepkeep rehearse`."""

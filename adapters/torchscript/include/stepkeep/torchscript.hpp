@@ -37,6 +37,9 @@ std::shared_ptr<Stateful> attributes_state(const torch::jit::Module& module,
 /// For `Checkpointer::track_writer`: puts an archive that `torch::jit::load` opens into each
 /// checkpoint. No restore loads it. A failed write is thrown as Error{io}.
 FileWriter archive_writer(const torch::jit::Module& module, std::string file_name = "model.pt");
+/// With the `extra_files` that `torch::jit::load` has given, which a module does not hold.
+FileWriter archive_writer(const torch::jit::Module& module, std::string file_name,
+                          torch::jit::ExtraFilesMap extra_files);
 
 /// Tracks `module` as "model" and "attributes", and torch's default generators as "rng".
 inline void track(Checkpointer& checkpoints, const torch::jit::Module& module) {

@@ -14,7 +14,10 @@ namespace stepkeep::libtorch {
 
 namespace detail {
 void visit_step_count(Fields& fields, torch::optim::LRScheduler& scheduler);
-}
+/// `counters`, which `keep_live` can replace by stepping `scheduler` from where it is now.
+std::shared_ptr<Stateful> replayable(torch::optim::LRScheduler& scheduler,
+                                     std::shared_ptr<Stateful> counters);
+}  // namespace detail
 
 /// The step count of any LRScheduler. A class of your own draws a warning at the start, as it may
 /// have more state. `scheduler` must outlive every later save and restore.
@@ -28,12 +31,14 @@ std::shared_ptr<Stateful> scheduler_state(torch::optim::ReduceLROnPlateauSchedul
 template <class Scheduler>
   requires requires(Scheduler& scheduler, Fields& fields) { scheduler.checkpoint_fields(fields); }
 std::shared_ptr<Stateful> scheduler_state(Scheduler& scheduler) {
-  return fields_state([&scheduler](Fields& fields) {
-    if constexpr (std::derived_from<Scheduler, torch::optim::LRScheduler>) {
-      detail::visit_step_count(fields, scheduler);
-    }
-    scheduler.checkpoint_fields(fields);
-  });
+  if constexpr (std::derived_from<Scheduler, torch::optim::LRScheduler>) {
+    return detail::replayable(scheduler, fields_state([&scheduler](Fields& fields) {
+                                detail::visit_step_count(fields, scheduler);
+                                scheduler.checkpoint_fields(fields);
+                              }));
+  } else {
+    return fields_state([&scheduler](Fields& fields) { scheduler.checkpoint_fields(fields); });
+  }
 }
 
 }  // namespace stepkeep::libtorch

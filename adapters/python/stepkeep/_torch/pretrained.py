@@ -1,0 +1,96 @@
+"""Writers for the files that Hugging Face's `from_pretrained` reads beside the weights."""
+
+import copy
+import warnings
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from .._codec.arrays import is_distributed, is_instance
+
+Writer = Callable[[Path], object]
+
+_WRAPPERS = (
+    ("torch.nn.parallel", "DistributedDataParallel", "module"),
+    ("torch.nn.parallel", "DataParallel", "module"),
+    ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
+)
+
+
+def writer_for(name: str, model: Any) -> Writer | None:
+    """For a model that a loop of one's own tracks as `name`. It yields to the loop's writers."""
+    for package, wrapper, inner in _WRAPPERS:
+        if is_instance(model, package, wrapper):
+            return writer_for(name, getattr(model, inner))
+    subfolder = "" if name == "model" else name
+    if is_instance(model, "peft", "PeftModel"):
+        if any(
+            is_distributed(each) or hasattr(each, "_fsdp_flattened") for each in model.parameters()
+        ):
+            return None  # One rank alone cannot write it.
+        return partial(_unless_written, "adapter_config.json", subfolder, AdapterWriter(model))
+    if is_instance(model, "transformers.modeling_utils", "PreTrainedModel"):
+        return partial(_unless_written, "config.json", subfolder, partial(write_config, model))
+    return None
+
+
+def _unless_written(file: str, subfolder: str, write: Writer, folder: Path) -> None:
+    if not (folder / subfolder / file).exists():
+        (folder / subfolder).mkdir(exist_ok=True)
+        write(folder / subfolder)
+
+
+class AdapterWriter:
+    """PEFT asks the Hub whether the embedding has new rows, so it is left to decide only once."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._with_embedding: bool | None = None
+
+    def __call__(self, folder: Path) -> None:
+        with warnings.catch_warnings(action="ignore"):
+            if self._with_embedding is None:
+                state_of = partial(import_module("peft").get_peft_model_state_dict, self._model)
+                self._with_embedding = any(
+                    len(state_of(adapter_name=name))
+                    > len(state_of(adapter_name=name, save_embedding_layers=False))
+                    for name in self._model.peft_config
+                )
+            self._model.save_pretrained(str(folder), save_embedding_layers=self._with_embedding)
+
+
+def write_config(model: Any, folder: Path) -> None:
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    config.dtype = model.dtype
+    if model._auto_class is not None:
+        import_module("transformers.dynamic_module_utils").custom_object_save(
+            model, folder, config=config
+        )
+    config.save_pretrained(folder)
+    if model.can_generate():
+        # Not through `save_pretrained`, which refuses settings that merely have no effect.
+        model.generation_config.to_json_file(folder / "generation_config.json")
+
+
+class TokenizerWriter:
+    """Keeps its files from the first save, as training waits while a vocabulary is serialised."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._files: dict[Path, bytes] = {}
+
+    def __call__(self, folder: Path) -> None:
+        if not self._files:
+            with TemporaryDirectory(
+                dir=folder
+            ) as own:  # Other ranks' writers use `folder` meanwhile.
+                self._tokenizer.save_pretrained(own)
+                written = filter(Path.is_file, Path(own).rglob("*"))
+                self._files = {path.relative_to(own): path.read_bytes() for path in written}
+        for name, content in self._files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content)

@@ -1,0 +1,25 @@
+"""The callbacks that search for a learning rate or a batch size."""
+
+from contextlib import ExitStack
+from typing import Any
+
+from .. import InvalidUseError
+from ..loader._patching import swapped
+from ._package import module_for
+
+
+def search_first(trainer: Any, cleanup: ExitStack) -> None:
+    """A search trains, and then puts the state back, so it must be over before the run begins. As
+    with Lightning's own checkpoints, a resumed run searches again, and the saved rate holds."""
+    stock = module_for(trainer, "callbacks")
+    for finder in list(trainer.callbacks):
+        if not isinstance(finder, stock.BatchSizeFinder | stock.LearningRateFinder):
+            continue
+        for hook in filter(lambda name: name.startswith("on_train_"), vars(stock.Callback)):
+            if getattr(type(finder), hook) is not getattr(stock.Callback, hook):
+                raise InvalidUseError(
+                    f"{type(finder).__name__} has `{hook}`, and a search in mid-run would rewind "
+                    "the steps that stepkeep counts. Search in `on_fit_start` alone"
+                )
+        finder.on_fit_start(trainer, trainer.lightning_module)
+        cleanup.enter_context(swapped(finder, "on_fit_start", lambda *_: None))

@@ -1,0 +1,51 @@
+"""The trainer's schedulers, which Lightning restores by position."""
+
+from typing import Any
+
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from .. import StateMismatchError
+from .._codec.tree import Json
+from .._torch.options import scheduler_options
+from .._torch.schedules import Schedule
+
+
+class Schedulers:
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._schedules: dict[int, Schedule] = {}
+        known = [each for each in self._live() if isinstance(each, LRScheduler)]
+        for each in known:
+            self._schedules.setdefault(id(each.optimizer), Schedule(each.optimizer)).add(each)
+        options = [scheduler_options(each.state_dict()) for each in known]
+        self.options: dict[str, Json] = {
+            "scheduler": options[0] if len(options) == 1 else options or None
+        }
+        driven = {id(each.optimizer) for each in known if not isinstance(each, ReduceLROnPlateau)}
+        self.optimizer_id = driven.pop() if len(driven) == 1 else None
+
+    def _live(self) -> list[Any]:
+        return [config.scheduler for config in self._trainer.lr_scheduler_configs]
+
+    def types(self) -> list[str]:
+        return [type(each).__name__ for each in self._live()]
+
+    def check(self, types: list[str]) -> None:
+        """Lightning would hand each scheduler the state at its position, whatever its type."""
+        if types != self.types():
+            raise StateMismatchError(
+                f"the schedulers were saved as {types}, and are live as {self.types()}. To change "
+                "them on purpose, set keep_live=scheduler"
+            )
+
+    def take_over(self, states: list[Any]) -> list[Any]:
+        """Puts the program's schedules at the saved steps. Returns the states for Lightning."""
+        for scheduler, saved in zip(self._live(), states, strict=False):
+            if isinstance(scheduler, LRScheduler):
+                schedule = self._schedules[id(scheduler.optimizer)]
+                schedule.check(scheduler, saved)
+                schedule.take_over(scheduler, saved)
+        return [
+            each.state_dict() if isinstance(each, LRScheduler) else saved
+            for each, saved in zip(self._live(), states, strict=False)
+        ]
