@@ -199,6 +199,11 @@ PLATEAU = {
     "lr_scheduler_type": "reduce_lr_on_plateau",
     "lr_scheduler_kwargs": {"patience": 0, "threshold": 0.9},
 }
+BY_LENGTH = (
+    {"group_by_length": True}
+    if hasattr(hf.TrainingArguments, "group_by_length")
+    else {"train_sampling_strategy": "group_by_length"}
+)
 SITUATIONS = {
     "a plateau at each epoch's end": dict(PLATEAU, eval_on_start=True),
     "a plateau in mid-epoch": dict(PLATEAU, eval_strategy="steps", eval_steps=2),
@@ -210,9 +215,7 @@ SITUATIONS = {
         "eval_strategy": "no",
     },
     "persistent workers": {"dataloader_num_workers": 1, "dataloader_persistent_workers": True},
-    "batches grouped by length": {"group_by_length": True}
-    if hasattr(hf.TrainingArguments, "group_by_length")
-    else {"train_sampling_strategy": "group_by_length"},
+    "batches grouped by length": BY_LENGTH,
     "a stream that runs out": {"rows": Stream(), "max_steps": 10},
     "a loader with a generator": {"kind": OwnGenerator},
     "a ResumableLoader": {"kind": Wrapped},
@@ -491,7 +494,7 @@ def test_lora_resumes_on_another_base_or_scale_only_if_that_is_accepted(tmp_path
 def test_a_loader_that_gives_other_batches_is_warned_of(tmp_path):
     train(tmp_path, {}, max_steps=3)
     with pytest.warns(UserWarning, match="did not repeat the start of its epoch"):
-        train(tmp_path, {}, max_steps=4, train_sampling_strategy="sequential")
+        train(tmp_path, {}, max_steps=4, **BY_LENGTH)
 
 
 def test_used_batches_are_not_loaded_again_in_a_later_epoch(tmp_path):
@@ -626,6 +629,8 @@ def test_the_final_checkpoint_has_the_weights_that_an_optimizer_evaluates_with(t
 
 @pytest.mark.parametrize("argument", ["enable_jit_checkpoint", "save_only_model"])
 def test_the_trainers_other_ways_to_save_are_refused(tmp_path, argument):
+    if not hasattr(hf.TrainingArguments, argument):
+        pytest.skip("this version has no such way")
     with pytest.raises(stepkeep.InvalidUseError, match=argument):
         train(tmp_path, {}, **{argument: True})
 
