@@ -53,6 +53,7 @@ class Run:
 
     def take(self, step):
         self.rates.append(self.optimizer.param_groups[-1]["lr"])
+        self.optimizer.zero_grad()
         sum(self.model.values()).sum().backward()
         self.optimizer.step()
         for each in self.schedulers:

@@ -22,10 +22,15 @@ def optimizer_options(optimizer: Any) -> dict[str, Json]:
         source = "initial_lr" if key == "lr" and "initial_lr" in groups[0] else key
         values = [_comparable(group.get(source)) for group in groups]
         options[key] = values[0] if values.count(values[0]) == len(values) else values
-    has_trained = any(each.grad is not None for group in groups for each in group["params"]) or any(
-        isinstance(entry, dict) and entry.get("step") for entry in optimizer.state.values()
-    )
+    has_trained = _has_trained(optimizer)
     return {key: None if has_trained else options[key] for key in sorted(options)}
+
+
+def _has_trained(optimizer: Any) -> bool:
+    if any(each.grad is not None for group in optimizer.param_groups for each in group["params"]):
+        return True
+    entry = next(iter(getattr(optimizer, "state", {}).values()), None)
+    return isinstance(entry, dict) and bool(_comparable(entry.get("step")))
 
 
 def scheduler_options(state: dict[str, Any]) -> Json:
