@@ -19,7 +19,7 @@ set(python_modules "")
 if(Python3_FOUND)
   execute_process(OUTPUT_VARIABLE python_modules COMMAND ${Python3_EXECUTABLE} -c
     "import sys; from importlib.util import find_spec; print(*filter(find_spec, sys.argv[1:]), sep=';', end='')"
-    accelerate datasets lightning numpy optuna peft pip pytest pytorch_lightning safetensors
+    accelerate datasets jsonargparse lightning numpy optuna peft pip pytest pytorch_lightning safetensors
     scikit_build_core torch torchdata transformers)
 endif()
 
