@@ -40,6 +40,7 @@ dependencies:
   # To test. conda-forge's torchdata is older than its StatefulDataLoader.
   - pip:
       - datasets~=5.0
+      - deepspeed~=0.19.8
       - jsonargparse[signatures]~=4.40
       - optuna~=5.1
       - torchdata~=0.11.0

@@ -22,6 +22,9 @@ enum class Sharing : std::uint8_t {
   replicated,    ///< All of them. It is saved once.
   per_rank,      ///< None, as with generators. Each rank gets its own back.
   per_position,  ///< Those with the same `World::position`. The first of them saves it.
+  /// Each has some of the tensors, as pipeline stages do, and gets those back by their names. The
+  /// ranks' values are merged: objects by member, and arrays that differ end to end.
+  partitioned,
 };
 
 /// Where an item wants its saved tensors to go.

@@ -62,7 +62,8 @@ struct Device {
 /// Such a tensor must have no gaps and name its stream. Any other device's needs a TensorAccess.
 bool can_copy_cuda();
 
-/// Says that a tensor is a block of a larger one, whose other blocks other ranks have.
+/// Says that a tensor is a block of a larger one, whose other blocks other ranks have. A tensor
+/// of one axis, with one offset, may also be a run of any whole's elements in row-major order.
 struct Slice {
   Shape whole{};   ///< The shape of the whole tensor.
   Shape offset{};  ///< Where this block starts in it.

@@ -7,8 +7,14 @@
 
 namespace stepkeep {
 
+/// How many ranks, with this one, use the same memory and the same cores.
+struct HostShare {
+  std::size_t of_memory = 1;
+  std::size_t of_cores = 1;
+};
+
 /// The `threads` setting, or else the cores that this process may use, up to a point.
-std::size_t thread_count(std::optional<std::int64_t> setting = {});
+std::size_t thread_count(std::optional<std::int64_t> setting = {}, const HostShare& share = {});
 
 /// Calls `task` with 0 to `count - 1`, begun in that order, on up to `threads` threads including
 /// the caller's. After a failure no further task begins, and the first failure is thrown once all

@@ -45,11 +45,20 @@ std::optional<std::size_t> checked_bytes(DType dtype, const Shape& shape) {
   return std::ranges::count(shape, 0) > 0 ? 0 : static_cast<std::size_t>(bytes);
 }
 
+Shape frame_of(const Tensor& tensor) {
+  const auto& whole = whole_shape(tensor);
+  if (!is_flat_slice(tensor)) return whole;
+  const auto bytes = checked_bytes(tensor.dtype, whole).value_or(0);
+  return {static_cast<std::int64_t>(bytes / element_size(tensor.dtype))};
+}
+
 bool fits_its_whole(const Tensor& tensor) {
   if (!tensor.slice) return true;
-  const auto& [whole, offset] = *tensor.slice;
+  const auto whole = frame_of(tensor);
+  const auto& offset = tensor.slice->offset;
   const auto axes = tensor.shape.size();
-  if (whole.size() != axes || offset.size() != axes || !checked_bytes(tensor.dtype, whole)) {
+  if (whole.size() != axes || offset.size() != axes ||
+      !checked_bytes(tensor.dtype, tensor.slice->whole)) {
     return false;
   }
   for (std::size_t axis = 0; axis < axes; ++axis) {

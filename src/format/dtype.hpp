@@ -21,6 +21,14 @@ inline const Shape& whole_shape(const Tensor& tensor) {
   return tensor.slice ? tensor.slice->whole : tensor.shape;
 }
 
+/// Whether it is a run of elements, of a whole that has another count of axes than one.
+inline bool is_flat_slice(const Tensor& tensor) {
+  return tensor.slice && tensor.shape.size() == 1 && tensor.slice->whole.size() != 1;
+}
+
+/// The whole's shape, as the tensor's offset counts in it.
+Shape frame_of(const Tensor& tensor);
+
 /// Whether the tensor is no slice, or one that lies inside a whole of a possible size.
 bool fits_its_whole(const Tensor& tensor);
 

@@ -115,6 +115,7 @@ std::vector<FilePlan> own_share(std::vector<FilePlan> files, const FileLayout& l
 
 void keep_what_is_due(CapturedItem& item) {
   if (item.assignment.writes_the_rest) return;
+  if (item.sharing == Sharing::partitioned && item.assignment.part) return;
   item.state.value = nullptr;
   std::erase_if(item.state.tensors,
                 [&](const Tensor& tensor) { return !item.assignment.part || !tensor.slice; });

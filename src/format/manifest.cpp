@@ -17,7 +17,7 @@ using Object = boost::json::object;
 
 constexpr std::string_view format_prefix = "stepkeep/";
 constexpr auto sharing_names =
-    std::to_array<std::string_view>({"replicated", "per_rank", "per_position"});
+    std::to_array<std::string_view>({"replicated", "per_rank", "per_position", "partitioned"});
 
 std::optional<std::int64_t> optional_positive(const JsonReader& field) {
   if (field.is_null()) return std::nullopt;
@@ -85,7 +85,8 @@ ItemPart parse_part(const JsonReader& part, const Manifest& manifest) {
 Sharing parse_sharing(const JsonReader& field) {
   if (field.is_null()) return Sharing::replicated;
   const auto* found = std::ranges::find(sharing_names, field.string());
-  if (found == sharing_names.end()) field.refuse("replicated, per_rank or per_position");
+  if (found == sharing_names.end())
+    field.refuse("replicated, per_rank, per_position or partitioned");
   return static_cast<Sharing>(found - sharing_names.begin());
 }
 

@@ -12,6 +12,7 @@ constexpr std::array of_a_model{"config.json",
                                 "generation_config.json",
                                 "*.py",
                                 "adapter_config.json",
+                                adapter_names_file,
                                 "*/adapter_config.json",
                                 "adapter_model.safetensors",
                                 "*/adapter_model.safetensors"};

@@ -1,5 +1,6 @@
 #include "policy/division.hpp"
 
+#include <map>
 #include <set>
 
 #include "base/fail.hpp"
@@ -7,7 +8,7 @@
 namespace stepkeep {
 
 std::int64_t owner_of(Sharing sharing, const RankInfo& rank_info) {
-  if (sharing == Sharing::replicated) return 0;
+  if (sharing == Sharing::replicated || sharing == Sharing::partitioned) return 0;
   return sharing == Sharing::per_rank ? rank_info.rank : rank_info.position;
 }
 
@@ -41,6 +42,20 @@ void require_positions(const Entry& entry, const std::string& item,
        count_of(record.owners().size(), "model-parallel position"), ", and this run has ",
        live.size(), live.size() == record.owners().size() ? " with other numbers" : "",
        ". Only slices can be divided anew");
+}
+
+void require_a_rank_for_each(const Entry& entry,
+                             const std::vector<std::vector<std::string>>& unused) {
+  std::map<std::string_view, std::size_t> refusals;
+  std::vector<std::string> strays;
+  for (const auto& names : unused) {
+    for (const auto& name : names) {
+      if (++refusals[name] == unused.size()) strays.push_back(name);
+    }
+  }
+  if (strays.empty()) return;
+  fail(ErrorCode::state_mismatch, entry.path, " holds ", join(strays),
+       ", which no rank has. If they were removed on purpose, set keep_live=params");
 }
 
 std::optional<std::int64_t> saved_owner(const Manifest& manifest, const std::string& item,

@@ -40,6 +40,11 @@ void require_world(const Entry& entry, int size, OnWorldChange rule);
 void require_positions(const Entry& entry, const std::string& item,
                        const std::set<std::int64_t>& live);
 
+/// `unused` has, by rank, the saved tensors of partitioned items that it has no place for. Throws
+/// Error{state_mismatch} for those that no rank takes.
+void require_a_rank_for_each(const Entry& entry,
+                             const std::vector<std::vector<std::string>>& unused);
+
 /// Whose saved part of the item belongs at `rank_info`. Empty for an item of each rank's own, if
 /// the count of ranks has changed.
 std::optional<std::int64_t> saved_owner(const Manifest& manifest, const std::string& item,

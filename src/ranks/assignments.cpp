@@ -45,8 +45,10 @@ Holdings holdings_of(const std::vector<CapturedItem>& items, const RankInfo& ran
   Holdings holdings{.position = rank_info.position};
   for (const auto& item : items) {
     if (item.is_common()) continue;
-    holdings.items[item.name] = {owner_of(item.sharing, rank_info),
-                                 digest(item.state.tensors, true)};
+    auto held = digest(item.state.tensors, true);
+    if (item.sharing == Sharing::partitioned)
+      held += digest(item.state.tensors, false) + sha256(dump_json(item.state.value));
+    holdings.items[item.name] = {owner_of(item.sharing, rank_info), std::move(held)};
   }
   return holdings;
 }

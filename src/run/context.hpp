@@ -36,8 +36,10 @@ struct RunContext {
   Json contract;
   Json metadata;
   Json progress;
+  HostShare host_share;         ///< Known from the start of training, or the first save.
+  bool replicas_agree = false;  ///< A save has compared them.
 
-  [[nodiscard]] std::size_t threads() const { return thread_count(settings.threads); }
+  [[nodiscard]] std::size_t threads() const { return thread_count(settings.threads, host_share); }
   /// That of the settings, unless a call has its own.
   [[nodiscard]] Scope scope(const std::optional<std::vector<std::string>>& skip = {},
                             std::optional<bool> trainable_only = {}) const {

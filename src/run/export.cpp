@@ -8,6 +8,8 @@
 
 #include "base/fail.hpp"
 #include "base/parallel.hpp"
+#include "format/json.hpp"
+#include "format/limits.hpp"
 #include "format/model_files.hpp"
 #include "format/names.hpp"
 #include "format/safetensors.hpp"
@@ -175,6 +177,23 @@ CapturedItem adapter_of(std::vector<Tensor> tensors) {
   return {.name = adapter_item, .state = {.tensors = std::move(tensors)}};
 }
 
+/// Turns the only item into the adapter, if the job's files say how.
+void rename_to_adapter(ExportJob& job, Disk disk) {
+  const auto file = job.files.extract(adapter_names_file);
+  if (!file || job.items.size() != 1) return;
+  const auto document = parse_json(disk.read_text(file.mapped(), limits::text_bytes), file.key());
+  const JsonReader names(document, file.key());
+  std::map<std::string_view, const Tensor*> by_name;
+  for (const auto& tensor : job.items[0].state.tensors) by_name[tensor.name] = &tensor;
+  std::vector<Tensor> tensors;
+  for (const auto& name : names.object()) {
+    const auto found = by_name.find(names[name.key()].string());
+    if (found == by_name.end()) names[name.key()].refuse("a saved tensor");
+    tensors.emplace_back(*found->second).name = name.key();
+  }
+  job.items = {adapter_of(std::move(tensors))};
+}
+
 /// Not those that hold an item's value, as "config.json" does for an item "config".
 std::vector<std::string> files_of_writers(const Manifest& manifest) {
   auto files = manifest.files;
@@ -226,6 +245,7 @@ void read_for_export(ExportJob& job, Disk disk, const Entry& entry, const Listen
     return;
   }
   for (const auto& name : items) job.items.push_back(read_item(disk, entry, name, report));
+  rename_to_adapter(job, disk);
 }
 
 void add_model_files(ExportJob& job, Disk disk, const Path& folder) {
@@ -233,6 +253,7 @@ void add_model_files(ExportJob& job, Disk disk, const Path& folder) {
   items.reserve(job.items.size());
   for (const auto& item : job.items) items.push_back(item.name);
   const auto adapter = choose_files(job, items, folder, disk.walk(folder, Links::follow).files);
+  rename_to_adapter(job, disk);
   if (!adapter) return;
   if (auto weights = read_weight_files(disk, folder / *adapter, adapter_item, thread_count()))
     job.items = {adapter_of(std::move(weights->tensors))};

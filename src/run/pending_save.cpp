@@ -2,28 +2,20 @@
 
 #include <boost/describe/enum.hpp>
 
-#include "format/dtype.hpp"
 #include "ranks/same_folder.hpp"
 
 namespace stepkeep {
 
 BOOST_DESCRIBE_STRUCT(SaveOrders, (),
-                      (is_unfinished, is_skipped, is_saved, staged, lanes, has_writers,
-                       assignments))
-BOOST_DESCRIBE_ENUM(Sharing, replicated, per_rank, per_position)
+                      (is_unfinished, is_skipped, is_saved, staged, lanes, has_writers, assignments,
+                       host_share))
+BOOST_DESCRIBE_STRUCT(SaveRequest, (), (is_unfinished, holdings, host, samples))
+BOOST_DESCRIBE_ENUM(Sharing, replicated, per_rank, per_position, partitioned)
 BOOST_DESCRIBE_STRUCT(ItemPart, (), (owner, tensors, value))
 BOOST_DESCRIBE_STRUCT(ItemRecord, (),
                       (parts, sharing, sliced, weights, trainable_only, frozen_weights, contract,
                        options))
 BOOST_DESCRIBE_STRUCT(Contribution, (), (items, files, checksums, unhealthy))
-
-namespace {
-
-bool has_own_weights(const CapturedItem& item) {
-  return !item.is_common() && std::ranges::any_of(item.state.tensors, is_parameter, &Tensor::role);
-}
-
-}  // namespace
 
 const SaveOrders& PendingSave::begin(const std::function<SaveJob()>& prepare) {
   Round round{"a save"};
@@ -35,37 +27,45 @@ const SaveOrders& PendingSave::begin(const std::function<SaveJob()>& prepare) {
                      {"partial", manifest.partial},   {"settings", shared_settings(run_.settings)},
                      {"contract", manifest.contract}, {"items", item_terms(job_.items)}};
     }
-    return std::pair(job_.is_unfinished, holdings_of(job_.items, run_.ranks.rank_info()));
+    const auto rank_info = run_.ranks.rank_info();
+    SaveRequest request{job_.is_unfinished, holdings_of(job_.items, rank_info)};
+    if (run_.ranks.is_alone()) return request;
+    request.host = this_host();
+    if (!run_.replicas_agree) request.samples = sample_parameters(job_.items, rank_info);
+    return request;
   };
-  return orders_ = run_.ranks.scatter(round, report, [&](auto reports) -> std::vector<SaveOrders> {
-    std::vector<Holdings> holdings;
-    for (auto& [is_unfinished, of_rank] : reports) {
-      if (is_unfinished) return {{.is_unfinished = true}};
-      holdings.push_back(std::move(of_rank));
-    }
-    return give_orders(holdings);
-  });
+  orders_ =
+      run_.ranks.scatter(round, report, [&](auto all) { return give_orders(std::move(all)); });
+  if (orders_.staged.empty()) return orders_;
+  run_.host_share = orders_.host_share;
+  run_.replicas_agree = step() > 0;  // Before training, parts of a model may be equal by chance.
+  return orders_;
 }
 
-std::vector<SaveOrders> PendingSave::give_orders(const std::vector<Holdings>& holdings) {
+std::vector<SaveOrders> PendingSave::give_orders(std::vector<SaveRequest> requests) {
+  std::vector<Holdings> holdings;
+  std::vector<Host> hosts;
+  std::vector<Samples> samples;
+  for (auto& request : requests) {
+    if (request.is_unfinished) return {{.is_unfinished = true}};
+    holdings.push_back(std::move(request.holdings));
+    hosts.push_back(std::move(request.host));
+    samples.push_back(std::move(request.samples));
+  }
+  require_equal_replicas(samples);
   began_ = run_.environment.now();
   const auto& [entry, mode, folder] = staged_.emplace(history_.stage(job_.manifest));
   if (mode == PublishMode::skip) {
     return {{.is_skipped = true, .is_saved = entry.step() == step() && !entry.manifest.partial}};
   }
-  const auto [lowest, highest] = std::ranges::minmax_element(holdings, {}, &Holdings::position);
-  if (lowest->position != highest->position && std::ranges::none_of(job_.items, has_own_weights)) {
-    run_.reporter.post(
-        {Event::Kind::warning, step(), entry.path,
-         "the ranks have several positions, but all weights are saved as replicated; "
-         "track those that differ per position"});
-  }
+  const auto shares = shares_of(hosts);
   std::vector<SaveOrders> orders;
   for (auto& assignments : assign(holdings)) {
     orders.push_back({.staged = folder.filename(),
-                      .lanes = lanes_of(run_.settings),
+                      .lanes = lanes_of(run_.settings, shares[0]),
                       .has_writers = !job_.writers.empty(),
-                      .assignments = std::move(assignments)});
+                      .assignments = std::move(assignments),
+                      .host_share = shares[orders.size()]});
   }
   return orders;
 }
@@ -89,7 +89,7 @@ void PendingSave::plan(StagingBuffer& buffer) try {
   }
   writer_ = std::make_unique<CheckpointWriter>(
       plan_for(std::move(items), run_.settings, orders_.lanes, run_.ranks.rank_info()),
-      run_.settings, buffer);
+      run_.settings, buffer, run_.host_share);
 } catch (...) {
   if (run_.ranks.is_alone()) throw;
   // This rank keeps in step, and all fail at the commit.

@@ -1,6 +1,8 @@
 #pragma once
 
 #include "ranks/assignments.hpp"
+#include "ranks/host_share.hpp"
+#include "ranks/replicas.hpp"
 #include "run/context.hpp"
 #include "store/history_writer.hpp"
 
@@ -24,6 +26,15 @@ struct SaveOrders {
   std::size_t lanes = 1;
   bool has_writers = false;
   Assignments assignments{};
+  HostShare host_share{};
+};
+
+/// What a rank that wants to save tells the main rank.
+struct SaveRequest {
+  bool is_unfinished = false;
+  Holdings holdings{};
+  Host host{};
+  Samples samples{};  ///< Until one save has found the replicas equal.
 };
 
 /// One rank's side of one save: get orders, take the snapshot, write the files, and report them to
@@ -54,7 +65,7 @@ class PendingSave {
 
  private:
   [[nodiscard]] double seconds() const { return run_.environment.now() - began_; }
-  std::vector<SaveOrders> give_orders(const std::vector<Holdings>& holdings);
+  std::vector<SaveOrders> give_orders(std::vector<SaveRequest> requests);
   void await_trainer();
 
   RunContext& run_;

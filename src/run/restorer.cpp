@@ -2,6 +2,7 @@
 
 #include "format/keywords.hpp"
 #include "policy/keep_live.hpp"
+#include "ranks/host_share.hpp"
 #include "ranks/same_folder.hpp"
 #include "run/choose.hpp"
 #include "transfer/checkpoint_reader.hpp"
@@ -48,6 +49,7 @@ Start Restorer::resume() {
     engine_.repository().list_mirror();
   });
   require_same_folder(run_.ranks, run_.disk, run_.settings.dir);
+  run_.host_share = run_.ranks.scatter({"on_train_begin"}, this_host, shares_of);
   if (run_.state.position().is_chosen_start) return last_restore_;
   std::optional<Lookup> lookup;
   if (run_.ranks.broadcast({"on_train_begin"},
@@ -151,21 +153,27 @@ Start Restorer::load(const Lookup& lookup, const Scope& scope, const Settle& set
 
   Load checked;
   std::vector<std::string> left_out;
+  std::vector<std::string> for_other_ranks;
+  const auto sharing = items.sharing(scope);
   const auto check = [&] {
     for (const auto& name : items.names(scope)) {
       try {
         if (!manifest.items.contains(name))
           fail(ErrorCode::state_mismatch, "it was saved without ", name);
-        std::ranges::move(check_item(checked, entry, name, std::move(saved.at(name)), kept[name]),
-                          std::back_inserter(left_out));
+        auto unused = check_item(checked, entry, name, std::move(saved.at(name)), kept[name]);
+        const bool is_shared_out =
+            sharing.at(name) == Sharing::partitioned && !kept[name].contains(changed_parameters);
+        std::ranges::move(unused, std::back_inserter(is_shared_out ? for_other_ranks : left_out));
       } catch (const Error& error) {
         // The user has not asked for a companion item, so it is no reason to refuse.
         if (std::ranges::count(origin.needs.items, name) > 0) throw;
         run_.warn(entry, cat(error.what(), ", so this run may differ from an unbroken one"));
       }
     }
+    return std::exchange(for_other_ranks, {});
   };
-  run_.ranks.gather({"the check of a checkpoint"}, check, [&](const auto&) {
+  run_.ranks.gather({"the check of a checkpoint"}, check, [&](const auto& by_rank) {
+    require_a_rank_for_each(entry, by_rank);
     if (settle) settle(origin);
   });
   if (settle) engine_.start_over();
@@ -207,7 +215,8 @@ std::vector<std::string> Restorer::check_item(Load& checked, const Entry& entry,
   const bool may_differ = kept.contains(changed_parameters);
   auto allowances = allowances_for({}, record.trainable_only);
   if (may_differ) allowances.may_be_missing = [](const Tensor&) { return true; };
-  allowances.may_be_surplus = may_differ;
+  const bool is_partitioned = run_.items.sharing({}).at(name) == Sharing::partitioned;
+  allowances.may_be_surplus = may_differ || is_partitioned;
   const auto report = checked.add(name, item, std::move(saved.state), allowances, entry.path);
   if (may_differ && !record.trainable_only && !report.missing.empty()) {
     run_.warn(entry,
@@ -297,9 +306,11 @@ LoadReport Restorer::load_weights(const std::string& source, const LoadOptions& 
   LoadReport report;
   run_.ranks.on_all({"load_weights"}, [&] {
     const auto& record = weights.record;
+    auto allowances = allowances_for(options, record.trainable_only);
+    allowances.may_be_surplus = run_.items.sharing({}).at(options.item) == Sharing::partitioned;
     report = checked.add(options.item, item,
                          {.tensors = adapt(std::move(weights.tensors), item, options, warn)},
-                         allowances_for(options, record.trainable_only), weights.source);
+                         allowances, weights.source);
     if (!record.trainable_only || !options.rename.empty() || !options.exclude.empty()) return;
     note_starting_weights();
     auto found = differences(Contract{.items = {{options.item, record.contract}}},

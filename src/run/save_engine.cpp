@@ -14,9 +14,9 @@ StagingBuffer& SaveEngine::buffer() {
 }
 
 void SaveEngine::warm_up(std::vector<CapturedItem> items) {
-  const auto plan =
-      plan_for(std::move(items), run_.settings, lanes_of(run_.settings), run_.ranks.rank_info());
-  const auto need = staging_need(plan.files, run_.settings);
+  const auto plan = plan_for(std::move(items), run_.settings,
+                             lanes_of(run_.settings, run_.host_share), run_.ranks.rank_info());
+  const auto need = staging_need(plan.files, run_.settings, run_.host_share);
   auto& memory = buffer();
   warming_ = {};
   background_.post([&memory, need, stop = warming_.get_token()] {

@@ -149,9 +149,10 @@ State CheckpointReader::read_parts(const ItemRecord& record, std::int64_t owner)
       std::ranges::move(read_tensors(part.tensors, [&](const auto& file) { return use(file); }),
                         std::back_inserter(state.tensors));
     }
-    if (!part.value.empty() && state.value.is_null()) {
+    if (!part.value.empty() && (state.value.is_null() || record.sharing == Sharing::partitioned)) {
       const auto file = use(part.value);
-      state.value = parse_json(file->read_all(limits::text_bytes), file->path().native());
+      merge_values(state.value,
+                   parse_json(file->read_all(limits::text_bytes), file->path().native()));
     }
   }
   return state;

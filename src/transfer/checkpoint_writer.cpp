@@ -12,30 +12,33 @@ namespace {
 /// Enough to keep the disk busy, for a save that takes no snapshot.
 constexpr std::size_t streaming_budget = std::size_t{64} << 20U;
 
-std::size_t staging_budget(const Settings& settings, std::size_t wanted, std::size_t held) {
+std::size_t staging_budget(const Settings& settings, std::size_t wanted, std::size_t held,
+                           const HostShare& share) {
   if (settings.mode == Mode::sync) wanted = std::min(wanted, streaming_budget);
   if (settings.max_staging_bytes) {
     return std::min(wanted, static_cast<std::size_t>(*settings.max_staging_bytes));
   }
   if (wanted <= std::max(held, streaming_budget)) return wanted;
   // Training keeps at least half of the memory that it has not used yet.
-  return std::clamp<std::size_t>((spare_memory() + held) / 2, streaming_budget, wanted);
+  return std::clamp<std::size_t>((spare_memory() / share.of_memory + held) / 2, streaming_budget,
+                                 wanted);
 }
 
-Pipeline make_pipeline(std::vector<FilePlan> files, const Settings& settings,
-                       StagingBuffer& buffer) {
-  const auto budget = staging_budget(settings, ChunkMap::full_budget(files), buffer.capacity());
+Pipeline make_pipeline(std::vector<FilePlan> files, const Settings& settings, StagingBuffer& buffer,
+                       const HostShare& share) {
+  const auto budget =
+      staging_budget(settings, ChunkMap::full_budget(files), buffer.capacity(), share);
   return {std::move(files),
           buffer,
-          {.threads = thread_count(settings.threads),
+          {.threads = thread_count(settings.threads, share),
            .budget = budget,
            .check_health = settings.on_nan != OnNan::ignore}};
 }
 
 }  // namespace
 
-std::size_t lanes_of(const Settings& settings) {
-  return ChunkMap::lanes_for(thread_count(settings.threads));
+std::size_t lanes_of(const Settings& settings, const HostShare& share) {
+  return ChunkMap::lanes_for(thread_count(settings.threads, share));
 }
 
 CheckpointPlan plan_for(std::vector<CapturedItem> items, const Settings& settings,
@@ -48,8 +51,9 @@ CheckpointPlan plan_for(std::vector<CapturedItem> items, const Settings& setting
        .writers = static_cast<std::size_t>(settings.spread_writes ? rank_info.size : 1)});
 }
 
-StagingNeed staging_need(const std::vector<FilePlan>& files, const Settings& settings) {
-  StagingNeed need{.bytes = staging_budget(settings, ChunkMap::full_budget(files), 0)};
+StagingNeed staging_need(const std::vector<FilePlan>& files, const Settings& settings,
+                         const HostShare& share) {
+  StagingNeed need{.bytes = staging_budget(settings, ChunkMap::full_budget(files), 0, share)};
   for (const auto& file : files) {
     const auto tensor = std::ranges::find_if(file.tensors, is_on_accelerator);
     if (tensor != file.tensors.end()) need.device = tensor->device.index;
@@ -58,9 +62,9 @@ StagingNeed staging_need(const std::vector<FilePlan>& files, const Settings& set
 }
 
 CheckpointWriter::CheckpointWriter(CheckpointPlan plan, const Settings& settings,
-                                   StagingBuffer& buffer)
+                                   StagingBuffer& buffer, const HostShare& share)
     : items_(std::move(plan.items)),
-      pipeline_(make_pipeline(std::move(plan.files), settings, buffer)) {}
+      pipeline_(make_pipeline(std::move(plan.files), settings, buffer, share)) {}
 
 Contribution CheckpointWriter::write(Disk disk, const Path& staged) {
   Contribution written{.items = std::move(items_)};

@@ -3,6 +3,7 @@
 #include <optional>
 #include <vector>
 
+#include "base/parallel.hpp"
 #include "format/layout.hpp"
 #include "policy/division.hpp"
 #include "policy/history.hpp"
@@ -11,7 +12,7 @@
 namespace stepkeep {
 
 /// The count of files that keeps this host busy. All ranks plan with that of rank 0.
-std::size_t lanes_of(const Settings& settings);
+std::size_t lanes_of(const Settings& settings, const HostShare& share = {});
 
 /// The files that the rank at `rank_info` writes.
 CheckpointPlan plan_for(std::vector<CapturedItem> items, const Settings& settings,
@@ -23,7 +24,8 @@ struct StagingNeed {
 };
 
 /// The memory that writing these files would take.
-StagingNeed staging_need(const std::vector<FilePlan>& files, const Settings& settings);
+StagingNeed staging_need(const std::vector<FilePlan>& files, const Settings& settings,
+                         const HostShare& share);
 
 /// What one rank has written of a checkpoint.
 struct Contribution {
@@ -36,7 +38,8 @@ struct Contribution {
 /// Writes one rank's files. The snapshot and `write` run at the same time, on two threads.
 class CheckpointWriter {
  public:
-  CheckpointWriter(CheckpointPlan plan, const Settings& settings, StagingBuffer& buffer);
+  CheckpointWriter(CheckpointPlan plan, const Settings& settings, StagingBuffer& buffer,
+                   const HostShare& share = {});
 
   /// For the trainer's thread to take the snapshot with.
   Pipeline& pipeline() { return pipeline_; }

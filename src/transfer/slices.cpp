@@ -19,6 +19,8 @@ struct Box {
   explicit Box(const Tensor& tensor)
       : begin(tensor.slice ? tensor.slice->offset : Shape(tensor.shape.size())),
         sizes(tensor.shape) {}
+  /// All of `frame`.
+  explicit Box(const Shape& frame) : begin(frame.size()), sizes(frame) {}
 
   [[nodiscard]] std::int64_t end(std::size_t axis) const { return begin[axis] + sizes[axis]; }
   [[nodiscard]] bool is_empty() const { return std::ranges::count(sizes, 0) > 0; }
@@ -60,6 +62,7 @@ class JoinedSlices final : public TensorAccess {
   }
 
   [[nodiscard]] const std::vector<Piece>& pieces() const { return pieces_; }
+  [[nodiscard]] std::size_t axes() const { return box_.sizes.size(); }
 
   void read(std::size_t offset, std::span<std::byte> out) const override {
     for (const auto& piece : pieces_) read_from(piece, offset, out);
@@ -126,6 +129,10 @@ std::vector<Piece> tiling(const Tensor& whole, std::vector<Piece> pieces, std::s
     refuse("belong to both ", describe_type(whole), " and ", describe_type(piece.tensor));
   }
   std::erase_if(pieces, [](const Piece& piece) { return piece.box.is_empty(); });
+  const auto is_flat = [](const Piece& piece) { return is_flat_slice(piece.tensor); };
+  if (std::ranges::any_of(pieces, is_flat) && !std::ranges::all_of(pieces, is_flat)) {
+    refuse("are both blocks and runs of elements");
+  }
   std::ranges::stable_sort(pieces, {}, &Piece::box);
   pieces.erase(std::ranges::unique(pieces, {}, &Piece::box).begin(), pieces.end());
   if (any_overlap(pieces)) refuse("overlap");
@@ -158,21 +165,34 @@ std::vector<Tensor> join_slices(std::vector<Tensor> tensors, std::string_view so
     identity.reserve(pieces.size());
     for (const auto& piece : pieces) identity.emplace_back(piece.tensor.access.get(), piece.box);
     auto& access = joined[std::move(identity)];
-    if (!access) access = std::make_shared<JoinedSlices>(Box(whole), pieces);
+    const Box all(pieces.empty() ? whole.shape : frame_of(pieces[0].tensor));
+    if (!access) access = std::make_shared<JoinedSlices>(all, pieces);
     whole.access = access;
   }
   return wholes;
 }
 
+void merge_values(Json& merged, Json value) {
+  if (merged.is_null()) {
+    merged = std::move(value);
+  } else if (merged.is_object() && value.is_object()) {
+    for (auto& member : value.get_object())
+      merge_values(merged.get_object()[member.key()], std::move(member.value()));
+  } else if (merged.is_array() && value.is_array() && merged != value) {
+    std::ranges::move(value.get_array(), std::back_inserter(merged.get_array()));
+  }
+}
+
 Tensor window(const Tensor& whole, const Tensor& target) {
   const auto* joined = dynamic_cast<const JoinedSlices*>(whole.access.get());
+  // Between blocks and runs of elements, the way is through the whole.
+  const bool is_alike = joined != nullptr && joined->axes() == target.shape.size();
+  const auto pieces =
+      is_alike ? joined->pieces() : std::vector{Piece{Box(frame_of(target)), whole}};
   return {.name = whole.name,
           .dtype = whole.dtype,
           .shape = target.shape,
-          .access = joined != nullptr
-                        ? std::make_shared<JoinedSlices>(Box(target), joined->pieces())
-                        : std::make_shared<JoinedSlices>(Box(target),
-                                                         std::vector{Piece{Box(whole), whole}})};
+          .access = std::make_shared<JoinedSlices>(Box(target), pieces)};
 }
 
 }  // namespace stepkeep

@@ -206,14 +206,6 @@ TEST_F(RanksCommit, FilesThatWentToAnotherDiskAreMissed) {
   EXPECT_THAT(saved_steps(), IsEmpty());
 }
 
-TEST_F(RanksCommit, PositionsWithoutAnItemOfTheirOwnAreWarnedOf) {
-  const auto program = [&](const Rank& rank) {
-    const auto log = RankJob(rank, {.dir = dir}).run_to(1).log();
-    EXPECT_EQ(log.find("several positions") != std::string::npos, rank.is(0));
-  };
-  launch(2, program, 2);
-}
-
 TEST_F(RanksCommit, AFolderMountedInAnotherPlaceIsTheSameFolder) {
   fs::create_directory_symlink(root, root / "mount");
   for (const Step last : {2, 4}) {

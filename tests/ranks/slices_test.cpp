@@ -1,5 +1,7 @@
 // Tensors that are cut into slices, saved by their owners, and cut anew.
 
+#include <numeric>
+
 #include "support/core_test.hpp"
 
 namespace stepkeep::test {
@@ -68,6 +70,49 @@ class Slices : public WithRanks {
     });
   }
 };
+
+/// Gives `toy` this rank's run of the whole's elements, and returns what they should be.
+std::vector<float> add_run(Toy& toy, const Shape& whole, const World& world) {
+  const auto elements = whole[0] * whole[1] * whole[2];
+  const auto begin = elements * world.rank / world.size;
+  std::vector<float> values(elements * (world.rank + 1) / world.size - begin);
+  std::iota(values.begin(), values.end(), static_cast<float>(begin));
+  toy.add("sliced", {std::ssize(values)});
+  toy.part("sliced").slice = Slice{.whole = whole, .offset = {begin}};
+  toy.tie("tied", "sliced");
+  return values;
+}
+
+TEST_F(Slices, RunsOfElementsAndBlocksLoadIntoEachOther) {
+  std::mt19937 random(9);
+  for (int round = 0; round < 6; ++round) {
+    SCOPED_TRACE(round);
+    const Shape whole{pick(random, 1, 5), pick(random, 1, 4), pick(random, 1, 3)};
+    save(whole, {2, 1, 2}, 4);
+    for (const Step step : {2, 3}) {
+      launch(pick(random, 2, 5), [&](const Rank& rank) {
+        RankJob job(rank, {.dir = dir, .on_world_change = OnWorldChange::reshard});
+        const auto values = add_run(job.model, whole, rank.world);
+        job.checkpoints.restore();
+        EXPECT_EQ(*job.model.part("sliced").values, values);
+        job.checkpoints.save(step);
+        job.checkpoints.wait();
+      });
+    }
+    expect_to_load(whole, {1, 2, 2}, 4);
+    fs::remove_all(dir);
+  }
+}
+
+TEST_F(Slices, ReplicasThatDifferAreRefusedAtTheFirstSave) {
+  launch(2, [&](const Rank& rank) {
+    RankJob job(rank, {.dir = dir});
+    job.model.add("part", {2}).assign(2, static_cast<float>(rank.world.rank));
+    EXPECT_ERROR(job.checkpoints.save(1), ranks_disagree,
+                 "ranks 0 and 1 have different parameters");
+  });
+  EXPECT_THAT(saved_steps(), ::testing::IsEmpty());
+}
 
 TEST_F(Slices, AnyGridLoadsOnAnyOther) {
   std::mt19937 random(8);

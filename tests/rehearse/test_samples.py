@@ -80,7 +80,7 @@ def test_train_fabric():
     require_exact(program, "17")
 
 
-def test_train_transformers():
+def save_tiny_model():
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
@@ -89,5 +89,15 @@ def test_train_transformers():
     PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained("tiny")
     config = GPT2Config(vocab_size=4, n_embd=8, n_layer=1, n_head=1)
     GPT2LMHeadModel(config).save_pretrained("tiny")
+
+
+def test_train_sharded():
+    save_tiny_model()
+    program = [*TWO_RANKS, script("train_sharded/train.py"), "--model", "tiny"]
+    require_exact([*program, "--data", TEXT, "--dir", "real"])
+
+
+def test_train_transformers():
+    save_tiny_model()
     program = [sys.executable, script("train_transformers/train.py"), "--model", "tiny"]
     require_exact([*program, "--data", TEXT, "--dir", "real"])

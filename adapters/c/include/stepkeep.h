@@ -138,11 +138,15 @@ bool stepkeep_can_copy_cuda(void);
 
 /* ---- Items ----------------------------------------------------------------------------------- */
 
-/* Collects what a callback describes. Valid during that callback. If one of the next three calls
+/* Collects what a callback describes. Valid during that callback. If one of the next four calls
  * fails, the operation fails too, even if the callback drops the error. */
 typedef struct stepkeep_state stepkeep_state;
 
 stepkeep_error* stepkeep_state_add(stepkeep_state* state, const stepkeep_tensor* tensor);
+/* For a tensor of one axis that is a run of a larger one's elements, from `offset` on in row-major
+ * order, as ZeRO divides them. `whole` has `ndim` numbers. */
+stepkeep_error* stepkeep_state_add_flat(stepkeep_state* state, const stepkeep_tensor* tensor,
+                                        const int64_t* whole, size_t ndim, int64_t offset);
 /* In `capture`: the item's JSON value. NaN is {"$float": "nan"}, and so are "inf" and "-inf". */
 stepkeep_error* stepkeep_state_set_value(stepkeep_state* state, const char* json);
 /* In `check`: the saved tensor `name` has no use here. */
@@ -167,9 +171,10 @@ size_t stepkeep_saved_tie(const stepkeep_saved* saved, size_t index);
 
 /* Which ranks have the same state for an item, apart from any tensors that are slices. */
 enum {
-  STEPKEEP_SHARING_REPLICATED = 0,  /* All of them. It is saved once. */
-  STEPKEEP_SHARING_PER_RANK = 1,    /* None. Each rank gets its own back. */
-  STEPKEEP_SHARING_PER_POSITION = 2 /* Those with one `position`. The first of them saves it. */
+  STEPKEEP_SHARING_REPLICATED = 0,   /* All of them. It is saved once. */
+  STEPKEEP_SHARING_PER_RANK = 1,     /* None. Each rank gets its own back. */
+  STEPKEEP_SHARING_PER_POSITION = 2, /* Those with one `position`. The first of them saves it. */
+  STEPKEEP_SHARING_PARTITIONED = 3 /* Each has some of the tensors, and gets those back by name. */
 };
 
 typedef struct stepkeep_resharding {

@@ -129,6 +129,16 @@ stepkeep_error* stepkeep_state_add(stepkeep_state* state, const stepkeep_tensor*
   });
 }
 
+stepkeep_error* stepkeep_state_add_flat(stepkeep_state* state, const stepkeep_tensor* tensor,
+                                        const int64_t* whole, size_t ndim, int64_t offset) {
+  return change(state, [&] {
+    auto borrowed = borrow(required_struct(tensor, "tensor"));
+    if (ndim > 0) required(whole, "whole");
+    borrowed.slice = {.whole = stepkeep::Shape(whole, whole + ndim), .offset = {offset}};
+    required(state, "state")->state.tensors.push_back(std::move(borrowed));
+  });
+}
+
 stepkeep_error* stepkeep_state_set_value(stepkeep_state* state, const char* json) {
   return change(state,
                 [&] { required(state, "state")->state.value = json_argument(json, "the value"); });

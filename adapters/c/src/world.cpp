@@ -6,7 +6,8 @@ namespace stepkeep::c {
 namespace {
 
 static_assert(STEPKEEP_SHARING_PER_RANK == static_cast<int>(Sharing::per_rank) &&
-              STEPKEEP_SHARING_PER_POSITION == static_cast<int>(Sharing::per_position));
+              STEPKEEP_SHARING_PER_POSITION == static_cast<int>(Sharing::per_position) &&
+              STEPKEEP_SHARING_PARTITIONED == static_cast<int>(Sharing::partitioned));
 
 class CallbackStore final : public KeyValueStore {
  public:
@@ -39,7 +40,7 @@ World world_of(const stepkeep_world& given) {
 }
 
 Sharing sharing_of(std::int32_t given) {
-  if (given < 0 || given > STEPKEEP_SHARING_PER_POSITION) refuse("sharing", "it is unknown");
+  if (given < 0 || given > STEPKEEP_SHARING_PARTITIONED) refuse("sharing", "it is unknown");
   return static_cast<Sharing>(given);
 }
 

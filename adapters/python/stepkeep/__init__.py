@@ -28,7 +28,7 @@ from ._binding.errors import (
 )
 from ._binding.events import Event
 from ._codec.results import CheckpointInfo, Control, LoadReport, Start
-from ._items.sharing import per_position, per_rank, replicated
+from ._items.sharing import partitioned, per_position, per_rank, replicated
 from ._run.callback import Callback
 from ._run.callback_list import CallbackList
 from ._run.checkpointer import Checkpointer
@@ -71,6 +71,7 @@ __all__ = [
     "UnhealthyError",
     "UnsupportedError",
     "WorldMismatchError",
+    "partitioned",
     "per_position",
     "per_rank",
     "read_settings",

@@ -36,6 +36,7 @@ class Sharing(IntEnum):
     REPLICATED = 0
     PER_RANK = 1
     PER_POSITION = 2
+    PARTITIONED = 3
 
 
 class DLDevice(Structure):
@@ -168,6 +169,9 @@ error_errno = _quick("error_errno", c_int32, c_void_p)
 error_destroy = _quick("error_destroy", None, c_void_p)
 
 state_add = _quick("state_add", c_void_p, c_void_p, POINTER(Tensor))
+state_add_flat = _quick(
+    "state_add_flat", c_void_p, c_void_p, POINTER(Tensor), c_void_p, c_size_t, c_int64
+)
 state_set_value = _quick("state_set_value", c_void_p, c_void_p, c_char_p)
 state_ignore = _quick("state_ignore", c_void_p, c_void_p, c_char_p)
 saved_value = _quick("saved_value", c_char_p, c_void_p)

@@ -34,11 +34,16 @@ def per_rank(value: T) -> Shared[T]:
     return Shared(value, Sharing.PER_RANK)
 
 
+def partitioned(value: T) -> Shared[T]:
+    """Each rank has some of it under names of its own, as a pipeline stage does."""
+    return Shared(value, Sharing.PARTITIONED)
+
+
 def unwrap(given: T | Shared[T]) -> tuple[T, Sharing | None]:
     return (given.value, given.sharing) if isinstance(given, Shared) else (given, None)
 
 
 def narrowest(sharings: set[Sharing]) -> Sharing:
     """For an item that depends on others, and so differs wherever one of them does."""
-    order = (Sharing.PER_RANK, Sharing.PER_POSITION)
+    order = (Sharing.PER_RANK, Sharing.PER_POSITION, Sharing.PARTITIONED)
     return next((each for each in order if each in sharings), Sharing.REPLICATED)

@@ -74,7 +74,8 @@ class State:
         except Unstorable as reason:
             raise UnsupportedError(f"the tensor {name!r} {reason}") from None
 
-    def add(self, name: str, array: Any, role: Role = Role.OTHER) -> None:
+    def add(self, name: str, array: Any, role: Role = Role.OTHER, run: Slice | None = None) -> None:
+        """With `run`, it has one axis, and is the elements of a whole from a single offset on."""
         local, place = _block_of(name, array)
         earlier = self._earlier.get(name)
         if earlier is not None and earlier[0] == (self._torch.fingerprint(local), place):
@@ -89,7 +90,12 @@ class State:
         if self._deferred is not None:
             lent = array if owner is local else owner  # A DTensor counts its own versions.
             tensor.owner, tensor.release, tensor.has_changed = self._deferred.defer(lent, role)
-        if error := abi.state_add(self._pointer, tensor):
+        if run is None:
+            error = abi.state_add(self._pointer, tensor)
+        else:
+            whole = (c_int64 * len(run.whole))(*run.whole)
+            error = abi.state_add_flat(self._pointer, tensor, whole, len(whole), run.offset[0])
+        if error:
             raise take_error(error)
 
     def _describe_afresh(

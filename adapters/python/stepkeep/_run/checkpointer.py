@@ -25,6 +25,7 @@ from .._items.sharing import Shared, unwrap
 from .._torch.optimizer_hooks import OptimizerHooks
 from .._torch.pretrained import TokenizerWriter, writer_for
 from .callback import Callback
+from .engines import parts_of
 from .notices import announce_start
 from .rehearsal import Rehearsal
 from .session import Session
@@ -126,7 +127,7 @@ class Checkpointer(Callback):
         for name in [name for name, value in items.items() if _is_tokenizer(value)]:
             self.track_writer(name, TokenizerWriter(items.pop(name)))
         self._tracked.add(items)
-        for name, value in items.items():
+        for name, value in (each for given in items.items() for each in parts_of(*given).items()):
             if writer := writer_for(name, value):
                 self._model_writers[name] = writer
         if self._rehearsal:

@@ -3,12 +3,14 @@
 from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any
 
+from .._binding.abi import Sharing
 from .._codec.arrays import is_array, is_instance
 from .._items.dicts import DictItem, is_mutable_record
 from .._items.generators import generator_item
 from .._items.objects import ArrayItem, stateful_item
 from .._items.parameter_names import ParameterNames
 from .._items.state import Item
+from .engines import flat_engine_of
 
 _MAKE_LOADERS = ("torch", "accelerate", "lightning", "lightning_fabric", "pytorch_lightning")
 
@@ -35,6 +37,27 @@ def _scheduler_in(value: Any) -> Any:
     if is_instance(value, "accelerate.scheduler", "AcceleratedScheduler"):
         value = value.scheduler
     return value if is_instance(value, "torch.optim.lr_scheduler", "LRScheduler") else None
+
+
+def sharded_item(value: Any, tracked: Mapping[str, Item]) -> Item | None:
+    """For a module or an optimizer of which each rank has a part that is no DTensor."""
+    if is_instance(value, "torch.nn", "Module"):
+        from .._torch.flat import FlatModuleItem
+
+        engine = flat_engine_of(value)
+        return engine and FlatModuleItem(engine)
+    if (optimizer := optimizer_in(value)) is None:
+        return None
+    if is_instance(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer"):
+        from .._torch.zero_redundancy import ZeroRedundancyItem
+
+        return ZeroRedundancyItem(optimizer, tracked)
+    from .._torch.flat import FlatModuleItem, FlatOptimizerItem
+
+    for item in tracked.values():
+        if isinstance(item, FlatModuleItem) and item.engine.holds(optimizer):
+            return FlatOptimizerItem(item.engine, optimizer)
+    return None
 
 
 def make_item(value: Any, tracked: Mapping[str, Item], schedules: dict[int, Any]) -> Item:
@@ -69,7 +92,8 @@ def _scheduler_item(scheduler: Any, tracked: Mapping[str, Item], schedules: dict
     optimizer = optimizer_in(getattr(scheduler, "optimizer", None))
     item = scheduler_item(scheduler, schedules.setdefault(id(optimizer), Schedule(optimizer)))
     if optimizer is not None:
-        item.sharing = ParameterNames(tracked).sharing(optimizer.param_groups)
+        sharing = ParameterNames(tracked).sharing(optimizer.param_groups)
+        item.sharing = Sharing.REPLICATED if sharing == Sharing.PARTITIONED else sharing
         if not is_instance(scheduler, "torch.optim.lr_scheduler", "ReduceLROnPlateau"):
             item.optimizer_id = id(optimizer)
     return item

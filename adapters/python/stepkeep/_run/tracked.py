@@ -11,6 +11,7 @@ from .._items.sharing import unwrap
 from .._items.state import Item
 from .._torch.optimizer_hooks import OptimizerHooks
 from . import make_item
+from .engines import parts_of
 from .session import Session
 
 _GENERATORS = "rng"
@@ -26,12 +27,19 @@ class Tracked:
         self._schedules: dict[int, Any] = {}
 
     def add(self, items: Mapping[str, Any]) -> None:
+        parts = {
+            part: each
+            for name, value in items.items()
+            for part, each in parts_of(name, value).items()
+        }
+        items = parts | {name: items[name] for name in items.keys() & parts.keys()}
         unwrapped = [(name, *unwrap(given)) for name, given in items.items()]
         for name, value, sharing in sorted(unwrapped, key=lambda each: make_item.rank(each[1])):
             try:
                 if name == _GENERATORS and not isinstance(value, DefaultGenerators):
                     raise InvalidUseError("the default generators have that name; choose another")
-                item = make_item.make_item(value, self._holders, self._schedules)
+                item = make_item.sharded_item(value, self._holders) if sharing is None else None
+                item = item or make_item.make_item(value, self._holders, self._schedules)
             except InvalidUseError as refusal:
                 raise InvalidUseError(f"cannot track {name!r}: {refusal}") from None
             if sharing is not None:

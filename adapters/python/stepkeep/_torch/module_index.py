@@ -40,6 +40,15 @@ class ModuleIndex:
     def buffers(self) -> dict[str, torch.Tensor | None]:
         return {name: owner._buffers[own] for name, (owner, own) in self._buffers.items()}
 
+    def persistent_buffers(self) -> dict[str, torch.Tensor]:
+        """Those that a state dict has."""
+        return {
+            name: buffer
+            for name, (owner, own) in self._buffers.items()
+            if (buffer := owner._buffers[own]) is not None
+            and own not in owner._non_persistent_buffers_set
+        }
+
     def buffer_shapes(self) -> dict[str, torch.Size]:
         return {
             name: each.shape

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .._binding.abi import Role
+from .._binding.abi import Role, Sharing
 from .._binding.errors import StateMismatchError, UnsupportedError
 from .._codec.structures import Builder, is_composite
 from .._codec.tree import Encoder, decode
@@ -65,7 +65,8 @@ class ModuleItem(Item):
         resized = _resized_buffers(saved, buffers)
         state_dict, tensors, extras = self._add_tensors(targets, index, resized, saved)
         extras = {name: (name, None) for name in resized} | extras
-        read_extras = _saved_extras(saved, targets, tensors, extras, resized)
+        is_a_part = self.sharing == Sharing.PARTITIONED
+        read_extras = _saved_extras(saved, targets, tensors, extras, resized, is_a_part=is_a_part)
         is_inference = any(tensor.is_inference() for tensor in tensors.values())
         # The library compares the names. A module's own method may lack the argument.
         lenient = {"strict": False} if _takes_strict(self._module.load_state_dict) else {}
@@ -129,7 +130,13 @@ def _resized_buffers(saved: Saved, buffers: dict[str, Any]) -> set[str]:
 
 
 def _saved_extras(
-    saved: Saved, targets: State, tensors: Tensors, extras: Extras, resized: set[str]
+    saved: Saved,
+    targets: State,
+    tensors: Tensors,
+    extras: Extras,
+    resized: set[str],
+    *,
+    is_a_part: bool,
 ) -> Callable[[], dict[str, Any]]:
     """Returns what gives them, once the targets are filled."""
     if saved.weights_only:
@@ -141,7 +148,11 @@ def _saved_extras(
         value = {} if saved.value is None else saved.value
         if not isinstance(value, dict):
             raise StateMismatchError("a module is live, but something else was saved")
-        value = {name: entry for name, entry in value.items() if name not in tensors}
+        value = {
+            name: entry
+            for name, entry in value.items()
+            if name not in tensors and (name in extras or not is_a_part)
+        }
         for side, names in (("live", extras.keys() - value), ("saved", value.keys() - extras)):
             if names:
                 raise StateMismatchError(f"only the {side} module has {', '.join(sorted(names))}")

@@ -15,6 +15,12 @@ from .._items.state import Saved
 PARAMETER_TYPES = "parameter_types"
 """The dtype and shape of each parameter whose state does not show them, as Adafactor's does not."""
 
+PARTITIONED = "partitioned"
+"""Says that the groups are those of several ranks, or of an engine that leaves parameters out."""
+
+ENGINE = "engine"
+"""DeepSpeed's counters and loss scale."""
+
 # In a state dict saved by position, only these fields are known to have their parameter's shape.
 _ELEMENTWISE = {
     *("acc_delta", "ax", "exp_avg", "exp_avg_sq", "exp_inf", "grad_avg", "max_exp_avg_sq"),
@@ -138,7 +144,11 @@ class SavedOptimizer:
         """Each live group takes the options of the saved one that it has most in common with."""
         group_of = {name: number for number, group in enumerate(listed) for name in group}
         counts = [Counter(group_of[name] for name in live if name in group_of) for live in names]
-        self._groups = [self._groups[each.most_common(1)[0][0]] if each else {} for each in counts]
+        by_place = [*self._groups, *[{}] * len(names)]  # For a rank that has none of a group.
+        self._groups = [
+            self._groups[each.most_common(1)[0][0]] if each else {} if live else by_place[number]
+            for number, (each, live) in enumerate(zip(counts, names, strict=True))
+        ]
 
     def keys(self) -> KeysView[str]:
         return self._value.keys()

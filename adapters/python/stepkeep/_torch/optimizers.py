@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from .._binding.abi import Role
+from .._binding.abi import Role, Sharing
 from .._binding.errors import StateMismatchError
 from .._codec.structures import Builder
 from .._codec.torch_tensors import spec
@@ -24,14 +24,23 @@ from .._items.live_objects import LiveObjects
 from .._items.parameter_names import ParameterNames
 from .._items.state import Item, Saved, State
 from .._items.targets import Targets
-from .optimizer_checks import PARAMETER_TYPES, SavedOptimizer, is_shaped_like
-from .options import RATES, optimizer_options
+from .optimizer_checks import ENGINE, PARAMETER_TYPES, PARTITIONED, SavedOptimizer, is_shaped_like
+from .options import assign_options, neutral_options, optimizer_options, with_rates
 
 # State under keys that are no parameters.
 _SHARED_STATE = "shared_state"
 _INNER = "inner_optimizers"
 _ADDED_GROUPS = "added_groups"
-_OWN_KEYS = ("state", "param_groups", PARAMETER_TYPES, _SHARED_STATE, _INNER, _ADDED_GROUPS)
+_OWN_KEYS = (
+    "state",
+    "param_groups",
+    PARAMETER_TYPES,
+    _SHARED_STATE,
+    _INNER,
+    _ADDED_GROUPS,
+    ENGINE,
+    PARTITIONED,
+)
 
 
 class OptimizerItem(Item):
@@ -57,6 +66,8 @@ class OptimizerItem(Item):
             value[_INNER] = {
                 name: each.encode(encoder, of_parameters) for name, each in self._inner.items()
             }
+        if self.sharing == Sharing.PARTITIONED:
+            value[PARTITIONED] = True
         return value, encoder, of_parameters
 
     def capture(self, state: State) -> None:
@@ -70,7 +81,11 @@ class OptimizerItem(Item):
     def check(self, saved: Saved, targets: State) -> Callable[[], object]:
         _, encoder, _ = self._encode()
         chosen = Targets(saved, targets, encoder.arrays, fill_live=True)
-        kept = self.kept.union(RATES) if "lr" in self.kept else self.kept
+        kept = with_rates(self.kept)
+        if self.sharing == Sharing.PARTITIONED or (
+            isinstance(saved.value, dict) and PARTITIONED in saved.value
+        ):
+            kept |= {"params"}  # The groups are divided in other ways. The library misses no state.
         loads = [self._outer.check(saved, saved.value, chosen, Builder(encoder.objects), kept)]
         for name, value in saved.value.get(_INNER, {}).items():
             if name not in self._inner:
@@ -111,9 +126,7 @@ class _Optimizer:
                         value.setdefault(PARAMETER_TYPES, {})[name] = str(spec(parameter))
         of_parameters.update(islice(encoder.arrays, earlier, None))
         for number, packed in enumerate(state_dict["param_groups"]):
-            options = {key: _neutral(option) for key, option in packed.items()}
-            options.pop("param_names", None)
-            options["params"] = names[number]
+            options = neutral_options(packed) | {"params": names[number]}
             value["param_groups"].append(encoder.encode(options, (f"{prefix}param_groups", number)))
         if entries:
             value[_SHARED_STATE] = encoder.encode(entries, (prefix + _SHARED_STATE,))
@@ -167,10 +180,12 @@ class _Optimizer:
             for packed, group in zip(
                 state_dict["param_groups"], self._tracked.param_groups, strict=True
             ):
-                _keep_container_types(packed, group)
-                for key in kept - {"params"}:  # Now, as a scheduler may have been restored already.
-                    packed.pop(key, None)
-                    packed |= {key: group[key]} if key in group else {}
+                positions = packed["params"]
+                # Now, as a scheduler may have been restored already.
+                options = dict(group)
+                assign_options(options, packed, kept)
+                packed.clear()
+                packed.update(options, params=positions)
             self._load(state_dict)
 
         return load
@@ -205,7 +220,7 @@ class _Optimizer:
             parameters: dict[int, torch.Tensor] = {}
             for group, packed in zip(groups, held["param_groups"], strict=True):
                 parameters.update(zip(packed["params"], group["params"], strict=True))
-                _assign(group, packed)
+                assign_options(group, packed)
             state = {parameters.get(key, key): entry for key, entry in held["state"].items()}
             # This is also where an optimizer upgrades older state, such as LibTorch's integer step.
             optimizer.__setstate__({"state": defaultdict(dict, state), "param_groups": groups})
@@ -237,27 +252,6 @@ def _is_field_name(key: object) -> bool:
 def _is_flat(optimizer: Optimizer) -> bool:
     """Whether its state is vectors over all parameters, laid end to end."""
     return isinstance(optimizer, torch.optim.LBFGS)
-
-
-def _neutral(option: Any) -> Any:
-    """An option as LibTorch reads it: `betas` as a list, and a rate from NumPy as a number."""
-    if type(option) is tuple:
-        return list(option)
-    return float(option) if isinstance(option, float) else option
-
-
-def _keep_container_types(saved: dict[str, Any], live: dict[str, Any]) -> None:
-    for key, option in saved.items():
-        if type(option) is list and type(live.get(key)) is tuple:
-            saved[key] = tuple(option)
-
-
-def _assign(group: dict[str, Any], options: dict[str, Any]) -> None:
-    for key, option in options.items():
-        if isinstance(group.get(key), torch.Tensor) and isinstance(option, int | float):
-            group[key] = torch.full_like(group[key], option)
-        elif key != "params":
-            group[key] = option
 
 
 def _beside(

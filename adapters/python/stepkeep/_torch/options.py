@@ -1,6 +1,7 @@
 """What a program has chosen for its optimizer and schedulers, to compare with a saved run's."""
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -26,6 +27,33 @@ def optimizer_options(optimizer: Any) -> dict[str, Json]:
         isinstance(entry, dict) and entry.get("step") for entry in optimizer.state.values()
     )
     return {key: None if has_trained else options[key] for key in sorted(options)}
+
+
+def with_rates(kept: frozenset[str]) -> frozenset[str]:
+    return kept.union(RATES) if "lr" in kept else kept
+
+
+def neutral_options(group: dict[str, Any]) -> dict[str, Any]:
+    """As LibTorch reads them: `betas` as a list, and a rate from NumPy as a number."""
+    options = {key: option for key, option in group.items() if key != "param_names"}
+    for key, option in options.items():
+        if type(option) is tuple or isinstance(option, float):
+            options[key] = list(option) if type(option) is tuple else float(option)
+    return options
+
+
+def assign_options(
+    group: dict[str, Any], saved: dict[str, Any], kept: Collection[str] = ()
+) -> None:
+    """Tensors and tuples stay tensors and tuples."""
+    for key, option in saved.items():
+        if key == "params" or key in kept:
+            continue
+        if isinstance(group.get(key), torch.Tensor) and isinstance(option, int | float):
+            option = torch.full_like(group[key], option)
+        elif type(option) is list and type(group.get(key)) is tuple:
+            option = tuple(option)
+        group[key] = option
 
 
 def scheduler_options(state: dict[str, Any]) -> Json:

@@ -1,6 +1,7 @@
 """Writers for the files that Hugging Face's `from_pretrained` reads beside the weights."""
 
 import copy
+import json
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -17,6 +18,8 @@ _WRAPPERS = (
     ("torch.nn.parallel", "DistributedDataParallel", "module"),
     ("torch.nn.parallel", "DataParallel", "module"),
     ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
+    ("torch.distributed.fsdp", "FullyShardedDataParallel", "module"),
+    ("deepspeed", "DeepSpeedEngine", "module"),
 )
 
 
@@ -27,10 +30,6 @@ def writer_for(name: str, model: Any) -> Writer | None:
             return writer_for(name, getattr(model, inner))
     subfolder = "" if name == "model" else name
     if is_instance(model, "peft", "PeftModel"):
-        if any(
-            is_distributed(each) or hasattr(each, "_fsdp_flattened") for each in model.parameters()
-        ):
-            return None  # One rank alone cannot write it.
         return partial(_unless_written, "adapter_config.json", subfolder, AdapterWriter(model))
     if is_instance(model, "transformers.modeling_utils", "PreTrainedModel"):
         return partial(_unless_written, "config.json", subfolder, partial(write_config, model))
@@ -43,14 +42,49 @@ def _unless_written(file: str, subfolder: str, write: Writer, folder: Path) -> N
         write(folder / subfolder)
 
 
+def _is_sharded(parameter: Any) -> bool:
+    return (
+        is_distributed(parameter)
+        or hasattr(parameter, "ds_tensor")
+        or hasattr(parameter, "_fsdp_flattened")
+    )
+
+
+def adapter_names(model: Any, adapter: str) -> dict[str, str]:
+    """From each name in PEFT's file to that of its tensor in the model. It reads no weights."""
+    from .module_index import ModuleIndex
+
+    index = ModuleIndex(model)
+    marks = {
+        name: import_module("torch").empty(0) for name in (*index.parameters, *index.buffers())
+    }
+    names = {id(mark): name for name, mark in marks.items()}
+    with warnings.catch_warnings(action="ignore"):
+        state = import_module("peft").get_peft_model_state_dict(model, marks, adapter)
+    return {key: names[id(mark)] for key, mark in state.items() if id(mark) in names}
+
+
 class AdapterWriter:
     """PEFT asks the Hub whether the embedding has new rows, so it is left to decide only once."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
         self._with_embedding: bool | None = None
+        self._names: dict[str, str] | None = None
+
+    def _describe(self, folder: Path) -> None:
+        """No rank has the whole adapter, so an export puts it together by these names."""
+        model = self._model
+        self._names = self._names or adapter_names(model, model.active_adapter)
+        config = copy.deepcopy(model.peft_config[model.active_adapter])
+        config.inference_mode = True
+        config.save_pretrained(str(folder))
+        (folder / "adapter_names.json").write_text(json.dumps(self._names))
 
     def __call__(self, folder: Path) -> None:
+        if any(map(_is_sharded, self._model.parameters())):
+            self._describe(folder)
+            return
         with warnings.catch_warnings(action="ignore"):
             if self._with_embedding is None:
                 state_of = partial(import_module("peft").get_peft_model_state_dict, self._model)

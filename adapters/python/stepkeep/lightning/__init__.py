@@ -164,10 +164,8 @@ def _callbacks(trainer: Any) -> list[object]:
 
 
 def _refuse_conflicts(trainer: Trainer, own: Checkpoint) -> None:
-    if trainer.strategy.restore_checkpoint_after_setup:
-        raise InvalidUseError(
-            f"StepkeepCheckpoint cannot save the shards of {type(trainer.strategy).__name__}"
-        )
+    if type(trainer.strategy).__name__ == "XLAFSDPStrategy":
+        raise InvalidUseError("StepkeepCheckpoint cannot save the shards of XLAFSDPStrategy")
     stock = module_for(trainer, "callbacks")
     for callback in _callbacks(trainer):
         name = type(callback).__name__

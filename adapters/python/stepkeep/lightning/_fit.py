@@ -117,6 +117,9 @@ class Fit:
         connector.restore_model()
         connector.restore_datamodule()
         connector.restore_callbacks()
+        self._wrap(
+            connector, "_restore_modules_and_callbacks", do_nothing
+        )  # As sharded ones do now.
         self._callbacks.after_restore()
         if not self._callbacks.replace_schedulers:
             self._state.check_schedulers(connector._loaded_checkpoint)

@@ -10,7 +10,7 @@ _MEMBERS = {
     "": ("_run_sanity_check",),
     "_checkpoint_connector.": (
         *("_loaded_checkpoint", "dump_checkpoint", "restore_model", "restore_datamodule"),
-        *("restore_callbacks", "restore_optimizers"),
+        *("restore_callbacks", "restore_optimizers", "_restore_modules_and_callbacks"),
     ),
     "_logger_connector.": ("_callback_metrics",),
     "_signal_connector.": ("_slurm_sigusr_handler_fn", "register_signal_handlers"),

@@ -1,13 +1,17 @@
 """The part of Lightning's checkpoint dictionary that is not the model or an optimizer."""
 
+from collections import OrderedDict
 from contextlib import suppress
 from typing import Any
 
 import torch
 
 from .. import Checkpointer, InvalidUseError, UnsupportedError
+from .._codec.arrays import local_part
 from .._codec.tree import decode, encode_value
 from .._items.objects import TreeItem, require_dict
+from .._run.engines import flat_engine_of
+from .._torch.flat import FlatModuleItem
 from .._torch.module_index import ModuleIndex
 from ..loader._patching import swapped
 from ._module import Switches, Weights, prepare_for_pruning, pruned_names
@@ -25,6 +29,9 @@ class TrainerState:
         self.is_training = False  # Until then the user's hooks may lack what they would save.
         self._trainer = trainer
         self._module = trainer.lightning_module
+        self._engine = flat_engine_of(trainer.strategy.model)
+        # Such a strategy gathers for its own checkpoints, and loads nothing from their dictionary.
+        self._is_sharded = trainer.strategy.restore_checkpoint_after_setup
         self._switches = Switches(self._module)
         self._saved_switches: dict[str, Any] = {}
         self._dropped: set[str] = set()
@@ -38,7 +45,19 @@ class TrainerState:
 
     def track(self, checkpoints: Checkpointer) -> None:
         """With the model, whose item depends on this one."""
-        checkpoints.track(trainer=self._item, model=Weights(self._module, self._dropped))
+        weights = (
+            FlatModuleItem(self._engine) if self._engine else Weights(self._module, self._dropped)
+        )
+        checkpoints.track(trainer=self._item, model=weights)
+
+    def _live_weights(self) -> dict[str, Any]:
+        """Not those of an engine that would gather them."""
+        return OrderedDict() if self._engine else self._module.state_dict()
+
+    def _optimizer_state(self, optimizer: Any) -> dict[str, Any]:
+        """For the hooks to see, if this rank has it."""
+        is_divided = self._is_sharded or hasattr(optimizer, "consolidate_state_dict")
+        return {} if is_divided else optimizer.state_dict()
 
     def state_dict(self) -> dict[str, Any]:
         if not self.is_training:
@@ -48,7 +67,11 @@ class TrainerState:
             raise InvalidUseError(
                 "the trainer's optimizers were replaced during `fit`, which a resume cannot repeat"
             )
-        with swapped(trainer.fit_loop, "on_save_checkpoint", dict):  # It gives only the loaders.
+        with (
+            swapped(trainer.fit_loop, "on_save_checkpoint", dict),  # It gives only the loaders.
+            swapped(trainer.strategy, "optimizer_state", self._optimizer_state),
+            swapped(trainer.strategy, "lightning_module_state_dict", self._live_weights),
+        ):
             state: dict[str, Any] = trainer._checkpoint_connector.dump_checkpoint(
                 weights_only=False
             )
@@ -61,7 +84,7 @@ class TrainerState:
         state["pruned"] = pruned_names(self._module)
 
         # Weights are kept here only if a hook, such as WeightAveraging's, has put in other ones.
-        live = trainer.lightning_module.state_dict()
+        live = self._live_weights()
         weights = state.pop("state_dict", live)
         changed = {
             name: None if _is_same(value, live.get(name)) else value
@@ -75,7 +98,7 @@ class TrainerState:
     def _note_dropped(self, state: dict[str, Any]) -> None:
         """A hook that renames or replaces weights has not dropped them."""
         self._dropped.clear()
-        kept, live = state.get("state_dict"), self._module.state_dict()
+        kept, live = state.get("state_dict"), self._live_weights()
         if kept is None or any(value is not None for value in kept.values()) or kept.keys() - live:
             return
         index = ModuleIndex(self._module)
@@ -107,7 +130,7 @@ class TrainerState:
             list(saved.get("lr_schedulers", [])),
         )
         module = self._trainer.lightning_module
-        weights = module.state_dict()
+        weights = self._live_weights()
         self._saved_switches = saved.get("switches", {})
         if "state_dict" in saved and not saved.get("pruned"):
             live = dict(weights)
@@ -120,7 +143,7 @@ class TrainerState:
             **saved,
             "hyper_parameters": {**module.hparams, **saved.get("hyper_parameters", {})},
             "state_dict": weights,
-            "optimizer_states": [optimizer.state_dict() for optimizer in self._optimizers],
+            "optimizer_states": [self._optimizer_state(each) for each in self._optimizers],
         }
 
     def restore_switches(self) -> None:
@@ -128,7 +151,7 @@ class TrainerState:
 
     def has_other_options(self, checkpoint: dict[str, Any]) -> bool:
         """Whether an `on_load_checkpoint` hook has changed an optimizer's groups, such as a rate."""
-        live = [optimizer.state_dict().get("param_groups") for optimizer in self._optimizers]
+        live = [self._optimizer_state(each).get("param_groups") for each in self._optimizers]
         return live != [state.get("param_groups") for state in checkpoint["optimizer_states"]]
 
     def check_schedulers(self, checkpoint: dict[str, Any]) -> None:
@@ -162,4 +185,5 @@ def _is_same(value: object, live: object) -> bool:
 
 
 def _view(tensor: torch.Tensor) -> tuple[object, ...]:
+    tensor = local_part(tensor)
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()

@@ -39,8 +39,8 @@ def overrides_default_interval(args: Any, settings: Settings) -> bool:
 
 def refuse_conflicts(trainer: Any) -> None:
     args = trainer.args
-    if trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled or trainer.is_deepspeed_enabled:
-        raise InvalidUseError("StepkeepTrainer cannot save the shards of FSDP or DeepSpeed")
+    if trainer.is_fsdp_xla_enabled:
+        raise InvalidUseError("StepkeepTrainer cannot save the shards of FSDP on XLA")
     if getattr(args, "enable_jit_checkpoint", False):
         raise InvalidUseError(
             "enable_jit_checkpoint would have the Trainer answer SIGTERM with a save of its own. "

@@ -1,8 +1,6 @@
 """Lays a checkpoint out so that `from_pretrained` opens it."""
 
-import warnings
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 from transformers import PreTrainedModel
@@ -10,9 +8,11 @@ from transformers import PreTrainedModel
 from .. import Checkpointer
 from .._binding.abi import Role
 from .._items.state import Saved
-from .._torch.module_index import address_of
+from .._run.engines import flat_engine_of
+from .._torch.flat import FlatModuleItem
+from .._torch.module_index import ModuleIndex
 from .._torch.modules import ModuleItem
-from .._torch.pretrained import TokenizerWriter, write_config
+from .._torch.pretrained import AdapterWriter, TokenizerWriter, adapter_names, write_config
 
 
 def has_adapter(model: object) -> bool:
@@ -20,20 +20,21 @@ def has_adapter(model: object) -> bool:
 
 
 class _Trainable(ModuleItem):
-    """With the frozen weights that PEFT saves too, such as an embedding that has new rows."""
-
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, kept: set[str]) -> None:
         super().__init__(model)
-        state_of = import_module("peft").get_peft_model_state_dict
-
-        with warnings.catch_warnings(action="ignore"):  # Every save will say the same.
-            states = [state_of(model, adapter_name=each) for each in model.peft_config]
-        kept = {address_of(tensor) for state in states for tensor in state.values()}
-        self._kept = {name for name, each in self.parameters().items() if address_of(each) in kept}
+        self._kept = kept
 
     def role_of(self, name: str, role: Role, saved: Saved | None) -> Role | None:
         is_kept = name in self._kept and (saved is None or name in saved.specs)
-        return Role.PARAMETER if is_kept else role
+        return Role.PARAMETER if is_kept and role == Role.FROZEN_PARAMETER else role
+
+
+def _kept_by_peft(model: Any) -> set[str]:
+    """It saves some frozen weights too, such as an embedding that has new rows."""
+    names = {name for each in model.peft_config for name in adapter_names(model, each).values()}
+    parameters = ModuleIndex(model).parameters
+    kept = {id(parameters[name]) for name in names & parameters.keys()}
+    return {name for name, each in parameters.items() if id(each) in kept}  # With their ties.
 
 
 def track_model(checkpoints: Checkpointer, trainer: Any) -> str:
@@ -42,9 +43,11 @@ def track_model(checkpoints: Checkpointer, trainer: Any) -> str:
     # PEFT's file is for inference: it lacks buffers, and holds a prompt in place of its encoder. So
     # a resume reads an item of its own, whose name does not pass it off as a whole model.
     item = "trainable" if has_adapter(model) else "model"
-    checkpoints.track(**{item: _Trainable(model) if has_adapter(model) else ModuleItem(model)})
+    kept = _kept_by_peft(model) if has_adapter(model) else set()
+    engine = flat_engine_of(trainer.model_wrapped)
+    checkpoints.track(**{item: FlatModuleItem(engine, kept) if engine else _Trainable(model, kept)})
     if has_adapter(model):
-        checkpoints.track_writer("adapter", lambda folder: model.save_pretrained(str(folder)))
+        checkpoints.track_writer("adapter", AdapterWriter(model))
     elif isinstance(model, PreTrainedModel):
         checkpoints.track_writer("config", partial(write_config, model))
 

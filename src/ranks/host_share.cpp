@@ -1,0 +1,34 @@
+#include "ranks/host_share.hpp"
+
+#include <sched.h>
+#include <sys/utsname.h>
+
+#include <map>
+
+#include "format/checksums.hpp"
+
+namespace stepkeep {
+
+Host this_host() {
+  utsname system{};
+  cpu_set_t allowed{};
+  ::uname(&system);
+  ::sched_getaffinity(0, sizeof allowed, &allowed);
+  return {.name = sha256(std::string_view(system.nodename)).substr(0, 16),
+          .cores = sha256(std::string_view(reinterpret_cast<const char*>(&allowed), sizeof allowed))
+                       .substr(0, 16)};
+}
+
+std::vector<HostShare> shares_of(const std::vector<Host>& hosts) {
+  std::map<std::string, std::size_t> counts;
+  for (const auto& [name, cores] : hosts) {
+    ++counts[name];
+    ++counts[name + cores];
+  }
+  std::vector<HostShare> shares;
+  shares.reserve(hosts.size());
+  for (const auto& [name, cores] : hosts) shares.push_back({counts[name], counts[name + cores]});
+  return shares;
+}
+
+}  // namespace stepkeep

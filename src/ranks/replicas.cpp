@@ -1,0 +1,63 @@
+#include "ranks/replicas.hpp"
+
+#include "base/fail.hpp"
+#include "format/checksums.hpp"
+#include "format/dtype.hpp"
+
+namespace stepkeep {
+namespace {
+
+std::string sample_of(const Tensor& tensor) {
+  constexpr std::size_t most = 256;
+  std::string sample(std::min(tensor.bytes(), most), '\0');
+  const auto middle = (tensor.bytes() - sample.size()) / 2 / most * most;
+  if (!sample.empty()) tensor.read(middle, std::as_writable_bytes(std::span(sample)));
+  return sample;
+}
+
+std::string short_digest(std::string_view text) { return sha256(text).substr(0, 16); }
+
+std::map<std::string, std::string> sample_item(const CapturedItem& item, std::int64_t owner) {
+  std::map<std::string, std::pair<std::string, std::string>> groups;  // Places, and samples.
+  for (const auto& tensor : item.state.tensors) {
+    if (!is_parameter(tensor.role)) continue;
+    const bool is_by_name = item.sharing == Sharing::partitioned;
+    auto& [places, samples] = groups[is_by_name ? tensor.name : tensor.slice ? "slices" : ""];
+    places += tensor.name + format_shape(tensor.shape);
+    if (tensor.slice) places += format_shape(tensor.slice->offset);
+    samples += sample_of(tensor);
+  }
+  std::map<std::string, std::string> digests;
+  for (const auto& [name, group] : groups)
+    digests[short_digest(cat(owner, ' ', group.first))] = short_digest(group.second);
+  return digests;
+}
+
+}  // namespace
+
+Samples sample_parameters(const std::vector<CapturedItem>& items, const RankInfo& rank_info) {
+  Samples samples;
+  for (const auto& item : items) {
+    if (item.sharing == Sharing::per_rank) continue;
+    samples[item.name] = sample_item(item, owner_of(item.sharing, rank_info));
+  }
+  return samples;
+}
+
+void require_equal_replicas(const std::vector<Samples>& samples) {
+  std::map<std::string, std::size_t> first_holders;
+  for (std::size_t rank = 0; rank < samples.size(); ++rank) {
+    for (const auto& [item, digests] : samples[rank]) {
+      for (const auto& [place, digest] : digests) {
+        const auto first = first_holders.emplace(item + place, rank).first->second;
+        if (samples[first].at(item).at(place) == digest) continue;
+        fail(ErrorCode::ranks_disagree, "ranks ", first, " and ", rank,
+             " have different parameters under the same names in ", item_label(item),
+             ", of which only one would be saved. If they are parts of one model, track it per ",
+             "position, or as slices. If each rank has a model of its own, track it per rank");
+      }
+    }
+  }
+}
+
+}  // namespace stepkeep
