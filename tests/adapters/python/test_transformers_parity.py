@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import os
+from unittest import mock
 
 import peft
 import pytest
@@ -45,6 +47,7 @@ OPTIONS = [
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=lambda each: str(next(iter(each.items()))))
+@mock.patch.dict(os.environ)  # Where transformers 4 leaves its precision.
 def test_a_resume_gives_the_unbroken_stock_run(tmp_path, options):
     assert options.keys() <= KNOWN
     stock = make(tmp_path / "stock", kind=hf.Trainer, save_steps=3, **options)
