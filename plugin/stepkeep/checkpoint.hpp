@@ -5,6 +5,7 @@
 #include <concepts>
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 #include <utility>
@@ -51,18 +52,24 @@ struct SaveOptions {
   std::string folder{};  ///< Names the folder only.
   std::optional<std::vector<std::string>> skip{};  ///< In place of the setting.
   std::optional<bool> trainable_only{};            ///< In place of the setting.
+  /// For state that other code has trained: its count of epochs, and its metrics.
+  std::optional<std::int64_t> epoch{};
+  std::map<std::string, double> metrics{};
 };
 
 struct RestoreOptions {
   std::optional<std::vector<std::string>> skip{};  ///< In place of the setting.
   std::optional<bool> trainable_only{};            ///< In place of the setting.
+  /// As in LoadOptions, for the weights, and for the parameters that optimizers name.
+  std::vector<std::pair<std::string, std::string>> rename{};
 };
 
 /// How to load weights that do not match the live ones exactly.
 struct LoadOptions {
   std::string item = "model";  ///< The tracked item to fill.
   std::string from_item{};     ///< The checkpoint's item to read, if it has another name.
-  /// Pairs of a saved name's prefix and what replaces it. The first that fits is used.
+  /// Pairs of a saved name's prefix and what replaces it. The first that fits is used. Then
+  /// comes the first pattern that fits the whole name, such as {"*.gamma", "*.weight"}.
   std::vector<std::pair<std::string, std::string>> rename{};
   /// Shell patterns, such as "head.*", for tensors to leave alone. They see the renamed names.
   std::vector<std::string> exclude{};

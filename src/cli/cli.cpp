@@ -2,6 +2,8 @@
 
 #include "cli/cli.hpp"
 
+#include <unistd.h>
+
 #include <CLI/CLI.hpp>
 #include <cerrno>
 #include <cstdio>
@@ -47,9 +49,11 @@ Exit status: 0 if all is fine, 1 for damage, a difference or a failure, 2 for wr
     add_readers();
     add_writers();
     add_rehearse();
+    app_.add_subcommand("migrate", "Convert the checkpoints of another tool; needs Python");
   }
 
   int run(int argc, const char* const* argv) {
+    if (argc > 1 && std::string_view(argv[1]) == "migrate") return migrate({argv + 2, argv + argc});
     try {
       app_.parse(argc, argv);
     } catch (const CLI::Success& request) {
@@ -72,6 +76,15 @@ Exit status: 0 if all is fine, 1 for damage, a difference or a failure, 2 for wr
 
  private:
   using Command = Report (*)(const Arguments&);
+
+  /// Only Python can read the other tools' files. Returns only if it cannot be started.
+  static int migrate(std::vector<const char*> words) {
+    words.insert(words.begin(), {"python3", "-m", "stepkeep.migrate"});
+    words.push_back(nullptr);
+    ::execvp(words[0], const_cast<char* const*>(words.data()));  // NOLINT(*-const-cast)
+    complain("migrate needs python3 on the PATH, with the packages stepkeep and torch");
+    return exit_wrong_use;
+  }
 
   void add_readers() {
     add_run(add(ls, "ls", "List a run's checkpoints, oldest first", R"(

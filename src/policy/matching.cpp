@@ -5,41 +5,28 @@
 
 #include "base/fail.hpp"
 #include "format/dtype.hpp"
+#include "policy/renaming.hpp"
 
 namespace stepkeep {
 namespace {
-
-/// A hint, if a wrapper's prefix such as "module." is all that separates two names.
-std::string suggest_rename(const std::vector<std::string>& missing,
-                           const std::vector<std::string>& unused) {
-  if (missing.empty()) return "";
-  const std::string_view live = missing.front();
-  for (const std::string_view saved : unused) {
-    const auto shared = std::min(saved.size(), live.size());
-    const auto saved_prefix = saved.substr(0, saved.size() - shared);
-    const auto live_prefix = live.substr(0, live.size() - shared);
-    if ((saved_prefix.ends_with('.') || live_prefix.ends_with('.')) &&
-        saved.substr(saved_prefix.size()) == live.substr(live_prefix.size())) {
-      return cat(", or rename the prefix ", quote(saved_prefix), " to ", quote(live_prefix));
-    }
-  }
-  return "";
-}
 
 struct Faults {
   std::vector<std::string> types;
   std::vector<std::string> missing;
   std::vector<std::string> unused;
 
-  void require_none() const {
+  void require_none(const Match& match) const {
     std::vector<std::string> parts;
     if (!types.empty()) parts.push_back(join(types, "; "));
-    if (!missing.empty()) parts.push_back(cat("live but not saved: ", join(missing)));
-    if (!unused.empty()) parts.push_back(cat("saved but not live: ", join(unused)));
+    if (!missing.empty()) parts.push_back(cat("live but not saved: ", summarize(missing)));
+    if (!unused.empty()) parts.push_back(cat("saved but not live: ", summarize(unused)));
     if (parts.empty()) return;
+    std::vector<std::string> matched;
+    matched.reserve(match.copies.size());
+    for (const auto& [source, target] : match.copies) matched.push_back(source->name);
     fail(ErrorCode::state_mismatch, join(parts, "; "),
          ". Nothing was changed. Skip the item, or use load_weights and exclude those tensors",
-         suggest_rename(missing, unused));
+         advise(missing, unused, std::move(matched)));
   }
 };
 
@@ -83,7 +70,7 @@ Match match_tensors(std::span<const Tensor> saved, std::span<const Tensor> live,
     (allowances.may_be_missing(live[i]) ? match.report.missing : faults.missing)
         .push_back(live[i].name);
   }
-  faults.require_none();
+  faults.require_none(match);
   return match;
 }
 

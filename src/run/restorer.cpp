@@ -69,7 +69,7 @@ Start Restorer::restore(const std::string& which, const RestoreOptions& options)
   Lookup lookup;
   run_.ranks.broadcast({cat("restore ", quote(which)), terms(scope)},
                        [&] { lookup = engine_.repository().view().find(which); });
-  return load(lookup, scope, {});
+  return load(lookup, scope, {}, options.rename);
 }
 
 Start Restorer::rollback(const std::string& which) {
@@ -140,7 +140,8 @@ Origin Restorer::read_checkpoint(const Lookup& lookup, const Scope& scope, Saved
   return origin;
 }
 
-Start Restorer::load(const Lookup& lookup, const Scope& scope, const Settle& settle) {
+Start Restorer::load(const Lookup& lookup, const Scope& scope, const Settle& settle,
+                     const Renames& rename) {
   auto& items = run_.items;
   items.require_valid(scope);
   auto kept = kept_options(items.options(), run_.settings.keep_live);
@@ -150,6 +151,11 @@ Start Restorer::load(const Lookup& lookup, const Scope& scope, const Settle& set
   const auto& manifest = entry.manifest;
   Start start{manifest.step,   manifest.epoch, entry.path, manifest.progress, manifest.metadata, {},
               manifest.metrics};
+
+  std::set<std::string> used_rules;
+  for (auto& [name, item] : saved)
+    rename_item(item.state, manifest.items.at(name), rename, used_rules);
+  warn_of_unused(rename, used_rules, [&](std::string text) { run_.warn(entry, std::move(text)); });
 
   Load checked;
   std::vector<std::string> left_out;

@@ -42,7 +42,8 @@ class Restorer {
   /// Fills `saved` with this rank's part of each item.
   Origin read_checkpoint(const Lookup& lookup, const Scope& scope, SavedItems& saved);
   /// The main rank alone has the `lookup`. Without `settle`, that waits for the first save or step.
-  Start load(const Lookup& lookup, const Scope& scope, const Settle& settle);
+  Start load(const Lookup& lookup, const Scope& scope, const Settle& settle,
+             const Renames& rename = {});
   /// Returns the saved tensors that have no use.
   std::vector<std::string> check_item(Load& checked, const Entry& entry, const std::string& name,
                                       SavedItem saved, const std::set<std::string>& kept);

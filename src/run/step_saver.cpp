@@ -89,6 +89,9 @@ SaveJob StepSaver::prepare(Step step, const SaveOptions& options, Occasion occas
   if (auto folder = chosen_folder(step, options, run_.settings); !folder.empty()) {
     job.manifest.folder = std::move(folder);
   }
+  if (options.epoch.value_or(0) < 0) fail(ErrorCode::invalid_use, "the epoch is negative");
+  job.manifest.epoch = options.epoch.value_or(job.manifest.epoch);
+  for (const auto& [name, value] : options.metrics) job.manifest.metrics[name] = value;
   job.manifest.tag = options.tag;
   job.manifest.skipped = scope.skip;
   job.manifest.partial = is_partial(job, run_.items.needs(run_.scope()));

@@ -94,7 +94,12 @@ Lookup RunView::find_at(Disk disk, const Path& path) {
   if (disk.kind(path, Links::follow) == FileKind::absent)
     fail(ErrorCode::not_found, path, " does not exist");
   if (auto entry = checkpoint_at(disk, path)) return {.candidates = {std::move(*entry)}};
-  return RunView(disk, path, read_catalog(disk, path)).find("latest");
+  auto catalog = read_catalog(disk, path);
+  if (catalog.is_empty() && std::ranges::any_of(disk.list(path), names::is_tensor_file)) {
+    fail(ErrorCode::not_found, path, " has weights, but no checkpoint. To start from them, call ",
+         "load_weights before on_train_begin. For another tool's run, see `stepkeep migrate`");
+  }
+  return RunView(disk, path, std::move(catalog)).find("latest");
 }
 
 Lookup RunView::with_copies(const History& entries, bool means_latest) const {

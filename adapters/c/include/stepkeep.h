@@ -404,7 +404,8 @@ stepkeep_error* stepkeep_release_saves(stepkeep_checkpointer* checkpoints, bool 
 /* `which` is "latest", "best", a step, a tag, or the path of a checkpoint, a run folder or a
  * pointer file. `options` is a JSON object with any of the keys shown, or NULL. */
 
-/* {"tag": "a", "folder": "b", "skip": ["optimizer"], "trainable_only": true}
+/* {"tag": "a", "folder": "b", "skip": ["optimizer"], "trainable_only": true, "epoch": 3,
+ *  "metrics": {"loss": 0.5}}
  * The state may change once this returns. It is durable once `stepkeep_wait` does. */
 stepkeep_error* stepkeep_save(stepkeep_checkpointer* checkpoints, int64_t step, const char* options,
                               const char** path);
@@ -413,7 +414,7 @@ stepkeep_error* stepkeep_save(stepkeep_checkpointer* checkpoints, int64_t step, 
 stepkeep_error* stepkeep_request_save(stepkeep_checkpointer* checkpoints);
 stepkeep_error* stepkeep_wait(stepkeep_checkpointer* checkpoints);
 
-/* {"skip": ["rng"], "trainable_only": true}
+/* {"skip": ["rng"], "trainable_only": true, "rename": {"old.": "new."}}
  * After loading anything but the newest checkpoint, saving is refused. */
 stepkeep_error* stepkeep_restore(stepkeep_checkpointer* checkpoints, const char* which,
                                  const char* options, stepkeep_start* start);

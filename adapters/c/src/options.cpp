@@ -47,6 +47,13 @@ class Members {
   std::string known_;
 };
 
+void take_rename(Members& members, std::vector<std::pair<std::string, std::string>>& rename) {
+  members.take_with("rename", [&](const Json& rules) {
+    for (const auto& rule : rules.as_object())
+      rename.emplace_back(rule.key(), rule.value().as_string());
+  });
+}
+
 }  // namespace
 
 SaveOptions save_options(const char* json) {
@@ -56,6 +63,8 @@ SaveOptions save_options(const char* json) {
   members.take<std::string>("folder", options.folder);
   members.take<Names>("skip", options.skip);
   members.take<bool>("trainable_only", options.trainable_only);
+  members.take<std::int64_t>("epoch", options.epoch);
+  members.take<std::map<std::string, double>>("metrics", options.metrics);
   members.require_all_taken();
   return options;
 }
@@ -65,6 +74,7 @@ RestoreOptions restore_options(const char* json) {
   Members members(json);
   members.take<Names>("skip", options.skip);
   members.take<bool>("trainable_only", options.trainable_only);
+  take_rename(members, options.rename);
   members.require_all_taken();
   return options;
 }
@@ -74,11 +84,7 @@ LoadOptions load_options(const char* json) {
   Members members(json);
   members.take<std::string>("item", options.item);
   members.take<std::string>("from_item", options.from_item);
-  members.take_with("rename", [&](const Json& rules) {
-    for (const auto& rule : rules.as_object()) {
-      options.rename.emplace_back(rule.key(), rule.value().as_string());
-    }
-  });
+  take_rename(members, options.rename);
   members.take<Names>("exclude", options.exclude);
   members.take<bool>("convert", options.convert);
   members.require_all_taken();

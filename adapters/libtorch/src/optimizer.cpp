@@ -142,6 +142,28 @@ Matches match_groups(const std::vector<Names>& live, const boost::json::array& s
   return matches;
 }
 
+/// A migrated optimizer lists its parameters by position, and gets the live names in that order.
+Json with_names(Json saved, const std::vector<Names>& live) {
+  auto groups = member(saved, "param_groups", boost::json::kind::array).get_array();
+  auto entries = member(saved, "state", boost::json::kind::object).get_object();
+  boost::json::object named;
+  for (std::size_t i = 0; i < std::min(groups.size(), live.size()); ++i) {
+    const auto positions = member(groups[i], "params", boost::json::kind::array).get_array();
+    if (std::ranges::any_of(positions, &Json::is_string)) return saved;
+    if (positions.size() != live[i].size()) {
+      refuse(ErrorCode::state_mismatch, "group ", i, " has ", positions.size(),
+             " parameters in the checkpoint and ", live[i].size(), " in the live optimizer",
+             way_out);
+    }
+    for (std::size_t j = 0; j < positions.size(); ++j) {
+      if (const auto* entry = entries.if_contains(dump_json(positions[j])))
+        named[live[i][j]] = *entry;
+    }
+    groups[i].get_object()["params"] = boost::json::array(live[i].begin(), live[i].end());
+  }
+  return boost::json::object{{"param_groups", std::move(groups)}, {"state", std::move(named)}};
+}
+
 /// Python's groups have keys that LibTorch's lack. Most only choose a kernel; these two do not.
 void check_python_options(const FieldReader& group, const std::string& type) {
   const auto require = [&](std::string_view key, bool expected) {
@@ -194,16 +216,17 @@ class OptimizerState final : public Stateful {
 
   void keep_live(const std::set<std::string>& options) override { kept_ = options; }
 
-  RestorePlan check(const State& saved) override {
+  RestorePlan check(const State& stored) override {
     pending_.reset();
     const auto parameters = name_parameters(*optimizer_, source_());
+    const State saved{.value = with_names(stored.value, parameters.groups)};
     NamedTensors live;
     write(parameters, live);
 
     const auto match = may_differ() ? match_loosely : match_groups;
     auto matches = match(parameters.groups, saved_groups(saved));
-    auto pending =
-        std::make_unique<Pending>(Pending{.staging = {saved, live}, .matches = std::move(matches)});
+    auto pending = std::make_unique<Pending>(
+        Pending{.staging = {stored, live}, .named = saved, .matches = std::move(matches)});
     check_order(saved, parameters, pending->matches);
     read_groups(saved, *pending, FieldReader::Pass::check);
     pending->entries = read_entries(saved, parameters, pending->staging);
@@ -211,10 +234,10 @@ class OptimizerState final : public Stateful {
     return pending_->staging.plan(Role::optimizer_state);
   }
 
-  void apply(const State& saved) override {
+  void apply(const State& /*saved*/) override {
     const auto pending = std::move(pending_);
     // In place, because trainers keep references to a group's options.
-    read_groups(saved, *pending, FieldReader::Pass::assign);
+    read_groups(pending->named, *pending, FieldReader::Pass::assign);
     optimizer_->state() = std::move(pending->entries);
   }
 
@@ -222,6 +245,7 @@ class OptimizerState final : public Stateful {
   /// What `check` has built aside for `apply`.
   struct Pending {
     Staging staging;
+    State named;  ///< The saved value, with names for any positions.
     Matches matches;
     Entries entries{};
   };

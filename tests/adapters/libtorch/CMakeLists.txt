@@ -7,6 +7,7 @@ stepkeep_tests(libtorch_tests
   overlap_test.cpp
   sampler_test.cpp
   scheduler_test.cpp
+  take_over_test.cpp
   tensor_test.cpp
   weight_average_test.cpp
   world_test.cpp)

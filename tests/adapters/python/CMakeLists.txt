@@ -1,6 +1,7 @@
 # One test for each file. All need torch, and those of a trainer need its modules too.
 set(needs_of_test_data accelerate datasets lightning pytorch_lightning torchdata transformers)
 set(needs_of_test_engines accelerate deepspeed lightning peft transformers)
+set(needs_of_test_switching ${needs_of_test_engines})
 set(needs_of_test_lightning jsonargparse lightning pytorch_lightning)
 set(needs_of_test_transformers transformers accelerate optuna peft)
 

@@ -116,7 +116,7 @@ def pretrained(run, root):
     return folder
 
 
-def model_parallel(run, root, tag=None):
+def model_parallel(run, root, tag=None, position=0):
     folder = root / (tag or str(run.step))
     state = {
         "iteration": run.step,
@@ -129,16 +129,15 @@ def model_parallel(run, root, tag=None):
         "cuda_rng_state": torch.zeros(16, dtype=torch.uint8),
         "rng_tracker_states": {"model-parallel-rng": torch.arange(16, dtype=torch.uint8)},
     }
-    write(folder / "mp_rank_00_model_states.pt", state)
+    write(folder / f"mp_rank_{position:02d}_model_states.pt", state)
     write(root / "latest_checkpointed_iteration.txt", folder.name)
     return folder
 
 
-def pinned_contract(run, root):
+def pinned_contract(run, root, by_rank=None):
     folder = root / f"step-{run.step:08d}"
-    summary = {"step": run.step, "world": 2, "contract": CONTRACT}
-    other_rank = generators() | {"torch": torch.Generator().manual_seed(1).get_state()}
-    by_rank = [generators() | {"cuda": None}, other_rank]
+    by_rank = [each | {"cuda": None} for each in by_rank or [generators()]]
+    summary = {"step": run.step, "world": len(by_rank), "contract": CONTRACT}
     file = folder / "training_state.pt"
     write(file, run.state("model", "optimizer", "scheduler") | summary | {"rng": by_rank})
     checks = {"state_bytes": file.stat().st_size, "state_sha256": sha256(file)}

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import stepkeep
+from stepkeep.migrate.__main__ import main
 
 LBFGS = {"lr": 0.1, "max_iter": 2, "max_eval": 8, "history_size": 3}
 OPTIMIZERS = {
@@ -102,6 +103,29 @@ def optimizer_of(checkpoint):
         return {key: member for key, member in value.items() if member is not None}
 
     return json.loads((checkpoint / "optimizer.json").read_text(), object_hook=resolve)
+
+
+def test_a_migrated_run_with_a_positional_optimizer_goes_on_in_cpp(tmp_path, runs):
+    for name, options in OPTIMIZERS.items():
+        run = Run(name, **options)
+        run.train(tmp_path / "earlier" / name, CHANGE)
+        state = {key: each.state_dict() for key, each in vars(run).items()}
+        torch.save(
+            state | {"step": CHANGE, "rng_state": torch.get_rng_state()}, tmp_path / "old.pt"
+        )
+        assert main([str(tmp_path / "old.pt"), str(tmp_path / "run" / name)]) == 0
+    environment = os.environ | {"STEPKEEP_SET": "accept_changes=*"}
+    subprocess.run(
+        [os.environ["PROGRAM"], tmp_path / "run", str(LAST)], check=True, env=environment
+    )
+    for name in OPTIMIZERS:
+        ours, unmigrated = (
+            at(each / name, LAST) for each in (tmp_path / "run", runs / "python-then-cpp")
+        )
+        assert optimizer_of(ours) == optimizer_of(unmigrated)
+        assert (ours / "model.safetensors").read_bytes() == (
+            unmigrated / "model.safetensors"
+        ).read_bytes()
 
 
 @every_optimizer

@@ -1,6 +1,9 @@
 """Runs that were saved by hand-written routines go on under stepkeep."""
 
+import copy
+import dataclasses
 import datetime
+import enum
 import json
 import os
 import shutil
@@ -13,6 +16,7 @@ import old_routines as old
 import pytest
 import safetensors.torch
 import torch
+from launch import on_ranks
 from old_routines import CONTRACTS, ROUTINES, Run
 
 import stepkeep
@@ -151,14 +155,74 @@ def test_the_contract_and_the_progress_record_still_hold(source, new, migrate):
         resume(old.pinned_contract, new)
 
 
-def test_what_other_ranks_saved_is_named_as_left(source, new, migrate, tmp_path):
-    output = migrate(saved_by(old.pinned_contract, source))
-    assert "only rank 0's" in output and "not carried over: model_bf16.pt" in output
+@pytest.mark.parametrize("routine", [old.pinned_contract, old.model_parallel])
+def test_each_of_two_ranks_goes_on_with_what_it_had(routine, source, new, migrate):
+    """The first has replicas with their own generators, and the second a part for each position."""
+    by_rank, unbroken = [], []
+    for rank in range(2):
+        run = Run(routine, seed=rank).train_to(2)
+        by_rank.append(old.generators())
+        if routine is old.model_parallel:
+            routine(run, source, position=rank)
+        elif rank == 0:
+            shared = copy.deepcopy(run)
+        else:
+            routine(shared, source, by_rank)
+            for name, item in run.items.items():
+                item.load_state_dict(copy.deepcopy(shared.items[name].state_dict()))
+        unbroken.append(run.train_to(5).bits())
+    assert "it is for 2 ranks" in migrate(source)
 
-    folder = saved_by(old.model_parallel, tmp_path / "split")
-    shutil.copy(folder / "mp_rank_00_model_states.pt", folder / "mp_rank_01_model_states.pt")
-    output = migrate(folder, to=tmp_path / "other")
-    assert "split over 2 ranks" in output and "over: mp_rank_01_model_states.pt" in output
+    def go_on(rank):
+        run, is_a_part = Run(routine, seed=7), routine is old.model_parallel
+        model = stepkeep.per_position(run.model) if is_a_part else run.model
+        options = {"contract": CONTRACTS.get(routine), "position": rank * is_a_part}
+        with stepkeep.Checkpointer(new, **options) as checkpoints:
+            checkpoints.track(**run.items | {"model": model})
+            run.step = checkpoints.on_train_begin().step
+        return run.train_to(5).bits()
+
+    assert on_ranks(2, go_on) == unbroken and unbroken[0] != unbroken[1]
+
+
+def test_a_missing_position_is_an_error_that_names_its_file(source, migrate):
+    old.model_parallel(Run(old.model_parallel).train_to(2), source, position=1)
+    assert "mp_rank_00_model_states.pt is missing" in migrate(source, status=1)
+
+
+def test_state_that_cannot_come_along_fails_unless_that_is_allowed(source, migrate):
+    torch.save({}, saved_by(old.model_parallel, source, [2]) / "engine.pt")
+    output = migrate(source, status=1)
+    assert "engine.pt" in output and "--allow-incomplete" in output
+    assert "engine.pt" in migrate(source, "--allow-incomplete")
+
+
+@every_routine
+def test_the_only_pointer_is_that_of_the_routines_own_settings(routine, source, new, migrate):
+    saved_by(routine, source)
+    migrate(source)
+    pointers = [
+        {each.name for each in run.iterdir() if each.is_file() and each.name[0] != "."}
+        for run in (source, new)
+    ]
+    assert pointers[0] == pointers[1]
+
+
+class Precision(enum.Enum):
+    HALF = "half"
+
+
+@dataclasses.dataclass
+class Config:
+    precision: Precision
+    width: int
+
+
+def test_a_config_of_other_classes_is_kept_as_data_and_reported(source, new, migrate):
+    config = Config(Precision.HALF, 8)
+    edit(saved_by(old.interval, source, [2]) / "metadata.pt", lambda s: s.update(config=config))
+    assert "without their classes: test_migrate.Config, test_migrate.Precision" in migrate(source)
+    assert manifests(new)[0]["metadata"]["config"] == {"precision": "half", "width": 8}
 
 
 def test_named_generators_become_an_item(source, new, migrate):
@@ -197,10 +261,12 @@ def test_names_that_end_in_one_step_all_survive(source, new, migrate):
         (old.model_parallel, "mp_rank_00_model_states.pt"),
     ],
 )
-def test_fields_that_a_routine_has_gained_are_named_as_left(routine, name, source, migrate):
+def test_fields_that_a_routine_has_gained_come_along(routine, name, source, new, migrate):
     file = saved_by(routine, source, [2]) / name
     edit(file, lambda state: state.update(scaler={"scale": 2.0}, ema=torch.ones(1), unused=None))
-    assert f"not carried over from {name}: ema, scaler\n" in migrate(source)
+    assert "further items: scaler, ema\n" in migrate(source)
+    with stepkeep.Reader(new).open() as checkpoint:
+        assert checkpoint.read("scaler") == {"scale": 2.0} and "ema" in checkpoint.info.items
 
 
 def test_a_models_own_code_goes_with_its_config(source, new, migrate):

@@ -554,13 +554,6 @@ def test_ignore_data_skip_starts_the_epoch_afresh(tmp_path, kind):
     assert len(train(tmp_path, {}, max_steps=7, ignore_data_skip=True, **options).examples) == 17
 
 
-def test_a_fresh_start_beside_a_checkpoint_of_the_stock_trainer_is_warned_of(tmp_path):
-    make(tmp_path, kind=hf.Trainer, max_steps=1).train()
-    with pytest.warns(UserWarning, match="checkpoint-1, and starts at step 0"):
-        train(tmp_path, {}, max_steps=1, save_total_limit=1)
-    assert (tmp_path / "checkpoint-1/model.safetensors").exists()
-
-
 def test_a_loss_that_changes_its_batch_in_place_is_no_cause_for_warning(tmp_path):
     class Changing(StepkeepTrainer):
         def compute_loss(self, model, inputs, **options):
@@ -633,11 +626,6 @@ def test_the_trainers_other_ways_to_save_are_refused(tmp_path, argument):
         pytest.skip("this version has no such way")
     with pytest.raises(stepkeep.InvalidUseError, match=argument):
         train(tmp_path, {}, **{argument: True})
-
-
-def test_resume_from_checkpoint_is_refused(tmp_path):
-    with pytest.raises(stepkeep.InvalidUseError, match="resumes by itself"):
-        make(tmp_path).train(resume_from_checkpoint=True)
 
 
 def test_each_trial_of_a_search_has_a_run_of_its_own(tmp_path):

@@ -35,4 +35,15 @@ void track(Checkpointer& checkpoints, const ModuleRef& model, torch::optim::Opti
   checkpoints.track("scheduler", scheduler_state(scheduler));
 }
 
+/// Goes on from files that `torch::save` wrote, after `step` updates and `epoch` epochs. If the run
+/// has no checkpoint yet, calls `load`, which must fill what is tracked, and saves that as the
+/// first. Call it after `track`, and before `on_train_begin`.
+inline void take_over(Checkpointer& checkpoints, Step step, std::int64_t epoch,
+                      const std::function<void()>& load) {
+  if (!checkpoints.list().empty()) return;
+  load();
+  checkpoints.save(step, {.epoch = epoch});
+  checkpoints.wait();
+}
+
 }  // namespace stepkeep::libtorch

@@ -228,13 +228,22 @@ class Checkpointer(Callback):
         folder: str | None = None,
         skip: Iterable[str] | None = None,
         trainable_only: bool | None = None,
+        epoch: int | None = None,
+        metrics: Mapping[str, float] | None = None,
     ) -> Path:
         """The state may change once this returns. It is durable once `wait` does.
-        `tag` and `folder` name the folder, and a tag exempts it from retention."""
+        `tag` and `folder` name the folder, and a tag exempts it from retention. `epoch` and
+        `metrics` are for state that other code has trained."""
         self._join()
         self._track_what_comes_along()
         self._has_restored = False
-        given = {"tag": tag, "folder": folder, "skip": skip, "trainable_only": trainable_only}
+        given: dict[str, Any] = {
+            "tag": tag,
+            "folder": folder,
+            "skip": skip,
+            "trainable_only": trainable_only,
+        }
+        given |= {"epoch": epoch, "metrics": metrics}
         return Path(self._session.text(abi.save, self._reach(step), options(given, "options")))
 
     def request_save(self) -> None:
@@ -251,9 +260,12 @@ class Checkpointer(Callback):
         *,
         skip: Iterable[str] | None = None,
         trainable_only: bool | None = None,
+        rename: Mapping[str, str] | None = None,
     ) -> Start:
         """After loading anything but the newest checkpoint, saving is refused."""
-        given = options({"skip": skip, "trainable_only": trainable_only}, "options")
+        given = options(
+            {"skip": skip, "trainable_only": trainable_only, "rename": rename}, "options"
+        )
         return self._start(abi.restore, arguments.which(which), given)
 
     def rollback(self, which: Which) -> Start:
@@ -271,7 +283,7 @@ class Checkpointer(Callback):
         convert: bool = False,
     ) -> LoadReport:
         """Fills `item` alone, from a checkpoint or a safetensors file. `rename` replaces prefixes
-        of saved names, `exclude` has shell patterns, and `convert` allows other float dtypes."""
+        or patterns of saved names, `exclude` has shell patterns, and `convert` allows other float dtypes."""
         self._join()
         given = {"item": item, "from_item": from_item, "rename": rename, "exclude": exclude}
         encoded = options({**given, "convert": convert}, "options")

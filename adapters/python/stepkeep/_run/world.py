@@ -70,10 +70,8 @@ class _Store:
     """The callbacks of `stepkeep_world`, over a c10d Store."""
 
     def __init__(self, group: Any) -> None:
-        from torch.distributed.distributed_c10d import _get_process_group_store
-
         # The original may host the server. It is not used, as the trainer may block in it.
-        self._original: Any = _get_process_group_store(group)
+        self._original: Any = group.get_group_store()
         self._store = self._original.clone() if hasattr(self._original, "clone") else self._original
         self._value = b""
 

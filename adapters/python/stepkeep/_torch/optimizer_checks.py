@@ -120,6 +120,7 @@ class SavedOptimizer:
                     f"and {len(live)} in the live optimizer"
                 )
             name_of.update(zip(positions, live, strict=True))
+        name_of |= {str(position): name for position, name in name_of.items()}
         self._entries = {name_of.get(key, key): entry for key, entry in self._entries.items()}
 
     def _match(self, listed: list[list[Any]], names: list[list[str]]) -> None:

@@ -10,8 +10,8 @@ from .._codec.tree import Json
 from .flat import Engine, Piece
 from .module_index import ModuleIndex
 
-_COUNTERS = ("global_steps", "global_samples", "skipped_steps")
-_OF_THE_SCALER = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+COUNTERS = ("global_steps", "global_samples", "skipped_steps")
+OF_THE_SCALER = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
 def require_supported(engine: Any) -> None:
@@ -102,19 +102,19 @@ class Zero(Engine):
 
     def counters(self) -> Json:
         scaler = getattr(self._zero, "loss_scaler", None)
-        own = {name: getattr(self._engine, name) for name in _COUNTERS}
+        own = {name: getattr(self._engine, name) for name in COUNTERS}
         if getattr(scaler, "dynamic", False):
-            own["loss_scaler"] = {name: getattr(scaler, name) for name in _OF_THE_SCALER}
+            own["loss_scaler"] = {name: getattr(scaler, name) for name in OF_THE_SCALER}
         if autocast := getattr(self._zero, "torch_autocast_gradscaler", None):
             own["autocast_scaler"] = autocast.state_dict()
         return own
 
     def restore_counters(self, saved: Json) -> None:
-        for name in _COUNTERS:
+        for name in COUNTERS:
             setattr(self._engine, name, saved[name])
         live = self.counters()
         if "loss_scaler" in saved and "loss_scaler" in live:
-            for name in _OF_THE_SCALER:
+            for name in OF_THE_SCALER:
                 setattr(self._zero.loss_scaler, name, saved["loss_scaler"][name])
         if "autocast_scaler" in saved and "autocast_scaler" in live:
             self._zero.torch_autocast_gradscaler.load_state_dict(saved["autocast_scaler"])

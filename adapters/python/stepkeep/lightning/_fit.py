@@ -121,7 +121,11 @@ class Fit:
             connector, "_restore_modules_and_callbacks", do_nothing
         )  # As sharded ones do now.
         self._callbacks.after_restore()
-        if not self._callbacks.replace_schedulers:
+        if connector._loaded_checkpoint.get("from_lightning"):
+            # Migrated. Lightning saved it at a point from which only its own logic goes on.
+            self._is_resumed = False
+            self._restored_generators.close()
+        elif not self._callbacks.replace_schedulers:
             self._state.check_schedulers(connector._loaded_checkpoint)
         if not self._state.has_other_options(connector._loaded_checkpoint):
             self._wrap(connector, "restore_optimizers", do_nothing)

@@ -260,7 +260,9 @@ class Cursor(Place):
             report(self.load_state_dict(bare.state))
             return
         self._has_workers = self._is_persistent and bare.epoch > 0
-        if bare.used and bare.start is None:
+        if bare.skips:
+            self._restore(Position(Pass(0), Progress(bare.used)) if bare.used else None)
+        elif bare.used and bare.start is None:
             warn("had no state when it was saved, so the rest of this epoch comes from its start")
         elif bare.used:
             # Loads the whole epoch again if it has workers, as their generators are not known.

@@ -23,6 +23,8 @@ class BareState:
     """The global generators before the epoch."""
     before_last: Any = None
     """The same, before the last batch was asked for."""
+    skips: bool = False
+    """Whether to begin the epoch anew and skip `used` batches, as the stock trainers do."""
 
 
 @dataclass

@@ -22,7 +22,7 @@ def _path(text: str) -> Path:
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="python -m stepkeep.migrate",
-        description="Converts the checkpoints of a hand-written routine into a run that resumes.",
+        description="Converts the checkpoints of another tool or a hand-written routine into a run that resumes.",
     )
     parser.add_argument("old", metavar="OLD", type=_path, help="a checkpoint or a run folder")
     parser.add_argument("new", metavar="NEW", type=_path, help="the run folder to make")
@@ -32,14 +32,32 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument(
         "--trainable-only", action="store_true", help="the old files lack the frozen parameters"
     )
+    parser.add_argument("--epoch", type=int, help="the count of completed epochs in the newest")
+    parser.add_argument(
+        "--key",
+        action="append",
+        default=[],
+        metavar="ROLE=KEY",
+        help="which key of a dictionary holds the model, optimizer, scheduler, scaler, step or epoch",
+    )
+    parser.add_argument(
+        "--allow-incomplete", action="store_true", help="go on without state that cannot be read"
+    )
     arguments = parser.parse_args(argv)
     try:
-        from ._convert import migrate  # Late, because it loads torch.
+        from ._convert import Request, migrate  # Late, because it loads torch.
+        from ._dictionaries import USUAL_KEYS
     except ModuleNotFoundError as error:
         parser.error(f"it needs torch and safetensors: {error}")
 
+    keys = {role: key for role, _, key in (each.partition("=") for each in arguments.key)}
+    if keys.keys() - USUAL_KEYS or not all(keys.values()):
+        parser.error(f"--key takes ROLE=KEY, where ROLE is one of {', '.join(USUAL_KEYS)}")
+    request = Request(
+        arguments.step, arguments.epoch, keys, arguments.trainable_only, arguments.allow_incomplete
+    )
     try:
-        migrate(arguments.old, arguments.new, arguments.step, arguments.trainable_only, _say)
+        migrate(arguments.old, arguments.new, request, _say)
     except (Error, OSError) as error:
         print(f"stepkeep.migrate: {_printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, AlreadyExistsError | InvalidUseError | NotFoundError) else 1

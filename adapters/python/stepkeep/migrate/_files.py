@@ -8,11 +8,11 @@ import re
 import zipfile
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from datetime import date, datetime, timedelta, timezone
 from pathlib import Path, PosixPath
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import safetensors
@@ -66,15 +66,37 @@ class Record:
             raise MalformedError(f"{self.path} lacks {key!r}")
         return value
 
-    def left_behind(self) -> list[str]:
-        """A note of the fields that nobody has asked for, if there are any."""
-        rest = [key for key in self.fields.keys() - self._asked if self.fields[key] is not None]
-        names = ", ".join(sorted(map(str, rest)))
-        return [f"not carried over from {self.path.name}: {names}"] if rest else []
+    def unread(self) -> dict[str, Any]:
+        """The fields that nobody has asked for."""
+        rest = {key: value for key, value in self.fields.items() if key not in self._asked}
+        return {str(key): value for key, value in rest.items() if value is not None}
+
+
+class Inert:
+    """Stands in for an object of a class that is not allowed. It holds the object's data."""
+
+    class_name = ""
+    arguments: tuple[Any, ...] = ()
+    state: Any = None
+
+    def __new__(cls, *arguments: Any) -> Self:
+        self = super().__new__(cls)
+        self.arguments = arguments
+        return self
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+def _stand_ins(path: Path) -> list[Any]:
+    """torch still refuses the names of `os`, `sys` and the like."""
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    others = (name for name in names if not name.startswith(("numpy.", "torch._")))
+    return [(type("Inert", (Inert,), {"class_name": name}), name) for name in others]
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def reading(path: Path) -> Iterator[None]:
     """Parsers raise errors of many kinds, few of which name the file."""
     if not path.is_file():
         raise FileListMismatchError(f"{path} is missing")
@@ -87,7 +109,7 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def read_text(path: Path) -> str:
-    with _reading(path):
+    with reading(path):
         if path.stat().st_size > _TEXT_LIMIT:
             raise ValueError(f"it has more than {_TEXT_LIMIT:,} bytes")
         return path.read_text("utf-8-sig").strip()
@@ -95,16 +117,21 @@ def read_text(path: Path) -> str:
 
 def read_json(path: Path) -> Any:
     text = read_text(path)
-    with _reading(path):
+    with reading(path):
         return json.loads(text)
 
 
+def allowed_classes() -> AbstractContextManager[None]:
+    return torch.serialization.safe_globals(_ALLOWED)
+
+
 def read_pickle(path: Path) -> Record:
-    with _reading(path), torch.serialization.safe_globals(_ALLOWED):
+    with reading(path), allowed_classes():
         if is_archive := zipfile.is_zipfile(path):
-            _check_archive(path)
+            check_archive(path)
         try:
-            fields = torch.load(path, map_location="cpu", weights_only=True, mmap=is_archive)
+            with torch.serialization.safe_globals(_stand_ins(path) if is_archive else []):
+                fields = torch.load(path, map_location="cpu", weights_only=True, mmap=is_archive)
         except pickle.UnpicklingError as error:
             # torch's own text advises weights_only=False.
             if (named := re.search(r"(?:GLOBAL |but got <class ')([^\s']+)", str(error))) is None:
@@ -116,7 +143,7 @@ def read_pickle(path: Path) -> Record:
     return Record(path, fields)
 
 
-def _check_archive(path: Path) -> None:
+def check_archive(path: Path) -> None:
     """torch.save records a CRC for each part, unless told not to, and torch.load ignores it."""
     with zipfile.ZipFile(path) as archive:
         for entry in archive.infolist():
@@ -127,14 +154,14 @@ def _check_archive(path: Path) -> None:
 
 
 def check_size(path: Path, recorded: int) -> None:
-    with _reading(path):
+    with reading(path):
         size = path.stat().st_size
     if size != recorded:
         raise ChecksumMismatchError(f"{path} has {size} bytes, but was saved with {recorded}")
 
 
 def check_sha256(path: Path, recorded: object) -> None:
-    with _reading(path), path.open("rb") as file:
+    with reading(path), path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     if digest != str(recorded).lower():
         raise ChecksumMismatchError(f"{path} has SHA-256 {digest}, but was saved with {recorded}")
@@ -153,7 +180,7 @@ def read_weights(path: Path) -> dict[str, Any]:
         return _read_shards(path)
     if path.suffix != ".safetensors":
         return read_pickle(path).fields
-    with _reading(path), safetensors.safe_open(path, "pt") as file:
+    with reading(path), safetensors.safe_open(path, "pt") as file:
         weights = {name: file.get_tensor(name) for name in file.offset_keys()}
         # save_model stores a tied tensor once, and maps its other names to that one.
         ties = (file.metadata() or {}).items()

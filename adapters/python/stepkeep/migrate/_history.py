@@ -4,20 +4,28 @@ from collections.abc import Callable
 from pathlib import Path
 
 from .. import Error, InvalidUseError, NotFoundError
+from ._dictionaries import Keys, read_file
 from ._files import Record, read_json, read_text
-from ._layouts import Old, layout_of
+from ._layouts import Layouts
+from ._old import Old, updates_counted_by
 
 Say = Callable[[str], None]
 
-_POINTERS = ("latest_checkpoint.txt", "latest_checkpointed_iteration.txt", "current.json")
+_POINTERS = ("latest_checkpoint.txt", "latest_checkpointed_iteration.txt", "current.json", "latest")
 
 
-def history(source: Path, step: int | None, say: Say) -> list[tuple[int, Old]]:
+def history(
+    source: Path, step: int | None, keys: Keys, scratch: Path, say: Say
+) -> list[tuple[int, Old]]:
     """Oldest first. `step` is the user's word for the last, which is the one to resume from."""
-    if not source.is_dir():
-        raise NotFoundError(f"{source} is no folder")
-    layout = layout_of(source)
-    olds = [layout.read(source)] if layout else _read_run(source, say)
+    layouts = Layouts(keys, scratch)
+    if source.is_file():
+        olds = [read_file(source, keys)]
+    elif not source.is_dir():
+        raise NotFoundError(f"{source} is no folder and no file")
+    else:
+        layout = layouts.of(source)
+        olds = [layout.read(source)] if layout else _read_run(source, layouts, say)
     last = olds[-1]
     step = _step_of(last, step, say)
     # A loop that counts from 0 does so in every checkpoint.
@@ -25,13 +33,13 @@ def history(source: Path, step: int | None, say: Say) -> list[tuple[int, Old]]:
     return [(old.steps[0] + offset, old) for old in olds[:-1]] + [(step, last)]
 
 
-def _read_run(run: Path, say: Say) -> list[Old]:
-    newest = _pointed_at(run)
+def _read_run(run: Path, layouts: Layouts, say: Say) -> list[Old]:
+    newest = _pointed_at(run, layouts)
     olds = []
     for folder in sorted(filter(Path.is_dir, run.iterdir())):
         if folder.is_symlink() and folder.resolve().parent == run.resolve() and folder != newest:
             continue
-        layout = layout_of(folder)
+        layout = layouts.of(folder)
         if layout is None or not (folder == newest or layout.is_published(folder)):
             say(f"{folder}: left out, as it is no finished checkpoint")
             continue
@@ -45,7 +53,10 @@ def _read_run(run: Path, say: Say) -> list[Old]:
                 raise
             say(f"{folder}: left out: {error}")
     if not olds:
-        raise NotFoundError(f"{run} is no checkpoint in a known layout, and holds none")
+        raise NotFoundError(
+            f"{run} is no checkpoint in a known layout, and holds none. If each checkpoint is a "
+            "single file, name the one to resume from"
+        )
     if len(olds) > 1 and (stepless := [old.folder.name for old in olds if not old.steps]):
         raise InvalidUseError(
             f"{run} cannot be put in order, as no step is recorded in {', '.join(stepless)}; "
@@ -57,7 +68,7 @@ def _read_run(run: Path, say: Say) -> list[Old]:
     return olds
 
 
-def _pointed_at(run: Path) -> Path | None:
+def _pointed_at(run: Path, layouts: Layouts) -> Path | None:
     pointer = next(filter(Path.is_file, (run / name for name in _POINTERS)), None)
     if pointer is None:
         return None
@@ -67,7 +78,7 @@ def _pointed_at(run: Path) -> Path | None:
         text = read_text(pointer)
     # An absolute path is out of date once the run has been moved or copied.
     folder = run / Path(text).name
-    if folder.name == ".." or layout_of(folder) is None:
+    if folder.name == ".." or layouts.of(folder) is None:
         raise NotFoundError(f"{pointer} names {text!r}, which is no old checkpoint in {run}")
     return folder
 
@@ -75,12 +86,12 @@ def _pointed_at(run: Path) -> Path | None:
 def _step_of(old: Old, given: int | None, say: Say) -> int:
     allowed = " or ".join(map(str, old.steps))
     if given is not None:
-        if old.steps and given not in old.steps:
+        if old.steps and given not in old.steps and not old.is_step_a_guess:
             raise InvalidUseError(f"--step is {given}, but {old.folder} holds {allowed} updates")
         return given
     if len(old.steps) == 1:
         return old.steps[0]
-    counted = _updates_counted_by(old.optimizer)
+    counted = updates_counted_by(old.optimizer)
     if counted is not None and counted in old.steps:
         say(f"{old.folder}: holds {allowed} updates, and its optimizer has counted {counted}")
         return counted
@@ -90,11 +101,3 @@ def _step_of(old: Old, given: int | None, say: Say) -> int:
         + (f"; its optimizer has counted {counted}" if counted else "")
         + ". Give the number as --step"
     )
-
-
-def _updates_counted_by(optimizer: dict[str, object] | None) -> int | None:
-    states = (optimizer or {}).get("state")
-    if not isinstance(states, dict):
-        return None
-    counts = (state.get("step") for state in states.values() if isinstance(state, dict))
-    return max((int(count) for count in counts if count is not None), default=None)

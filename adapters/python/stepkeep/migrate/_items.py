@@ -2,6 +2,8 @@
 
 import argparse
 import re
+from collections.abc import Iterator
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,7 +12,8 @@ import torch
 
 from .. import MalformedError, UnsupportedError
 from .._items.generators import DefaultGenerators, GeneratorStates
-from ._layouts import Old
+from .._torch.options import neutral_options
+from ._files import Inert
 
 _DEEPEST_CONFIG = 64
 
@@ -18,11 +21,10 @@ _DEEPEST_CONFIG = 64
 class Weights(torch.nn.Module):
     """Shows an old state dict as its module would, without the prefixes of wrappers."""
 
-    def __init__(self, old: Old, trainable_only: bool) -> None:
+    def __init__(self, weights: dict[Any, Any], source: Path, trainable_only: bool = False) -> None:
         super().__init__()
-        weights = old.weights()
         if not weights or not all(isinstance(name, str) for name in weights):
-            raise MalformedError(f"the model in {old.folder} is no state dict")
+            raise MalformedError(f"the model in {source} is no state dict")
         weights = {re.sub(r"(?<![^.])_orig_mod\.", "", name): w for name, w in weights.items()}
         while all(name.startswith("module.") for name in weights):
             weights = {name.removeprefix("module."): w for name, w in weights.items()}
@@ -47,6 +49,29 @@ def _seems_trained(value: object) -> bool:
     return value.element_size() == 1 or not value.isinf().any()
 
 
+def as_optimizer(state_dict: dict[str, Any]) -> dict[str, Any]:
+    """In the form that LibTorch reads too."""
+    state, groups = state_dict.get("state"), state_dict.get("param_groups")
+    if not (isinstance(state, dict) and isinstance(groups, list)):
+        return state_dict
+    entries = {str(key): entry for key, entry in state.items()}
+    return {**state_dict, "state": entries, "param_groups": list(map(neutral_options, groups))}
+
+
+def leaves(value: Any, depth: int = 0) -> Iterator[Any]:
+    """An Inert is one, and so are those of its data."""
+    if depth > _DEEPEST_CONFIG:
+        raise UnsupportedError(f"the old config is nested deeper than {_DEEPEST_CONFIG} levels")
+    if isinstance(value, Inert):
+        yield value
+        value = value.arguments, value.state
+    if not isinstance(value, dict | list | tuple):
+        yield value
+        return
+    for member in value.values() if isinstance(value, dict) else value:
+        yield from leaves(member, depth + 1)
+
+
 def generators_item(states: dict[str, Any]) -> DefaultGenerators:
     devices = states.get("cuda", [])
     devices = [devices] if isinstance(devices, torch.Tensor) else devices
@@ -63,6 +88,10 @@ def as_json(value: Any, depth: int = 0) -> Any:
     match value:
         case argparse.Namespace() | SimpleNamespace():
             return as_json(vars(value), depth)
+        case Inert(state=None, arguments=[only]):  # Such as an enum's value.
+            return as_json(only, depth + 1)
+        case Inert():
+            return as_json(value.arguments if value.state is None else value.state, depth + 1)
         case dict():
             return {key: as_json(member, depth + 1) for key, member in value.items()}
         case list() | tuple():

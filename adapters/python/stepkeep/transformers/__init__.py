@@ -16,6 +16,7 @@ from ._arguments import refuse_conflicts, settings_for
 from ._hub import not_uploading
 from ._loops import hook_into_loop, require_known_loop
 from ._run import Run
+from ._stock import is_ours, newest_in
 
 __all__ = ["StepkeepTrainer"]
 
@@ -29,6 +30,7 @@ class StepkeepTrainer(Trainer):
     # Prefixed, as any subclass of Trainer shares this namespace.
     _stepkeep_arguments: tuple[Any, Any, Any, Settings] = (None, None, None, {})
     _stepkeep: Run | None = None
+    _stepkeep_start: Path | None = None
 
     def configure_checkpoints(
         self,
@@ -45,11 +47,9 @@ class StepkeepTrainer(Trainer):
         self._stepkeep_arguments = dir, contract, metadata, settings
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> TrainOutput:
-        if resume_from_checkpoint:
-            raise InvalidUseError(
-                "StepkeepTrainer resumes by itself, so leave out resume_from_checkpoint. To choose "
-                "from where, give `resume` or `init_from` to configure_checkpoints"
-            )
+        # True, for the newest, is what it does anyway.
+        is_path = resume_from_checkpoint and not isinstance(resume_from_checkpoint, bool)
+        self._stepkeep_start = Path(resume_from_checkpoint) if is_path else None
         require_known_loop(self)
         refuse_conflicts(self)
         return super().train(None, *args, **kwargs)
@@ -59,7 +59,11 @@ class StepkeepTrainer(Trainer):
         dir = self._get_output_dir(None) if dir is None else dir
         if (trial := kwargs.get("trial")) is not None:
             dir = _folder_of_trial(self, trial, dir)
-        settings = settings_for(self, given)
+        settings, stock = settings_for(self, given), self._stepkeep_start
+        if stock and is_ours(stock):
+            settings["resume"], stock = stock.absolute(), None
+        elif not stock and trial is None and settings.get("resume", "auto") == "auto":
+            stock = newest_in(self._get_output_dir(None))
         with ExitStack() as cleanup:
             group = group_of(self.args.world_size)
             checkpoints = Checkpointer(
@@ -68,7 +72,7 @@ class StepkeepTrainer(Trainer):
             cleanup.enter_context(checkpoints)
             cleanup.callback(setattr, self, "_stepkeep", None)
             self.stopped = False
-            self._stepkeep = Run(self, checkpoints, settings, cleanup)
+            self._stepkeep = Run(self, checkpoints, settings, cleanup, stock)
             loop = hook_into_loop(self, self._stepkeep, cleanup)
             kwargs["resume_from_checkpoint"] = loop.resume_from
             return super()._inner_training_loop(*args, **kwargs)

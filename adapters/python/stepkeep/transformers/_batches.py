@@ -102,6 +102,11 @@ class Batches:
                 )
         report(losses, self._change)
 
+    def skip(self, steps: int) -> None:
+        """As the stock Trainer does: the epoch begins with the generators as they are now."""
+        self.used = steps * self._trainer.args.gradient_accumulation_steps
+        self.place.take_over(BareState(None, self.used, self.epoch, skips=True))
+
     def _restore_place(self, saved: dict[str, Any], accumulation: int) -> list[str]:
         if "place" in saved:
             ended = {"position": None, "accelerate": None}

@@ -20,6 +20,7 @@ Method = Callable[..., Any]
 _OF_ANY_LOOP = (
     *("_inner_training_loop", "_evaluate", "_save_checkpoint", "_load_rng_state"),
     *("_get_output_dir", "_push_from_checkpoint", "_train_batch_size"),
+    *("_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_scaler", "_load_best_model"),
 )
 
 
@@ -117,7 +118,8 @@ class _SplitLoop(Loop):
         self._run.before_batches()
         if self._run.stopped:
             raise _Stop
-        return get(self._batches.draw(), *args, **kwargs)
+        with self._run.drawing():
+            return get(self._batches.draw(), *args, **kwargs)
 
     def finalize_training(self, finalize: Method, *args: Any, **kwargs: Any) -> Any:
         self._run.end()
@@ -200,7 +202,10 @@ class _SingleLoop(Loop):
         self._run.before_batches()
         if self._run.stopped:
             return [], None
-        return get(self._batches.draw(), self._trainer.args.gradient_accumulation_steps, *others)
+        with self._run.drawing():
+            return get(
+                self._batches.draw(), self._trainer.args.gradient_accumulation_steps, *others
+            )
 
     def training_step(self, step: Method, *arguments: Any) -> Any:
         """The sum of losses for the next log line is a local variable, which starts at 0."""

@@ -1,8 +1,9 @@
 """One call of `Trainer.train`."""
 
+import sys
 import warnings
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,9 @@ from transformers import EarlyStoppingCallback, TrainerCallback
 from .. import Checkpointer, Settings, per_rank
 from .._trainers import Pauses, shield_workers
 from ..loader._item import PlaceItem
-from ..loader._patching import wrapped
+from ..loader._patching import swapped, wrapped
 from ..loader._randomness import Generators
+from . import _stock
 from ._announcer import Announcer
 from ._arguments import overrides_default_interval
 from ._batches import Batches
@@ -26,8 +28,15 @@ class Run(TrainerCallback):
     then the Trainer has evaluated it and stepped every scheduler."""
 
     def __init__(
-        self, trainer: Any, checkpoints: Checkpointer, settings: Settings, cleanup: ExitStack
+        self,
+        trainer: Any,
+        checkpoints: Checkpointer,
+        settings: Settings,
+        cleanup: ExitStack,
+        stock: Path | None,
     ) -> None:
+        """It goes on from the `stock` checkpoint while it has none of its own."""
+        self._stock = stock
         self.batches = Batches(trainer)
         self.is_resumed = False
         self._trainer, self._checkpoints = trainer, checkpoints
@@ -60,20 +69,24 @@ class Run(TrainerCallback):
 
         self._track()
         start = self._checkpoints.on_train_begin()
-        step = self._pauses.step = start.step
+        self._stock = self._stock if start.path is None else None
+        if self._stock:
+            self._say(f"going on from the Trainer's {self._stock}, which stays as it is")
+            _stock.take_over(trainer, self._stock)
+        step = self._pauses.step = trainer.state.global_step if self._stock else start.step
         self.is_resumed = step > 0
-        if start.path is None:
-            self._warn_of_stock_checkpoint()
-        if self.is_resumed:
+        if self.is_resumed and not self._stock:
             self._restored_generators.enter_context(Generators(None).preserved())
             trainer.state.global_step = step
         if self.is_resumed and (step >= max_steps or self._has_stopped_early()):
             self._warn(
-                f"the run had finished at step {step}, so `train` only restores {start.path}. "
+                f"the run had finished at step {step}, so `train` only restores {start.path or self._stock}. "
                 "For a new run, choose another folder"
             )
             return int(trainer.state.num_train_epochs)
         self.batches.resume(step, max_steps, steps_per_epoch)
+        if self._stock and not trainer.args.ignore_data_skip:
+            self.batches.skip(step % steps_per_epoch)
         return self.batches.epoch - self.batches.extra_epochs
 
     def _has_stopped_early(self) -> bool:
@@ -83,12 +96,19 @@ class Run(TrainerCallback):
             if isinstance(callback, EarlyStoppingCallback)
         )
 
-    def _warn_of_stock_checkpoint(self) -> None:
-        found = next(Path(self._trainer.args.output_dir).glob("checkpoint-*/optimizer.pt"), None)
-        if found:
-            self._warn(
-                f"stepkeep cannot resume from the Trainer's {found.parent}, and starts at step 0"
-            )
+    @contextmanager
+    def drawing(self) -> Iterator[None]:
+        """Around a step's batches. In mid-epoch, a stock checkpoint's generators come after them."""
+        stock, self._stock, is_in_mid_epoch = self._stock, None, self.batches.used > 0
+        if stock and not is_in_mid_epoch:
+            _stock.load_generators(self._trainer, stock)
+        yield
+        if stock and is_in_mid_epoch:
+            _stock.load_generators(self._trainer, stock)
+
+    def _say(self, message: str) -> None:
+        if self._trainer.is_world_process_zero() and not self._settings.get("quiet"):
+            print(f"checkpoints: {message}", file=sys.stderr)
 
     def _warn(self, message: str) -> None:
         if self._trainer.is_world_process_zero():
@@ -154,7 +174,15 @@ class Run(TrainerCallback):
         self._pauses.end()
         self._announcer.announce()
         self._best_path = next((str(one.path) for one in checkpoints.list() if one.best), None)
-        if self._best_path and self._trainer.args.load_best_model_at_end and not self.stopped:
+        trainer = self._trainer
+        loads = trainer.args.load_best_model_at_end and not self.stopped
+        earlier = Path(trainer.args.output_dir, f"checkpoint-{trainer.state.best_global_step}")
+        if earlier.is_dir() and not _stock.is_ours(earlier):  # From before the run was taken over.
+            self._best_path = str(earlier)
+            if loads:
+                with swapped(trainer.state, "best_model_checkpoint", self._best_path):
+                    trainer._load_best_model()
+        elif self._best_path and loads:
             checkpoints.load_weights("best", item=self._weights_item)
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:

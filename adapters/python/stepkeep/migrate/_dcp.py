@@ -1,0 +1,100 @@
+"""A folder of `torch.distributed.checkpoint`, read by its own library without unrestricted pickle."""
+
+import io
+import pickle
+import warnings
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint._traverse import set_element
+
+from .. import UnsupportedError
+from ._dictionaries import Keys, from_dictionary
+from ._files import Record, allowed_classes, check_size, inside, reading
+from ._old import Old
+
+_METADATA_CLASSES = {
+    "torch.distributed.checkpoint.metadata": {
+        *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
+        *("TensorStorageMetadata", "BytesStorageMetadata", "ChunkStorageMetadata"),
+    },
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.serialization": {"_get_layout"},
+    "torch": {
+        "Size",
+        *(name for name, each in vars(torch).items() if isinstance(each, torch.dtype)),
+    },
+    "pathlib": {"PosixPath"},
+    "pathlib._local": {"PosixPath"},
+}
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if name not in _METADATA_CLASSES.get(module, ()):
+            raise UnsupportedError(f".metadata was not loaded, as it would run {module}.{name}")
+        return super().find_class(module, name)
+
+
+class _Reader(dcp.FileSystemReader):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        with reading(folder / ".metadata"), (folder / ".metadata").open("rb") as file:
+            self.metadata: Any = _MetadataUnpickler(file).load()
+
+    def read_metadata(self, *_: Any, **__: Any) -> Any:
+        return self.metadata
+
+
+class _Planner(dcp.DefaultLoadPlanner):
+    def __init__(self, values: dict[str, Any]) -> None:
+        super().__init__(flatten_state_dict=False)
+        self._values = values
+
+    def load_bytes(self, read_item: Any, value: io.BytesIO) -> None:
+        with allowed_classes():
+            self._values[read_item.dest_index.fqn] = torch.load(value, weights_only=True)
+
+
+def read_dcp(folder: Path, keys: Keys, scratch: Path) -> Old:
+    reader = _Reader(folder)
+    metadata, sizes = reader.metadata, dict[Path, int]()
+    for place in metadata.storage_data.values():
+        file = inside(folder, place.relative_path, folder / ".metadata")
+        sizes[file] = max(sizes.get(file, 0), place.offset + place.length)
+    for file, size in sizes.items():
+        check_size(file, size)
+
+    flat = {name: _room_for(each, scratch) for name, each in metadata.state_dict_metadata.items()}
+    values: dict[str, Any] = {}
+    with reading(folder / ".metadata"), warnings.catch_warnings(action="ignore"):
+        try:
+            dcp.load(dict(flat), storage_reader=reader, planner=_Planner(values), no_dist=True)
+        except dcp.CheckpointException as failure:  # It is no Exception.
+            raise ValueError(
+                f"a file that it lists cannot be read: {failure.failures[0][0]}"
+            ) from None
+    state: dict[str, Any] = {}
+    for name, value in (flat | values).items():
+        set_element(state, (metadata.planner_data or {}).get(name, (name,)), value)
+    while len(state) == 1 and isinstance(inner := next(iter(state.values())), dict):
+        if all(isinstance(each, torch.Tensor) for each in inner.values()):
+            break
+        state = inner  # Such as {"app": ...}, around a Stateful.
+    old = from_dictionary(Record(folder, state), keys)
+    old.other_ranks = [old] * (len({file.name.split("_")[2] for file in sizes}) - 1)
+    return old
+
+
+def _room_for(described: Any, scratch: Path) -> Any:
+    """In a file, so that the state need not fit into memory."""
+    if not isinstance(described, dcp.TensorStorageMetadata):
+        return io.BytesIO()
+    shape, dtype = described.size, described.properties.dtype
+    if shape.numel() < 1 << 16:
+        return torch.empty(shape, dtype=dtype)
+    with NamedTemporaryFile(dir=scratch) as file:
+        return torch.from_file(file.name, shared=True, size=shape.numel(), dtype=dtype).view(shape)

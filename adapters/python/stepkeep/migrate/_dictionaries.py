@@ -1,0 +1,117 @@
+"""A dictionary of state dicts, as most scripts give to `torch.save`, and Lightning's."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import InvalidUseError, per_rank
+from .._codec.tree import encode_value
+from ._files import Record, read_pickle
+from ._items import as_json, as_optimizer
+from ._old import Old, updates_counted_by
+
+Keys = Mapping[str, str]
+"""The user's word on which key holds what, such as {"model": "generator"}."""
+
+_ENDINGS = ("", "_state_dict", "_state")
+USUAL_KEYS = {
+    "model": [
+        "state_dict",
+        "weights",
+        *(stem + end for stem in ("model", "net", "module") for end in _ENDINGS),
+    ],
+    "optimizer": [stem + end for stem in ("optimizer", "optim", "opt") for end in _ENDINGS],
+    "scheduler": [
+        stem + end for stem in ("scheduler", "lr_scheduler", "sched") for end in _ENDINGS
+    ],
+    "scaler": [stem + end for stem in ("scaler", "grad_scaler", "amp_scaler") for end in _ENDINGS],
+    "step": ["step", "steps", "global_step", "iter", "iter_num", "iteration"],
+    "epoch": ["epoch", "epochs_done"],
+    "python": ["python_rng", "python_rng_state", "random_state", "random_rng_state"],
+    "numpy": ["numpy_rng", "numpy_rng_state", "np_rng_state"],
+    "torch": ["rng_state", "torch_rng", "torch_rng_state", "cpu_rng_state"],
+    "cuda": ["cuda_rng", "cuda_rng_state", "cuda_rng_states"],
+}
+
+
+def read_file(path: Path, keys: Keys) -> Old:
+    record = read_pickle(path)
+    if "pytorch-lightning_version" in record.fields:
+        return _lightning(record)
+    if record.fields and all(isinstance(each, torch.Tensor) for each in record.fields.values()):
+        record = Record(path, {"model": record.fields})
+    return from_dictionary(record, keys)
+
+
+def from_dictionary(record: Record, keys: Keys) -> Old:
+    def take(role: str, kind: type = object) -> Any:
+        taken = set(keys.values())
+        usual = [key for key in USUAL_KEYS[role] if key not in taken]
+        found = [key for key in ([keys[role]] if role in keys else usual) if key in record.fields]
+        if len(found) == 1 or not (found or role in keys or role == "model"):
+            return record.get(found[0], kind) if found else None
+        listed = ", ".join(map(str, found or record.fields))
+        raise InvalidUseError(
+            f"{record.path} does not show which key holds the {role}. It has {listed}. "
+            f"Name one with --key {role}=KEY"
+        )
+
+    weights, optimizer, scaler = take("model", dict), take("optimizer", dict), take("scaler", dict)
+    step, epoch, counted = take("step"), take("epoch"), updates_counted_by(optimizer)
+    # A loop that counts from 0 saves the index of its last step.
+    step = counted if step is None or counted == int(step) + 1 else int(step)
+    generators = {kind: take(kind) for kind in ("python", "numpy", "torch", "cuda")}
+    if isinstance(rng := record.fields.get("rng"), dict) and rng.keys() <= generators.keys():
+        generators = record.get("rng")
+    return Old(
+        record.path,
+        steps=() if step is None else (step,),
+        is_step_a_guess=True,
+        epoch=int(epoch or 0),
+        weights=lambda: weights,
+        optimizer=optimizer,
+        scheduler=take("scheduler", dict),
+        generators={kind: state for kind, state in generators.items() if state is not None},
+        items={"scaler": scaler} if scaler else {},
+        records=[record],
+        notes=[f"its epoch is {epoch}; if one more was complete, say so with --epoch"]
+        * (epoch is not None),
+    )
+
+
+def _lightning(record: Record) -> Old:
+    """With the items of StepkeepCheckpoint, which leaves the loops' state to Lightning."""
+    weights, optimizers = (
+        record.need("state_dict", dict),
+        record.get("optimizer_states", list) or [],
+    )
+    trainer = record.unread() | {"from_lightning": True}
+    for key in trainer.keys() & {"hyper_parameters", "datamodule_hyper_parameters"}:
+        trainer[key] = {
+            name: encode_value(each, name) for name, each in as_json(trainer[key]).items()
+        }
+    for key in ("hparams_type", "datamodule_hparams_type"):
+        trainer.pop(key, None)
+    callbacks = trainer["callbacks"] = dict(trainer.get("callbacks", {}))
+    savers = [callbacks.pop(key) for key in list(callbacks) if "best_model_score" in callbacks[key]]
+    scored = [
+        each for each in savers if each.get("monitor") and each.get("current_score") is not None
+    ]
+    items = {
+        "trainer": trainer,
+        "loader": per_rank({}),
+        "logged": per_rank({"last": {}, "sums": {}}),
+    }
+    items |= {f"optimizer_{n}": as_optimizer(each) for n, each in enumerate(optimizers[1:], 1)}
+    return Old(
+        record.path,
+        steps=(record.need("global_step", int),),
+        epoch=record.need("epoch", int),
+        weights=lambda: weights,
+        optimizer=next(iter(optimizers), None),
+        scheduler=next(iter(trainer.get("lr_schedulers", ())), None),
+        metrics={each["monitor"]: float(each["current_score"]) for each in scored},
+        items=items,
+    )
