@@ -8,7 +8,17 @@ from pathlib import Path
 
 # Each may use itself and those before it.
 CORE = ["base", "format", "settings", "policy", "io", "transfer", "store", "ranks", "run", "cli"]
-PYTHON = ["_binding", "_codec", "_items", "_torch", "loader", "_run", "__init__", "_trainers"]
+PYTHON = [
+    "_binding",
+    "_codec",
+    "_items",
+    "_torch",
+    "loader",
+    "_run",
+    "__init__",
+    "_trainers",
+    "_old_files",
+]
 # These may use all of the above, and not each other.
 PYTHON_HOSTS = ["lightning", "transformers", "migrate"]
 

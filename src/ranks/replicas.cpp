@@ -20,7 +20,8 @@ std::string short_digest(std::string_view text) { return sha256(text).substr(0, 
 std::map<std::string, std::string> sample_item(const CapturedItem& item, std::int64_t owner) {
   std::map<std::string, std::pair<std::string, std::string>> groups;  // Places, and samples.
   for (const auto& tensor : item.state.tensors) {
-    if (!is_parameter(tensor.role)) continue;
+    // Not frozen ones: like buffers, a running average often differs, and rank 0's will do.
+    if (tensor.role != Role::parameter) continue;
     const bool is_by_name = item.sharing == Sharing::partitioned;
     auto& [places, samples] = groups[is_by_name ? tensor.name : tensor.slice ? "slices" : ""];
     places += tensor.name + format_shape(tensor.shape);

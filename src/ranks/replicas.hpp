@@ -13,7 +13,7 @@ namespace stepkeep {
 /// By item, and then by what the replicas of some parameters have in common: a digest of samples.
 using Samples = std::map<std::string, std::map<std::string, std::string>>;
 
-/// Reads a few hundred bytes of each parameter.
+/// Reads a few hundred bytes of each trainable parameter.
 Samples sample_parameters(const std::vector<CapturedItem>& items, const RankInfo& rank_info);
 
 /// `samples` are by rank. Throws Error{ranks_disagree}, naming the item and two ranks.

@@ -45,7 +45,7 @@ def sharded_item(value: Any, tracked: Mapping[str, Item]) -> Item | None:
         from .._torch.flat import FlatModuleItem
 
         engine = flat_engine_of(value)
-        return engine and FlatModuleItem(engine)
+        return FlatModuleItem(engine) if engine else None
     if (optimizer := optimizer_in(value)) is None:
         return None
     if is_instance(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer"):

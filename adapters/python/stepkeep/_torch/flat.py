@@ -173,7 +173,7 @@ class FlatOptimizerItem(Item):
         return piece.count > 0 or self._engine.knows_all_state
 
     def capture(self, state: State) -> None:
-        encoder, groups, entries = Encoder("the optimizer's state"), [], dict[str, Json]()
+        encoder, groups, entries = Encoder("the optimizer's state"), list[Json](), dict[str, Json]()
         for group, pieces in zip(self.optimizer.param_groups, self._groups(), strict=True):
             options = neutral_options(group) | {"params": list(pieces)}
             groups.append(encoder.encode(options, ("param_groups", len(groups))))

@@ -42,8 +42,10 @@ def neutral_options(group: dict[str, Any]) -> dict[str, Any]:
     """As LibTorch reads them: `betas` as a list, and a rate from NumPy as a number."""
     options = {key: option for key, option in group.items() if key != "param_names"}
     for key, option in options.items():
-        if type(option) is tuple or isinstance(option, float):
-            options[key] = list(option) if type(option) is tuple else float(option)
+        if type(option) is tuple:
+            options[key] = list(option)
+        elif isinstance(option, float):
+            options[key] = float(option)
     return options
 
 

@@ -66,7 +66,7 @@ class Zero(Engine):
     def weights(self) -> dict[str, Piece]:
         masters = {id(parameter): piece for _, parameter, piece in self._masters()}
         return {
-            name: masters.get(id(each)) or _partition(each, each.ds_tensor, 0)
+            name: masters.get(id(each)) or _partition(each, vars(each)["ds_tensor"], 0)
             for name, each in ModuleIndex(self.module).parameters.items()
             if id(each) in masters or hasattr(each, "ds_tensor")
         }

@@ -22,8 +22,8 @@ from .. import (
     UnsupportedError,
     per_position,
 )
+from .._old_files import Inert
 from ._dictionaries import Keys
-from ._files import Inert
 from ._history import Say, history
 from ._items import Weights, as_json, as_optimizer, generators_item, leaves
 from ._old import Old
@@ -138,7 +138,7 @@ def _account_for(old: Old, request: Request) -> None:
 
 def _save(old: Old, step: int, run: Path, request: Request, say: Say) -> str:
     """As the old ranks would have, with a thread for each. Returns the name of the new folder."""
-    parts, store = [old, *old.other_ranks], torch.distributed.HashStore()
+    parts, store = [old, *old.other_ranks], torch.distributed.HashStore()  # type: ignore[attr-defined]
     models = {
         read: Weights(read(), old.folder, request.trainable_only)
         for read in {part.weights for part in parts if "model" not in part.items}

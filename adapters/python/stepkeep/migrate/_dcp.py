@@ -8,12 +8,16 @@ from tempfile import NamedTemporaryFile
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint._traverse import set_element
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+from torch.distributed.checkpoint.state_dict_loader import load
 
 from .. import UnsupportedError
+from .._old_files import Record, allowed_classes, check_size, inside, reading
 from ._dictionaries import Keys, from_dictionary
-from ._files import Record, allowed_classes, check_size, inside, reading
 from ._old import Old
 
 _METADATA_CLASSES = {
@@ -39,7 +43,7 @@ class _MetadataUnpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-class _Reader(dcp.FileSystemReader):
+class _Reader(FileSystemReader):
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
         with reading(folder / ".metadata"), (folder / ".metadata").open("rb") as file:
@@ -49,7 +53,7 @@ class _Reader(dcp.FileSystemReader):
         return self.metadata
 
 
-class _Planner(dcp.DefaultLoadPlanner):
+class _Planner(DefaultLoadPlanner):
     def __init__(self, values: dict[str, Any]) -> None:
         super().__init__(flatten_state_dict=False)
         self._values = values
@@ -72,8 +76,8 @@ def read_dcp(folder: Path, keys: Keys, scratch: Path) -> Old:
     values: dict[str, Any] = {}
     with reading(folder / ".metadata"), warnings.catch_warnings(action="ignore"):
         try:
-            dcp.load(dict(flat), storage_reader=reader, planner=_Planner(values), no_dist=True)
-        except dcp.CheckpointException as failure:  # It is no Exception.
+            load(dict(flat), storage_reader=reader, planner=_Planner(values), no_dist=True)
+        except CheckpointException as failure:  # It is no Exception.
             raise ValueError(
                 f"a file that it lists cannot be read: {failure.failures[0][0]}"
             ) from None
@@ -91,7 +95,7 @@ def read_dcp(folder: Path, keys: Keys, scratch: Path) -> Old:
 
 def _room_for(described: Any, scratch: Path) -> Any:
     """In a file, so that the state need not fit into memory."""
-    if not isinstance(described, dcp.TensorStorageMetadata):
+    if not isinstance(described, TensorStorageMetadata):
         return io.BytesIO()
     shape, dtype = described.size, described.properties.dtype
     if shape.numel() < 1 << 16:

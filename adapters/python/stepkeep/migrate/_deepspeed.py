@@ -11,11 +11,11 @@ from .. import MalformedError, UnsupportedError
 from .._binding.abi import Role
 from .._codec.tree import Json, encode_value
 from .._items.state import Item, Saved, State
+from .._old_files import Record, read_pickle
 from .._torch.flat import Piece
 from .._torch.optimizer_checks import ENGINE, PARTITIONED
 from .._torch.options import neutral_options
 from .._torch.zero import COUNTERS, OF_THE_SCALER
-from ._files import Record, read_pickle
 from ._old import Old, others_in
 
 _OWN_FIELDS = (

@@ -8,7 +8,7 @@ import torch
 
 from .. import InvalidUseError, per_rank
 from .._codec.tree import encode_value
-from ._files import Record, read_pickle
+from .._old_files import Record, read_pickle
 from ._items import as_json, as_optimizer
 from ._old import Old, updates_counted_by
 
@@ -87,7 +87,7 @@ def _lightning(record: Record) -> Old:
         record.need("state_dict", dict),
         record.get("optimizer_states", list) or [],
     )
-    trainer = record.unread() | {"from_lightning": True}
+    trainer: dict[str, Any] = record.unread() | {"from_lightning": True}
     for key in trainer.keys() & {"hyper_parameters", "datamodule_hyper_parameters"}:
         trainer[key] = {
             name: encode_value(each, name) for name, each in as_json(trainer[key]).items()

@@ -12,8 +12,8 @@ import torch
 
 from .. import MalformedError, UnsupportedError
 from .._items.generators import DefaultGenerators, GeneratorStates
+from .._old_files import Inert
 from .._torch.options import neutral_options
-from ._files import Inert
 
 _DEEPEST_CONFIG = 64
 

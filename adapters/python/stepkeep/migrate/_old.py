@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ._files import Record
+from .._old_files import Record
 
 _STATE_FILES = {".pt", ".pth", ".bin", ".pkl", ".ckpt", ".safetensors", ".distcp"}
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ._files import Record, read_json, read_weights
+from .._old_files import Record, read_json, read_weights
 
 
 def read_pretrained(file: Path) -> dict[str, Any]:
@@ -18,7 +18,7 @@ def read_pretrained(file: Path) -> dict[str, Any]:
     [architecture, *_] = Record(config, read_json(config)).get("architectures", list) or [""]
     transformers = import_module("transformers")
     kind: Any = getattr(transformers, str(architecture), None)
-    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
+    if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
         return weights
     with torch.device("meta"):
         live = kind(kind.config_class.from_pretrained(file.parent)).state_dict()

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import FileListMismatchError, MalformedError
-from ._files import (
+from .._old_files import (
     Record,
     check_sha256,
     check_size,

@@ -28,7 +28,7 @@ class SharedState:
     def state_dict(self) -> dict[str, Any]:
         callbacks: Any = self._callbacks()
         exported = TrainerState(stateful_callbacks=callbacks).stateful_callbacks
-        state = asdict(self._trainer.state) | {"stateful_callbacks": exported}
+        state: dict[str, Any] = asdict(self._trainer.state) | {"stateful_callbacks": exported}
         if allocator := self._rank_allocator():
             state["adalora"] = {name: getattr(allocator, name) for name in _IMPORTANCE}
             state["adalora"]["rank_pattern"] = allocator.peft_config.rank_pattern

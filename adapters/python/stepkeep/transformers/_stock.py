@@ -13,8 +13,8 @@ import torch
 from transformers import Trainer, TrainerState
 
 from .. import FileListMismatchError
+from .._old_files import check_archive, read_json, reading
 from ..loader._patching import swapped
-from ..migrate._files import check_archive, read_json, reading
 from ._state import SharedState
 
 _WAY_OUT = 'Name an earlier one as resume_from_checkpoint, or set resume="never" for a new run'

@@ -18,7 +18,7 @@ import numpy as np
 import safetensors
 import torch
 
-from .. import ChecksumMismatchError, FileListMismatchError, MalformedError, UnsupportedError
+from . import ChecksumMismatchError, FileListMismatchError, MalformedError, UnsupportedError
 
 _TEXT_LIMIT = 100_000_000
 _NUMPY_MAKERS = (np.zeros(1).__reduce__()[0], np.float64().__reduce__()[0])
