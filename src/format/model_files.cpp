@@ -47,11 +47,9 @@ ModelFiles choose_model_files(const std::vector<std::string>& files,
     return item == "model" || item == "trainable" || item == adapter_item;
   };
   ModelFiles chosen;
-  if (std::ranges::any_of(items, is_main)) {
-    add_matches(files, "", of_a_model, chosen);
-  } else if (items.size() == 1) {
-    add_matches(files, items[0] + '/', of_a_model, chosen);
-  }
+  const bool has_main = std::ranges::any_of(items, is_main);
+  if (items.size() == 1) add_matches(files, items[0] + '/', of_a_model, chosen);
+  if (has_main && chosen.empty()) add_matches(files, "", of_a_model, chosen);
   const auto is_config = [](const auto& file) { return file.first.ends_with("config.json"); };
   if (std::ranges::none_of(chosen, is_config)) return {};
   add_matches(files, "", of_a_tokenizer, chosen);

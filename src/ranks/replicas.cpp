@@ -17,7 +17,7 @@ std::string sample_of(const Tensor& tensor) {
 
 std::string short_digest(std::string_view text) { return sha256(text).substr(0, 16); }
 
-std::map<std::string, std::string> sample_item(const CapturedItem& item, std::int64_t owner) {
+std::map<std::string, std::string> sample_item(const CapturedItem& item) {
   std::map<std::string, std::pair<std::string, std::string>> groups;  // Places, and samples.
   for (const auto& tensor : item.state.tensors) {
     // Not frozen ones: like buffers, a running average often differs, and rank 0's will do.
@@ -30,17 +30,17 @@ std::map<std::string, std::string> sample_item(const CapturedItem& item, std::in
   }
   std::map<std::string, std::string> digests;
   for (const auto& [name, group] : groups)
-    digests[short_digest(cat(owner, ' ', group.first))] = short_digest(group.second);
+    digests[short_digest(group.first)] = short_digest(group.second);
   return digests;
 }
 
 }  // namespace
 
-Samples sample_parameters(const std::vector<CapturedItem>& items, const RankInfo& rank_info) {
+Samples sample_parameters(const std::vector<CapturedItem>& items) {
   Samples samples;
   for (const auto& item : items) {
-    if (item.sharing == Sharing::per_rank) continue;
-    samples[item.name] = sample_item(item, owner_of(item.sharing, rank_info));
+    if (item.sharing == Sharing::per_rank || item.sharing == Sharing::per_position) continue;
+    samples[item.name] = sample_item(item);
   }
   return samples;
 }

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "policy/division.hpp"
+#include "format/layout.hpp"
 
 namespace stepkeep {
 
@@ -14,7 +14,7 @@ namespace stepkeep {
 using Samples = std::map<std::string, std::map<std::string, std::string>>;
 
 /// Reads a few hundred bytes of each trainable parameter.
-Samples sample_parameters(const std::vector<CapturedItem>& items, const RankInfo& rank_info);
+Samples sample_parameters(const std::vector<CapturedItem>& items);
 
 /// `samples` are by rank. Throws Error{ranks_disagree}, naming the item and two ranks.
 void require_equal_replicas(const std::vector<Samples>& samples);

@@ -31,7 +31,7 @@ const SaveOrders& PendingSave::begin(const std::function<SaveJob()>& prepare) {
     SaveRequest request{job_.is_unfinished, holdings_of(job_.items, rank_info)};
     if (run_.ranks.is_alone()) return request;
     request.host = this_host();
-    if (!run_.replicas_agree) request.samples = sample_parameters(job_.items, rank_info);
+    if (!run_.replicas_agree) request.samples = sample_parameters(job_.items);
     return request;
   };
   orders_ =

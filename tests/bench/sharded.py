@@ -6,6 +6,7 @@ import os
 import re
 import statistics
 import time
+import warnings
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -118,6 +119,7 @@ def worst(value):
 def measure(rank, arguments, case, folder, results):
     os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(arguments.ranks)}
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=arguments.ranks)
+    warnings.simplefilter("ignore", FutureWarning)  # DeepSpeed calls deprecated collectives.
     build, kind = CASES[case]
     items = build(arguments.layers)
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.

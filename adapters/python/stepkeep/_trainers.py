@@ -30,6 +30,14 @@ def require_names(package: str, holder: object, names: Iterable[str]) -> None:
             ) from None
 
 
+def refuse_keep_live(checkpoints: Checkpointer, source: object) -> None:
+    if checkpoints._settings["keep_live"]:
+        raise InvalidUseError(
+            f"keep_live cannot apply to {source}, which the trainer loads itself. Train without it "
+            "until the first save, and then start again with it"
+        )
+
+
 def group_of(ranks: int) -> Literal["world", "alone"]:
     """A trainer on one device may run while a process group exists, as for a test on rank 0."""
     return "world" if ranks > 1 else "alone"

@@ -203,7 +203,7 @@ TEST_F(CRanks, AnUnknownSharingOrABadSliceIsRefused) {
   const auto writer = [](void*, const char*) -> stepkeep_error* { return nullptr; };
   EXPECT_C_ERROR(stepkeep_track_writer(member.checkpoints, "a", writer, nullptr, -1), INVALID_USE,
                  "sharing");
-  EXPECT_C_ERROR(member.track("a", member.own, 3), INVALID_USE, "sharing");
+  EXPECT_C_ERROR(member.track("a", member.own, 4), INVALID_USE, "sharing");
   member.offset[0] = 1;
   EXPECT_C_ERROR(member.track("a", member.table, 0), UNSUPPORTED, "'rows'", "inside [6]");
   member.table.offset = nullptr;

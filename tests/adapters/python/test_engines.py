@@ -148,6 +148,17 @@ def test_a_layer_that_no_stage_has_is_refused(tmp_path):
     on_ranks(2, run)
 
 
+def test_a_scheduler_outside_the_engine_is_warned_of(tmp_path):
+    def run(_):
+        dist.init_process_group("gloo")
+        loop = Zero1(0)
+        loop.engine.lr_scheduler = None
+        with pytest.warns(UserWarning, match="track it as 'scheduler'"):
+            stepkeep.Checkpointer(tmp_path).track(engine=loop.engine)
+
+    under_torchrun(1, run)
+
+
 def test_an_engine_that_cannot_be_saved_is_refused_by_name(tmp_path):
     def run(_):
         dist.init_process_group("gloo")

@@ -21,7 +21,19 @@ def two(optimizer, total):
     return [schedulers.ExponentialLR(optimizer, 1 - 1 / total), schedulers.StepLR(optimizer, 3)]
 
 
+class Holding(schedulers.LRScheduler):
+    def __init__(self, optimizer, total):
+        self.inner = schedulers.CosineAnnealingLR(optimizer, total)
+        super().__init__(optimizer)
+
+    def step(self):
+        self.last_epoch += 1
+        if self.last_epoch > 2:
+            self.inner.step()
+
+
 SCHEDULES = {
+    "one inside another": lambda *given: [Holding(*given)],
     "cosine": cosine,
     "warm-up and cosine": warmed_up,
     "one cycle": lambda optimizer, total: [schedulers.OneCycleLR(optimizer, 1 / total, total)],
@@ -119,6 +131,30 @@ def test_a_longer_schedule_is_warned_of(tmp_path):
     [warning] = Run(tmp_path, 8, cosine).train().warnings
     assert "scheduler.T_max stays 4, though the program has 8" in warning
     assert "keep_live=scheduler)" in warning
+
+
+def test_other_milestones_are_warned_of(tmp_path):
+    def halfway(optimizer, total):
+        return [schedulers.MultiStepLR(optimizer, [total // 2])]
+
+    Run(tmp_path, 4, halfway).train()
+    [warning] = Run(tmp_path, 8, halfway).train().warnings
+    assert "scheduler.milestones" in warning
+
+
+def test_the_rate_of_a_scheduler_of_another_kind_is_refused(tmp_path):
+    class Own:
+        def __init__(self, optimizer):
+            self.optimizer, self.step = optimizer, dict
+            self.state_dict, self.load_state_dict = dict, dict
+
+    def schedule(optimizer, _):
+        return [Own(optimizer)]
+
+    Run(tmp_path, 1, schedule).train()
+    with pytest.raises(stepkeep.UnsupportedError, match="Own, which is no LRScheduler"):
+        Run(tmp_path, 2, schedule, keep_live=["optimizer.lr"]).train()
+    assert Run(tmp_path, 2, schedule).train().updates() == [2, 2]
 
 
 def test_a_plateau_takes_the_programs_arguments_and_keeps_its_drops(tmp_path):

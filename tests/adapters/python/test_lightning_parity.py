@@ -10,7 +10,7 @@ from lightning.pytorch import callbacks as stock
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.loggers.utilities import _scan_checkpoints
-from test_lightning import ROWS, Model, OneScheduler, fit
+from test_lightning import ROWS, Model, OneScheduler, TwoOptimizers, fit
 from torch.optim import lr_scheduler
 from torch.utils import data
 from trainer_runs import WARNINGS_ARE_ERRORS, same_weights, saved_steps
@@ -103,6 +103,26 @@ def test_a_longer_schedule_is_warned_of_and_holds_with_keep_live(tmp_path, caplo
     caplog.clear()
     longer = fit(StepkeepCheckpoint(tmp_path / "run", keep_live=["scheduler"]), model=Annealed)
     assert longer.rates == fit(enable_checkpointing=False, model=Annealed).rates[3:]
+    assert "keep_live" not in caplog.text
+
+
+@pytest.mark.parametrize("key", ["lr", "scheduler"])
+def test_keep_live_serves_two_scheduled_optimizers(tmp_path, caplog, key):
+    def run(rate, epochs, *callbacks):
+        class Scheduled(TwoOptimizers):
+            def configure_optimizers(self):
+                optimizers = [torch.optim.SGD(self.net[n].parameters(), rate) for n in (0, 2)]
+                return optimizers, [lr_scheduler.ExponentialLR(each, 0.5) for each in optimizers]
+
+            def on_train_epoch_end(self):
+                for each in self.lr_schedulers():
+                    each.step()
+
+        module = fit(*callbacks, model=Scheduled, max_epochs=epochs, accumulate_grad_batches=1)
+        return [each.param_groups[0]["lr"] for each in module.trainer.optimizers]
+
+    run(0.1, 1, StepkeepCheckpoint(tmp_path))
+    assert run(0.04, 2, StepkeepCheckpoint(tmp_path, keep_live=[key])) == [0.01, 0.01]
     assert "keep_live" not in caplog.text
 
 

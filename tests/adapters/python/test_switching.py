@@ -103,6 +103,18 @@ def test_the_best_model_may_be_from_before_the_switch(tmp_path):
     stock.train()
     ours = train(tmp_path, {}, kind=Scripted, max_steps=6, save_total_limit=1, **options)
     assert same_weights(ours.model, stock.model) and (tmp_path / "checkpoint-2").is_dir()
+    settings = {"dir": tmp_path / "new", "resume": "never"}
+    new = train(tmp_path, settings, kind=Scripted, max_steps=2, init=1, **options)
+    assert not same_weights(new.model, stock.model)
+
+
+def test_keep_live_is_refused_at_the_switch_and_holds_after_it(tmp_path):
+    make(tmp_path, kind=hf.Trainer, max_steps=2).train()
+    options = {"learning_rate": 0.5, "lr_scheduler_type": "constant"}
+    with pytest.raises(stepkeep.InvalidUseError, match="Train without it until the first save"):
+        train(tmp_path, {"keep_live": ["lr"]}, **options)
+    train(tmp_path, {}, max_steps=3)
+    assert train(tmp_path, {"keep_live": ["lr"]}, **options).optimizer.param_groups[0]["lr"] == 0.5
 
 
 @pytest.mark.parametrize(
@@ -257,7 +269,8 @@ def test_an_accelerate_folder_of_two_ranks(tmp_path):
 def test_a_dictionary_with_the_usual_keys_through_the_command(tmp_path):
     run = steps(Plain(0), 2)
     state = {f"{name}_state_dict": each.state_dict() for name, each in run.items().items()}
-    more = {"iter_num": 1, "epoch": 7, "best_val_loss": 0.25, "rng_state": torch.get_rng_state()}
+    generators = {"python": random.getstate(), "torch": torch.get_rng_state()}
+    more = {"iter_num": 1, "epoch": 7, "best_val_loss": 0.25, "rng_state": generators}
     torch.save(state | more, tmp_path / "ckpt.pt")
     trained = steps(run, 2).state()
     subprocess.run([COMMAND, "migrate", tmp_path / "ckpt.pt", tmp_path / "run"], check=True)

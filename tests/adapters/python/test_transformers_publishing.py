@@ -95,8 +95,28 @@ def test_an_item_named_config_keeps_its_file(tmp_path):
     with stepkeep.Checkpointer(tmp_path, quiet=True) as checkpoints:
         checkpoints.track(model=gpt2(), config={"seed": 1})
         saved = checkpoints.save(1)
-        assert not (checkpoints.export_weights() / "config.json").exists()
+        assert (
+            hf.AutoModelForCausalLM.from_pretrained(checkpoints.export_weights()).config.n_embd == 8
+        )
     assert json.loads((saved / "config.json").read_text()) == {"seed": 1}
+
+
+def test_a_config_that_cannot_be_written_does_not_fail_a_save(tmp_path):
+    model = gpt2()
+    model.config.weights = torch.ones(2)
+    with stepkeep.Checkpointer(tmp_path, quiet=True) as checkpoints:
+        checkpoints.track(model=model)
+        with pytest.warns(UserWarning, match="will lack config.json"):
+            saved = checkpoints.save(1)
+    assert (saved / "model.safetensors").exists() and not (saved / "config.json").exists()
+
+
+def test_an_export_keeps_what_was_trained_beside_an_adapter(tmp_path):
+    model = lora()
+    model.get_submodule("base_model.model.transformer.h.0.ln_1").requires_grad_(True)
+    with stepkeep.Checkpointer(tmp_path, quiet=True) as checkpoints:
+        checkpoints.track(model=model)
+        assert (checkpoints.export_weights() / "model.safetensors").exists()
 
 
 class Hub(BaseHTTPRequestHandler):

@@ -90,7 +90,10 @@ class Checkpointer(Callback):
         self._session.waiting.is_shown = self._speaks
         self._restore_listeners: builtins.list[Callable[[Start], object]] = []
         self._has_restored = False
-        self._model_writers: dict[str, Writer] = {}
+        self._pretrained: dict[str, Any] = {}  # Models whose writers are yet to be tracked.
+        self._fresh_start_line: str | None = (
+            None  # For a trainer that then loads a file of its own.
+        )
         if not quiet:
             self.add_listener(self._world.log)
         self.pin_contract(contract)
@@ -128,8 +131,8 @@ class Checkpointer(Callback):
             self.track_writer(name, TokenizerWriter(items.pop(name)))
         self._tracked.add(items)
         for name, value in (each for given in items.items() for each in parts_of(*given).items()):
-            if writer := writer_for(name, value):
-                self._model_writers[name] = writer
+            if writer_for(name, value):
+                self._pretrained[name] = value
         if self._rehearsal:
             self._rehearsal.tracked += [unwrap(each)[0] for each in items.values()]
 
@@ -171,7 +174,7 @@ class Checkpointer(Callback):
         """Locks the run folder, and resumes as the settings say."""
         start = self._start(abi.on_train_begin)
         if self._speaks:
-            announce_start(start, self._settings)
+            announce_start(start, self._settings, self._fresh_start_line)
         if self._rehearsal:
             self._rehearsal.begin()
         return start
@@ -310,10 +313,11 @@ class Checkpointer(Callback):
     def _track_what_comes_along(self) -> None:
         """As late as can be, so that the user's own writers go first."""
         self._tracked.add_generators()
-        writers, self._model_writers = self._model_writers, {}
-        for name, writer in writers.items():
-            # The value of such an item would be the same file.
-            if not (name == "model" and self._tracked.has_any("config", "generation_config")):
+        models, self._pretrained = self._pretrained, {}
+        # The value of such an item would be the same file.
+        is_top_free = not self._tracked.has_any("config", "generation_config")
+        for name, model in models.items():
+            if writer := writer_for("" if name == "model" and is_top_free else name, model):
                 self.track_writer(f"{name}.pretrained", writer)
 
     def _join(self) -> None:

@@ -82,6 +82,12 @@ def make_item(value: Any, tracked: Mapping[str, Item], schedules: dict[int, Any]
         return DictItem(value)
     if is_mutable_record(value) and not hasattr(value, "load_state_dict"):
         return DictItem(vars(value))
+    driven = optimizer_in(getattr(value, "optimizer", None))
+    is_scheduler = all(hasattr(value, name) for name in ("step", "state_dict", "load_state_dict"))
+    if driven is not None and optimizer is None and is_scheduler:
+        from .._torch.schedulers import other_scheduler_item
+
+        return other_scheduler_item(value, driven)
     return generator_item(value) or _loader_item(value) or stateful_item(value)
 
 

@@ -22,13 +22,13 @@ def _say(text: str) -> None:
         print(line, file=sys.stderr, flush=True)
 
 
-def announce_start(start: Start, settings: Mapping[str, Any]) -> None:
+def announce_start(start: Start, settings: Mapping[str, Any], if_fresh: str | None) -> None:
     folder = Path(settings["dir"])
     if start.path is None:
         why = (
             "resume is 'never'" if settings["resume"] == "never" else f"{folder} has no checkpoint"
         )
-        text = f"starting at step 0, as {why}"
+        text = if_fresh or f"starting at step 0, as {why}"
     else:
         is_borrowed = settings["init_from"] and not start.path.resolve().is_relative_to(
             folder.resolve()

@@ -1,5 +1,6 @@
 """What a Checkpointer tracks: in which order, under which names, and what comes along."""
 
+import warnings
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -32,7 +33,17 @@ class Tracked:
             for name, value in items.items()
             for part, each in parts_of(name, value).items()
         }
+        given = items.keys()
         items = parts | {name: items[name] for name in items.keys() & parts.keys()}
+        for name in parts.keys() - given:
+            scheduler = name.removesuffix("optimizer") + "scheduler"
+            groups = getattr(parts[name], "param_groups", [{}])
+            if "initial_lr" in groups[0] and scheduler not in items:
+                warnings.warn(
+                    f"stepkeep: the engine does not hold its scheduler; track it as {scheduler!r} "
+                    "in the same call, or a resume will start the schedule afresh",
+                    stacklevel=3,
+                )
         unwrapped = [(name, *unwrap(given)) for name, given in items.items()]
         for name, value, sharing in sorted(unwrapped, key=lambda each: make_item.rank(each[1])):
             try:

@@ -25,7 +25,7 @@ from .._items.parameter_names import ParameterNames
 from .._items.state import Item, Saved, State
 from .._items.targets import Targets
 from .optimizer_checks import ENGINE, PARAMETER_TYPES, PARTITIONED, SavedOptimizer, is_shaped_like
-from .options import assign_options, neutral_options, optimizer_options, with_rates
+from .options import LINKED_ID, assign_options, neutral_options, optimizer_options, with_rates
 
 # State under keys that are no parameters.
 _SHARED_STATE = "shared_state"
@@ -55,7 +55,10 @@ class OptimizerItem(Item):
         }
         self._live_objects = LiveObjects()
         self.contract = {"type": type(optimizer).__name__}
-        self.options, self.optimizer_id = optimizer_options(optimizer), id(optimizer)
+        self.options, self.optimizer_id = (
+            optimizer_options(optimizer),
+            vars(optimizer).get(LINKED_ID, id(optimizer)),
+        )
         self.sharing = ParameterNames(items).sharing(tracked.param_groups)
 
     def _encode(self) -> tuple[Json, Encoder, set[str]]:

@@ -1,6 +1,7 @@
 """What a program has chosen for its optimizer and schedulers, to compare with a saved run's."""
 
 import math
+from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
@@ -8,8 +9,11 @@ import torch
 
 from .._codec.tree import Json
 
-RATES = ("lr", "initial_lr", "max_lr", "min_lr")
+RATES = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr")
 """What a group holds of its rate, once a scheduler has been made."""
+
+LINKED_ID = "_stepkeep_optimizer_id"
+"""An attribute by which a trainer gives several optimizers one `Item.optimizer_id`."""
 
 _NO_ARGUMENTS = {"base_lrs", "last_epoch", "best", "num_bad_epochs", "cooldown_counter", "T_cur"}
 _INNER = ("_schedulers", "_milestones", "_schedule_phases")
@@ -71,6 +75,8 @@ def scheduler_options(state: dict[str, Any]) -> Json:
 def _comparable(value: Any) -> Json:
     if isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_meta:
         value = value.item()
+    if isinstance(value, Counter):  # Milestones.
+        value = str(sorted(value.elements()))
     if isinstance(value, dict):
         return {
             str(key): _comparable(member)

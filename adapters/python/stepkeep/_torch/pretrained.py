@@ -23,23 +23,38 @@ _WRAPPERS = (
 )
 
 
-def writer_for(name: str, model: Any) -> Writer | None:
-    """For a model that a loop of one's own tracks as `name`. It yields to the loop's writers."""
+def writer_for(subfolder: str, model: Any) -> Writer | None:
+    """For a model that a loop of one's own tracks."""
     for package, wrapper, inner in _WRAPPERS:
         if is_instance(model, package, wrapper):
-            return writer_for(name, getattr(model, inner))
-    subfolder = "" if name == "model" else name
+            return writer_for(subfolder, getattr(model, inner))
     if is_instance(model, "peft", "PeftModel"):
-        return partial(_unless_written, "adapter_config.json", subfolder, AdapterWriter(model))
+        return _Optional("adapter_config.json", subfolder, AdapterWriter(model).write_if_whole)
     if is_instance(model, "transformers.modeling_utils", "PreTrainedModel"):
-        return partial(_unless_written, "config.json", subfolder, partial(write_config, model))
+        return _Optional("config.json", subfolder, partial(write_config, model))
     return None
 
 
-def _unless_written(file: str, subfolder: str, write: Writer, folder: Path) -> None:
-    if not (folder / subfolder / file).exists():
-        (folder / subfolder).mkdir(exist_ok=True)
-        write(folder / subfolder)
+class _Optional:
+    """A writer that nobody has asked for. It yields to the loop's own, and never fails a save."""
+
+    def __init__(self, file: str, subfolder: str, write: Writer) -> None:
+        self._file, self._subfolder = file, subfolder
+        self._write: Writer | None = write
+
+    def __call__(self, checkpoint: Path) -> None:
+        folder = checkpoint / self._subfolder
+        if self._write is None or (folder / self._file).exists():
+            return
+        try:
+            folder.mkdir(exist_ok=True)
+            self._write(folder)
+        except (TypeError, ValueError, RuntimeError) as error:
+            self._write = None
+            (folder / self._file).unlink(missing_ok=True)
+            warnings.warn(
+                f"stepkeep: checkpoints and exports will lack {self._file}: {error}", stacklevel=1
+            )
 
 
 def _is_sharded(parameter: Any) -> bool:
@@ -72,6 +87,18 @@ class AdapterWriter:
         self._with_embedding: bool | None = None
         self._names: dict[str, str] | None = None
 
+    def write_if_whole(self, folder: Path) -> None:
+        """Else an export, which prefers the adapter, would lack what has been trained beside it."""
+        model = self._model
+        self._names = self._names or adapter_names(model, model.active_adapter)
+        from .module_index import ModuleIndex
+
+        parameters = ModuleIndex(model).parameters
+        held = {id(parameters[name]) for name in self._names.values() if name in parameters}
+        is_whole = all(id(each) in held for each in parameters.values() if each.requires_grad)
+        if is_whole or model.active_peft_config.is_prompt_learning:
+            self(folder)
+
     def _describe(self, folder: Path) -> None:
         """No rank has the whole adapter, so an export puts it together by these names."""
         model = self._model
@@ -98,15 +125,18 @@ class AdapterWriter:
 
 def write_config(model: Any, folder: Path) -> None:
     config = copy.deepcopy(model.config)
-    config.architectures = [type(model).__name__]
+    # FSDP2 gives a model a subclass of its own.
+    config.architectures = [
+        next(each.__name__ for each in type(model).__mro__ if not hasattr(each, "unshard"))
+    ]
     config.dtype = model.dtype
     if model._auto_class is not None:
         import_module("transformers.dynamic_module_utils").custom_object_save(
             model, folder, config=config
         )
-    config.save_pretrained(folder)
+    # Not through `save_pretrained`, which refuses settings that merely have no effect.
+    config.to_json_file(folder / "config.json")
     if model.can_generate():
-        # Not through `save_pretrained`, which refuses settings that merely have no effect.
         model.generation_config.to_json_file(folder / "generation_config.json")
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from .._binding.errors import StateMismatchError
+from .._binding.errors import StateMismatchError, UnsupportedError
 from .._items.objects import TreeItem, require_dict
 from .._items.state import Item
 from .options import scheduler_options
@@ -44,3 +44,18 @@ def scheduler_item(scheduler: Any, schedule: Schedule) -> Item:
 
 def _groups(state: dict[str, Any]) -> int:
     return len(state.get("_last_lr", ()))
+
+
+def other_scheduler_item(scheduler: Any, optimizer: Any) -> Item:
+    """Nothing says how it counts, so it cannot be brought to a step."""
+
+    def vet(_: Any) -> None:
+        if "scheduler" in item.kept:
+            raise UnsupportedError(
+                f"keep_live cannot replay a {type(scheduler).__name__}, which is no LRScheduler. "
+                "Leave the key out, and change its attributes after on_train_begin"
+            )
+
+    item = TreeItem(scheduler.state_dict, scheduler.load_state_dict, vet)
+    item.options, item.optimizer_id = {"scheduler": None}, id(optimizer)
+    return item

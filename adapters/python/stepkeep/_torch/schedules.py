@@ -2,9 +2,11 @@
 
 import copy
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
+import torch
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from .._binding.errors import StateMismatchError
 from .options import RATES
@@ -23,7 +25,7 @@ class Schedule:
         self._counts: dict[Any, int] = {}
 
     def add(self, scheduler: Any) -> None:
-        self._first_states[scheduler] = copy.deepcopy(scheduler.state_dict())
+        self._first_states[scheduler] = _snapshot(scheduler.state_dict())
         self._first_rates = [
             {key: copy.deepcopy(group[key]) for key in RATES if key in group}
             for group in self._groups
@@ -55,11 +57,39 @@ class Schedule:
     def _rewind(self, scheduler: Any, count: int) -> int:
         """Returns how many steps lead to `count`."""
         first = self._first_states[scheduler]
-        scheduler.load_state_dict(copy.deepcopy(first))
+        scheduler.load_state_dict(_from_snapshot(first))
         if type(scheduler) is LambdaLR:  # Its rate depends on the count alone.
             scheduler.last_epoch, scheduler._step_count = count - 1, count
             return 1
         return count - _count(first)
+
+
+class _Inner(NamedTuple):
+    """A scheduler in another's state. A copy of it would hold a copy of the optimizer."""
+
+    scheduler: LRScheduler
+    state: Any
+
+
+def _snapshot(value: Any) -> Any:
+    if isinstance(value, LRScheduler):
+        return _Inner(value, _snapshot(value.state_dict()))
+    return _map_members(value, _snapshot)
+
+
+def _from_snapshot(value: Any) -> Any:
+    if isinstance(value, _Inner):
+        value.scheduler.load_state_dict(_from_snapshot(value.state))
+        return value.scheduler
+    return _map_members(value, _from_snapshot)
+
+
+def _map_members(value: Any, change: Callable[[Any], Any]) -> Any:
+    if type(value) is dict:
+        return {key: change(member) for key, member in value.items()}
+    if type(value) is list:
+        return [change(member) for member in value]
+    return value.clone() if type(value) is torch.Tensor else value
 
 
 def _count(state: dict[str, Any]) -> int:

@@ -12,7 +12,7 @@ from typing import Any
 from weakref import proxy
 
 from .. import Checkpointer, Event, InvalidUseError, per_rank
-from .._trainers import Pauses, do_nothing
+from .._trainers import Pauses, do_nothing, refuse_keep_live
 from ..loader._item import PlaceItem
 from ..loader._patching import swapped, wrapped
 from ._artifacts import Archives
@@ -60,6 +60,8 @@ class Fit:
         self._is_resumed = start.step > 0
         if self._is_resumed:
             self._restore()
+        elif trainer.ckpt_path:
+            refuse_keep_live(checkpoints, trainer.ckpt_path)
 
         self._wrap(self._loop, "run", self._run)
         self._wrap(self._loop, "on_run_start", self._start_training)
@@ -91,9 +93,9 @@ class Fit:
             for index, optimizer in enumerate(self._trainer.optimizers)
         }
         self._state.track(self.checkpoints)
-        self.checkpoints.track(
-            **optimizers, loader=PlaceItem(self._loaders), logged=per_rank(self._logged)
-        )
+        with self._state.schedulers.linking_optimizers():
+            self.checkpoints.track(**optimizers)
+        self.checkpoints.track(loader=PlaceItem(self._loaders), logged=per_rank(self._logged))
         self.checkpoints.add_listener(self._events.append)
 
     def _let_lightning_take_its_signals(self) -> None:

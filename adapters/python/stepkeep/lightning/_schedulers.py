@@ -1,13 +1,17 @@
 """The trainer's schedulers, which Lightning restores by position."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from .. import StateMismatchError
 from .._codec.tree import Json
-from .._torch.options import scheduler_options
+from .._run.make_item import optimizer_in
+from .._torch.options import LINKED_ID, scheduler_options
 from .._torch.schedules import Schedule
+from ..loader._patching import swapped
 
 
 class Schedulers:
@@ -21,8 +25,16 @@ class Schedulers:
         self.options: dict[str, Json] = {
             "scheduler": options[0] if len(options) == 1 else options or None
         }
-        driven = {id(each.optimizer) for each in known if not isinstance(each, ReduceLROnPlateau)}
-        self.optimizer_id = driven.pop() if len(driven) == 1 else None
+        self._driven = {each.optimizer for each in known if not isinstance(each, ReduceLROnPlateau)}
+        self.optimizer_id = next((id(each) for each in map(optimizer_in, self._driven)), None)
+
+    @contextmanager
+    def linking_optimizers(self) -> Iterator[None]:
+        """While they are tracked. One item holds all schedules, so their rates are kept together."""
+        with ExitStack() as stack:
+            for each in self._driven:
+                stack.enter_context(swapped(optimizer_in(each), LINKED_ID, self.optimizer_id))
+            yield
 
     def _live(self) -> list[Any]:
         return [config.scheduler for config in self._trainer.lr_scheduler_configs]

@@ -38,10 +38,10 @@ class TrainerState:
         self._optimizers = list(trainer.optimizers)
         self._saved: dict[str, Any] = {}
         self._saved_schedulers: tuple[list[str], list[Any]] = [], []  # Types, and states.
-        self._schedulers = Schedulers(trainer)
+        self.schedulers = Schedulers(trainer)
         self._item = TreeItem(self.state_dict, self.load_state_dict, self._prepare_model)
-        self._item.options = self._schedulers.options
-        self._item.optimizer_id = self._schedulers.optimizer_id
+        self._item.options = self.schedulers.options
+        self._item.optimizer_id = self.schedulers.optimizer_id
 
     def track(self, checkpoints: Checkpointer) -> None:
         """With the model, whose item depends on this one."""
@@ -79,7 +79,7 @@ class TrainerState:
             state.pop(key, None)
         for key in filter(state.__contains__, _HYPERPARAMETERS):
             state[key] = _storable(state[key])
-        state["lr_scheduler_types"] = self._schedulers.types()
+        state["lr_scheduler_types"] = self.schedulers.types()
         state["switches"] = self._switches.changes()
         state["pruned"] = pruned_names(self._module)
 
@@ -123,8 +123,8 @@ class TrainerState:
         """The whole dictionary, as Lightning would have loaded it, once every item is restored."""
         saved, self._saved = with_hyperparameters(self._saved), {}
         if "scheduler" in self._item.kept:
-            saved["lr_schedulers"] = self._schedulers.take_over(saved.get("lr_schedulers", []))
-            saved["lr_scheduler_types"] = self._schedulers.types()
+            saved["lr_schedulers"] = self.schedulers.take_over(saved.get("lr_schedulers", []))
+            saved["lr_scheduler_types"] = self.schedulers.types()
         self._saved_schedulers = (
             saved.get("lr_scheduler_types", []),
             list(saved.get("lr_schedulers", [])),
@@ -158,7 +158,7 @@ class TrainerState:
         types, states = self._saved_schedulers
         is_replaced = list(map(id, states)) != list(map(id, checkpoint["lr_schedulers"]))
         if states and not is_replaced:
-            self._schedulers.check(types)
+            self.schedulers.check(types)
 
 
 def _storable(hyperparameters: Any) -> dict[str, Any]:

@@ -63,8 +63,11 @@ def from_dictionary(record: Record, keys: Keys) -> Old:
     # A loop that counts from 0 saves the index of its last step.
     step = counted if step is None or counted == int(step) + 1 else int(step)
     generators = {kind: take(kind) for kind in ("python", "numpy", "torch", "cuda")}
-    if isinstance(rng := record.fields.get("rng"), dict) and rng.keys() <= generators.keys():
-        generators = record.get("rng")
+    for key in ("rng", "rng_state", "rng_states"):
+        if isinstance(rng := record.fields.get(key), dict):
+            by_kind = Record(record.path, record.get(key))
+            generators = {kind: by_kind.get(kind) for kind in generators}
+            generators["torch"] = rng.get("torch", rng.get("cpu"))
     return Old(
         record.path,
         steps=() if step is None else (step,),
@@ -74,7 +77,7 @@ def from_dictionary(record: Record, keys: Keys) -> Old:
         optimizer=optimizer,
         scheduler=take("scheduler", dict),
         generators={kind: state for kind, state in generators.items() if state is not None},
-        items={"scaler": scaler} if scaler else {},
+        items={"scaler": scaler} if scaler is not None else {},
         records=[record],
         notes=[f"its epoch is {epoch}; if one more was complete, say so with --epoch"]
         * (epoch is not None),

@@ -1,6 +1,5 @@
 """One call of `Trainer.train`."""
 
-import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -11,7 +10,7 @@ from typing import Any
 from transformers import EarlyStoppingCallback, TrainerCallback
 
 from .. import Checkpointer, Settings, per_rank
-from .._trainers import Pauses, shield_workers
+from .._trainers import Pauses, refuse_keep_live, shield_workers
 from ..loader._item import PlaceItem
 from ..loader._patching import swapped, wrapped
 from ..loader._randomness import Generators
@@ -41,6 +40,7 @@ class Run(TrainerCallback):
         self.is_resumed = False
         self._trainer, self._checkpoints = trainer, checkpoints
         self._settings, self._cleanup = settings, cleanup
+        self._shared = SharedState(trainer)
         self._totals = RunningTotals(trainer)
         self._pauses = Pauses(checkpoints, 0)
         self._announcer = Announcer(trainer, checkpoints, self._pauses)
@@ -68,11 +68,13 @@ class Run(TrainerCallback):
             trainer.state.save_steps = 0
 
         self._track()
+        if self._stock:
+            self._checkpoints._fresh_start_line = f"going on from the Trainer's {self._stock}"
         start = self._checkpoints.on_train_begin()
         self._stock = self._stock if start.path is None else None
         if self._stock:
-            self._say(f"going on from the Trainer's {self._stock}, which stays as it is")
-            _stock.take_over(trainer, self._stock)
+            refuse_keep_live(self._checkpoints, self._stock)
+            _stock.take_over(trainer, self._stock, self._shared)
         step = self._pauses.step = trainer.state.global_step if self._stock else start.step
         self.is_resumed = step > 0
         if self.is_resumed and not self._stock:
@@ -106,10 +108,6 @@ class Run(TrainerCallback):
         if stock and is_in_mid_epoch:
             _stock.load_generators(self._trainer, stock)
 
-    def _say(self, message: str) -> None:
-        if self._trainer.is_world_process_zero() and not self._settings.get("quiet"):
-            print(f"checkpoints: {message}", file=sys.stderr)
-
     def _warn(self, message: str) -> None:
         if self._trainer.is_world_process_zero():
             warnings.warn(message, stacklevel=2)
@@ -121,7 +119,7 @@ class Run(TrainerCallback):
         if trainer.accelerator.scaler is not None:
             checkpoints.track(scaler=trainer.accelerator.scaler)
         checkpoints.track(
-            trainer_state=SharedState(trainer),
+            trainer_state=self._shared,
             loader=PlaceItem(self.batches),
             logged=per_rank(self._totals),
         )
@@ -176,9 +174,13 @@ class Run(TrainerCallback):
         self._best_path = next((str(one.path) for one in checkpoints.list() if one.best), None)
         trainer = self._trainer
         loads = trainer.args.load_best_model_at_end and not self.stopped
-        earlier = Path(trainer.args.output_dir, f"checkpoint-{trainer.state.best_global_step}")
-        if earlier.is_dir() and not _stock.is_ours(earlier):  # From before the run was taken over.
-            self._best_path = str(earlier)
+        earlier = self._shared.stock_best
+        if (
+            earlier
+            and earlier["step"] == trainer.state.best_global_step
+            and Path(earlier["path"]).is_dir()
+        ):
+            self._best_path = earlier["path"]
             if loads:
                 with swapped(trainer.state, "best_model_checkpoint", self._best_path):
                     trainer._load_best_model()

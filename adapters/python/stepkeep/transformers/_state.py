@@ -24,17 +24,22 @@ class SharedState:
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
+        self.stock_best: dict[str, Any] | None = None
+        """The `step` and `path` of the best checkpoint from before the run was taken over."""
 
     def state_dict(self) -> dict[str, Any]:
         callbacks: Any = self._callbacks()
         exported = TrainerState(stateful_callbacks=callbacks).stateful_callbacks
         state: dict[str, Any] = asdict(self._trainer.state) | {"stateful_callbacks": exported}
+        if self.stock_best:
+            state["stock_best"] = self.stock_best
         if allocator := self._rank_allocator():
             state["adalora"] = {name: getattr(allocator, name) for name in _IMPORTANCE}
             state["adalora"]["rank_pattern"] = allocator.peft_config.rank_pattern
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.stock_best = state.get("stock_best")
         for field in _PROGRESS:
             setattr(self._trainer.state, field, state[field])
         if (allocator := self._rank_allocator()) and "adalora" in state:

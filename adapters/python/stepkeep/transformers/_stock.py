@@ -32,7 +32,7 @@ def is_ours(folder: Path) -> bool:
     return (folder / "manifest.json").exists() or (folder / "SHA256SUMS").exists()
 
 
-def take_over(trainer: Any, folder: Path) -> None:
+def take_over(trainer: Any, folder: Path, shared: SharedState) -> None:
     """Loads all but the generators, and changes no file."""
     _require_whole(trainer, folder)
     if trainer.is_deepspeed_enabled:
@@ -47,7 +47,12 @@ def take_over(trainer: Any, folder: Path) -> None:
     Trainer._load_optimizer_and_scheduler(trainer, str(folder))
     trainer._load_scaler(str(folder))
     state = TrainerState.load_from_json(str(folder / "trainer_state.json"))
-    SharedState(trainer).load_state_dict(asdict(state))
+    shared.load_state_dict(asdict(state))
+    if step := state.best_global_step:
+        shared.stock_best = {
+            "step": step,
+            "path": str(folder.absolute().with_name(f"checkpoint-{step}")),
+        }
 
 
 def load_generators(trainer: Any, folder: Path) -> None:
