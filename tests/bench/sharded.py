@@ -111,6 +111,13 @@ def memory(field):
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
 
 
+def evict(folder):
+    """A restore follows a restart, and finds nothing in the page cache."""
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def worst(value):
     dist.all_reduce(value := torch.tensor(float(value)), dist.ReduceOp.MAX)
     return value.item()
@@ -132,6 +139,8 @@ def measure(rank, arguments, case, folder, results):
         stall = time.perf_counter() - began
         finish()
         durable = worst(time.perf_counter() - began)
+        evict(folder / "run")
+        dist.barrier()
         began = time.perf_counter()
         contender.restore(step)
         restore = time.perf_counter() - began
