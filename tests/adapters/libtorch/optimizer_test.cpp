@@ -305,7 +305,7 @@ TEST_F(PythonsAdam, IsRefusedWithAFieldThatIsUnknownMissingOrOfAnotherType) {
   EXPECT_ERROR(load(), state_mismatch, "a.step", "lacks");
   options()["lr"] = "fast";
   EXPECT_ERROR(load(), state_mismatch, "'lr'", "fast");
-  options()["params"] = {0, 1};
+  options()["params"] = {"a", 1};
   EXPECT_ERROR(load(), state_mismatch, "not by name");
   value = 3;
   EXPECT_ERROR(load(), state_mismatch, "param_groups");

@@ -170,7 +170,7 @@ error_destroy = _quick("error_destroy", None, c_void_p)
 
 state_add = _quick("state_add", c_void_p, c_void_p, POINTER(Tensor))
 state_add_flat = _quick(
-    "state_add_flat", c_void_p, c_void_p, POINTER(Tensor), c_void_p, c_size_t, c_int64
+    "state_add_flat", c_void_p, c_void_p, POINTER(Tensor), POINTER(c_int64), c_size_t, c_int64
 )
 state_set_value = _quick("state_set_value", c_void_p, c_void_p, c_char_p)
 state_ignore = _quick("state_ignore", c_void_p, c_void_p, c_char_p)

@@ -70,8 +70,12 @@ class _Store:
     """The callbacks of `stepkeep_world`, over a c10d Store."""
 
     def __init__(self, group: Any) -> None:
+        from torch.distributed.distributed_c10d import _world
+
+        # Older torch has only its map of groups, which lacks one that was constructed directly.
+        listed = _world.pg_map.get(group)
         # The original may host the server. It is not used, as the trainer may block in it.
-        self._original: Any = group.get_group_store()
+        self._original: Any = listed[1] if listed else group.get_group_store()
         self._store = self._original.clone() if hasattr(self._original, "clone") else self._original
         self._value = b""
 
