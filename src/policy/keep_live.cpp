@@ -37,7 +37,8 @@ std::map<std::string, std::set<std::string>> kept_options(
     const std::map<std::string, ItemOptions>& items, const std::vector<std::string>& keys) {
   std::map<std::string, std::set<std::string>> kept;
   for (const auto& key : keys) {
-    for (const auto& [name, options] : items) {
+    for (const auto& item : items) {
+      const auto& name = item.first;
       const auto keep_if = [&](std::string_view option, bool along_with_item) {
         const bool is_named =
             key == cat(name, '.', option) ||
@@ -45,7 +46,7 @@ std::map<std::string, std::set<std::string>> kept_options(
         if (is_named) kept[name].emplace(option);
       };
       keep_if(changed_parameters, false);
-      for (const auto& option : options.values) keep_if(option.key(), true);
+      for (const auto& option : item.second.values) keep_if(option.key(), true);
     }
   }
   keep_rates_together(items, kept);

@@ -22,8 +22,8 @@ std::map<std::string, std::string> sample_item(const CapturedItem& item) {
   for (const auto& tensor : item.state.tensors) {
     // Not frozen ones: like buffers, a running average often differs, and rank 0's will do.
     if (tensor.role != Role::parameter) continue;
-    const bool is_by_name = item.sharing == Sharing::partitioned;
-    auto& [places, samples] = groups[is_by_name ? tensor.name : tensor.slice ? "slices" : ""];
+    const char* kind = tensor.slice ? "slices" : "";
+    auto& [places, samples] = groups[item.sharing == Sharing::partitioned ? tensor.name : kind];
     places += tensor.name + format_shape(tensor.shape);
     if (tensor.slice) places += format_shape(tensor.slice->offset);
     samples += sample_of(tensor);

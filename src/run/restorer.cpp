@@ -159,24 +159,10 @@ Start Restorer::load(const Lookup& lookup, const Scope& scope, const Settle& set
 
   Load checked;
   std::vector<std::string> left_out;
-  std::vector<std::string> for_other_ranks;
-  const auto sharing = items.sharing(scope);
   const auto check = [&] {
-    for (const auto& name : items.names(scope)) {
-      try {
-        if (!manifest.items.contains(name))
-          fail(ErrorCode::state_mismatch, "it was saved without ", name);
-        auto unused = check_item(checked, entry, name, std::move(saved.at(name)), kept[name]);
-        const bool is_shared_out =
-            sharing.at(name) == Sharing::partitioned && !kept[name].contains(changed_parameters);
-        std::ranges::move(unused, std::back_inserter(is_shared_out ? for_other_ranks : left_out));
-      } catch (const Error& error) {
-        // The user has not asked for a companion item, so it is no reason to refuse.
-        if (std::ranges::count(origin.needs.items, name) > 0) throw;
-        run_.warn(entry, cat(error.what(), ", so this run may differ from an unbroken one"));
-      }
-    }
-    return std::exchange(for_other_ranks, {});
+    auto unused = check_items(checked, origin, scope, saved, kept);
+    left_out = std::move(unused.left_out);
+    return std::move(unused.for_other_ranks);
   };
   run_.ranks.gather({"the check of a checkpoint"}, check, [&](const auto& by_rank) {
     require_a_rank_for_each(entry, by_rank);
@@ -205,6 +191,29 @@ Start Restorer::load(const Lookup& lookup, const Scope& scope, const Settle& set
                   ", so these items of each rank's own start afresh: ", join(start.left_behind)));
   }
   return last_restore_ = start;
+}
+
+Restorer::Unused Restorer::check_items(Load& checked, const Origin& origin, const Scope& scope,
+                                       SavedItems& saved, KeptOptions& kept) {
+  const auto& entry = origin.entry;
+  const auto sharing = run_.items.sharing(scope);
+  Unused unused;
+  for (const auto& name : run_.items.names(scope)) {
+    try {
+      if (!entry.manifest.items.contains(name))
+        fail(ErrorCode::state_mismatch, "it was saved without ", name);
+      auto tensors = check_item(checked, entry, name, std::move(saved.at(name)), kept[name]);
+      const bool is_shared_out =
+          sharing.at(name) == Sharing::partitioned && !kept[name].contains(changed_parameters);
+      std::ranges::move(
+          tensors, std::back_inserter(is_shared_out ? unused.for_other_ranks : unused.left_out));
+    } catch (const Error& error) {
+      // The user has not asked for a companion item, so it is no reason to refuse.
+      if (std::ranges::count(origin.needs.items, name) > 0) throw;
+      run_.warn(entry, cat(error.what(), ", so this run may differ from an unbroken one"));
+    }
+  }
+  return unused;
 }
 
 std::vector<std::string> Restorer::check_item(Load& checked, const Entry& entry,
@@ -236,8 +245,7 @@ std::vector<std::string> Restorer::check_item(Load& checked, const Entry& entry,
   return unused;
 }
 
-void Restorer::note_options(const Entry& entry, const SavedItems& saved,
-                            const std::map<std::string, std::set<std::string>>& kept) {
+void Restorer::note_options(const Entry& entry, const SavedItems& saved, const KeptOptions& kept) {
   std::vector<std::string> overridden;
   for (const auto& [name, live] : run_.items.options()) {
     if (!saved.contains(name) || !saved.at(name).is_own) continue;

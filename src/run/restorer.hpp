@@ -28,6 +28,12 @@ class Restorer {
     bool is_own = true;  ///< If not, the count of ranks has changed, and it is the first rank's.
   };
   using SavedItems = std::map<std::string, SavedItem>;
+  using KeptOptions = std::map<std::string, std::set<std::string>>;  ///< By item.
+  /// The saved tensors that this rank does not load.
+  struct Unused {
+    std::vector<std::string> left_out;
+    std::vector<std::string> for_other_ranks;
+  };
   /// On the main rank, after the checks: makes the run's history go on from that checkpoint.
   using Settle = std::function<void(const Origin&)>;
 
@@ -44,12 +50,13 @@ class Restorer {
   /// The main rank alone has the `lookup`. Without `settle`, that waits for the first save or step.
   Start load(const Lookup& lookup, const Scope& scope, const Settle& settle,
              const Renames& rename = {});
+  Unused check_items(Load& checked, const Origin& origin, const Scope& scope, SavedItems& saved,
+                     KeptOptions& kept);
   /// Returns the saved tensors that have no use.
   std::vector<std::string> check_item(Load& checked, const Entry& entry, const std::string& name,
                                       SavedItem saved, const std::set<std::string>& kept);
   /// Records which options hold from here on, and warns once of the program's that do not.
-  void note_options(const Entry& entry, const SavedItems& saved,
-                    const std::map<std::string, std::set<std::string>>& kept);
+  void note_options(const Entry& entry, const SavedItems& saved, const KeptOptions& kept);
   Weights read_weights_from(const std::string& source, const std::string& item);
   /// How the live weights that are `left_out` differ from those that the saved ones were trained
   /// on.

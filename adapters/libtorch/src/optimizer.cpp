@@ -136,7 +136,7 @@ Matches match_groups(const std::vector<Names>& live, const boost::json::array& s
              matches.size(), ": only the live group has ", surplus(names, counterpart),
              ", only the saved one ", surplus(counterpart, names), way_around);
     }
-    matches.push_back(match->second);
+    matches.emplace_back(match->second);
     unmatched.erase(match);
   }
   return matches;

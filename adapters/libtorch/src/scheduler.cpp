@@ -78,12 +78,13 @@ class Replayable final : public Stateful {
   ItemOptions options() override {
     first_ = counters_->capture();
     first_count_ = StepCount::of(*scheduler_);
-    for (const auto& group : optimizer_of(*scheduler_).param_groups())
+    auto& optimizer = optimizer_of(*scheduler_);
+    for (const auto& group : optimizer.param_groups())
       first_rates_.push_back(group.options().get_lr());
     const auto* stepwise = dynamic_cast<const StepLR*>(scheduler_);
     return {.values = {{"scheduler",
                         stepwise != nullptr ? arguments_of(*stepwise) : boost::json::object()}},
-            .optimizer = &optimizer_of(*scheduler_)};
+            .optimizer = &optimizer};
   }
 
   RestorePlan check(const State& saved) override {
