@@ -601,9 +601,9 @@ def test_under_pytorch_lightning_it_is_the_one_checkpoint_callback(tmp_path):
     assert trainer.validate(Worsening(), once, ckpt_path="best") == [{"score": 1.0}]
     assert list(tmp_path.rglob("*.ckpt")) == []
     with pytest.raises(stepkeep.InvalidUseError, match="ModelCheckpoint"):
-        standalone.Trainer(callbacks=[saving, standalone.callbacks.ModelCheckpoint()]).fit(
-            Worsening(), once
-        )
+        standalone.Trainer(
+            default_root_dir=tmp_path, callbacks=[saving, standalone.callbacks.ModelCheckpoint()]
+        ).fit(Worsening(), once)
 
 
 def test_a_loader_that_rewinds_when_exhausted_has_no_empty_epoch(tmp_path):

@@ -61,7 +61,6 @@ def test_the_sweep_knows_every_stock_callback():
     assert set(stock.__all__) <= {*CALLBACKS, *ELSEWHERE, *NOT_RUN}
 
 
-@pytest.mark.filterwarnings("ignore:an epoch has ended at")  # After a search, in Lightning 2.5.0.
 @pytest.mark.parametrize("name", [name for name in CALLBACKS if hasattr(stock, name)])
 def test_a_resume_gives_the_unbroken_stock_run(tmp_path, name):
     def run(*saver, **options):

@@ -9,7 +9,8 @@ class Watch:
         self._trainer = trainer
 
     def after_epoch(self) -> None:
-        if self._trainer.global_step == 0:
+        # After a search for the rate, Lightning 2.5.0 ends an epoch without any batch.
+        if self._trainer.global_step == 0 and self._trainer.fit_loop.total_batch_idx >= 0:
             self._warn(
                 "an epoch has ended at global_step 0, and nothing is saved until that moves. Step "
                 "the optimizers that self.optimizers() returns, without use_pl_optimizer=False"
