@@ -20,14 +20,16 @@ Host this_host() {
 }
 
 std::vector<HostShare> shares_of(const std::vector<Host>& hosts) {
-  std::map<std::string, std::size_t> counts;
+  std::map<std::string, std::size_t> on_host;
+  std::map<std::pair<std::string, std::string>, std::size_t> on_cores;
   for (const auto& [name, cores] : hosts) {
-    ++counts[name];
-    ++counts[name + cores];
+    ++on_host[name];
+    ++on_cores[{name, cores}];
   }
   std::vector<HostShare> shares;
   shares.reserve(hosts.size());
-  for (const auto& [name, cores] : hosts) shares.push_back({counts[name], counts[name + cores]});
+  for (const auto& [name, cores] : hosts)
+    shares.push_back({on_host[name], on_cores[{name, cores}]});
   return shares;
 }
 

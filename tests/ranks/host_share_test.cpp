@@ -16,5 +16,11 @@ TEST(HostShares, RanksDivideAHostsMemoryAndTheCoresThatTheyHaveInCommon) {
   EXPECT_EQ(thread_count(5, {.of_cores = 10'000}), 5);
 }
 
+TEST(HostShares, AProcessThatIsAloneAndNamesNoHostHasAllOfIt) {
+  const auto share = shares_of({Host{}}).at(0);
+  EXPECT_EQ(share.of_memory, 1);
+  EXPECT_EQ(share.of_cores, 1);
+}
+
 }  // namespace
 }  // namespace stepkeep::test
