@@ -263,6 +263,7 @@ def test_a_save_is_published_while_the_trainer_blocks_in_the_store(tmp_path):
 
 def test_ctrl_c_ends_a_wait_for_another_rank_wherever_it_lands(tmp_path):
     def run(rank):
+        gc.disable()  # Python drops a KeyboardInterrupt that lands in a weak reference's callback.
         chance = random.Random(0)
         for _ in range(40 if rank == 0 else 0):
             with opened(tmp_path) as checkpoints, pytest.raises(KeyboardInterrupt):
