@@ -145,7 +145,7 @@ Matches match_groups(const std::vector<Names>& live, const boost::json::array& s
 /// A migrated optimizer lists its parameters by position, and gets the live names in that order.
 Json with_names(Json saved, const std::vector<Names>& live) {
   auto groups = member(saved, "param_groups", boost::json::kind::array).get_array();
-  auto entries = member(saved, "state", boost::json::kind::object).get_object();
+  const auto& entries = member(saved, "state", boost::json::kind::object).get_object();
   boost::json::object named;
   for (std::size_t i = 0; i < std::min(groups.size(), live.size()); ++i) {
     const auto positions = member(groups[i], "params", boost::json::kind::array).get_array();

@@ -91,9 +91,8 @@ class Checkpointer(Callback):
         self._restore_listeners: builtins.list[Callable[[Start], object]] = []
         self._has_restored = False
         self._pretrained: dict[str, Any] = {}  # Models whose writers are yet to be tracked.
-        self._fresh_start_line: str | None = (
-            None  # For a trainer that then loads a file of its own.
-        )
+        # For a trainer that then loads a file of its own.
+        self._fresh_start_line: str | None = None
         if not quiet:
             self.add_listener(self._world.log)
         self.pin_contract(contract)

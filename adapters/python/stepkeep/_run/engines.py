@@ -8,10 +8,13 @@ if TYPE_CHECKING:
     from .._torch.flat import Engine
 
 
+def _inside_fabric(value: Any) -> Any:
+    return value._forward_module if type(value).__name__ == "_FabricModule" else value
+
+
 def deepspeed_in(value: Any) -> Any:
     """The DeepSpeed engine that `value` is, or that Fabric has wrapped in it. Else None."""
-    if type(value).__name__ == "_FabricModule":
-        value = value._forward_module
+    value = _inside_fabric(value)
     return value if is_instance(value, "deepspeed", "DeepSpeedEngine") else None
 
 
@@ -22,8 +25,7 @@ def flat_engine_of(module: Any) -> "Engine | None":
 
         require_supported(engine)
         return Zero(engine) if engine.zero_optimization() else None
-    if type(module).__name__ == "_FabricModule":
-        module = module._forward_module
+    module = _inside_fabric(module)
     if any(
         is_instance(each, "torch.distributed.fsdp", "FullyShardedDataParallel")
         for each in module.modules()

@@ -4,7 +4,7 @@ import copy
 import json
 import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -85,14 +85,16 @@ class AdapterWriter:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._with_embedding: bool | None = None
-        self._names: dict[str, str] | None = None
+
+    @cached_property
+    def _names(self) -> dict[str, str]:
+        return adapter_names(self._model, self._model.active_adapter)
 
     def write_if_whole(self, folder: Path) -> None:
         """Else an export, which prefers the adapter, would lack what has been trained beside it."""
-        model = self._model
-        self._names = self._names or adapter_names(model, model.active_adapter)
         from .module_index import ModuleIndex
 
+        model = self._model
         parameters = ModuleIndex(model).parameters
         held = {id(parameters[name]) for name in self._names.values() if name in parameters}
         is_whole = all(id(each) in held for each in parameters.values() if each.requires_grad)
@@ -102,7 +104,6 @@ class AdapterWriter:
     def _describe(self, folder: Path) -> None:
         """No rank has the whole adapter, so an export puts it together by these names."""
         model = self._model
-        self._names = self._names or adapter_names(model, model.active_adapter)
         config = copy.deepcopy(model.peft_config[model.active_adapter])
         config.inference_mode = True
         config.save_pretrained(str(folder))

@@ -1,5 +1,6 @@
 """How DeepSpeed's ZeRO cuts a module: stages 1 and 2 by group, and stage 3 by parameter."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -120,12 +121,17 @@ class Zero(Engine):
             self._zero.torch_autocast_gradscaler.load_state_dict(saved["autocast_scaler"])
 
 
+def equal_share(shape: torch.Size, holder: torch.Tensor, start: int, rank: int, size: int) -> Piece:
+    """Of stage 3, which gives each rank `size` elements, and pads the last ones."""
+    offset = size * rank
+    return Piece(tuple(shape), offset, max(min(size, shape.numel() - offset), 0), holder, start)
+
+
 def _partition(parameter: Any, holder: torch.Tensor, start: int) -> Piece:
-    """Of stage 3, which gives each rank as many elements, and pads the last ones."""
-    size = parameter.partition_numel()
-    offset = size * torch.distributed.get_rank(parameter.ds_process_group)
-    count = max(min(size, parameter.ds_numel - offset), 0)
-    return Piece(tuple(parameter.ds_shape), offset, count, holder, start, parameter.requires_grad)
+    rank = torch.distributed.get_rank(parameter.ds_process_group)
+    shape = torch.Size(parameter.ds_shape)
+    piece = equal_share(shape, holder, start, rank, parameter.partition_numel())
+    return replace(piece, is_trainable=parameter.requires_grad)
 
 
 def _fragment(parameter: Any, holder: torch.Tensor) -> Piece:

@@ -119,9 +119,8 @@ class Fit:
         connector.restore_model()
         connector.restore_datamodule()
         connector.restore_callbacks()
-        self._wrap(
-            connector, "_restore_modules_and_callbacks", do_nothing
-        )  # As sharded ones do now.
+        # A sharded strategy would restore them again, after its set-up.
+        self._wrap(connector, "_restore_modules_and_callbacks", do_nothing)
         self._callbacks.after_restore()
         if connector._loaded_checkpoint.get("from_lightning"):
             # Migrated. Lightning saved it at a point from which only its own logic goes on.

@@ -175,9 +175,8 @@ def _save(old: Old, step: int, run: Path, request: Request, say: Say) -> str:
             save = partial(checkpoints.save, step, epoch=old.epoch, metrics=old.metrics)
             *preferred, last_resort = _tags_for(old, step)
             for tag in preferred:
-                with suppress(
-                    AlreadyExistsError, InvalidUseError
-                ):  # Taken, or a word such as "best".
+                # Taken, or a word such as "best".
+                with suppress(AlreadyExistsError, InvalidUseError):
                     return save(tag=tag).name
             return save(tag=last_resort).name
 

@@ -15,7 +15,7 @@ from .._old_files import Record, read_pickle
 from .._torch.flat import Piece
 from .._torch.optimizer_checks import ENGINE, PARTITIONED
 from .._torch.options import neutral_options
-from .._torch.zero import COUNTERS, OF_THE_SCALER
+from .._torch.zero import COUNTERS, OF_THE_SCALER, equal_share
 from ._old import Old, others_in
 
 _OWN_FIELDS = (
@@ -107,8 +107,9 @@ def _by_parameter(model: Record, zero: Record, rank: int, ranks: int) -> Iterato
     for shapes, flat in zip(model.need("param_shapes"), zero.need("fp32_flat_groups"), strict=True):
         pieces, start = {}, 0
         for name, shape in shapes.items():
-            pieces[name] = _share(shape, flat, start, rank, ranks)
-            start += -(-shape.numel() // ranks)
+            size = _share_size(shape, ranks)
+            pieces[name] = equal_share(shape, flat, start, rank, size)
+            start += size
         if start != flat.numel():
             raise MalformedError(
                 f"{zero.path} does not have the parameters that {model.path} lists"
@@ -116,11 +117,8 @@ def _by_parameter(model: Record, zero: Record, rank: int, ranks: int) -> Iterato
         yield pieces
 
 
-def _share(shape: torch.Size, flat: torch.Tensor, start: int, rank: int, ranks: int) -> Piece:
-    size = -(-shape.numel() // ranks)
-    return Piece(
-        tuple(shape), size * rank, max(min(size, shape.numel() - size * rank), 0), flat, start
-    )
+def _share_size(shape: torch.Size, ranks: int) -> int:
+    return -(-shape.numel() // ranks)
 
 
 def _weights(
@@ -128,8 +126,11 @@ def _weights(
 ) -> _Tensors:
     item, buffers = _Tensors(Role.PARAMETER), model.need("buffer_names")
     pieces = {name: piece for group in groups for name, piece in group.items()}
-    for name, shape in (model.get("frozen_param_shapes") or {}).items() if stage_3 else ():
-        pieces[name] = _share(shape, model.need("frozen_param_fragments")[name], 0, *stage_3 or ())
+    if stage_3:
+        rank, ranks = stage_3
+        for name, shape in (model.get("frozen_param_shapes") or {}).items():
+            fragment = model.need("frozen_param_fragments")[name]
+            pieces[name] = equal_share(shape, fragment, 0, rank, _share_size(shape, ranks))
     pieces |= {
         name: pieces[first]
         for name, first in (model.get("shared_params") or {}).items()

@@ -12,8 +12,6 @@ _STATE_FILES = {".pt", ".pth", ".bin", ".pkl", ".ckpt", ".safetensors", ".distcp
 
 @dataclass
 class Old:
-    """An old checkpoint, in terms that all layouts share."""
-
     folder: Path
     steps: tuple[int, ...]  # Each count of updates that the files allow. Empty if they allow any.
     weights: Callable[[], dict[str, Any]]  # Lazy, so that a run's models are not all in memory.
@@ -26,9 +24,8 @@ class Old:
     progress: Any = None
     files: dict[str, Path] = field(default_factory=dict)  # By their place in the new checkpoint.
     notes: list[str] = field(default_factory=list)  # What cannot be carried over.
-    records: list[Record] = field(
-        default_factory=list
-    )  # Their unread fields become items, or progress.
+    # Their unread fields become items, or progress.
+    records: list[Record] = field(default_factory=list)
     named_by_caller: bool = False
     epoch: int = 0
     metrics: dict[str, float] = field(default_factory=dict)
