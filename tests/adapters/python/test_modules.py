@@ -1,5 +1,6 @@
 """Modules, their tensors and their wrappers."""
 
+import functools
 import json
 
 import pytest
@@ -124,6 +125,16 @@ def test_best_weights_that_start_out_as_the_models_do_not_overwrite_it(tmp_path,
     assert_same(live["best"], saved["best"])
 
 
+def test_thousands_of_views_that_overlap_now_each_get_their_own_values(tmp_path):
+    saved = {str(number): torch.rand(2) for number in range(9000)}
+    save(tmp_path, views=saved)
+    memory = torch.zeros(18_000)
+    starts = [*range(4, 18_000, 4), *range(3, 18_000, 4), 0]
+    live = {name: memory[start:][:2] for name, start in zip(saved, starts, strict=True)}
+    restore(tmp_path, views=live)
+    assert torch.equal(torch.cat([*live.values()]), torch.cat([*saved.values()]))
+
+
 def test_a_dict_that_held_the_models_parameter_still_does(tmp_path):
     model = network()
     save(tmp_path, model=model, watched=(watched := {"first": model[0].weight}))
@@ -243,6 +254,47 @@ def test_hooks_that_rename_and_convert_work_both_ways(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
+def test_load_hooks_get_the_same_calls_as_from_torch(tmp_path):
+    calls = []
+
+    def before(module, entries, prefix, metadata, *rest):
+        calls.append((module, type(entries), list(entries), prefix, metadata, repr(rest)))
+        if module is model.first:
+            entries["first.2.renamed"] = entries.pop("first.2.bias")
+
+    model = nn.ModuleDict({"first": network(), "first_too": network(), "absent": None})
+    model.shared = model.first[1]
+    setattr(model, "first.dotted", nn.Linear(1, 1))
+    for module in model.modules():
+        module.register_load_state_dict_pre_hook(before)
+        module.register_load_state_dict_post_hook(lambda *given: calls.append(repr(given)))
+    model.load_state_dict(model.state_dict(), strict=False)
+    expected, calls = calls, []
+    save(tmp_path, model=model)
+    restore(tmp_path, model=model)
+    assert calls == expected
+
+
+def test_an_error_that_a_load_hook_reports_is_raised(tmp_path):
+    save(tmp_path, model=(model := network()))
+    model[2].register_load_state_dict_pre_hook(lambda *given: given[-1].append("too old"))
+    with pytest.raises(RuntimeError, match="for Sequential:\n\ttoo old"):
+        restore(tmp_path, model=model)
+
+
+def test_a_patch_of_torchs_load_state_dict_is_called(tmp_path, monkeypatch):
+    loaded = []
+
+    @functools.wraps(nn.Module.load_state_dict)
+    def patched(module, *_, **__):
+        loaded.append(module)
+
+    monkeypatch.setattr(nn.Module, "load_state_dict", patched)
+    save(tmp_path, model=(model := network()))
+    restore(tmp_path, model=model)
+    assert loaded == [model]
+
+
 def test_a_scripted_module_takes_an_eager_checkpoint(tmp_path):
     save(tmp_path, model=(saved := network()))
     live = torch.jit.script(network())

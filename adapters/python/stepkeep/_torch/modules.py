@@ -1,6 +1,5 @@
 """A torch module: its state dict's tensors under their own names, and the rest as the value."""
 
-import inspect
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -18,6 +17,7 @@ from .._items.state import Item, Saved, State
 from .._items.targets import Targets
 from .adapters import adapter_contract
 from .module_index import ModuleIndex, address_of
+from .module_loading import loader_of
 
 _EXTRA_STATE = "_extra_state"
 
@@ -68,8 +68,7 @@ class ModuleItem(Item):
         is_a_part = self.sharing == Sharing.PARTITIONED
         read_extras = _saved_extras(saved, targets, tensors, extras, resized, is_a_part=is_a_part)
         is_inference = any(tensor.is_inference() for tensor in tensors.values())
-        # The library compares the names. A module's own method may lack the argument.
-        lenient = {"strict": False} if _takes_strict(self._module.load_state_dict) else {}
+        load_state_dict = loader_of(self._module)  # Not strict: the library compares the names.
 
         def load() -> None:
             # For extra state and hooks. The tensors are the live ones, which torch does not copy
@@ -79,7 +78,7 @@ class ModuleItem(Item):
                     index.set_buffer(name, value)
                 state_dict[extras[name][0]] = value
             with torch.inference_mode() if is_inference else nullcontext():
-                self._module.load_state_dict(state_dict, **lenient)
+                load_state_dict(state_dict)
 
         return load
 
@@ -110,11 +109,6 @@ class ModuleItem(Item):
             else:
                 extras[name] = (key, value)
         return state_dict, tensors, extras
-
-
-def _takes_strict(load: Callable[..., object]) -> bool:
-    parameters = inspect.signature(load).parameters.values()
-    return any(each.name == "strict" or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
 def _resized_buffers(saved: Saved, buffers: dict[str, Any]) -> set[str]:
