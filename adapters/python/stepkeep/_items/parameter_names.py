@@ -25,16 +25,24 @@ class ParameterNames:
             self._names, self._parameters = self._find(groups, parameters), parameters
         return [[self._names[id(each)] for each in group["params"]] for group in groups]
 
-    def find(self, names: list[str], groups: Groups) -> list[Any] | None:
-        """The parameters that would have these names beside those of `groups`, if all exist."""
+    def find(self, names: list[list[str]], groups: Groups) -> Groups | None:
+        """The groups that would have these names beside `groups`, if all their parameters exist."""
         held = {id(parameter) for group in groups for parameter in group["params"]}
+        namings: list[dict[str, Any]] = []
         qualified: dict[str, Any] = {}
         for item_name, item in self._items.items():
             own = item.parameters()
-            if held <= set(map(id, own.values())) and own.keys() >= set(names):
-                return [own[name] for name in names]
+            if held <= set(map(id, own.values())):
+                namings.append(own)
             qualified |= {f"{item_name}.{name}": each for name, each in own.items()}
-        return [qualified[name] for name in names] if qualified.keys() >= set(names) else None
+        namings.append(qualified)
+        found = []
+        for wanted in names:
+            naming = next((each for each in namings if each.keys() >= set(wanted)), None)
+            if naming is None:
+                return None
+            found.append({"params": [naming[name] for name in wanted]})
+        return found
 
     def sharing(self, groups: Groups) -> Sharing:
         """An optimizer's state differs between the ranks whose parameters do."""

@@ -4,7 +4,8 @@ Arrays that share memory now need not have done so when they were saved: a dict 
 may start out as the model's own. Filling both would overwrite one with the other.
 """
 
-import bisect
+from bisect import bisect
+from operator import itemgetter
 from typing import Any
 
 from .._binding.views import spec_of
@@ -12,29 +13,50 @@ from .._codec import arrays
 
 Span = tuple[int, int]
 
+_LONGEST_BLOCK = 2048
+
+
+class _Spans:
+    """Disjoint and sorted. They are kept in blocks, so that adding one moves few others."""
+
+    def __init__(self, spans: list[Span]) -> None:
+        """Those that overlap are joined."""
+        joined = [(-1, -1)]  # So that any span has one before it.
+        for start, end in sorted(spans):
+            if start < joined[-1][1]:
+                start, earlier_end = joined.pop()
+                end = max(end, earlier_end)
+            joined.append((start, end))
+        self._blocks = [joined]
+
+    def add(self, span: Span) -> bool:
+        """Unless it overlaps another."""
+        number = bisect(self._blocks, span, key=itemgetter(0)) - 1
+        block = self._blocks[number]
+        place = bisect(block, span)
+        neighbours = block[place - 1 : place + 1]
+        if place == len(block) and number + 1 < len(self._blocks):
+            neighbours.append(self._blocks[number + 1][0])
+        if any(start < span[1] and span[0] < end for start, end in neighbours):
+            return False
+        if span[0] < span[1]:
+            block.insert(place, span)
+            if len(block) > _LONGEST_BLOCK:
+                half = len(block) // 2
+                self._blocks[number : number + 1] = block[:half], block[half:]
+        return True
+
 
 class ReservedMemory:
     def __init__(self, fixed: list[Any]) -> None:
         """`fixed` can only be filled in place, and may overlap."""
         self._containers = {id(each): each for each in fixed}  # Held, so that ids stay theirs.
-        fixed_arrays = filter(arrays.is_array, fixed)
-        self._spans: list[Span] = []
-        for start, end in sorted(_measure(array)[0] for array in fixed_arrays):
-            if self._spans and start < self._spans[-1][1]:
-                start, earlier_end = self._spans.pop()
-                end = max(end, earlier_end)
-            self._spans.append((start, end))
+        self._spans = _Spans([_measure(each)[0] for each in fixed if arrays.is_array(each)])
 
     def take(self, array: Any) -> bool:
         """Reserves the memory of `array`, unless it may overlap itself or what is reserved."""
         span, overlaps_itself = _measure(array)
-        place = bisect.bisect(self._spans, span)
-        neighbours = self._spans[max(place - 1, 0) : place + 1]
-        if overlaps_itself or any(start < span[1] and span[0] < end for start, end in neighbours):
-            return False
-        if span[0] < span[1]:
-            self._spans.insert(place, span)
-        return True
+        return not overlaps_itself and self._spans.add(span)
 
     def take_container(self, container: object) -> bool:
         is_free = id(container) not in self._containers

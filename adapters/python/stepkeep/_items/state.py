@@ -112,8 +112,8 @@ class State:
         tensor.stream = view.stream
         if place is not None:
             tensor.whole, tensor.offset = ((c_int64 * len(each))(*each) for each in place)
-        is_direct = view.owner is array and arrays.is_tensor(array)
-        if is_direct and (fingerprint := self._torch.fingerprint(array)):
+        is_reusable = not self._restoring and view.owner is array and arrays.is_tensor(array)
+        if is_reusable and (fingerprint := self._torch.fingerprint(array)):
             cuda_index = array.get_device() if array.is_cuda else None
             self.descriptions[name] = ((fingerprint, place), tensor, cuda_index)
         return tensor, view.owner

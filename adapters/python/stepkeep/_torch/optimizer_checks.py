@@ -1,7 +1,7 @@
 """Matches a saved optimizer with the live one. torch's own loading checks no name and no shape."""
 
-from collections import Counter
-from collections.abc import Callable, KeysView
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, KeysView
 from typing import Any
 
 import torch
@@ -65,7 +65,7 @@ def _plain(name: Any) -> Any:
     return name.replace("_forward_module.", "") if isinstance(name, str) else name
 
 
-def _some(names: set[str]) -> str:
+def _some(names: Collection[str]) -> str:
     shown = sorted(names)[:5]
     return f"[{', '.join(shown)}{f' and {len(names) - 5} more' if len(names) > 5 else ''}]"
 
@@ -124,20 +124,21 @@ class SavedOptimizer:
         self._entries = {name_of.get(key, key): entry for key, entry in self._entries.items()}
 
     def _match(self, listed: list[list[Any]], names: list[list[str]]) -> None:
-        saved_sets = [set(map(str, each)) for each in listed]
-        unmatched = list(range(len(listed)))
+        saved_sets = [frozenset(map(str, each)) for each in listed]
+        unmatched = defaultdict(list)  # Last first, so that equal groups match in their order.
+        for index in reversed(range(len(listed))):
+            unmatched[saved_sets[index]].append(index)
         matches = []
-        for number, live in enumerate(map(set, names)):
-            match = next((index for index in unmatched if saved_sets[index] == live), None)
-            if match is None:
+        for number, live in enumerate(map(frozenset, names)):
+            if not unmatched[live]:
                 raise _other_parameters(
                     f"no saved group has the parameters of group {number}: only the live group "
                     f"has {_some(live - saved_sets[number])}, only the saved one "
                     f"{_some(saved_sets[number] - live)}"
                 )
+            match = unmatched[live].pop()
             if self._keep_order and listed[match] != names[number]:
                 raise _mismatch("this optimizer needs its parameters in the saved order")
-            unmatched.remove(match)
             matches.append(self._groups[match])
         self._groups = matches
 

@@ -198,11 +198,10 @@ class _Optimizer:
         if not isinstance(value, dict) or _ADDED_GROUPS not in value:
             return []
         missing = value["param_groups"][len(self._tracked.param_groups) :]
-        if len(missing) > value[_ADDED_GROUPS]:
+        if not 0 < len(missing) <= value[_ADDED_GROUPS]:
             return []
-        held = self._tracked.param_groups
-        groups = [{"params": self._names.find(group["params"], held)} for group in missing]
-        return groups if all(group["params"] is not None for group in groups) else []
+        names = [group["params"] for group in missing]
+        return self._names.find(names, self._tracked.param_groups) or []
 
     def _load(self, state_dict: dict[str, Any]) -> None:
         """Goes through `load_state_dict`, for the sake of subclasses, wrappers and hooks. torch's
