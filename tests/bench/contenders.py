@@ -252,7 +252,57 @@ class Orbax(Blocking):
         self.checkpointer.close()
 
 
+class TorchCheckpointing(Blocking):
+    """Copies into kept shared memory before it returns. Another process, whose own memory is not
+    measured, then writes a file for each core."""
+
+    name, warms_up = "torch_checkpointing", True
+
+    def __init__(self, work, folder):
+        from torch_checkpointing import CheckpointManager
+        from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
+
+        super().__init__(work, folder)
+        config = CheckpointManager.Config.with_async_save()
+        config.save.staging_config.use_async_staging = self.overlaps
+        config.save.writer_config.file_write_max_threads = CORES
+        # Its direct writes are not aligned, which ext4 refuses.
+        config.storage_config = LocalFileSystemStorageConfig(use_direct_io=False)
+        self.manager = config.build()
+        tensors = list(work.state.items())
+        self.items = {f"part{core}": dict(tensors[core::CORES]) for core in range(CORES)}
+        # A first save waits for that process to start, which is no part of a save's time.
+        self.pending = self.manager.save(str(folder / "start"), {"step": 0})
+        self.pending.result()
+        self.manager.prewarm_staging(self.items)
+
+    def save(self):
+        self.pending = self.manager.save(str(self.folder / "state"), self.items)
+
+    def wait(self):
+        self.pending.result()
+        super().wait()
+
+    def restore(self):
+        self.manager.load(self.folder / "state", into=self.items)
+
+    def close(self):
+        self.manager.close()
+
+
+class TorchCheckpointingOverlap(TorchCheckpointing):
+    """Its default: a thread copies, and the next update waits for it."""
+
+    name, overlaps = "torch_checkpointing, overlap", True
+
+    def before_update(self):
+        with self.manager.lock():
+            pass
+
+
 OURS = [Stepkeep, StepkeepOverlap, StepkeepSync, StepkeepPython, StepkeepPythonOverlap]
 PEERS = [CppTorchSave, TorchSave, Safetensors, SafetensorsWithSha256, DcpSave, DcpAsyncSave]
 if importlib.util.find_spec("orbax"):
     PEERS.append(Orbax)
+if importlib.util.find_spec("torch_checkpointing"):
+    PEERS += [TorchCheckpointing, TorchCheckpointingOverlap]
