@@ -28,9 +28,9 @@ class Checkpoint {
  public:
   [[nodiscard]] const CheckpointInfo& info() const;
 
-  /// An item's verified state, with slices joined. `Tensor::read` gives a tensor's values, for as
-  /// long as that Tensor lives. Tied tensors have the same `access`. Throws Error{not_found} for an
-  /// unknown item or name.
+  /// An item's state, with slices joined. `Tensor::read` gives a tensor's values, for as long as
+  /// that Tensor lives. Both verify what they return, and throw if it is damaged. Tied tensors have
+  /// the same `access`. Throws Error{not_found} for an unknown item or name.
   State read(const std::string& item, const ReadOptions& options = {});
 
  private:

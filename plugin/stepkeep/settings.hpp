@@ -21,6 +21,7 @@ enum class OnWorldChange : std::uint8_t { refuse, reshard };
 enum class ExportType : std::uint8_t { none, bf16, f16 };
 enum class Mode : std::uint8_t { async, sync, overlap };
 enum class CommitMode : std::uint8_t { automatic, rename, marker };
+enum class Verify : std::uint8_t { fast, sha256 };
 
 /// Everything that steers a Checkpointer. docs/settings.md explains each key.
 struct Settings {
@@ -74,6 +75,8 @@ struct Settings {
 
   /// Saved options that yield to the program's, such as "optimizer.lr" or "scheduler".
   std::vector<std::string> keep_live{};
+  /// What a restore checks: the chunk digests, or each file's SHA-256.
+  Verify verify = Verify::fast;
 
   // Each of these changes only the keys it is given, and throws Error{invalid_setting} for an
   // unknown key or a bad value. The Checkpointer checks the whole.

@@ -15,7 +15,7 @@ Side read_one_item(const Entry& entry, const std::string& item) {
   require_item(entry, item);
   CheckpointReader reader(Disk(), entry);
   Side side{.source = entry.path, .items = read_parts(reader, item)};
-  reader.verify_used(thread_count());
+  reader.files().verify(reader.files().take_used(), thread_count());
   return side;
 }
 

@@ -69,17 +69,4 @@ std::map<std::string, State> read_parts(CheckpointReader& reader, const std::str
   return parts;
 }
 
-std::vector<std::string> other_files(const Manifest& manifest) {
-  std::set<std::string> of_items;
-  for (const auto& [name, record] : manifest.items) {
-    for (const auto& part : record.parts) of_items.insert({part.tensors, part.value});
-  }
-  std::vector<std::string> others;
-  for (const auto& [file, size] : manifest.files) {
-    const auto index = names::index_of_shard(file);
-    if (!of_items.contains(index.empty() ? file : index)) others.push_back(file);
-  }
-  return others;
-}
-
 }  // namespace stepkeep::cli

@@ -41,9 +41,6 @@ struct RunToChange {
   Repository repository;
 };
 
-/// The files that belong to no item: tracked files, and those of outside writers.
-std::vector<std::string> other_files(const Manifest& manifest);
-
 /// The item's state by name, or each of its parts under a name such as "rng[rank 1]".
 std::map<std::string, State> read_parts(CheckpointReader& reader, const std::string& item);
 

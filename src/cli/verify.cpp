@@ -12,7 +12,7 @@ struct Verdict {
 };
 
 Verdict check(Disk disk, const Entry& entry, ProgressBar& bar) try {
-  CheckpointReader(disk, entry).verify(thread_count(), bar.listener());
+  verify_checkpoint(disk, entry, thread_count(), bar.listener());
   return {.status = "ok"};
 } catch (const Error& error) {
   // A live writer may prune a checkpoint while it is being read.

@@ -26,6 +26,8 @@ class Sha256 {
 };
 
 std::string sha256(std::string_view text);
+/// Its first 16 digits, which are enough to tell texts apart.
+inline std::string short_digest(std::string_view text) { return sha256(text).substr(0, 16); }
 
 /// Throws Error{checksum_mismatch} unless the digest of `file` is the one that SHA256SUMS records.
 void require_digest(const std::filesystem::path& file, std::string_view digest,

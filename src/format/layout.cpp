@@ -6,6 +6,7 @@
 #include "base/fail.hpp"
 #include "format/dtype.hpp"
 #include "format/names.hpp"
+#include "format/outline.hpp"
 #include "format/safetensors.hpp"
 #include "format/ties.hpp"
 
@@ -151,7 +152,14 @@ CheckpointPlan plan_files(std::vector<CapturedItem> items, const FileLayout& lay
           .options = std::move(item.options)};
     }
     if (!item.is_common()) {
-      keep_what_is_due(own.emplace_back(std::move(item)));
+      const bool is_joined = item.is_joined();
+      keep_what_is_due(item);
+      if (is_joined && item.assignment.part) {
+        const bool merges_values = item.sharing == Sharing::partitioned;
+        plan.outlines[item.name] =
+            outline_of(item.state.tensors, merges_values ? item.state.value : Json());
+      }
+      own.push_back(std::move(item));
       continue;
     }
     // What only rank 0 may write goes into as few files as can be.
@@ -170,6 +178,7 @@ CheckpointPlan plan_files(std::vector<CapturedItem> items, const FileLayout& lay
                             : item.name;
       auto part = plan_part(stem, std::move(item), std::max(bytes / lanes, smallest_cut),
                             layout.max_shard_bytes, plan.files);
+      part.rank = static_cast<std::int64_t>(layout.rank);
       if (record != plan.items.end()) record->second.parts.push_back(std::move(part));
     }
   };

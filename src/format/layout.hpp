@@ -21,6 +21,8 @@ struct Assignment {
   std::optional<std::size_t> part = 0;  ///< Empty if a replica writes it.
   std::size_t parts = 1;
   bool writes_the_rest = true;  ///< Besides its slices: the other tensors, and the value.
+
+  bool operator==(const Assignment&) const = default;
 };
 
 /// An item's state, ready to be saved.
@@ -38,6 +40,10 @@ struct CapturedItem {
   [[nodiscard]] bool is_common() const {
     return sharing == Sharing::replicated && !has_slices(state.tensors);
   }
+  /// Whether it is one of several parts that a restore joins.
+  [[nodiscard]] bool is_joined() const {
+    return sharing == Sharing::partitioned || has_slices(state.tensors);
+  }
 };
 
 std::uint64_t total_bytes(const std::vector<Tensor>& tensors);
@@ -54,6 +60,8 @@ struct FilePlan {
 struct CheckpointPlan {
   std::vector<FilePlan> files;
   std::map<std::string, ItemRecord> items;
+  std::map<std::string, Json> outlines;  ///< Of this rank's parts of those that must be joined.
+  bool digest_chunks = true;
 };
 
 /// Every rank must be given the same, apart from `rank`.

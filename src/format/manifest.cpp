@@ -47,8 +47,9 @@ Retention parse_retention(const JsonReader& rules) {
           .best_mode = rules["best_mode"].string() == "max" ? BestMode::max : BestMode::min};
 }
 
-Object encode_part(const ItemPart& part) {
+Object encode_part(const ItemPart& part, std::size_t number) {
   Object record;
+  if (std::cmp_not_equal(part.rank, number)) record["rank"] = part.rank;
   if (part.owner != 0) record["owner"] = part.owner;
   if (!part.tensors.empty()) record["tensors"] = part.tensors;
   if (!part.value.empty()) record["value"] = part.value;
@@ -57,10 +58,11 @@ Object encode_part(const ItemPart& part) {
 
 Json encode_item(const ItemRecord& item) {
   boost::json::array parts;
-  for (const auto& part : item.parts) parts.push_back(encode_part(part));
+  for (const auto& part : item.parts) parts.push_back(encode_part(part, parts.size()));
   auto record = parts.size() == 1 ? parts[0].get_object() : Object{{"parts", parts}};
   if (item.sharing != Sharing::replicated) record["sharing"] = to_string(item.sharing);
   if (item.sliced) record["sliced"] = true;
+  if (!item.slice_index.empty()) record["slice_index"] = item.slice_index;
   if (item.weights) record["weights"] = true;
   if (item.trainable_only) record["trainable_only"] = true;
   if (!item.frozen_weights.empty()) {
@@ -71,15 +73,17 @@ Json encode_item(const ItemRecord& item) {
   return record;
 }
 
-ItemPart parse_part(const JsonReader& part, const Manifest& manifest) {
-  const auto listed_file = [&](std::string_view key) {
-    auto file = part[key].optional_string();
-    if (!file.empty() && !manifest.files.contains(file)) part[key].refuse("one of the files");
-    return file;
-  };
+std::string listed_file(const JsonReader& field, const Manifest& manifest) {
+  auto file = field.optional_string();
+  if (!file.empty() && !manifest.files.contains(file)) field.refuse("one of the files");
+  return file;
+}
+
+ItemPart parse_part(const JsonReader& part, std::int64_t number, const Manifest& manifest) {
   return {.owner = part["owner"].is_null() ? 0 : part["owner"].count(),
-          .tensors = listed_file("tensors"),
-          .value = listed_file("value")};
+          .tensors = listed_file(part["tensors"], manifest),
+          .value = listed_file(part["value"], manifest),
+          .rank = part["rank"].is_null() ? number : part["rank"].count()};
 }
 
 Sharing parse_sharing(const JsonReader& field) {
@@ -96,7 +100,8 @@ ItemRecord parse_item(const JsonReader& item, const Manifest& manifest) {
                     .weights = item["weights"].flag(),
                     .trainable_only = item["trainable_only"].flag(),
                     .contract = item["contract"].value(),
-                    .options = item["options"].value()};
+                    .options = item["options"].value(),
+                    .slice_index = listed_file(item["slice_index"], manifest)};
   if (const auto fingerprints = item["frozen_weights"]; !fingerprints.is_null()) {
     for (const auto& each : fingerprints.object()) {
       record.frozen_weights.emplace(each.key(), fingerprints[each.key()].string());
@@ -105,7 +110,8 @@ ItemRecord parse_item(const JsonReader& item, const Manifest& manifest) {
   // Each part has a rank and files of its own, so a forged list cannot multiply the reading.
   std::set<std::string> tensor_files;
   for (const auto& part : item["parts"].is_null() ? std::vector{item} : item["parts"].elements()) {
-    const auto& file = record.parts.emplace_back(parse_part(part, manifest)).tensors;
+    const auto& file =
+        record.parts.emplace_back(parse_part(part, std::ssize(record.parts), manifest)).tensors;
     if (!file.empty() && !tensor_files.insert(file).second) part.refuse("a file of its own");
   }
   if (record.parts.empty()) item["parts"].refuse("at least one part");
@@ -149,6 +155,35 @@ std::uint64_t Manifest::bytes() const {
   std::uint64_t total = 0;
   for (const auto& [name, size] : files) total += size;
   return total;
+}
+
+std::map<std::string, const ItemPart*> files_of_items(const Manifest& manifest) {
+  std::map<std::string, const ItemPart*> named;
+  for (const auto& [name, item] : manifest.items) {
+    named.emplace(item.slice_index, nullptr);
+    for (const auto& part : item.parts) {
+      for (const auto& file : {part.tensors, part.value})
+        named.emplace(file, item.parts.size() > 1 ? &part : nullptr);
+    }
+  }
+  named.erase("");
+  std::map<std::string, const ItemPart*> all;
+  for (const auto& [file, size] : manifest.files) {
+    const std::string digested(names::without_digests_suffix(file));
+    const auto found =
+        named.find(named.contains(digested) ? digested : names::index_of_shard(digested));
+    if (found != named.end()) all.emplace(file, found->second);
+  }
+  return all;
+}
+
+std::vector<std::string> other_files(const Manifest& manifest) {
+  const auto of_items = files_of_items(manifest);
+  std::vector<std::string> others;
+  for (const auto& [file, size] : manifest.files) {
+    if (!of_items.contains(file)) others.push_back(file);
+  }
+  return others;
 }
 
 std::string encode_manifest(const Manifest& manifest) {

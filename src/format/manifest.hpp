@@ -33,6 +33,7 @@ struct ItemPart {
   std::int64_t owner = 0;  ///< A rank or a position, as the item's sharing says.
   std::string tensors{};   ///< Its tensor file or index, or empty.
   std::string value{};     ///< Its JSON file, or empty.
+  std::int64_t rank = 0;   ///< That wrote it, if the item has several parts.
 };
 
 /// Ranks exchange these, so a new field also goes into the list in run/pending_save.cpp.
@@ -45,7 +46,8 @@ struct ItemRecord {
   /// Their fingerprints, by how a rank held them. Empty if none was recorded.
   std::map<std::string, std::string> frozen_weights{};
   Json contract{};
-  Json options{};  ///< The `ItemOptions::values` that the run goes by.
+  Json options{};             ///< The `ItemOptions::values` that the run goes by.
+  std::string slice_index{};  ///< Its file, or empty.
 
   [[nodiscard]] std::set<std::int64_t> owners() const;
 };
@@ -80,6 +82,11 @@ struct Manifest {
 
   [[nodiscard]] std::uint64_t bytes() const;
 };
+
+/// Each file that stepkeep wrote for an item, with its part if the item has several.
+std::map<std::string, const ItemPart*> files_of_items(const Manifest& manifest);
+/// The rest: tracked files, and those of writers.
+std::vector<std::string> other_files(const Manifest& manifest);
 
 std::string encode_manifest(const Manifest& manifest);
 

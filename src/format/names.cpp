@@ -13,6 +13,7 @@ namespace {
 constexpr std::string_view scratch_prefix = ".stepkeep-scratch-";
 constexpr std::string_view tensor_suffix = ".safetensors";
 constexpr std::string_view index_suffix = ".safetensors.index.json";
+constexpr std::string_view digests_suffix = ".xxh3";
 
 std::string zero_padded(std::string digits, std::size_t width) {
   return digits.insert(0, width - std::min(width, digits.size()), '0');
@@ -38,6 +39,14 @@ std::string tensor_file(std::string_view item) { return cat(item, tensor_suffix)
 std::string index_file(std::string_view item) { return cat(item, index_suffix); }
 bool is_index_file(std::string_view name) { return name.ends_with(index_suffix); }
 bool is_tensor_file(std::string_view name) { return name.ends_with(tensor_suffix); }
+
+std::string slice_index_file(std::string_view item) { return cat(item, ".slices.json"); }
+std::string digests_file(std::string_view tensor_file) { return cat(tensor_file, digests_suffix); }
+
+std::string_view without_digests_suffix(std::string_view name) {
+  if (name.ends_with(digests_suffix)) name.remove_suffix(digests_suffix.size());
+  return name;
+}
 
 std::string shard_file(std::string_view item, std::size_t index, std::size_t count) {
   return cat(item, '-', zero_padded(cat(index + 1), 5), "-of-", zero_padded(cat(count), 5),

@@ -26,6 +26,11 @@ std::string shard_file(std::string_view item, std::size_t index, std::size_t cou
 std::string index_file(std::string_view item);
 /// The index that would list this file, or an empty string if it has no shard's name.
 std::string index_of_shard(std::string_view file);
+std::string slice_index_file(std::string_view item);
+/// The file with the chunk digests of a tensor file, and the way back, which gives any other name
+/// as it is.
+std::string digests_file(std::string_view tensor_file);
+std::string_view without_digests_suffix(std::string_view name);
 bool is_index_file(std::string_view name);
 bool is_tensor_file(std::string_view name);
 

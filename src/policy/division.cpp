@@ -1,9 +1,11 @@
 #include "policy/division.hpp"
 
+#include <algorithm>
 #include <map>
 #include <set>
 
 #include "base/fail.hpp"
+#include "format/names.hpp"
 
 namespace stepkeep {
 
@@ -13,7 +15,7 @@ std::int64_t owner_of(Sharing sharing, const RankInfo& rank_info) {
 }
 
 std::vector<Assignment> divide(std::span<const Holding> holdings) {
-  std::set<Holding> written;
+  std::set<std::pair<std::int64_t, std::string>> written;
   std::set<std::int64_t> owners;
   std::vector<Assignment> assignments;
   for (const auto& holding : holdings) {
@@ -21,10 +23,32 @@ std::vector<Assignment> divide(std::span<const Holding> holdings) {
         Assignment{.owner = holding.owner,
                    .part = std::nullopt,
                    .writes_the_rest = owners.insert(holding.owner).second});
-    if (written.insert(holding).second) assignment.part = written.size() - 1;
+    if (written.emplace(holding.owner, holding.slices).second) assignment.part = written.size() - 1;
   }
   for (auto& assignment : assignments) assignment.parts = written.size();
   return assignments;
+}
+
+std::vector<std::string> files_to_verify(const Manifest& manifest, const RankInfo& rank_info) {
+  const auto of_items = files_of_items(manifest);
+  std::vector<std::string> share;
+  std::vector<std::string> for_anyone;
+  for (const auto& [file, size] : manifest.files) {
+    const bool is_an_items = of_items.contains(file);
+    // Where chunk digests are damaged, SHA-256 decides.
+    if (is_an_items && names::without_digests_suffix(file) != file) continue;
+    const auto* part = is_an_items ? of_items.at(file) : nullptr;
+    if (part == nullptr || manifest.world_size != rank_info.size) {
+      for_anyone.push_back(file);
+    } else if (part->rank % rank_info.size == rank_info.rank) {
+      share.push_back(file);
+    }
+  }
+  std::ranges::stable_sort(for_anyone, std::greater{},
+                           [&](const std::string& file) { return manifest.files.at(file); });
+  for (std::size_t i = rank_info.rank; i < for_anyone.size(); i += rank_info.size)
+    share.push_back(for_anyone[i]);
+  return share;
 }
 
 void require_world(const Entry& entry, int size, OnWorldChange rule) {

@@ -26,12 +26,19 @@ std::int64_t owner_of(Sharing sharing, const RankInfo& rank_info);
 struct Holding {
   std::int64_t owner = 0;
   std::string slices;  ///< A digest of which ones it has.
+  /// If the item is to be joined from parts, a digest of its other tensors. Replicas may differ
+  /// here.
+  std::string rest{};
 
   auto operator<=>(const Holding&) const = default;
 };
 
 /// From each rank's holding to its assignment: the first replica of each holding writes it.
 std::vector<Assignment> divide(std::span<const Holding> holdings);
+
+/// A rank's share of the files that a restore relies on. On the count of ranks that saved them,
+/// each gets the parts that it wrote.
+std::vector<std::string> files_to_verify(const Manifest& manifest, const RankInfo& rank_info);
 
 /// Throws Error{world_mismatch}, with both counts, unless `rule` allows what they are.
 void require_world(const Entry& entry, int size, OnWorldChange rule);

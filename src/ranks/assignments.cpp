@@ -23,7 +23,7 @@ std::string digest(const std::vector<Tensor>& tensors, bool of_slices) {
                 of_slices ? format_shape(tensor.slice.value_or(Slice{}).offset) : "",
                 static_cast<int>(tensor.role), tensors[first[i]].name, '\n');
   }
-  return sha256(text).substr(0, 16);
+  return short_digest(text);
 }
 
 }  // namespace
@@ -45,12 +45,17 @@ Holdings holdings_of(const std::vector<CapturedItem>& items, const RankInfo& ran
   Holdings holdings{.position = rank_info.position};
   for (const auto& item : items) {
     if (item.is_common()) continue;
-    auto held = digest(item.state.tensors, true);
+    Holding held{owner_of(item.sharing, rank_info), digest(item.state.tensors, true),
+                 item.is_joined() ? digest(item.state.tensors, false) : ""};
     if (item.sharing == Sharing::partitioned)
-      held += digest(item.state.tensors, false) + sha256(dump_json(item.state.value));
-    holdings.items[item.name] = {owner_of(item.sharing, rank_info), std::move(held)};
+      held.slices += held.rest + short_digest(dump_json(item.state.value));
+    holdings.items[item.name] = std::move(held);
   }
   return holdings;
+}
+
+std::string layout_digest(const std::vector<Holdings>& holdings) {
+  return sha256(dump_json(boost::json::value_from(holdings)));
 }
 
 std::vector<Assignments> assign(const std::vector<Holdings>& holdings) {

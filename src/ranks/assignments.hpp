@@ -10,15 +10,19 @@ namespace stepkeep {
 struct Holdings {
   int position = 0;
   std::map<std::string, Holding> items{};
+
+  bool operator==(const Holdings&) const = default;
 };
 
 /// What one rank writes of those.
 struct Assignments {
   bool is_first_of_position = true;
   std::map<std::string, Assignment> items{};
+
+  bool operator==(const Assignments&) const = default;
 };
 
-BOOST_DESCRIBE_STRUCT(Holding, (), (owner, slices))
+BOOST_DESCRIBE_STRUCT(Holding, (), (owner, slices, rest))
 BOOST_DESCRIBE_STRUCT(Holdings, (), (position, items))
 BOOST_DESCRIBE_STRUCT(Assignment, (), (owner, part, parts, writes_the_rest))
 BOOST_DESCRIBE_STRUCT(Assignments, (), (is_first_of_position, items))
@@ -27,6 +31,8 @@ BOOST_DESCRIBE_STRUCT(Assignments, (), (is_first_of_position, items))
 Json item_terms(const std::vector<CapturedItem>& items);
 
 Holdings holdings_of(const std::vector<CapturedItem>& items, const RankInfo& rank_info);
+/// Of all that the indexes of slices depend on. `holdings` are by rank.
+std::string layout_digest(const std::vector<Holdings>& holdings);
 /// Both are by rank.
 std::vector<Assignments> assign(const std::vector<Holdings>& holdings);
 

@@ -41,10 +41,16 @@ void require_same_terms(const Json& main, const Json& other, std::size_t rank) {
 }
 
 /// The main rank's part of a round: the messages to send back.
-std::vector<Json> judge(std::vector<Json> requests, const std::function<Json(const Json&)>& decide,
+std::vector<Json> judge(const Messenger::Messages& texts,
+                        const std::function<Json(const Json&)>& decide,
                         std::exception_ptr& own_failure) try {
-  const auto failed = std::ranges::find_if(requests, is_failure);
-  if (failed != requests.end()) return {failed, failed + 1};
+  std::vector<Json> requests;
+  for (const auto& text : texts) {
+    // Its parent counts fewer ranks, as that one's terms will show.
+    if (text.empty()) break;
+    if (is_failure(requests.emplace_back(parse_json(text, "a rank's report"))))
+      return {requests.end() - 1, requests.end()};
+  }
   boost::json::array reports;
   for (auto& request : requests) {
     require_same_terms(requests[0].at("terms"), request.at("terms"), reports.size());
@@ -100,7 +106,7 @@ Json Coordinator::send(const Round& round, const Json& request, const DecideJson
                        std::exception_ptr& own_failure) try {
   struct Stopped {};  // No std::exception, so that it passes the handler below.
   const std::function<void()> check = [&] {
-    if (round.channel == Channel::caller) interrupt_();
+    if (round.channel == Channel::caller || round.is_on_callers_thread) interrupt_();
     if (round.stop.stop_requested()) throw Stopped();
   };
   const Messenger::Wait wait{round.channel, round.name, check};
@@ -109,16 +115,12 @@ Json Coordinator::send(const Round& round, const Json& request, const DecideJson
         std::make_unique<Messenger>(world_, settings_.dir.native(), settings_.timeout_seconds);
     messenger_->open(wait);
   }
-  if (!is_main()) return parse_json(messenger_->ask(wait, dump_json(request)), "rank 0's answer");
-
-  std::vector<Json> requests;
-  for (const auto& text : messenger_->collect(wait)) {
-    requests.push_back(requests.empty() ? request : parse_json(text, "a rank's report"));
-  }
-  const auto answers = judge(std::move(requests), decide, own_failure);
-  messenger_->answer(round.channel,
-                     [&](std::size_t rank) { return dump_json(answers[rank % answers.size()]); });
-  return answers.front();
+  const auto answer = messenger_->exchange(wait, dump_json(request), [&](const auto& texts) {
+    Messenger::Messages answers;
+    for (const auto& each : judge(texts, decide, own_failure)) answers.push_back(dump_json(each));
+    return answers;
+  });
+  return parse_json(answer, "rank 0's answer");
 } catch (const std::exception& error) {
   const bool names_a_rank = as_error(std::current_exception()).code() == ErrorCode::rank_failed;
   messenger_->abandon(names_a_rank

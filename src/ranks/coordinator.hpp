@@ -20,6 +20,7 @@ struct Round {
   boost::json::object terms{};  ///< What must be equal on every rank. The report may still set it.
   Channel channel = Channel::caller;
   std::stop_token stop{};  ///< Makes a waiting thread throw, without failing the other channels.
+  bool is_on_callers_thread = false;  ///< On another channel than the caller's.
 };
 
 /// The collective calls of a run's ranks. In a single process they are plain calls.
@@ -38,7 +39,7 @@ class Coordinator {
   }
 
  public:
-  /// `interrupt` is called now and then while the caller's channel waits.
+  /// `interrupt` is called now and then while the caller's thread waits.
   Coordinator(const Settings& settings, const std::function<void()>& interrupt)
       : settings_(settings), interrupt_(interrupt) {}
 

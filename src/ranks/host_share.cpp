@@ -14,9 +14,8 @@ Host this_host() {
   cpu_set_t allowed{};
   ::uname(&system);
   ::sched_getaffinity(0, sizeof allowed, &allowed);
-  return {.name = sha256(std::string_view(system.nodename)).substr(0, 16),
-          .cores = sha256(std::string_view(reinterpret_cast<const char*>(&allowed), sizeof allowed))
-                       .substr(0, 16)};
+  return {.name = short_digest(system.nodename),
+          .cores = short_digest({reinterpret_cast<const char*>(&allowed), sizeof allowed})};
 }
 
 std::vector<HostShare> shares_of(const std::vector<Host>& hosts) {

@@ -9,9 +9,9 @@
 #include <string>
 #include <vector>
 
+#include "ranks/mailboxes.hpp"
 #include "stepkeep/error.hpp"
 #include "stepkeep/settings.hpp"
-#include "stepkeep/world.hpp"
 
 namespace stepkeep {
 
@@ -19,11 +19,11 @@ namespace stepkeep {
 enum class Channel : std::uint8_t { caller, background, vote, mirror };
 
 /// Carries rounds of messages through the store: every rank sends one to the main rank, and gets
-/// one back.
+/// one back. They go up and down a tree, in which each rank passes on those of its children.
 ///
-/// A rank has one key for each channel and direction, which its reader removes. Every value starts
-/// with a random id of this attempt, so what an earlier attempt left is ignored and then
-/// overwritten. A wait throws Error{rank_failed} at the time-out, or as soon as a rank that it
+/// A rank has one key for each channel and direction, and removes both at the end of a round. Every
+/// value starts with a random id of this attempt, so what an earlier attempt left is ignored and
+/// then overwritten. A wait throws Error{rank_failed} at the time-out, or soon after a rank that it
 /// needs has left. The mirror's channel has no time-out: a slow bucket must not fail the other
 /// channels.
 class Messenger {
@@ -33,19 +33,18 @@ class Messenger {
     std::string_view call;  ///< What the ranks are waiting for.
     const std::function<void()>& interrupt;
   };
+  using Messages = std::vector<std::string>;  ///< Each is one line.
 
   /// `run` tells this job's Checkpointers apart. Only the main rank's counts.
-  Messenger(World world, std::string_view run, double timeout_seconds);
+  Messenger(const World& world, std::string_view run, double timeout_seconds);
 
   /// Finds the other ranks. It comes before any round.
   void open(const Wait& wait);
 
-  /// For the other ranks: a whole round.
-  std::string ask(const Wait& wait, const std::string& request);
-  /// For the main rank: the requests by rank, with an empty one for itself.
-  std::vector<std::string> collect(const Wait& wait);
-  /// For the main rank: ends the round.
-  void answer(Channel channel, const std::function<std::string(std::size_t rank)>& answer_for);
+  /// A whole round, which returns this rank's answer. On the main rank, `decide` turns the requests
+  /// by rank into an answer for each rank, or one for all.
+  std::string exchange(const Wait& wait, const std::string& request,
+                       const std::function<Messages(Messages)>& decide);
 
   /// Asks the other ranks to come to the next round on the vote channel.
   void call_vote();
@@ -63,30 +62,32 @@ class Messenger {
   void linger() noexcept;
 
  private:
-  void greet_main(const Wait& wait);
-  void welcome_others(const Wait& wait);
-  void await_others(const Wait& wait, const std::function<bool(std::size_t rank)>& has_come);
+  void greet_parent(const Wait& wait);
+  void welcome_children(const Wait& wait);
+  /// Returns this rank's answer, and sends each child those of the ranks below it.
+  std::string pass_down(Channel channel, std::string_view answers);
+
   void await(const Wait& wait, const std::function<bool()>& is_done,
              const std::function<std::string()>& absent);
+  void await_children(const Wait& wait, const std::function<bool()>& have_come);
+  /// For a time-out's message: the ranks that hold up the round.
+  std::string find_absent(Channel channel);
+  void add_absent_below(Channel channel, std::size_t rank, std::vector<std::size_t>& absent);
   void require_nobody_left(Channel channel);
 
   [[nodiscard]] std::string key(std::string_view name) const;
-  [[nodiscard]] std::string key(Channel channel, std::string_view name, std::size_t rank = 0) const;
+  [[nodiscard]] std::string key(Channel channel, std::string_view name, std::size_t rank) const;
   [[nodiscard]] std::string tag(Channel channel) const;
-  void set(const std::string& key, const std::string& value);
-  /// The rest of the key's value, if it starts with `prefix`.
-  std::optional<std::string> get(const std::string& key, std::string_view prefix = {});
-  void remove(const std::string& key);
-  template <class Use>
-  auto with_store(const Use& use);
 
-  World world_;
+  std::size_t rank_;
+  std::size_t size_;
+  Mailboxes store_;
   double timeout_seconds_;
   std::string id_;
   std::string space_;
   std::array<std::atomic<std::int64_t>, 4> rounds_{};  ///< Finished, by channel.
 
-  std::mutex mutex_;  ///< For the store, and for the reason.
+  std::mutex mutex_;  ///< For the reason.
   std::optional<std::string> abandoned_;
 };
 

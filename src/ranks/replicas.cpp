@@ -15,8 +15,6 @@ std::string sample_of(const Tensor& tensor) {
   return sample;
 }
 
-std::string short_digest(std::string_view text) { return sha256(text).substr(0, 16); }
-
 std::map<std::string, std::string> sample_item(const CapturedItem& item) {
   std::map<std::string, std::pair<std::string, std::string>> groups;  // Places, and samples.
   for (const auto& tensor : item.state.tensors) {

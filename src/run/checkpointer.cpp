@@ -223,7 +223,7 @@ void Checkpointer::verify(const Which& which) const {
   const auto entry = run_->engine.view_folder().find(which.text).entry();
   if (!run_->contract.is_null())
     require_contract(entry, {.pinned = run_->contract}, run_->settings.accept_changes);
-  CheckpointReader(run_->disk, entry).verify(run_->threads(), run_->interrupt.while_reading());
+  verify_checkpoint(run_->disk, entry, run_->threads(), run_->interrupt.while_reading());
 }
 
 }  // namespace stepkeep

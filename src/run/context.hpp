@@ -29,6 +29,7 @@ struct RunContext {
   Reporter reporter{settings.quiet};
   Interrupt interrupt;
   Coordinator ranks{settings, interrupt.check};
+  std::atomic<bool> save_requested = false;
 
   Rehearsal rehearsal;
   Items items;

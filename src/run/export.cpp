@@ -108,9 +108,10 @@ Entry write_and_publish(ExportJob job, Settings settings, Disk disk) {
     settings.max_shard_bytes = std::numeric_limits<std::int64_t>::max();
   }
   StagingBuffer buffer;
-  CheckpointWriter writer(plan_for(std::move(job.items), settings, lanes_of(settings)), settings,
-                          buffer);
-  const Entry entry{.path = job.destination, .name = job.manifest.folder, .manifest = job.manifest};
+  auto plan = plan_for(std::move(job.items), settings, lanes_of(settings));
+  plan.digest_chunks = false;  // An export is for other tools.
+  CheckpointWriter writer(std::move(plan), settings, buffer);
+  Entry entry{.path = job.destination, .name = job.manifest.folder, .manifest = job.manifest};
   return FolderTier::publish_export(disk, entry.path, settings.commit, [&](const Path& staged) {
     if (!index.empty()) disk.write_file(staged / names::index_file("model"), index);
     for (const auto& [name, source] : job.files) {
@@ -119,7 +120,9 @@ Entry write_and_publish(ExportJob job, Settings settings, Disk disk) {
     }
     auto writing = std::async(std::launch::async, [&] { return writer.write(disk, staged); });
     writer.pipeline().snapshot();
-    return complete_checkpoint(disk, staged, entry, {writing.get()}, settings);
+    SliceIndexes none;
+    add_contributions(entry, {writing.get()}, none);
+    return complete_checkpoint(disk, staged, entry, none, settings);
   });
 }
 
@@ -194,16 +197,6 @@ void rename_to_adapter(ExportJob& job, Disk disk) {
   job.items = {adapter_of(std::move(tensors))};
 }
 
-/// Not those that hold an item's value, as "config.json" does for an item "config".
-std::vector<std::string> files_of_writers(const Manifest& manifest) {
-  auto files = manifest.files;
-  for (const auto& [name, record] : manifest.items) {
-    for (const auto& part : record.parts) files.erase(part.value);
-  }
-  const auto keys = std::views::keys(files);
-  return {keys.begin(), keys.end()};
-}
-
 CapturedItem read_item(Disk disk, const Entry& entry, const std::string& name,
                        const Listener& report) {
   const auto& record = entry.manifest.items.at(name);
@@ -235,10 +228,10 @@ void read_for_export(ExportJob& job, Disk disk, const Entry& entry, const Listen
     if (job.module.empty() ? record.weights : name == ModulePath(job.module).item)
       items.push_back(name);
   }
-  const auto adapter = choose_files(job, items, entry.path, files_of_writers(entry.manifest));
+  const auto adapter = choose_files(job, items, entry.path, other_files(entry.manifest));
   CheckpointReader reader(disk, entry);
   for (const auto& [name, source] : job.files)
-    reader.verify_file(source.lexically_relative(entry.path));
+    reader.files().verify({source.lexically_relative(entry.path)}, 1);
   job.items.clear();
   if (adapter) {
     job.items.push_back(adapter_of(reader.verified_tensors(*adapter, thread_count())));

@@ -42,7 +42,8 @@ void Load::check(Part& part, const Allowances& allowances) {
          " are tied in the live model, but were saved with different values");
   }
   for (auto& [source, target] : part.match.copies) {
-    if (target->slice) source = &part.windows.emplace_back(window(*source, *target));
+    if (target->slice || is_joined_on_demand(*source))
+      source = &part.windows.emplace_back(window(*source, *target));
   }
 }
 

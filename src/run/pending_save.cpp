@@ -7,39 +7,62 @@
 namespace stepkeep {
 
 BOOST_DESCRIBE_STRUCT(SaveOrders, (),
-                      (is_unfinished, is_skipped, is_saved, staged, lanes, has_writers, assignments,
-                       host_share))
-BOOST_DESCRIBE_STRUCT(SaveRequest, (), (is_unfinished, holdings, host, samples))
+                      (is_unfinished, is_put_off, is_skipped, is_saved, staged, lanes, has_writers,
+                       wants_outlines, assignments, host_share))
+BOOST_DESCRIBE_STRUCT(SaveRequest, (), (is_unfinished, holdings, host, samples, presumed))
 BOOST_DESCRIBE_ENUM(Sharing, replicated, per_rank, per_position, partitioned)
-BOOST_DESCRIBE_STRUCT(ItemPart, (), (owner, tensors, value))
+BOOST_DESCRIBE_STRUCT(ItemPart, (), (owner, tensors, value, rank))
 BOOST_DESCRIBE_STRUCT(ItemRecord, (),
                       (parts, sharing, sliced, weights, trainable_only, frozen_weights, contract,
-                       options))
-BOOST_DESCRIBE_STRUCT(Contribution, (), (items, files, checksums, unhealthy))
+                       options, slice_index))
+BOOST_DESCRIBE_STRUCT(Contribution, (), (items, files, checksums, unhealthy, outlines))
 
-const SaveOrders& PendingSave::begin(const std::function<SaveJob()>& prepare) {
-  Round round{"a save"};
-  const auto report = [&] {
-    job_ = prepare();
-    const auto& manifest = job_.manifest;
-    if (!run_.ranks.is_alone()) {
-      round.terms = {{"step", manifest.step},         {"folder", manifest.folder},
-                     {"partial", manifest.partial},   {"settings", shared_settings(run_.settings)},
-                     {"contract", manifest.contract}, {"items", item_terms(job_.items)}};
+const SaveOrders& PendingSave::begin(const std::function<SaveJob()>& prepare, bool is_periodic) {
+  std::exception_ptr failure;
+  try {
+    prepare_request(prepare);
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  const auto& settings = run_.settings;
+  if (is_periodic && last_ && !run_.ranks.is_alone() && settings.mode != Mode::sync &&
+      settings.on_existing != OnExisting::skip) {
+    meeting_.channel = Channel::background;
+    // Writers need the folder, which only the orders name.
+    if (!failure && !job_.is_unfinished && job_.writers.empty() &&
+        request_.holdings == last_->holdings) {
+      request_.presumed = last_->orders.assignments;
+      return orders_ = last_->orders;
     }
-    const auto rank_info = run_.ranks.rank_info();
-    SaveRequest request{job_.is_unfinished, holdings_of(job_.items, rank_info)};
-    if (run_.ranks.is_alone()) return request;
-    request.host = this_host();
-    if (!run_.replicas_agree) request.samples = sample_parameters(job_.items);
-    return request;
+  }
+  meeting_.is_on_callers_thread = true;
+  meet(failure);
+  if (!orders_.staged.empty()) run_.host_share = orders_.host_share;
+  return orders_;
+}
+
+void PendingSave::prepare_request(const std::function<SaveJob()>& prepare) {
+  job_ = prepare();
+  began_ = run_.environment.now();
+  request_ = {job_.is_unfinished, holdings_of(job_.items, run_.ranks.rank_info())};
+  if (run_.ranks.is_alone()) return;
+  const auto& manifest = job_.manifest;
+  meeting_.terms = {{"step", manifest.step},         {"folder", manifest.folder},
+                    {"partial", manifest.partial},   {"settings", shared_settings(run_.settings)},
+                    {"contract", manifest.contract}, {"items", item_terms(job_.items)}};
+  request_.host = this_host();
+  if (!run_.replicas_agree) request_.samples = sample_parameters(job_.items);
+}
+
+void PendingSave::meet(const std::exception_ptr& failure) {
+  const auto report = [&] {
+    if (failure) std::rethrow_exception(failure);
+    return request_;
   };
   orders_ =
-      run_.ranks.scatter(round, report, [&](auto all) { return give_orders(std::move(all)); });
-  if (orders_.staged.empty()) return orders_;
-  run_.host_share = orders_.host_share;
-  run_.replicas_agree = step() > 0;  // Before training, parts of a model may be equal by chance.
-  return orders_;
+      run_.ranks.scatter(meeting_, report, [&](auto all) { return give_orders(std::move(all)); });
+  // Before training, parts of a model may be equal by chance.
+  if (!orders_.staged.empty()) run_.replicas_agree = step() > 0;
 }
 
 std::vector<SaveOrders> PendingSave::give_orders(std::vector<SaveRequest> requests) {
@@ -47,24 +70,35 @@ std::vector<SaveOrders> PendingSave::give_orders(std::vector<SaveRequest> reques
   std::vector<Host> hosts;
   std::vector<Samples> samples;
   for (auto& request : requests) {
-    if (request.is_unfinished) return {{.is_unfinished = true}};
     holdings.push_back(std::move(request.holdings));
     hosts.push_back(std::move(request.host));
     samples.push_back(std::move(request.samples));
   }
+  const bool is_unfinished = std::ranges::any_of(requests, &SaveRequest::is_unfinished);
+  auto assignments = assign(holdings);
+  for (std::size_t rank = 0; rank < requests.size(); ++rank) {
+    const auto& presumed = requests[rank].presumed;
+    if (!presumed || (!is_unfinished && presumed == assignments[rank])) continue;
+    run_.save_requested = true;
+    return {{.is_put_off = true}};
+  }
+  if (is_unfinished) return {{.is_unfinished = true}};
   require_equal_replicas(samples);
-  began_ = run_.environment.now();
   const auto& [entry, mode, folder] = staged_.emplace(history_.stage(job_.manifest));
   if (mode == PublishMode::skip) {
     return {{.is_skipped = true, .is_saved = entry.step() == step() && !entry.manifest.partial}};
   }
+  record_.layout = layout_digest(holdings);
+  const bool has_same_layout = last_ && last_->layout == record_.layout;
+  if (has_same_layout) record_.slice_indexes = std::move(last_->slice_indexes);
   const auto shares = shares_of(hosts);
   std::vector<SaveOrders> orders;
-  for (auto& assignments : assign(holdings)) {
+  for (auto& own : assignments) {
     orders.push_back({.staged = folder.filename(),
                       .lanes = lanes_of(run_.settings, shares[0]),
                       .has_writers = !job_.writers.empty(),
-                      .assignments = std::move(assignments),
+                      .wants_outlines = !has_same_layout,
+                      .assignments = std::move(own),
                       .host_share = shares[orders.size()]});
   }
   return orders;
@@ -75,10 +109,7 @@ void PendingSave::plan(StagingBuffer& buffer) try {
   auto items = std::exchange(job_.items, {});
   const auto writers = std::exchange(job_.writers, {});
   const auto folder = run_.settings.dir / orders_.staged;
-  if (!run_.ranks.is_main()) {
-    began_ = run_.environment.now();
-    require_visible(run_.disk, folder);
-  }
+  if (!run_.ranks.is_main() && !writers.empty()) require_visible(run_.disk, folder);
   for (const auto& [write, sharing] : writers) {
     const bool is_first = sharing == Sharing::replicated ? run_.ranks.is_main()
                                                          : orders_.assignments.is_first_of_position;
@@ -107,28 +138,40 @@ void PendingSave::await_trainer() {
   if (job_.overlap) idle_seconds_ = seconds() - before;
 }
 
+Contribution PendingSave::write() {
+  if (failure_) std::rethrow_exception(failure_);
+  const auto folder = run_.settings.dir / orders_.staged;
+  if (!run_.ranks.is_main()) require_visible(run_.disk, folder);
+  auto written = writer_->write(run_.disk, folder);
+  await_trainer();
+  // Where hosts cache a shared folder, each must flush its own entries.
+  if (!run_.ranks.is_main()) run_.disk.sync_folder(folder);
+  if (!orders_.wants_outlines) written.outlines.clear();
+  return written;
+}
+
 Event PendingSave::commit() try {
+  if (request_.presumed) meet(nullptr);
+  if (orders_.is_put_off) {
+    if (writer_) pipeline()->abort(std::make_exception_ptr(std::exception()));
+    return {Event::Kind::skipped, step(), destination(), std::string(why_put_off)};
+  }
   // One rank's writer could otherwise change another's files after they were hashed.
   if (orders_.has_writers)
     run_.ranks.on_all({cat("the writers of step ", step()), {}, Channel::background}, [] {});
-  const auto write = [&] {
-    if (failure_) std::rethrow_exception(failure_);
-    const auto folder = run_.settings.dir / orders_.staged;
-    auto written = writer_->write(run_.disk, folder);
-    await_trainer();
-    // Where hosts cache a shared folder, each must flush its own entries.
-    if (!run_.ranks.is_main()) run_.disk.sync_folder(folder);
-    return written;
-  };
   const auto publish = [&](std::vector<Contribution> written) {
-    const auto manifest = history_.publish(staged_.value(), std::move(written));
+    const auto manifest =
+        history_.publish(staged_.value(), std::move(written), record_.slice_indexes);
     is_published_ = true;
     run_.reporter.attempt(step(), run_.settings.dir,
                           [&] { repository_.update_pointer(run_.settings.pointer); });
     return std::pair(manifest.bytes(), manifest.unhealthy);
   };
   const auto [bytes, unhealthy] = run_.ranks.gather(
-      {cat("the commit of step ", step()), {}, Channel::background}, write, publish);
+      {cat("the commit of step ", step()), {}, Channel::background}, [&] { return write(); },
+      publish);
+  record_.holdings = std::move(request_.holdings);
+  record_.orders = orders_;
   if (!unhealthy.empty()) {
     run_.reporter.post({Event::Kind::warning, step(), destination(),
                         cat("marked unhealthy: there is ", unhealthy)});

@@ -20,11 +20,14 @@ struct SaveJob {
 /// The main rank's answer to a rank that wants to save.
 struct SaveOrders {
   bool is_unfinished = false;  ///< On some rank.
-  bool is_skipped = false;     ///< The name is taken, and `on_existing=skip`.
-  bool is_saved = false;       ///< What has the name is a complete checkpoint of this step.
-  std::string staged{};        ///< The folder to write into.
+  /// Ranks have gone ahead with a save that cannot be made so. The main rank asks for another.
+  bool is_put_off = false;
+  bool is_skipped = false;  ///< The name is taken, and `on_existing=skip`.
+  bool is_saved = false;    ///< What has the name is a complete checkpoint of this step.
+  std::string staged{};     ///< The folder to write into.
   std::size_t lanes = 1;
   bool has_writers = false;
+  bool wants_outlines = false;
   Assignments assignments{};
   HostShare host_share{};
 };
@@ -34,22 +37,43 @@ struct SaveRequest {
   bool is_unfinished = false;
   Holdings holdings{};
   Host host{};
-  Samples samples{};  ///< Until one save has found the replicas equal.
+  Samples samples{};                      ///< Until one save has found the replicas equal.
+  std::optional<Assignments> presumed{};  ///< Those by which it has already taken its snapshot.
 };
+
+/// What a committed save leaves for the next. All ranks have one, or none has.
+struct LastSave {
+  Holdings holdings{};
+  SaveOrders orders{};
+  // On the main rank.
+  std::string layout{};  ///< A digest of all ranks' slices.
+  SliceIndexes slice_indexes{};
+};
+
+inline constexpr std::string_view why_unfinished = "a callback has failed in this step";
+inline constexpr std::string_view why_put_off =
+    "a callback has failed on some rank, or the ranks' shares have changed; another save follows";
 
 /// One rank's side of one save: get orders, take the snapshot, write the files, and report them to
 /// the main rank, which publishes.
+///
+/// In a periodic save, a rank that holds what it held last time presumes the same orders. It takes
+/// its snapshot at once, and meets the others in the background.
 class PendingSave {
  public:
-  PendingSave(RunContext& run, Repository& repository, HistoryWriter& history)
-      : run_(run), repository_(repository), history_(history) {}
+  PendingSave(RunContext& run, Repository& repository, HistoryWriter& history,
+              std::optional<LastSave> last)
+      : run_(run), repository_(repository), history_(history), last_(std::move(last)) {}
 
-  /// If `prepare` throws on any rank, this throws on all.
-  const SaveOrders& begin(const std::function<SaveJob()>& prepare);
+  /// If `prepare` throws on any rank, this throws on all, or `commit` does.
+  const SaveOrders& begin(const std::function<SaveJob()>& prepare, bool is_periodic);
   /// Runs the caller's writers, and plans the files. If this throws, `abandon` must follow.
   void plan(StagingBuffer& buffer);
-  /// In the background: writes the snapshot as it arrives, and has it published. Returns the event.
+  /// In the background: writes the snapshot as it arrives, and has it published. Returns the event,
+  /// which is `skipped` if the save is put off.
   Event commit();
+  /// After a commit.
+  LastSave take_record() { return std::move(record_); }
   /// After `commit`: deletes what the checkpoint has replaced, and what retention drops.
   void clean_up();
   void abandon() noexcept;
@@ -65,14 +89,21 @@ class PendingSave {
 
  private:
   [[nodiscard]] double seconds() const { return run_.environment.now() - began_; }
+  void prepare_request(const std::function<SaveJob()>& prepare);
+  void meet(const std::exception_ptr& failure);
   std::vector<SaveOrders> give_orders(std::vector<SaveRequest> requests);
+  Contribution write();
   void await_trainer();
 
   RunContext& run_;
   Repository& repository_;
   HistoryWriter& history_;
 
+  std::optional<LastSave> last_;
+  LastSave record_;
   SaveJob job_;
+  Round meeting_{"a save"};
+  SaveRequest request_;
   SaveOrders orders_;
   double began_ = 0;
   double idle_seconds_ = 0;

@@ -87,7 +87,7 @@ struct Checkpoint::Files {
                                      const Entry& entry) try {
     auto files = std::make_shared<Files>(
         Files{run, {run->disk(), entry}, view.describe(entry), run->interrupt});
-    files->reader.open_files();
+    files->reader.files().hold_all();
     return is_still_there(run->disk(), entry) ? files : nullptr;
   } catch (const Error& error) {
     if (error.code() != ErrorCode::not_found) throw;
@@ -107,8 +107,14 @@ State Checkpoint::read(const std::string& item, const ReadOptions& options) {
   require_item(reader.entry(), item);
   const auto owner = owner_to_read(reader.entry().manifest.items.at(item), item, options);
   State state;
-  files_->run->tier().interruptibly(
-      files_->interrupt, [&] { state = reader.verified_item(item, thread_count(), owner); });
+  files_->run->tier().interruptibly(files_->interrupt, [&] {
+    auto& files = reader.files();
+    files.take_used();
+    state = reader.item(item, owner, options.names.value_or(std::vector<std::string>()));
+    auto used = files.take_used();
+    std::erase_if(used, [&](const std::string& name) { return files.verifies_reads_of(name); });
+    files.verify(std::move(used), thread_count());
+  });
   if (options.names) state.tensors = select(state.tensors, *options.names, item);
   std::map<const TensorAccess*, std::shared_ptr<const TensorAccess>> wrapped;
   for (auto& tensor : state.tensors) {

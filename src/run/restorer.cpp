@@ -123,14 +123,15 @@ Origin Restorer::read_checkpoint(const Lookup& lookup, const Scope& scope, Saved
     for (const auto& name : needs.items) require_positions(entry, name, positions);
   };
   const auto read = [&](const Entry& entry) {
-    CheckpointReader reader(run_.disk, entry);
+    CheckpointReader reader(run_.disk, entry, run_.settings.verify);
     reader.verify(run_.threads(), run_.interrupt.while_reading(), rank_info);
     saved.clear();
     for (const auto& [name, sharing] : run_.items.sharing(scope)) {
       if (!entry.manifest.items.contains(name)) continue;  // A companion item.
       const auto owner = saved_owner(entry.manifest, name, sharing, rank_info);
       const auto first = entry.manifest.items.at(name).parts.at(0).owner;
-      saved.emplace(name, SavedItem{reader.item(name, owner.value_or(first)), owner.has_value()});
+      saved.emplace(
+          name, SavedItem{reader.item_on_demand(name, owner.value_or(first)), owner.has_value()});
     }
   };
   auto origin = choose(run_, engine_.repository(), lookup, {needs, check_manifest, read});
@@ -285,7 +286,8 @@ void Restorer::apply(Load& checked) {
 Weights Restorer::read_weights_from(const std::string& source, const std::string& item) {
   Weights weights;
   const auto read = [&](const Entry& entry) {
-    weights = read_weights(run_.disk, entry, item, run_.threads(), run_.ranks.rank_info());
+    weights = read_weights(run_.disk, entry, item, run_.threads(), run_.settings.verify,
+                           run_.ranks.rank_info());
   };
   Lookup lookup;
   const bool is_path = run_.ranks.broadcast({"load_weights"}, [&] {
@@ -295,7 +297,8 @@ Weights Restorer::read_weights_from(const std::string& source, const std::string
   });
   if (is_path) {  // Each rank may name a file of its own.
     run_.ranks.on_all({"load_weights"}, [&] {
-      if (auto found = read_weight_files(run_.disk, source, item, run_.threads())) {
+      if (auto found =
+              read_weight_files(run_.disk, source, item, run_.threads(), run_.settings.verify)) {
         weights = std::move(*found);
       } else {
         read(engine_.view_folder().find(source).entry());

@@ -19,9 +19,9 @@ void SaveEngine::warm_up(std::vector<CapturedItem> items) {
   const auto need = staging_need(plan.files, run_.settings, run_.host_share);
   auto& memory = buffer();
   warming_ = {};
-  background_.post([&memory, need, stop = warming_.get_token()] {
+  background_.post([&memory, need, threads = run_.threads(), stop = warming_.get_token()] {
     best_effort([&] {  // The save will try again, and report.
-      memory.warm(need.bytes, stop);
+      memory.warm(need.bytes, threads, stop);
       if (need.device) memory.pin(*need.device);
     });
   });
@@ -96,6 +96,7 @@ void SaveEngine::release(bool waits_for_mirror) {
   replicator_.stop(waits_for_mirror);
   repository_.unlock();
   buffer_.reset();
+  last_save_.reset();
   owner_.reset();
 }
 
@@ -105,15 +106,18 @@ void SaveEngine::throw_unresolved() {
   std::rethrow_exception(std::exchange(unresolved_, nullptr));
 }
 
-std::optional<Path> SaveEngine::save(const std::function<SaveJob()>& prepare) {
-  const auto save = std::make_shared<PendingSave>(run_, repository(), history_);
-  const auto& orders = save->begin(prepare);
-  const auto step = save->step();
+std::optional<Path> SaveEngine::save(Step step, bool is_periodic,
+                                     const std::function<SaveJob()>& prepare) {
+  auto& run = repository();
+  const auto save =
+      std::make_shared<PendingSave>(run_, run, history_, std::exchange(last_save_, std::nullopt));
+  if (is_periodic) highest_step_ = std::max(highest_step_, step);  // Some ranks may go ahead.
+  const auto& orders = save->begin(prepare, is_periodic);
   auto destination = save->destination();
-  if (orders.is_unfinished) {
-    run_.reporter.post(
-        {Event::Kind::skipped, step, destination, "a callback has failed in this step"});
-    return std::nullopt;
+  if (orders.is_unfinished || orders.is_put_off) {
+    run_.reporter.post({Event::Kind::skipped, step, destination,
+                        std::string(orders.is_put_off ? why_put_off : why_unfinished)});
+    return orders.is_put_off ? std::optional(destination) : std::nullopt;
   }
   if (orders.is_skipped) {
     if (orders.is_saved) note_saved(step);
@@ -147,10 +151,12 @@ std::optional<Path> SaveEngine::save(const std::function<SaveJob()>& prepare) {
 }
 
 bool SaveEngine::finish_in_background(PendingSave& save) noexcept {
-  const bool committed = run_.reporter.attempt(save.step(), save.destination(), [&] {
+  bool committed = false;
+  run_.reporter.attempt(save.step(), save.destination(), [&] {
     try {
-      run_.reporter.post(save.commit());
-      unresolved_ = nullptr;
+      const auto outcome = save.commit();
+      committed = outcome.kind == Event::Kind::committed;
+      run_.reporter.post(outcome);
     } catch (...) {
       unresolved_ = std::current_exception();
       throw;
@@ -158,6 +164,8 @@ bool SaveEngine::finish_in_background(PendingSave& save) noexcept {
   });
   repository_.pause_pruning(!committed || !save.job().prune);
   if (!committed) return false;
+  unresolved_ = nullptr;
+  last_save_ = save.take_record();
   run_.reporter.attempt(save.step(), run_.settings.dir, [&] { save.clean_up(); });
   run_.reporter.attempt(-1, run_.settings.dir, [&] { replicator_.catch_up(); });
   slowest_seconds_ = std::max<double>(slowest_seconds_, save.busy_seconds());

@@ -21,7 +21,7 @@ class SaveEngine {
 
   /// Waits for the save before, calls `prepare`, and returns once the live state may change.
   /// Empty if the step is unfinished on any rank.
-  std::optional<Path> save(const std::function<SaveJob()>& prepare);
+  std::optional<Path> save(Step step, bool is_periodic, const std::function<SaveJob()>& prepare);
   /// For the main rank: attaches metrics to the checkpoints of `step`, after the jobs before it.
   void add_metrics(Step step, Metrics metrics);
   /// For the main rank: whether `keep_best` would keep a checkpoint with these metrics.
@@ -52,7 +52,7 @@ class SaveEngine {
   /// Whether a complete save of `step` is committed, or under way and not yet failed. The ranks
   /// hear of a failure at different moments, so their answers agree only after `wait`.
   [[nodiscard]] bool has_saved(Step step) const { return saved_step_ == step; }
-  /// Whether that has ever been true of `step`, on which the ranks always agree.
+  /// Whether that may ever have been true of `step`, on which the ranks always agree.
   [[nodiscard]] bool may_have_saved(Step step) const { return step <= highest_step_; }
   /// The longest that a save and its upload have taken. `guess` stands in for what is not timed.
   [[nodiscard]] double slowest_seconds(double guess) const;
@@ -73,6 +73,7 @@ class SaveEngine {
   HistoryWriter history_{repository_, run_.settings, run_.reporter.inbox()};
   std::optional<StagingBuffer> buffer_;
   std::exception_ptr unresolved_;
+  std::optional<LastSave> last_save_;
 
   Replicator replicator_{run_, repository_};
   std::shared_ptr<PendingSave> overlapping_;

@@ -125,7 +125,8 @@ std::optional<Path> StepSaver::save(Step step, const SaveOptions& options, Occas
     run_.ranks.on_all({"a save"}, [&] { std::ignore = prepare(step, options, occasion); });
   }
   settle_origin();
-  return engine_.save([&] {
+  const bool is_periodic = occasion == Occasion::periodic || occasion == Occasion::overlapping;
+  return engine_.save(step, is_periodic, [&] {
     auto job = prepare(step, options, occasion);
     if (!job.manifest.partial) run_.state.schedule.save_began(run_.environment.now());
     return job;

@@ -10,9 +10,10 @@ class StepSaver {
  public:
   /// Why a save is made, which decides what it may do.
   enum class Occasion : std::uint8_t {
-    overlapping,     ///< `on_before_optimizer_step` will come before the state changes.
     plain,           ///< The state may change as soon as the call returns.
-    before_loading,  ///< The same, and it does not prune, which could take the wanted checkpoint.
+    periodic,        ///< A trigger has fired, so the caller need not hear of a refusal at once.
+    overlapping,     ///< The same, and `on_before_optimizer_step` comes before the state changes.
+    before_loading,  ///< It does not prune, which could take the wanted checkpoint.
   };
 
   StepSaver(RunContext& run, SaveEngine& engine) : run_(run), engine_(engine) {}

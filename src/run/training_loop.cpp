@@ -4,6 +4,16 @@
 #include "policy/keep_live.hpp"
 
 namespace stepkeep {
+namespace {
+
+/// In mid-run, as far as the settings tell.
+bool takes_snapshots(const Settings& settings) {
+  return settings.mode != Mode::sync &&
+         (settings.every_steps || settings.every_epochs || settings.every_seconds ||
+          settings.keep_best || !settings.at_steps.empty());
+}
+
+}  // namespace
 
 TrainingLoop::TrainingLoop(RunContext& run, SaveEngine& engine, StepSaver& saver,
                            Restorer& restorer)
@@ -40,6 +50,8 @@ Start TrainingLoop::train_begin() {
     engine_.wait();
     if (start.path.empty() && std::ranges::count(settings_.at_steps, 0) > 0)
       saver_.save(0, {}, Occasion::plain);
+    else if (takes_snapshots(settings_))  // For as much of the state as there is so far.
+      engine_.warm_up(run_.items.capture(run_.scope(), run_.ranks.rank_info()));
     report_warnings(Stage::start);
     state_.training_began();
     if (!run_.ranks.is_alone()) {
@@ -71,9 +83,6 @@ void TrainingLoop::weights_reach(Step step) {
 /// Not before the first step has ended, which creates most optimizer state. What cannot be stored
 /// fails here, and not at a save that may be days away.
 void TrainingLoop::prepare_first_save() {
-  const bool saves_in_mid_run = settings_.every_steps || settings_.every_epochs ||
-                                settings_.every_seconds || settings_.keep_best ||
-                                !settings_.at_steps.empty();
   auto captured = run_.items.capture(run_.scope(), run_.ranks.rank_info());
   std::uint64_t bytes = 0;
   for (const auto& item : captured) bytes += total_bytes(item.state.tensors);
@@ -81,7 +90,7 @@ void TrainingLoop::prepare_first_save() {
   seen_.saves_every_step = run_.rehearsal.is_on() && !run_.ranks.any({"a rehearsal"}, [&] {
     return !run_.rehearsal.can_save_every_step(bytes * run_.ranks.rank_info().size);
   });
-  if (saves_in_mid_run && settings_.mode != Mode::sync) engine_.warm_up(std::move(captured));
+  if (takes_snapshots(settings_)) engine_.warm_up(std::move(captured));
 }
 
 Control TrainingLoop::step_end(Step step) {
@@ -190,7 +199,8 @@ Control TrainingLoop::poll() {
 }
 
 Requests TrainingLoop::take_requests() {
-  return {.save = save_requested_ && save_requested_.exchange(false), .stop = wants_to_stop()};
+  return {.save = run_.save_requested && run_.save_requested.exchange(false),
+          .stop = wants_to_stop()};
 }
 
 Control TrainingLoop::release_saves(bool failed, bool stopped) {
@@ -233,7 +243,7 @@ void TrainingLoop::save_if_due() {
   if (engine_.may_have_saved(step) && run_.ranks.broadcast({"a save", {{"step", step}}}, is_saved))
     return;
   const bool overlaps = settings_.mode == Mode::overlap && seen_.optimizer_hook;
-  if (!saver_.save(step, {}, overlaps ? Occasion::overlapping : Occasion::plain)) {
+  if (!saver_.save(step, {}, overlaps ? Occasion::overlapping : Occasion::periodic)) {
     state_.schedule.postpone();
   } else if (settings_.keep_best && metric_watch_.count_save()) {
     warn_of_missing_metric();

@@ -24,7 +24,7 @@ class TrainingLoop {
   Control release_saves(bool failed, bool stopped);
   Path save(Step step, const SaveOptions& options);
   /// From any thread.
-  void request_save() noexcept { save_requested_ = true; }
+  void request_save() noexcept { run_.save_requested = true; }
   /// Finishes what is under way, and lets go of the folder and the ranks. See `Coordinator::leave`.
   void release(std::string_view reason);
 
@@ -75,7 +75,6 @@ class TrainingLoop {
   // The agreement's thread reads these.
   std::optional<SignalWatch> signals_;
   std::atomic<bool> out_of_time_ = false;
-  std::atomic<bool> save_requested_ = false;
   std::optional<StepAgreement> agreement_;  ///< While several ranks train.
 };
 

@@ -17,13 +17,13 @@
 namespace stepkeep {
 namespace {
 
-Weights read_weight_file(Disk disk, const Path& file, std::size_t threads) {
+Weights read_weight_file(Disk disk, const Path& file, std::size_t threads, Verify method) {
   const auto folder = file.parent_path();
   if (const auto entry = read_entry(disk, folder)) {
-    CheckpointReader reader(disk, *entry);
+    CheckpointReader reader(disk, *entry, method);
     for (const auto& [name, item] : entry->manifest.items) {
       if (item.parts.size() == 1 && item.parts[0].tensors == file.filename())
-        return read_weights(disk, *entry, name, threads);
+        return read_weights(disk, *entry, name, threads, method);
     }
     if (names::is_tensor_file(file.native()) &&
         entry->checksums.contains(file.filename().native())) {
@@ -85,21 +85,21 @@ void check_exclusions(const std::vector<Tensor>& saved, const std::vector<Tensor
 }  // namespace
 
 std::optional<Weights> read_weight_files(Disk disk, const Path& path, const std::string& item,
-                                         std::size_t threads) {
+                                         std::size_t threads, Verify method) {
   if (path.empty()) return std::nullopt;
   for (const auto& file : {path, path / names::index_file(item), path / names::tensor_file(item)}) {
     if (is_weights_file(disk, file)) {
       // A checkpoint's folder is read as a checkpoint, even if its manifest is damaged.
       if (file != path && read_entry(disk, path)) return std::nullopt;
-      return read_weight_file(disk, absolute(file), threads);
+      return read_weight_file(disk, absolute(file), threads, method);
     }
   }
   return std::nullopt;
 }
 
 Weights read_weights(Disk disk, const Entry& entry, const std::string& item, std::size_t threads,
-                     const RankInfo& rank_info) {
-  CheckpointReader reader(disk, entry);
+                     Verify method, const RankInfo& rank_info) {
+  CheckpointReader reader(disk, entry, method);
   const auto record = entry.manifest.items.find(item);
   if (record == entry.manifest.items.end()) {
     fail(ErrorCode::state_mismatch, entry.path, " lacks ", item_label(item), "; it holds ",

@@ -23,12 +23,12 @@ struct Weights {
 /// The tensors at `path`, if it is a safetensors file or index, or a folder that has one for `item`
 /// and is no checkpoint. A file that belongs to a checkpoint is verified.
 std::optional<Weights> read_weight_files(Disk disk, const Path& path, const std::string& item,
-                                         std::size_t threads);
+                                         std::size_t threads, Verify method = Verify::fast);
 
 /// The verified tensors of one item, as the rank at `rank_info` gets them. The checkpoint's other
 /// items may be damaged.
 Weights read_weights(Disk disk, const Entry& entry, const std::string& item, std::size_t threads,
-                     const RankInfo& rank_info = {});
+                     Verify method, const RankInfo& rank_info = {});
 
 using Warn = std::function<void(std::string message)>;
 

@@ -23,6 +23,7 @@ Words names_of(OnNan) { return {"flag", "refuse", "ignore"}; }
 Words names_of(OnWorldChange) { return {"refuse", "reshard"}; }
 Words names_of(ExportType) { return {"none", "bf16", "f16"}; }
 Words names_of(Mode) { return {"async", "sync", "overlap"}; }
+Words names_of(Verify) { return {"fast", "sha256"}; }
 Words names_of(CommitMode) { return {"auto", "rename", "marker"}; }
 
 struct Key {
@@ -101,6 +102,7 @@ constexpr auto keys = std::to_array<Key>({
     list<&S::accept_changes, values::text>("accept_changes"),
     list<&S::keep_live, values::text>("keep_live"),
     required<&S::on_world_change, one_of<OnWorldChange>>("on_world_change"),
+    required<&S::verify, one_of<Verify>>("verify"),
     list<&S::skip, values::text>("skip"),
     required<&S::trainable_only, values::flag>("trainable_only"),
     required<&S::export_as, one_of<ExportType>>("export"),

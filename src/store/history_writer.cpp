@@ -10,7 +10,6 @@
 #include "settings/validate.hpp"
 #include "store/merge.hpp"
 #include "transfer/checkpoint_reader.hpp"
-#include "transfer/complete.hpp"
 
 namespace stepkeep {
 namespace {
@@ -152,7 +151,7 @@ HistoryWriter::StagedSave HistoryWriter::stage(Manifest manifest) {
   if (save.mode == PublishMode::skip) {
     // A checkpoint stands in for a save only if it is whole and of the same run.
     save.entry = *find_named(run.history, manifest.folder);
-    CheckpointReader reader(folder.files(), save.entry);
+    CheckpointReader reader(folder.files(), save.entry, settings_.verify);
     require_contract(save.entry, {.pinned = manifest.contract}, settings_.accept_changes);
     reader.verify(thread_count(settings_.threads));
     return save;
@@ -162,10 +161,12 @@ HistoryWriter::StagedSave HistoryWriter::stage(Manifest manifest) {
   return save;
 }
 
-Manifest HistoryWriter::publish(const StagedSave& save, std::vector<Contribution> contributions) {
+Manifest HistoryWriter::publish(const StagedSave& save, std::vector<Contribution> contributions,
+                                SliceIndexes& indexes) {
   auto& folder = repository_.folder();
-  auto entry = complete_checkpoint(folder.files(), save.folder, save.entry,
-                                   std::move(contributions), settings_);
+  auto entry = save.entry;
+  add_contributions(entry, std::move(contributions), indexes);
+  entry = complete_checkpoint(folder.files(), save.folder, std::move(entry), indexes, settings_);
   auto manifest = entry.manifest;
   if (save.mode == PublishMode::replace) require_no_worse(folder.history(), manifest);
   uncommitted_id_ = manifest.id;

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "store/repository.hpp"
-#include "transfer/checkpoint_writer.hpp"
+#include "transfer/complete.hpp"
 
 namespace stepkeep {
 
@@ -37,7 +37,8 @@ class HistoryWriter {
   StagedSave stage(Manifest manifest);
   /// Commits what the ranks have written, and returns the manifest. If this throws, the folder must
   /// be abandoned.
-  Manifest publish(const StagedSave& save, std::vector<Contribution> contributions);
+  Manifest publish(const StagedSave& save, std::vector<Contribution> contributions,
+                   SliceIndexes& indexes);
   /// Deletes what a published save has replaced, and prunes.
   void clean_up_after(const StagedSave& save);
   void prune(const std::string& spared_id = "");

@@ -101,7 +101,7 @@ void move_passed_over(Catalog& mirror, const std::set<std::string>& keys) {
 }
 
 std::string mirror_digest(const std::string& address) {
-  return address.empty() ? "" : sha256(address).substr(0, 16);
+  return address.empty() ? "" : short_digest(address);
 }
 
 bool is_earlier_attempt(const History& folder, const History& mirror, const std::string& address) {

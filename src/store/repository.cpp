@@ -18,7 +18,7 @@ std::string why_unusable(Disk disk, const Entry& entry, const Needs& needs,
                          const Settings& settings) try {
   auto reason = why_unfit(entry, needs);
   if (reason.empty() && entry.tier == 0)
-    CheckpointReader(disk, entry).verify(thread_count(settings.threads));
+    CheckpointReader(disk, entry, settings.verify).verify(thread_count(settings.threads));
   return reason;
 } catch (const Error& error) {
   if (!is_damage(error.code())) throw;

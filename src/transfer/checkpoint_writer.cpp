@@ -25,14 +25,15 @@ std::size_t staging_budget(const Settings& settings, std::size_t wanted, std::si
 }
 
 Pipeline make_pipeline(std::vector<FilePlan> files, const Settings& settings, StagingBuffer& buffer,
-                       const HostShare& share) {
+                       const HostShare& share, bool digest_chunks) {
   const auto budget =
       staging_budget(settings, ChunkMap::full_budget(files), buffer.capacity(), share);
   return {std::move(files),
           buffer,
           {.threads = thread_count(settings.threads, share),
            .budget = budget,
-           .check_health = settings.on_nan != OnNan::ignore}};
+           .check_health = settings.on_nan != OnNan::ignore,
+           .digest_chunks = digest_chunks}};
 }
 
 }  // namespace
@@ -63,11 +64,12 @@ StagingNeed staging_need(const std::vector<FilePlan>& files, const Settings& set
 
 CheckpointWriter::CheckpointWriter(CheckpointPlan plan, const Settings& settings,
                                    StagingBuffer& buffer, const HostShare& share)
-    : items_(std::move(plan.items)),
-      pipeline_(make_pipeline(std::move(plan.files), settings, buffer, share)) {}
+    : written_{.items = std::move(plan.items), .outlines = std::move(plan.outlines)},
+      pipeline_(make_pipeline(std::move(plan.files), settings, buffer, share, plan.digest_chunks)) {
+}
 
 Contribution CheckpointWriter::write(Disk disk, const Path& staged) {
-  Contribution written{.items = std::move(items_)};
+  auto written = std::move(written_);
   for (const auto& file : pipeline_.write(disk, staged)) {
     written.files.emplace(file.name, file.bytes);
     written.checksums.emplace(file.name, file.sha256);

@@ -33,6 +33,7 @@ struct Contribution {
   std::map<std::string, std::uint64_t> files{};  ///< From path to size.
   Checksums checksums{};
   std::string unhealthy{};
+  std::map<std::string, Json> outlines{};  ///< See `CheckpointPlan`.
 };
 
 /// Writes one rank's files. The snapshot and `write` run at the same time, on two threads.
@@ -47,7 +48,7 @@ class CheckpointWriter {
   Contribution write(Disk disk, const Path& staged);
 
  private:
-  std::map<std::string, ItemRecord> items_;
+  Contribution written_;
   Pipeline pipeline_;
 };
 

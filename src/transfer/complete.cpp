@@ -5,8 +5,8 @@
 #include "base/fail.hpp"
 #include "base/parallel.hpp"
 #include "format/names.hpp"
-#include "transfer/checkpoint_reader.hpp"
 #include "transfer/hash_file.hpp"
+#include "transfer/slice_index.hpp"
 
 namespace stepkeep {
 namespace {
@@ -25,19 +25,6 @@ void add(Entry& entry, Contribution share) {
   manifest.files.merge(share.files);
   entry.checksums.merge(share.checksums);
   if (manifest.unhealthy.empty()) manifest.unhealthy = share.unhealthy;
-}
-
-/// Reads the headers as a restore will, so that no checkpoint with a hole is published.
-void require_whole_tensors(Disk disk, const Path& staged, Entry entry) try {
-  entry.path = staged;
-  CheckpointReader reader(disk, entry);
-  for (const auto& [name, record] : entry.manifest.items) {
-    if (!record.sliced) continue;
-    for (const auto owner : record.owners()) reader.item(name, owner);
-  }
-} catch (const Error& error) {
-  if (error.code() != ErrorCode::malformed) throw;
-  fail(ErrorCode::invalid_use, "step ", entry.step(), " was not saved: ", error.what());
 }
 
 void adopt_files(Disk disk, const Path& staged, Entry& entry, std::size_t threads) {
@@ -66,14 +53,36 @@ void adopt_files(Disk disk, const Path& staged, Entry& entry, std::size_t thread
 
 }  // namespace
 
-Entry complete_checkpoint(Disk disk, const Path& staged, Entry entry,
-                          std::vector<Contribution> contributions, const Settings& settings) {
-  for (auto& contribution : contributions) add(entry, std::move(contribution));
+void add_contributions(Entry& entry, std::vector<Contribution> contributions,
+                       SliceIndexes& indexes) try {
+  std::map<std::string, std::vector<Json>> outlines;  // By item and part.
+  for (auto& contribution : contributions) {
+    for (const auto& [name, record] : contribution.items)
+      outlines[name].push_back(std::move(contribution.outlines[name]));
+    add(entry, std::move(contribution));
+  }
+  for (const auto& [name, of_parts] : outlines) {
+    if (std::ranges::all_of(of_parts, &Json::is_null)) continue;
+    indexes[name] = make_slice_index(entry.manifest.items.at(name), of_parts, item_label(name));
+  }
+} catch (const Error& error) {
+  if (error.code() != ErrorCode::malformed) throw;
+  fail(ErrorCode::invalid_use, "step ", entry.step(), " was not saved: ", error.what());
+}
+
+Entry complete_checkpoint(Disk disk, const Path& staged, Entry entry, const SliceIndexes& indexes,
+                          const Settings& settings) {
   if (settings.on_nan == OnNan::refuse && !entry.manifest.unhealthy.empty()) {
     fail(ErrorCode::unhealthy, entry.path, " was not saved, as on_nan=refuse asks: there is ",
          entry.manifest.unhealthy);
   }
-  require_whole_tensors(disk, staged, entry);
+  for (const auto& [item, index] : indexes) {
+    if (index.empty()) continue;
+    const auto& name = entry.manifest.items.at(item).slice_index = names::slice_index_file(item);
+    disk.write_file(staged / name, index);
+    entry.manifest.files.emplace(name, index.size());
+    entry.checksums.emplace(name, sha256(index));
+  }
   adopt_files(disk, staged, entry, thread_count(settings.threads));
 
   const auto text = encode_manifest(entry.manifest);

@@ -6,10 +6,18 @@
 
 namespace stepkeep {
 
-/// Completes `entry`, whose manifest lacks its items, files and health, from what each rank has
-/// written into `staged` and whatever else is there. All but SHA256SUMS is then durable. Throws
-/// Error{unhealthy} where `on_nan` refuses, and Error{invalid_use} for slices that do not add up.
-Entry complete_checkpoint(Disk disk, const Path& staged, Entry entry,
-                          std::vector<Contribution> contributions, const Settings& settings);
+/// The text of each item's index of slices. It holds for as long as the ranks' slices stay the
+/// same.
+using SliceIndexes = std::map<std::string, std::string>;
+
+/// Adds the ranks' records to `entry`. From their outlines, if they have sent any, it checks the
+/// slices and renews `indexes`. Throws Error{invalid_use} for slices that do not add up.
+void add_contributions(Entry& entry, std::vector<Contribution> contributions,
+                       SliceIndexes& indexes);
+
+/// Completes `entry` with the `indexes`, and whatever else is in `staged`. All but SHA256SUMS is
+/// then durable. Throws Error{unhealthy} where `on_nan` refuses.
+Entry complete_checkpoint(Disk disk, const Path& staged, Entry entry, const SliceIndexes& indexes,
+                          const Settings& settings);
 
 }  // namespace stepkeep

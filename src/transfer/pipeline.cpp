@@ -6,7 +6,9 @@
 #include "base/fail.hpp"
 #include "base/parallel.hpp"
 #include "format/checksums.hpp"
+#include "format/chunk_digests.hpp"
 #include "format/dtype.hpp"
+#include "format/names.hpp"
 #include "transfer/health.hpp"
 #include "transfer/stream_copy.hpp"
 #include "transfer/tensor_bytes.hpp"
@@ -72,6 +74,7 @@ void Pipeline::aborting_on_failure(const Work& work) noexcept {
 
 void Pipeline::snapshot() noexcept {
   fill_all(Pieces::all);
+  end_copying();
   aborting_on_failure([&] { DeviceCopies::wait(devices_.mark()); });
   end_snapshot();
 }
@@ -88,13 +91,14 @@ void Pipeline::begin_overlap() noexcept {
     devices_.hold_back_trainer();
     // A tensor without an owner is only lent until the hook returns.
     if (has_unowned_device_tensor(map_)) DeviceCopies::wait(devices_.mark());
-    overlapping_copy_ = std::jthread([this] { fill_all(Pieces::deferred); });
+    overlapping_copy_ = std::jthread([this] { copy_beside_training(); });
   });
 }
 
 void Pipeline::end_overlap() noexcept {
   if (snapshot_ended_) return;
-  if (overlapping_copy_.joinable()) overlapping_copy_.join();
+  // It does not wait for the other thread, whose device may be far behind the trainer's thread.
+  fill_the_rest(devices_.is_empty() ? 1 : options_.threads);
   aborting_on_failure([&] { devices_.hold_back_trainer(); });
   check_overlap();
   end_snapshot();
@@ -122,7 +126,39 @@ void Pipeline::fill_all(Pieces pieces) noexcept {
     parallel_for(map_.chunks.size(), threads,
                  [&](std::size_t index) { aborting_on_failure([&] { fill(index, pieces); }); });
   });
-  if (pieces == Pieces::urgent) return;
+}
+
+void Pipeline::copy_beside_training() noexcept {
+  // A device's copy engine serves in order. With no more than two chunks in its queue, the
+  // trainer's own transfers get their turn.
+  aborting_on_failure([&] {
+    if (devices_.is_empty()) return;
+    DeviceCopies::Marks before;
+    while (const auto index = fill_next())
+      DeviceCopies::wait(std::exchange(before, progress_[*index].arrival));
+  });
+  fill_the_rest(options_.threads);
+  aborting_on_failure([&] { DeviceCopies::wait(devices_.mark()); });
+  end_copying();
+}
+
+std::optional<std::size_t> Pipeline::fill_next() {
+  const std::shared_lock guard(filling_);
+  const auto index = next_to_fill_++;
+  if (index >= map_.chunks.size()) return std::nullopt;
+  fill(index, Pieces::deferred);
+  return index;
+}
+
+void Pipeline::fill_the_rest(std::size_t threads) noexcept {
+  const auto left = map_.chunks.size() - std::min<std::size_t>(next_to_fill_, map_.chunks.size());
+  aborting_on_failure([&] {
+    parallel_for(left, threads, [&](std::size_t) { aborting_on_failure([&] { fill_next(); }); });
+  });
+  const std::scoped_lock others_have_ended(filling_);
+}
+
+void Pipeline::end_copying() noexcept {
   const std::scoped_lock guard(mutex_);
   copying_ = false;
   copied_.notify_all();
@@ -189,7 +225,7 @@ void Pipeline::end_snapshot() noexcept {
 // The writing.
 
 std::vector<Pipeline::Written> Pipeline::write(Disk disk, const Path& folder) {
-  std::vector<Written> written(map_.files.size());
+  std::vector<std::vector<Written>> by_file(map_.files.size());
   {
     // Every lane needs threads of its own: one that waited its turn would block the ring. There are
     // two, so that neither a write nor a sync ever waits for a hash.
@@ -201,11 +237,14 @@ std::vector<Pipeline::Written> Pipeline::write(Disk disk, const Path& folder) {
     aborting_on_failure([&] {
       for (const auto& lane : map_.lanes) {
         start(lane, [&](std::size_t file) { write_file(map_.files[file], disk, folder); });
-        start(lane, [&](std::size_t file) { written[file] = inspect(map_.files[file]); });
+        start(lane,
+              [&](std::size_t file) { by_file[file] = inspect(map_.files[file], disk, folder); });
       }
     });
   }
   wait_until(filled_, [] { return true; });  // Throws any failure.
+  std::vector<Written> written;
+  for (auto& each : by_file) std::ranges::move(each, std::back_inserter(written));
   return written;
 }
 
@@ -225,17 +264,33 @@ void Pipeline::write_file(const ChunkMap::File& output, Disk disk, const Path& f
   file.finish();
 }
 
-Pipeline::Written Pipeline::inspect(const ChunkMap::File& file) {
+std::vector<Pipeline::Written> Pipeline::inspect(const ChunkMap::File& file, Disk disk,
+                                                 const Path& folder) {
   // Hashing leaves the cores to a copy that waits for nothing.
   if (map_.holds_everything) wait_until(copied_, [&] { return !copying_; });
+  constexpr auto block_bytes = ChunkDigests::chunk_bytes;
   Written result{.name = file.plan.name, .bytes = file.starts.back()};
+  const bool digests_chunks =
+      options_.digest_chunks && !file.plan.tensors.empty() && result.bytes > block_bytes;
   Sha256 hash;
-  consume(file, [&](const auto& chunk) {
-    hash.update(memory_of(chunk));
-    if (options_.check_health && result.unhealthy.empty()) result.unhealthy = find_unhealthy(chunk);
+  ChunkHasher chunk_hasher;
+  consume(file, [&](const ChunkMap::Chunk& chunk) {
+    // Each block comes from memory once, and from the core's cache after that.
+    for (std::size_t done = 0; done < chunk.size; done += block_bytes) {
+      const ChunkMap::Chunk block{chunk.file, chunk.begin + done,
+                                  std::min(block_bytes, chunk.size - done), chunk.place + done};
+      hash.update(memory_of(block));
+      if (digests_chunks) chunk_hasher.update(memory_of(block));
+      if (options_.check_health && result.unhealthy.empty())
+        result.unhealthy = find_unhealthy(block);
+    }
   });
   result.sha256 = hash.finish();
-  return result;
+  if (!digests_chunks) return {result};
+  const auto name = names::digests_file(result.name);
+  const auto text = chunk_hasher.finish(result.sha256);
+  disk.write_file(folder / name, text);
+  return {result, {.name = name, .bytes = text.size(), .sha256 = sha256(text)}};
 }
 
 std::string Pipeline::find_unhealthy(const ChunkMap::Chunk& chunk) const {

@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <exception>
 #include <mutex>
+#include <optional>
+#include <shared_mutex>
 #include <span>
 #include <string>
 #include <thread>
@@ -28,6 +30,7 @@ class Pipeline {
     std::size_t threads = 1;
     std::size_t budget = 0;  ///< The most memory to use.
     bool check_health = false;
+    bool digest_chunks = false;  ///< Of tensor files that have more than one.
   };
 
   struct Written {
@@ -45,7 +48,7 @@ class Pipeline {
   /// `end_overlap` must follow, before those change.
   void begin_overlap() noexcept;
   void end_overlap() noexcept;
-  /// Whether `end_overlap` would return without waiting.
+  /// Whether `end_overlap` would make neither the trainer's thread nor its devices wait.
   [[nodiscard]] bool has_copied() const { return !copying_; }
   /// Makes the other calls end early, and `write` throw `failure`.
   void abort(std::exception_ptr failure) noexcept;
@@ -76,6 +79,12 @@ class Pipeline {
   void aborting_on_failure(const Work& work) noexcept;
 
   void fill_all(Pieces pieces) noexcept;
+  void copy_beside_training() noexcept;
+  /// Fills the next chunk's deferred pieces, on any thread, and returns its index.
+  std::optional<std::size_t> fill_next();
+  /// Returns when every chunk's deferred pieces are copied, or their copies queued.
+  void fill_the_rest(std::size_t threads) noexcept;
+  void end_copying() noexcept;
   void fill(std::size_t index, Pieces pieces);
   void copy_piece(const Tensor& tensor, std::size_t offset, std::span<std::byte> to) const;
   void require_unchanged() const;
@@ -84,7 +93,8 @@ class Pipeline {
   template <class Use>
   void consume(const ChunkMap::File& file, const Use& use);
   void write_file(const ChunkMap::File& output, Disk disk, const Path& folder);
-  Written inspect(const ChunkMap::File& file);
+  /// Returns the file's record, and that of its chunk digests if it writes those.
+  std::vector<Written> inspect(const ChunkMap::File& file, Disk disk, const Path& folder);
   [[nodiscard]] std::string find_unhealthy(const ChunkMap::Chunk& chunk) const;
   void release(std::size_t index);
 
@@ -105,6 +115,8 @@ class Pipeline {
   std::atomic<bool> is_checked_ = false;
   std::exception_ptr failure_;
   std::atomic<bool> copying_ = true;
+  std::shared_mutex filling_;  ///< Shared by the calls of `fill_next`.
+  std::atomic<std::size_t> next_to_fill_ = 0;
   std::jthread overlapping_copy_;
 };
 

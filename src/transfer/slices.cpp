@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <map>
+#include <mutex>
+#include <numeric>
 #include <ranges>
 #include <unordered_map>
 
@@ -24,6 +26,10 @@ struct Box {
 
   [[nodiscard]] std::int64_t end(std::size_t axis) const { return begin[axis] + sizes[axis]; }
   [[nodiscard]] bool is_empty() const { return std::ranges::count(sizes, 0) > 0; }
+
+  [[nodiscard]] std::int64_t elements() const {
+    return std::reduce(sizes.begin(), sizes.end(), std::int64_t{1}, std::multiplies{});
+  }
 
   [[nodiscard]] Box within(Box other) const {
     for (std::size_t axis = 0; axis < sizes.size(); ++axis) {
@@ -62,7 +68,6 @@ class JoinedSlices final : public TensorAccess {
   }
 
   [[nodiscard]] const std::vector<Piece>& pieces() const { return pieces_; }
-  [[nodiscard]] std::size_t axes() const { return box_.sizes.size(); }
 
   void read(std::size_t offset, std::span<std::byte> out) const override {
     for (const auto& piece : pieces_) read_from(piece, offset, out);
@@ -103,6 +108,11 @@ class JoinedSlices final : public TensorAccess {
   std::vector<Piece> pieces_;
 };
 
+/// Whether the pieces and `target` are both blocks, or both runs of elements.
+bool is_alike(const std::vector<Piece>& pieces, const Tensor& target) {
+  return pieces.empty() || pieces[0].box.sizes.size() == target.shape.size();
+}
+
 /// `pieces` are sorted, so they are in order along the first axis on which they differ.
 bool any_overlap(const std::vector<Piece>& pieces) {
   if (pieces.size() < 2) return false;
@@ -119,8 +129,10 @@ bool any_overlap(const std::vector<Piece>& pieces) {
   return false;
 }
 
-/// The pieces without empty and repeated ones.
-std::vector<Piece> tiling(const Tensor& whole, std::vector<Piece> pieces, std::string_view source) {
+/// The pieces without empty and repeated ones. They must cover `wanted`, a slice or the whole. If
+/// it is cut in another way than they are, they must cover the whole.
+std::vector<Piece> tiling(const Tensor& whole, std::vector<Piece> pieces, const Tensor& wanted,
+                          std::string_view source) {
   const auto refuse = [&](const auto&... cause) {
     fail(ErrorCode::malformed, source, ": the slices of ", quote(whole.name), ' ', cause...);
   };
@@ -136,13 +148,60 @@ std::vector<Piece> tiling(const Tensor& whole, std::vector<Piece> pieces, std::s
   std::ranges::stable_sort(pieces, {}, &Piece::box);
   pieces.erase(std::ranges::unique(pieces, {}, &Piece::box).begin(), pieces.end());
   if (any_overlap(pieces)) refuse("overlap");
-  std::size_t bytes = 0;
-  for (const auto& piece : pieces) bytes += piece.tensor.bytes();
-  const auto element = element_size(whole.dtype);
-  if (bytes != whole.bytes()) {
-    refuse("cover ", bytes / element, " of its ", whole.bytes() / element, " elements");
-  }
+  const auto box = is_alike(pieces, wanted) ? Box(wanted) : Box(frame_of(pieces[0].tensor));
+  std::int64_t covered = 0;
+  for (const auto& piece : pieces) covered += box.within(piece.box).elements();
+  const auto elements = box.is_empty() ? 0 : box.elements();
+  if (covered != elements) refuse("cover ", covered, " of its ", elements, " elements");
   return pieces;
+}
+
+/// `pieces` are a tiling of all of it.
+std::shared_ptr<const TensorAccess> join(const Tensor& whole, const std::vector<Piece>& pieces) {
+  const Box all(pieces.empty() ? whole.shape : frame_of(pieces[0].tensor));
+  return std::make_shared<JoinedSlices>(all, pieces);
+}
+
+class JoinedOnDemand final : public TensorAccess {
+ public:
+  JoinedOnDemand(Tensor whole, FindSlices find, std::string source)
+      : whole_(std::move(whole)), find_(std::move(find)), source_(std::move(source)) {}
+
+  [[nodiscard]] std::vector<Piece> pieces_for(const Tensor& target) const {
+    std::vector<Piece> pieces;
+    if (target.bytes() == 0) return pieces;
+    for (auto& slice : find_(target)) pieces.push_back({Box(slice), std::move(slice)});
+    return tiling(whole_, std::move(pieces), target, source_);
+  }
+
+  void read(std::size_t offset, std::span<std::byte> out) const override {
+    joined().read(offset, out);
+  }
+  void write(std::size_t offset, std::span<const std::byte> in) const override {
+    joined().write(offset, in);
+  }
+
+ private:
+  const TensorAccess& joined() const {
+    const std::scoped_lock guard(mutex_);
+    if (!joined_) joined_ = join(whole_, pieces_for(whole_));
+    return *joined_;
+  }
+
+  Tensor whole_;
+  FindSlices find_;
+  std::string source_;
+  mutable std::mutex mutex_;
+  mutable std::shared_ptr<const TensorAccess> joined_;
+};
+
+/// Tensors that are no join of slices are their own only piece.
+std::vector<Piece> pieces_for(const Tensor& whole, const Tensor& target) {
+  if (const auto* later = dynamic_cast<const JoinedOnDemand*>(whole.access.get()))
+    return later->pieces_for(target);
+  if (const auto* joined = dynamic_cast<const JoinedSlices*>(whole.access.get()))
+    return joined->pieces();
+  return {Piece{Box(whole), whole}};
 }
 
 }  // namespace
@@ -160,16 +219,30 @@ std::vector<Tensor> join_slices(std::vector<Tensor> tensors, std::string_view so
   // Names whose pieces are all tied share one JoinedSlices, and so stay tied.
   std::map<std::vector<std::pair<const void*, Box>>, std::shared_ptr<const TensorAccess>> joined;
   for (auto& whole : wholes) {
-    const auto pieces = tiling(whole, std::move(pieces_of.at(whole.name)), source);
+    const auto pieces = tiling(whole, std::move(pieces_of.at(whole.name)), whole, source);
     std::vector<std::pair<const void*, Box>> identity;
     identity.reserve(pieces.size());
     for (const auto& piece : pieces) identity.emplace_back(piece.tensor.access.get(), piece.box);
     auto& access = joined[std::move(identity)];
-    const Box all(pieces.empty() ? whole.shape : frame_of(pieces[0].tensor));
-    if (!access) access = std::make_shared<JoinedSlices>(all, pieces);
+    if (!access) access = join(whole, pieces);
     whole.access = access;
   }
   return wholes;
+}
+
+std::vector<Tensor> slices_of(const Tensor& whole) {
+  std::vector<Tensor> slices;
+  for (auto& piece : pieces_for(whole, whole)) slices.push_back(std::move(piece.tensor));
+  return slices;
+}
+
+std::shared_ptr<const TensorAccess> join_on_demand(Tensor whole, FindSlices find,
+                                                   std::string source) {
+  return std::make_shared<JoinedOnDemand>(std::move(whole), std::move(find), std::move(source));
+}
+
+bool is_joined_on_demand(const Tensor& tensor) {
+  return dynamic_cast<const JoinedOnDemand*>(tensor.access.get()) != nullptr;
 }
 
 void merge_values(Json& merged, Json value) {
@@ -184,11 +257,9 @@ void merge_values(Json& merged, Json value) {
 }
 
 Tensor window(const Tensor& whole, const Tensor& target) {
-  const auto* joined = dynamic_cast<const JoinedSlices*>(whole.access.get());
+  auto pieces = pieces_for(whole, target);
   // Between blocks and runs of elements, the way is through the whole.
-  const bool is_alike = joined != nullptr && joined->axes() == target.shape.size();
-  const auto pieces =
-      is_alike ? joined->pieces() : std::vector{Piece{Box(frame_of(target)), whole}};
+  if (!is_alike(pieces, target)) pieces = {Piece{Box(frame_of(target)), whole}};
   return {.name = whole.name,
           .dtype = whole.dtype,
           .shape = target.shape,

@@ -14,11 +14,23 @@ namespace stepkeep {
 /// Throws Error{malformed} unless the others cover their whole exactly.
 std::vector<Tensor> join_slices(std::vector<Tensor> tensors, std::string_view source);
 
+/// What `join_slices` has made `whole` of, without empty and repeated slices.
+std::vector<Tensor> slices_of(const Tensor& whole);
+
+/// Gives at least those slices of one name that overlap `target`, which is a slice or the whole.
+using FindSlices = std::function<std::vector<Tensor>(const Tensor& target)>;
+
+/// An access to `whole` that finds its slices when it is first read. A `window` finds only its own.
+/// Either throws Error{malformed} if they leave a hole.
+std::shared_ptr<const TensorAccess> join_on_demand(Tensor whole, FindSlices find,
+                                                   std::string source);
+bool is_joined_on_demand(const Tensor& tensor);
+
 /// Adds one rank's value of a partitioned item to those of the ranks before it. Where two differ
 /// that are not both objects or both arrays, the first holds.
 void merge_values(Json& merged, Json value);
 
-/// The part of `whole` that `target`, a slice, stands for.
+/// The part of `whole` that `target` stands for.
 Tensor window(const Tensor& whole, const Tensor& target);
 
 }  // namespace stepkeep

@@ -5,6 +5,7 @@
 #include <cerrno>
 
 #include "base/fail.hpp"
+#include "base/parallel.hpp"
 #include "io/accelerator.hpp"
 
 namespace stepkeep {
@@ -37,12 +38,15 @@ std::span<std::byte> StagingBuffer::reserve(std::size_t bytes) {
   return memory_.first(bytes);
 }
 
-void StagingBuffer::warm(std::size_t bytes, const std::stop_token& stop) {
+void StagingBuffer::warm(std::size_t bytes, std::size_t threads, const std::stop_token& stop) {
   constexpr std::size_t page = 4096;
+  constexpr std::size_t block = std::size_t{8} << 20U;
   const auto memory = reserve(bytes);
-  for (std::size_t offset = 0; offset < bytes && !stop.stop_requested(); offset += page) {
-    memory[offset] = {};
-  }
+  parallel_for((bytes + block - 1) / block, threads, [&](std::size_t index) {
+    const auto end = std::min(bytes, (index + 1) * block);
+    for (auto offset = index * block; offset < end && !stop.stop_requested(); offset += page)
+      memory[offset] = {};
+  });
 }
 
 void StagingBuffer::pin(int device) {

@@ -19,7 +19,7 @@ class StagingBuffer {
   /// The first `bytes` of the buffer, which grows if it must. The contents are unspecified.
   std::span<std::byte> reserve(std::size_t bytes);
   /// Reserves `bytes` and touches their pages, until it is asked to stop.
-  void warm(std::size_t bytes, const std::stop_token& stop);
+  void warm(std::size_t bytes, std::size_t threads, const std::stop_token& stop);
   /// Lets devices copy to and from the buffer, until it next grows.
   void pin(int device);
   [[nodiscard]] std::size_t capacity() const { return memory_.size(); }

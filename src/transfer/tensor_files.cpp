@@ -71,20 +71,32 @@ class Collection {
   std::unordered_map<std::string, std::size_t> index_;
 };
 
+std::set<std::string> shards_to_read(const safetensors::WeightMap& listed,
+                                     std::span<const std::string> wanted) {
+  std::set<std::string> shards;
+  if (std::ranges::all_of(wanted, [&](const auto& name) { return listed.contains(name); })) {
+    for (const auto& name : wanted) shards.insert(listed.at(name));
+  }
+  if (shards.empty()) {
+    for (const auto& [tensor, shard] : listed) shards.insert(shard);
+  }
+  return shards;
+}
+
 }  // namespace
 
 std::vector<Tensor> read_tensors(const std::string& name,
-                                 const std::function<SharedFile(const std::string&)>& open) {
+                                 const std::function<SharedFile(const std::string&)>& open,
+                                 std::span<const std::string> wanted) {
   Collection collection;
   const auto file = open(name);
   if (!names::is_index_file(name)) {
     collection.add_file(file);
     return std::move(collection).take();
   }
-  const auto listed =
-      safetensors::parse_index(file->read_all(limits::text_bytes), file->path().native());
-  std::set<std::string> shards;
-  for (const auto& [tensor, shard] : listed) shards.insert(shard);
+  auto listed = safetensors::parse_index(file->read_all(limits::text_bytes), file->path().native());
+  const auto shards = shards_to_read(listed, wanted);
+  std::erase_if(listed, [&](const auto& tensor) { return !shards.contains(tensor.second); });
   safetensors::WeightMap found;
   for (const auto& shard : shards) {
     for (auto& tensor : collection.add_file(open(shard))) found.emplace(std::move(tensor), shard);

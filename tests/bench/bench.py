@@ -11,9 +11,10 @@ from tempfile import TemporaryDirectory
 
 import measure
 import torch
-from contenders import OURS, PEERS
+from contenders import OURS, PEERS, DcpAsyncSave, Stepkeep
 from limits import measure_limits
 from machine import CORES, processor
+from many_parameters import measure_resume
 from report import NO_SAVES, SCALING, Report
 from workload import SIZES, Workload
 
@@ -45,6 +46,9 @@ def run_round(work, options, with_loop):
         if wanted(kind.name):
             with scratch() as folder:
                 yield kind.name, measure.measure_contender(kind, work, folder, with_loop)
+        if wanted(kind.name) and kind in (Stepkeep, DcpAsyncSave):
+            with scratch() as folder:
+                yield kind.name, measure.measure_early_save(kind, work, folder)
     with scratch() as folder:
         measure.settle(work)
         yield from measure_limits(work, folder).items()
@@ -56,6 +60,10 @@ def run_round(work, options, with_loop):
     with scratch() as folder:
         yield SCALING, {"idle step": measure.measure_idle_step(folder)}
     few = 100 if options.size == "tiny" else 10_000
+    with scratch() as folder:
+        yield SCALING, {"partial read": measure.measure_partial_read(folder)}
+    with scratch() as folder:
+        yield SCALING, measure_resume(folder, 2 * few)
     for figure, count, elements in [
         ("few bytes", 100, work.bytes // 4000),
         ("many bytes", 100, work.bytes // 400),

@@ -58,6 +58,11 @@ def peak_memory():
     return _status("VmHWM")
 
 
+def bytes_read():
+    """By this process's system calls so far, from the disk or from its cache."""
+    return int(re.search(r"rchar: (\d+)", Path("/proc/self/io").read_text())[1])
+
+
 def processor():
     found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return found[1] if found else os.uname().machine

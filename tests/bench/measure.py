@@ -7,7 +7,9 @@ from types import SimpleNamespace
 
 import torch
 from contenders import Contender, Stepkeep, StepkeepPython, StepkeepSync
-from machine import drop_from_cache, peak_memory, reset_peak_memory, timed, warm_memory
+from machine import bytes_read, drop_from_cache, peak_memory, reset_peak_memory, timed, warm_memory
+
+import stepkeep
 
 LOOP_STEPS = 4
 
@@ -101,6 +103,30 @@ def measure_contender(kind, work, folder, with_loop):
             settle(work)
             figures["loop"] = timed(train, work, contender, LOOP_STEPS, True)
     return figures
+
+
+def measure_early_save(kind, work, folder):
+    """A save at the first step, which has had no time to prepare."""
+    settle(work)
+    with closing(kind(work, folder)) as contender:
+        contender.before_update()
+        stall = timed(contender.end_step, True)
+        contender.wait()
+    return {"early stall": stall}
+
+
+def measure_partial_read(folder):
+    """The bytes that a Reader reads for a tensor of 8 MiB, as a share of that tensor's."""
+    state = {str(i): torch.rand(2 << 20) for i in range(64)}
+    with closing(stepkeep.Checkpointer(folder, quiet=True)) as checkpoints:
+        checkpoints.track(model=state)
+        checkpoints.save(1)
+    before = bytes_read()
+    with stepkeep.Reader(folder).open() as checkpoint:
+        tensor = checkpoint.read("model", names=["40"])["40"]
+    share = (bytes_read() - before) / tensor.nbytes
+    assert torch.equal(tensor, state["40"])
+    return share
 
 
 def measure_plain_loop(work, folder):

@@ -1,6 +1,7 @@
 // What coordination costs. The ranks are threads with next to no state, and each has a TCPStore
 // client of its own on loopback. docs/ranks.md explains the rows.
 
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -12,6 +13,7 @@
 #include <thread>
 
 #include "../adapters/libtorch/loopback_store.hpp"
+#include "../support/watched_files.hpp"
 
 namespace {
 
@@ -44,19 +46,21 @@ class CountedStore final : public KeyValueStore {
 
 struct Number final : Stateful {
   float value = 0;
+  std::optional<Slice> slice;
 
   State capture() override {
-    return {.tensors = {{.name = "number", .shape = {1}, .data = &value}}};
+    return {.tensors = {{.name = "number", .shape = {1}, .data = &value, .slice = slice}}};
   }
 };
 
-/// Times what all ranks do, until the last of them is done, and counts their calls of the store.
+/// Times what all ranks do, until the last of them is done, and counts what each does meanwhile.
 class Meter {
  public:
-  std::atomic<long> main_calls = 0;
-  std::atomic<long> other_calls = 0;
+  // By rank.
+  std::vector<std::atomic<long>> calls;
+  std::vector<std::atomic<long>> opens;
 
-  explicit Meter(int ranks) : everyone_(ranks) {}
+  explicit Meter(int ranks) : calls(ranks), opens(ranks), everyone_(ranks) {}
 
   void synchronize() { everyone_.arrive_and_wait(); }
 
@@ -65,30 +69,36 @@ class Meter {
     synchronize();
     if (rank == 0) {
       const auto now = Clock::now();
-      const std::chrono::duration<double, std::milli> time = now - std::exchange(began_, now);
-      const Span span{time.count(), main_calls.exchange(0), other_calls.exchange(0)};
+      Span span{std::chrono::duration<double>(now - std::exchange(began_, now)).count()};
+      for (auto& count : calls) {
+        const auto own = count.exchange(0);
+        span.all_calls += own;
+        span.most_calls = std::max(span.most_calls, own);
+      }
+      for (auto& count : opens) span.most_opens = std::max(span.most_opens, count.exchange(0));
       if (!name.empty()) spans_[name].push_back(span);
     }
     synchronize();
   }
 
   void print() {
-    std::printf("| Span | Median, ms | Range | Calls of rank 0 | Of the others |\n");
+    std::printf("| Span | Seconds | Most calls by a rank | Calls by all | Most files opened |\n");
     std::printf("| --- | --- | --- | --- | --- |\n");
     for (auto& [name, spans] : spans_) {
-      std::ranges::sort(spans, {}, &Span::milliseconds);
-      const auto& median = spans[spans.size() / 2];
-      std::printf("| %s | %.0f | %.0f to %.0f | %ld | %ld |\n", name.c_str(), median.milliseconds,
-                  spans.front().milliseconds, spans.back().milliseconds, median.main_calls,
-                  median.other_calls);
+      std::ranges::sort(spans, {}, &Span::seconds);
+      const auto most = [&](auto count) { return std::ranges::max(spans, {}, count).*count; };
+      std::printf("| %s | %.2f (%.2f to %.2f) | %ld | %ld | %ld |\n", name.c_str(),
+                  spans[spans.size() / 2].seconds, spans.front().seconds, spans.back().seconds,
+                  most(&Span::most_calls), most(&Span::all_calls), most(&Span::most_opens));
     }
   }
 
  private:
   struct Span {
-    double milliseconds;
-    long main_calls;
-    long other_calls;
+    double seconds = 0;
+    long most_calls = 0;
+    long all_calls = 0;
+    long most_opens = 0;
   };
 
   std::barrier<> everyone_;
@@ -96,13 +106,20 @@ class Meter {
   std::map<std::string, std::vector<Span>> spans_;
 };
 
-/// One process's life: a start, some steps, a save, and a requested one.
+/// One process's life: a start, some steps, three saves, and a requested one.
 void live(const World& world, const fs::path& dir, Meter& meter) {
   const auto mark = [&](const std::string& name = "") { meter.mark(world.rank, name); };
-  Number model;  // Not sliced: one process cannot hold every file open for every rank.
+  Number model;
+  model.slice = {.whole = {world.size}, .offset = {world.rank}};
   Number rng;
   int saves_begun = 0;
-  Checkpointer checkpoints({.dir = dir, .save_final = false, .quiet = true});
+  test::WatchedFiles files;
+  files.before = [&](std::string_view call, const fs::path&) {
+    if (call == "open") ++meter.opens[world.rank];
+  };
+  Checkpointer checkpoints(
+      {.dir = dir, .at_steps = {11, 12, 13}, .save_final = false, .quiet = true},
+      files.environment());
   checkpoints.join(world);
   checkpoints.track("model", model);
   checkpoints.track("rng", rng, Sharing::per_rank);
@@ -125,12 +142,17 @@ void live(const World& world, const fs::path& dir, Meter& meter) {
   };
   for (auto time = 0ms; time < 1s; time += step_time) train();
   mark("Ten steps without a save");
-  checkpoints.save(step);
-  mark("Stall of a save");
+  for (const auto* name : {"A first save, until committed", "A later save, until committed"}) {
+    checkpoints.on_step_end(++step);
+    checkpoints.wait();
+    mark(name);
+  }
+  checkpoints.on_step_end(++step);
+  mark("The stall of a later save");
   checkpoints.wait();
-  mark("From there to the commit");
+  mark();
   if (world.rank == world.size - 1) checkpoints.request_save();
-  while (saves_begun < 2) train();
+  while (saves_begun < 4) train();
   mark("From a request to the end of its stall");
   checkpoints.on_train_end();
 }
@@ -145,10 +167,14 @@ void print_files(const fs::path& checkpoint) {
 }  // namespace
 
 int main(int argc, char** argv) try {
-  const int size = argc == 3 ? std::stoi(argv[2]) : 256;
+  const int size = argc == 3 ? std::stoi(argv[2]) : 1024;
   if (argc < 2 || argc > 3 || size < 2) {
     std::fputs("usage: bench_ranks FOLDER [RANKS], with at least 2 ranks\n", stderr);
     return 2;
+  }
+  if (rlimit limit{}; getrlimit(RLIMIT_NOFILE, &limit) == 0) {
+    limit.rlim_cur = limit.rlim_max;  // One process has all ranks' sockets and files.
+    setrlimit(RLIMIT_NOFILE, &limit);
   }
   const auto root = fs::path(argv[1]) / ("bench-ranks-" + std::to_string(getpid()));
   const auto server = test::serve_on_loopback();
@@ -158,8 +184,7 @@ int main(int argc, char** argv) try {
   ranks.reserve(size);
   for (int rank = 0; rank < size; ++rank) {
     auto world = libtorch::make_world(server, rank, size);
-    world.store = std::make_shared<CountedStore>(world.store,
-                                                 rank == 0 ? meter.main_calls : meter.other_calls);
+    world.store = std::make_shared<CountedStore>(world.store, meter.calls[rank]);
     ranks.emplace_back([&, world] {
       for (int life = 0; life < 2 * rounds; ++life)
         live(world, root / std::to_string(life / 2), meter);

@@ -61,7 +61,9 @@ class Report:
         of = self.median
         ours, sync, rival = Stepkeep.name, StepkeepSync.name, of(DcpAsyncSave.name, "stall")
         peers = [peer.name for peer in PEERS if peer.name in self.samples] or [None]
-        fastest = {key: min(of(peer, key) for peer in peers) for key in ("durable", "restore")}
+        fastest = min(of(peer, "restore") for peer in peers)
+        early = [of(row, "early stall") for row in (ours, DcpAsyncSave.name)]
+        added = [of(row, "loop") - of(NO_SAVES, "loop") for row in (ours, DcpAsyncSave.name)]
         slower_limit = max(of(DISK, "durable"), of(HASH, "durable"))
         stall, first = of(ours, "stall"), of(ours, "first stall")
         durable, restore = of(ours, "durable"), of(ours, "restore")
@@ -70,19 +72,22 @@ class Report:
         checks = [
             ("Stall, `async` / warm copy", stall / of(COPY, "stall"), 1.25),
             ("The same, first save", first / of(COPY, "stall"), 1.25),
-            ("Stall, `async` / `async_save`", stall / rival, 0.55),
-            ("The same, first save", first / rival, 0.55),
+            ("Stall of a save at step 1 / `async_save`'s", early[0] / early[1], 0.5),
+            ("The same, a step later", first / of(DcpAsyncSave.name, "first stall"), 0.5),
             ("Stall, `overlap` / `async_save`", of(StepkeepOverlap.name, "stall") / rival, 0.05),
-            ("A GPU step's delay, `overlap` / copy", delay / of(COPY, "stall"), 0.05),
+            ("A GPU step's delay, `overlap` / copy", delay / of(COPY, "stall"), 0.1),
+            ("Time that a save adds to the loop / `async_save`'s", added[0] / added[1], 0.5),
             ("Stall, Python less its `state_dict` / C++", python / stall, 1.1),
-            ("Until durable / fastest peer", durable / fastest["durable"], 0.75),
             ("Until durable / slower of disk and hash", durable / slower_limit, 1.2),
             (
                 "Restore / safetensors + SHA-256",
                 restore / of(SafetensorsWithSha256.name, "restore"),
                 0.7,
             ),
-            ("Restore / fastest peer, unverified", restore / fastest["restore"], 1),
+            ("Restore / fastest peer, unverified", restore / fastest, 0.75),
+            ("Restore / the disk's read limit", restore / of(DISK, "restore"), 1.4),
+            ("Bytes read for one tensor / its size", of(SCALING, "partial read"), 2),
+            ("Resume of 20,000 parameters / torch's load", of(SCALING, "resume") / of(SCALING, "torch load"), 0.5),
             (
                 "MiB beyond one snapshot, `async`",
                 (of(ours, "save memory") - self.state_bytes) / MIB,

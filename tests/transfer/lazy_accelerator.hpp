@@ -18,6 +18,7 @@ class LazyAccelerator final : public Accelerator {
   int pins = 0;
   int unpinned_copies = 0;
   std::map<std::thread::id, int> host_waits;
+  std::atomic<std::size_t> bytes_asked_for = 0;  ///< By `copy_out`.
   /// While set, a wait on any other thread does not return, and so runs nothing.
   std::atomic<bool> workers_stalled = false;
 
@@ -48,6 +49,7 @@ class LazyAccelerator final : public Accelerator {
     launch(stream, [this, mark] { reach(mark); });
   }
   void copy_out(const Device& stream, const std::byte* from, std::span<std::byte> to) override {
+    bytes_asked_for += to.size();
     launch(stream, [=, this] { copy(to.data(), from, to); });
   }
   void copy_in(const Device& stream, std::span<const std::byte> from, std::byte* to) override {

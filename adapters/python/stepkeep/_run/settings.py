@@ -54,6 +54,7 @@ class Settings(TypedDict, total=False):
     max_shard_bytes: int | str
     threads: int | None
     commit: Literal["auto", "rename", "marker"]
+    verify: Literal["fast", "sha256"]
     mirror: str | None
     spread_writes: bool
     timeout_seconds: float | str | timedelta

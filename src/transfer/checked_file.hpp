@@ -1,0 +1,41 @@
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <vector>
+
+#include "format/chunk_digests.hpp"
+#include "transfer/hash_file.hpp"
+#include "transfer/tensor_files.hpp"
+
+namespace stepkeep {
+
+/// A tensor file whose chunks are verified when they are first read. Where a chunk's digest
+/// disagrees, the whole file's SHA-256 decides. Reads may run side by side, and throw damage.
+class CheckedFile final : public File {
+ public:
+  CheckedFile(SharedFile file, ChunkDigests digests, std::string sha256);
+
+  /// Verifies a range now. It starts at a chunk.
+  void verify(std::uint64_t begin, std::uint64_t end, const Progress& progress);
+
+  std::size_t read(std::uint64_t offset, std::span<std::byte> out) override;
+  std::size_t write(std::span<const std::byte> in) override;
+  std::uint64_t size() override { return file_->size(); }
+  void sync() override {}
+  void close() override {}
+
+ private:
+  /// `out` is whole chunks, of which the file's last may be short.
+  void read_chunks(std::uint64_t offset, std::span<std::byte> out, const Progress& progress);
+  void verify_by_sha256(const Progress& progress);
+
+  SharedFile file_;
+  ChunkDigests digests_;
+  std::string recorded_sha256_;
+  std::vector<std::atomic<bool>> is_verified_;  ///< By chunk.
+  std::mutex mutex_;                            ///< For the next.
+  std::string actual_sha256_;
+};
+
+}  // namespace stepkeep

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <set>
+#include <string>
+
+#include "policy/history.hpp"
+#include "transfer/checked_file.hpp"
+
+namespace stepkeep {
+
+/// Opens and verifies one checkpoint's files. Safe from any thread.
+///
+/// The items' files stay open from first use, so what has been verified is what is read, even if a
+/// live writer prunes or replaces the folder in between. Past 256 files, it opens the others for
+/// each read.
+class CheckpointFiles {
+ public:
+  /// Throws the entry's `problem`.
+  CheckpointFiles(Disk disk, Entry entry, Verify method);
+
+  [[nodiscard]] const Entry& entry() const { return entry_; }
+
+  /// If the file has chunk digests, each read verifies what it returns.
+  SharedFile use(const std::string& name);
+  /// Those that `use` has given since the last call.
+  std::vector<std::string> take_used();
+  [[nodiscard]] bool verifies_reads_of(const std::string& name);
+  /// Opens the items' files now. For that it may take a quarter of the descriptors that the process
+  /// may have.
+  void hold_all();
+
+  /// Verifies whole files, several at a time, unless that has been done. Throws damage, naming the
+  /// file.
+  void verify(std::vector<std::string> names, std::size_t threads, const Progress& progress = {});
+  /// Throws Error{not_found} if `error` only shows that a live writer has taken the folder away.
+  void rule_out_a_race(const Error& error) const;
+
+ private:
+  struct Usable {
+    SharedFile file;
+    CheckedFile* checked = nullptr;  ///< What is behind `file`, if it has chunk digests.
+  };
+
+  [[nodiscard]] SharedFile open(const std::string& name) const;
+  SharedFile hold(const std::string& name);
+  Usable prepare(const std::string& name);
+  std::optional<ChunkDigests> read_digests(const std::string& name);
+  void sort_largest_first(std::vector<std::string>& names) const;
+
+  Disk disk_;
+  Entry entry_;
+  Verify method_;
+
+  std::mutex mutex_;
+  std::size_t most_open_ = 256;
+  std::map<std::string, SharedFile> held_;
+  std::map<std::string, Usable> usable_;
+  std::set<std::string> used_;
+  std::set<std::string> verified_;
+};
+
+}  // namespace stepkeep
