@@ -44,14 +44,14 @@ class Printer {
         write_double(value.get_double(), depth);
         break;
       case boost::json::kind::string:
-        write_string(value.get_string());
+        append_json_string(text_, value.get_string());
         break;
       case boost::json::kind::array:
         write_array(value.get_array(), depth);
         break;
       case boost::json::kind::object:
         write_members("{}", value.get_object(), depth, indent_, [&](const auto& member) {
-          write_string(member.key());
+          append_json_string(text_, member.key());
           text_ += indent_ ? ": " : ":";
           write(member.value(), depth + 1);
         });
@@ -95,29 +95,29 @@ class Printer {
     if (digits.find_first_of(".e") == std::string_view::npos) text_ += ".0";
   }
 
-  /// Escapes DEL and the C1 controls too, so that the text is safe on a terminal.
-  void write_string(std::string_view string) {
-    if (!is_utf8(string)) fail(ErrorCode::unsupported, "the text ", quote(string), " is not UTF-8");
-    const auto byte_at = [&](std::size_t i) { return static_cast<unsigned char>(string[i]); };
-    text_ += '"';
-    for (std::size_t i = 0; i < string.size(); ++i) {
-      const bool c1_control = byte_at(i) == 0xc2 && byte_at(i + 1) < 0xa0;
-      const auto byte = byte_at(c1_control ? ++i : i);
-      if (c1_control || byte < 0x20 || byte == 0x7f) {
-        text_ += cat("\\u00", hex(byte));
-        continue;
-      }
-      if (byte == '"' || byte == '\\') text_ += '\\';
-      text_ += string[i];
-    }
-    text_ += '"';
-  }
-
   bool indent_;
   std::string text_;
 };
 
 }  // namespace
+
+/// Escapes DEL and the C1 controls too, so that the text is safe on a terminal.
+void append_json_string(std::string& text, std::string_view string) {
+  if (!is_utf8(string)) fail(ErrorCode::unsupported, "the text ", quote(string), " is not UTF-8");
+  const auto byte_at = [&](std::size_t i) { return static_cast<unsigned char>(string[i]); };
+  text += '"';
+  for (std::size_t i = 0; i < string.size(); ++i) {
+    const bool c1_control = byte_at(i) == 0xc2 && byte_at(i + 1) < 0xa0;
+    const auto byte = byte_at(c1_control ? ++i : i);
+    if (c1_control || byte < 0x20 || byte == 0x7f) {
+      text += cat("\\u00", hex(byte));
+      continue;
+    }
+    if (byte == '"' || byte == '\\') text += '\\';
+    text += string[i];
+  }
+  text += '"';
+}
 
 std::string dump_json(const Json& value) { return Printer(false).print(value); }
 

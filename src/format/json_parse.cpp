@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <boost/json/basic_parser_impl.hpp>
+#include <boost/json/monotonic_resource.hpp>
 #include <charconv>
 #include <limits>
 #include <vector>
@@ -37,6 +38,8 @@ class Builder {
   static constexpr std::size_t max_key_size = limits::text_bytes;
   static constexpr std::size_t max_string_size = limits::text_bytes;
 
+  explicit Builder(boost::json::storage_ptr memory) : result(std::move(memory)) {}
+
   Json result;
   std::optional<std::string> repeated_key;
 
@@ -45,8 +48,8 @@ class Builder {
   static bool on_comment_part(Text, Status&) { return true; }
   static bool on_comment(Text, Status&) { return true; }
 
-  bool on_object_begin(Status&) { return open(boost::json::object()); }
-  bool on_array_begin(Status&) { return open(boost::json::array()); }
+  bool on_object_begin(Status&) { return open(boost::json::object(result.storage())); }
+  bool on_array_begin(Status&) { return open(boost::json::array(result.storage())); }
   bool on_array_end(std::size_t, Status&) { return close(); }
   bool on_object_end(std::size_t, Status&) {
     decode_non_finite(open_.back().container);
@@ -60,7 +63,8 @@ class Builder {
   bool on_key(Text last, std::size_t, Status& status) {
     collect(last);
     auto& [container, key] = open_.back();
-    key = std::exchange(text_, {});
+    key.swap(text_);
+    text_.clear();
     if (!container.get_object().contains(key)) return true;
     repeated_key = key;
     status = boost::json::error::syntax;
@@ -68,7 +72,7 @@ class Builder {
   }
   bool on_string(Text last, std::size_t, Status&) {
     collect(last);
-    return add(Json(Text(text_)));
+    return add(Json(Text(text_), result.storage()));
   }
   bool on_double(double approximate, Text last, Status&) {
     collect(last);
@@ -167,14 +171,15 @@ class Counter {
   std::size_t depth_ = 0;
 };
 
-Json parse(std::string_view text, std::string_view source, bool typed_by_hand) try {
+Json parse(std::string_view text, std::string_view source, bool typed_by_hand,
+           boost::json::storage_ptr memory = {}) try {
   if (text.size() > limits::text_bytes) {
     fail(ErrorCode::malformed, source, " is longer than ", limits::text_bytes, " bytes");
   }
   boost::json::parse_options options;
   options.max_depth = limits::json_depth;
   options.allow_comments = options.allow_trailing_commas = typed_by_hand;
-  boost::json::basic_parser<Builder> parser(options);
+  boost::json::basic_parser<Builder> parser(options, std::move(memory));
   boost::system::error_code status;
   const auto used = parser.write_some(false, text.data(), text.size(), status);
   if (!status && used == text.size()) return std::move(parser.handler().result);
@@ -206,6 +211,11 @@ std::size_t largest_container(std::string_view text, std::string_view uncounted_
 
 Json parse_json(std::string_view text, std::string_view source) {
   return parse(text, source, false);
+}
+
+Json parse_json_at_once(std::string_view text, std::string_view source) {
+  return parse(text, source, false,
+               boost::json::make_shared_resource<boost::json::monotonic_resource>());
 }
 
 Json parse_typed_json(std::string_view text, std::string_view source) {

@@ -8,15 +8,17 @@ JsonReader JsonReader::operator[](std::string_view key) const {
   const auto* member = object().if_contains(key);
   // Every reader below this one copies the name, so a huge key must not go into it whole.
   constexpr std::size_t longest_key = 256;
-  return {member != nullptr ? *member : null, source_,
-          cat(field_, field_.empty() ? "" : ".", key.substr(0, longest_key))};
+  JsonReader reader(member != nullptr ? *member : null, source_,
+                    cat(field_, field_.empty() ? "" : ".", key.substr(0, longest_key)));
+  reader.top_key_ = top_key_;
+  return reader;
 }
 
 std::vector<JsonReader> JsonReader::elements(std::size_t most) const {
   if (!value_->is_array()) refuse("an array");
   if (value_->get_array().size() > most) refuse(cat("at most ", most, " elements"));
-  std::vector<JsonReader> readers;
-  for (const auto& element : value_->get_array()) readers.emplace_back(element, source_, field_);
+  std::vector<JsonReader> readers(value_->get_array().size(), *this);
+  for (std::size_t i = 0; i < readers.size(); ++i) readers[i].value_ = &value_->get_array()[i];
   return readers;
 }
 
@@ -51,8 +53,9 @@ double JsonReader::number() const {
 }
 
 void JsonReader::refuse(std::string_view expected) const {
+  const auto field = cat(top_key_, top_key_.empty() || field_.empty() ? "" : ".", field_);
   fail(ErrorCode::malformed, source_, ": expected ", expected,
-       field_.empty() ? "" : cat(" for ", quote(field_)), ", found ", quote(dump_json(*value_)));
+       field.empty() ? "" : cat(" for ", quote(field)), ", found ", quote(dump_json(*value_)));
 }
 
 }  // namespace stepkeep

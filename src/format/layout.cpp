@@ -26,26 +26,29 @@ struct Shard {
 std::vector<Shard> cut_shards(std::vector<Tensor> tensors, std::uint64_t aim, std::uint64_t limit) {
   const auto first = first_of_ties(tensors);
   std::vector<Shard> shards(1);
-  std::vector<std::size_t> shard_of(tensors.size());
+  shards[0].tensors.reserve(tensors.size());
+  std::vector<std::pair<std::size_t, std::size_t>> places(tensors.size());  // A shard, and in it.
   for (std::size_t i = 0; i < tensors.size(); ++i) {
-    const auto& tensor = tensors[i];
+    auto& tensor = tensors[i];
     if (first[i] != i && safetensors::can_be_tied(tensor.name)) {
-      shards[shard_of[first[i]]].ties.emplace(tensor.name, tensors[first[i]].name);
+      auto& shard = shards[places[first[i]].first];
+      shard.ties.emplace(tensor.name, shard.tensors[places[first[i]].second].name);
       continue;
     }
     const auto held = shards.back().bytes;
     if (held > 0 && (held >= aim || held + tensor.bytes() > limit)) shards.emplace_back();
-    shard_of[i] = shards.size() - 1;
+    places[i] = {shards.size() - 1, shards.back().tensors.size()};
     shards.back().bytes += tensor.bytes();
-    shards.back().tensors.push_back(tensor);
+    shards.back().tensors.push_back(std::move(tensor));
   }
   return shards;
 }
 
 FilePlan plan_shard(std::string name, Shard shard) {
   // The format allows no padding, so only widest first keeps every element aligned.
-  std::ranges::stable_sort(shard.tensors, std::greater{},
-                           [](const Tensor& tensor) { return element_size(tensor.dtype); });
+  const auto width = [](const Tensor& tensor) { return element_size(tensor.dtype); };
+  if (!std::ranges::is_sorted(shard.tensors, std::greater{}, width))
+    std::ranges::stable_sort(shard.tensors, std::greater{}, width);
   auto head = safetensors::encode_header(shard.tensors, shard.ties);
   return {.name = std::move(name), .head = std::move(head), .tensors = std::move(shard.tensors)};
 }

@@ -21,12 +21,18 @@ constexpr std::string_view format_key = "format";
 constexpr std::string_view slices_key = "stepkeep.slices";
 constexpr std::size_t data_alignment = 64;
 
-/// The format counts 4-bit values where torch counts their pairs.
-boost::json::array stored_shape(const Tensor& tensor) {
-  auto shape = tensor.shape;
-  if (tensor.dtype == DType::f4_x2) shape.back() *= 2;
-  boost::json::array sizes(shape.begin(), shape.end());
-  return sizes;
+/// Writes a tensor's member of the header as text, as a tree of them would cost many allocations.
+void append_entry(std::string& text, const Tensor& tensor, std::uint64_t begin) {
+  text += ',';
+  append_json_string(text, tensor.name);
+  text.append(R"(:{"dtype":")").append(to_string(tensor.dtype)).append(R"(","shape":[)");
+  for (const auto& size : tensor.shape) {
+    const bool is_last = &size == &tensor.shape.back();
+    // The format counts 4-bit values where torch counts their pairs.
+    append(text, is_last && tensor.dtype == DType::f4_x2 ? 2 * size : size);
+    if (!is_last) text += ',';
+  }
+  text.append(R"(],"data_offsets":[)").append(cat(begin, ',', begin + tensor.bytes())) += "]}";
 }
 
 /// Parses a header or an index, unless a quick count shows that it lists too many tensors.
@@ -36,7 +42,7 @@ Json parse_listing(std::string_view json, std::string_view source) {
     fail(ErrorCode::malformed, source, ": more than ", limits::tensors_per_item, " tensors, ",
          "which is the limit for one item");
   }
-  return parse_json(json, source);
+  return parse_json_at_once(json, source);
 }
 
 Shape parse_shape(const JsonReader& dimensions) {
@@ -124,17 +130,14 @@ std::string encode_header(std::span<const Tensor> tensors, const Ties& ties) {
                            {"offset", boost::json::value_from(tensor.slice->offset)}};
   }
   if (!slices.empty()) metadata.emplace(slices_key, dump_json(std::move(slices)));
-  boost::json::object header;
-  header.emplace(metadata_key, std::move(metadata));
+  auto text = cat(std::string(length_bytes, '\0'), "{\"", metadata_key,
+                  "\":", dump_json(std::move(metadata)));
   std::uint64_t offset = 0;
   for (const auto& tensor : tensors) {
-    const auto end = offset + tensor.bytes();
-    header.emplace(tensor.name, boost::json::object{{"dtype", to_string(tensor.dtype)},
-                                                    {"shape", stored_shape(tensor)},
-                                                    {"data_offsets", {offset, end}}});
-    offset = end;
+    append_entry(text, tensor, offset);
+    offset += tensor.bytes();
   }
-  auto text = std::string(length_bytes, '\0') + dump_json(std::move(header));
+  text += '}';
   text.append((data_alignment - text.size() % data_alignment) % data_alignment, ' ');
   const std::uint64_t length = text.size() - length_bytes;
   if (length > limits::text_bytes) fail(ErrorCode::unsupported, "too many tensors for one file");
@@ -161,14 +164,15 @@ Header parse_header(std::string_view json, std::uint64_t data_bytes, std::string
   const auto document = parse_listing(json, source);
   const JsonReader reader(document, source);
   Header header{.slots = {}, .ties = parse_ties(reader)};
+  header.slots.reserve(reader.object().size());
   for (const auto& entry : reader.object()) {
     if (entry.key() == metadata_key) continue;
-    header.slots.push_back(parse_slot(entry.key(), reader[entry.key()]));
+    header.slots.push_back(parse_slot(entry.key(), JsonReader(entry, source)));
   }
   parse_slices(reader[metadata_key], header.slots, source);
-  std::ranges::stable_sort(header.slots, {}, [](const Slot& slot) {
-    return std::pair(slot.offset, slot.tensor.bytes());
-  });
+  const auto place = [](const Slot& slot) { return std::pair(slot.offset, slot.tensor.bytes()); };
+  if (!std::ranges::is_sorted(header.slots, {}, place))
+    std::ranges::stable_sort(header.slots, {}, place);
   std::uint64_t end = 0;
   for (const auto& [tensor, offset] : header.slots) {
     if (offset != end) {

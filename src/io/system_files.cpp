@@ -139,7 +139,9 @@ class SystemFiles final : public FileSystem {
  public:
   std::unique_ptr<File> open(const Path& path) override {
     auto file = std::make_unique<PosixFile>(path, O_RDONLY | O_NONBLOCK | O_NOCTTY);
-    return S_ISREG(file->status().st_mode) ? std::move(file) : nullptr;
+    if (!S_ISREG(file->status().st_mode)) return nullptr;
+    ::posix_fadvise(file->descriptor(), 0, 0, POSIX_FADV_SEQUENTIAL);  // Reads further ahead.
+    return file;
   }
 
   std::unique_ptr<File> create(const Path& path, IfTaken if_taken,

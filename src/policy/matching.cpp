@@ -1,7 +1,7 @@
 #include "policy/matching.hpp"
 
 #include <algorithm>
-#include <unordered_map>
+#include <boost/unordered/unordered_flat_map.hpp>
 
 #include "base/fail.hpp"
 #include "format/dtype.hpp"
@@ -36,7 +36,7 @@ Match match_tensors(std::span<const Tensor> saved, std::span<const Tensor> live,
                     const Allowances& allowances) {
   Match match;
   Faults faults;
-  std::unordered_map<std::string_view, std::size_t> live_index;
+  boost::unordered_flat_map<std::string_view, std::size_t> live_index(live.size());
   for (std::size_t i = 0; i < live.size(); ++i) live_index.emplace(live[i].name, i);
   const auto live_first = first_of_ties(live);
 

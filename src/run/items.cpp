@@ -1,7 +1,7 @@
 #include "run/items.hpp"
 
 #include <algorithm>
-#include <unordered_set>
+#include <boost/unordered/unordered_flat_set.hpp>
 
 #include "base/fail.hpp"
 #include "format/limits.hpp"
@@ -48,7 +48,7 @@ void require_usable(const std::vector<Tensor>& tensors) {
   if (tensors.size() > limits::tensors_per_item) {
     fail(ErrorCode::unsupported, "it has more than ", limits::tensors_per_item, " tensors");
   }
-  std::unordered_set<std::string_view> seen;
+  boost::unordered_flat_set<std::string_view> seen(tensors.size());
   for (const auto& tensor : tensors) {
     safetensors::require_storable(tensor);
     require_reachable(tensor);
@@ -185,7 +185,7 @@ void Items::always_save(const WeightNames& weights) {
 Fingerprint Items::fingerprint(const std::string& name, const std::vector<std::string>& left_out,
                                const RankInfo& rank_info, bool may_have_changed,
                                std::size_t threads) const {
-  const std::unordered_set<std::string_view> wanted(left_out.begin(), left_out.end());
+  const boost::unordered_flat_set<std::string_view> wanted(left_out.begin(), left_out.end());
   auto live = capture_one(name, at(name)).tensors;
   std::erase_if(live, [&](const Tensor& each) { return !wanted.contains(each.name); });
   const auto weights =

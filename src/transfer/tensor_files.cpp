@@ -1,8 +1,8 @@
 #include "transfer/tensor_files.hpp"
 
 #include <algorithm>
+#include <boost/unordered/unordered_flat_map.hpp>
 #include <set>
-#include <unordered_map>
 
 #include "base/fail.hpp"
 #include "format/limits.hpp"
@@ -30,8 +30,8 @@ class InFile final : public TensorAccess {
 
 class Collection {
  public:
-  /// Returns the names that have bytes in this file.
-  std::vector<std::string> add_file(const SharedFile& file) {
+  /// Returns the tensors that have bytes in this file, until the next call.
+  std::span<const Tensor> add_file(const SharedFile& file) {
     using safetensors::length_bytes;
     const auto& source = file->path().native();
     const auto header_bytes = safetensors::parse_header_length(
@@ -40,9 +40,12 @@ class Collection {
     const auto data_start = length_bytes + header_bytes;
     auto header = safetensors::parse_header(file->read_text(length_bytes, header_bytes),
                                             file->size() - data_start, source);
-    std::vector<std::string> stored;
+    const auto before = tensors_.size();
+    if (before == 0) {
+      tensors_.reserve(header.slots.size() + header.ties.size());
+      index_.reserve(tensors_.capacity());
+    }
     for (auto& [tensor, offset] : header.slots) {
-      stored.push_back(tensor.name);
       tensor.access = std::make_shared<InFile>(file, data_start + offset);
       add(std::move(tensor), source);
     }
@@ -51,7 +54,7 @@ class Collection {
       tied.name = name;
       add(std::move(tied), source);
     }
-    return stored;
+    return std::span(tensors_).subspan(before, header.slots.size());
   }
 
   std::vector<Tensor> take() && { return std::move(tensors_); }
@@ -68,7 +71,7 @@ class Collection {
   }
 
   std::vector<Tensor> tensors_;
-  std::unordered_map<std::string, std::size_t> index_;
+  boost::unordered_flat_map<std::string, std::size_t> index_;
 };
 
 std::set<std::string> shards_to_read(const safetensors::WeightMap& listed,
@@ -99,7 +102,7 @@ std::vector<Tensor> read_tensors(const std::string& name,
   std::erase_if(listed, [&](const auto& tensor) { return !shards.contains(tensor.second); });
   safetensors::WeightMap found;
   for (const auto& shard : shards) {
-    for (auto& tensor : collection.add_file(open(shard))) found.emplace(std::move(tensor), shard);
+    for (const auto& tensor : collection.add_file(open(shard))) found.emplace(tensor.name, shard);
   }
   const auto [in_index, in_shards] = std::ranges::mismatch(listed, found);
   if (in_index != listed.end() || in_shards != found.end()) {

@@ -137,7 +137,9 @@ class Weights final : public Stateful {
 
   State capture() override {
     State state;
-    for (const auto& [name, tensor] : defined(parameters_)) {
+    const auto parameters = defined(parameters_);
+    state.tensors.reserve(parameters.size());
+    for (const auto& [name, tensor] : parameters) {
       const auto role = tensor.requires_grad() ? Role::parameter : Role::frozen_parameter;
       state.tensors.push_back(view(name, tensor, role));
     }
