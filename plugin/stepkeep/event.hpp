@@ -26,6 +26,7 @@ struct Event {
     uploaded,       ///< The mirror has this checkpoint. Has `bytes` and `seconds`.
     upload_failed,  ///< The mirror is behind, until a later upload succeeds. Nothing is thrown.
     downloaded,     ///< A checkpoint has come from the mirror. Has `bytes` and `seconds`.
+    saved_locally,  ///< The nodes have a save in `local_dir`. Has `bytes` and `seconds`.
   };
 
   Kind kind = Kind::warning;

@@ -25,7 +25,7 @@ enum class Verify : std::uint8_t { fast, sha256 };
 
 /// Everything that steers a Checkpointer. docs/settings.md explains each key.
 struct Settings {
-  std::filesystem::path dir{};
+  std::filesystem::path dir{};  ///< A folder, or "s3://bucket/prefix".
 
   // When to save. Any trigger may fire.
   std::optional<Step> every_steps{};
@@ -77,6 +77,17 @@ struct Settings {
   std::vector<std::string> keep_live{};
   /// What a restore checks: the chunk digests, or each file's SHA-256.
   Verify verify = Verify::fast;
+
+  // The fast tier: saves to each node's own disk or memory, with a copy on another node.
+  std::filesystem::path local_dir{};
+  std::optional<Step> local_every_steps{};
+  std::optional<double> local_every_seconds{};
+  std::optional<std::int64_t> local_copies{};
+
+  /// Save as often as this share of the time allows, such as 0.02.
+  std::optional<double> max_overhead{};
+  /// Keep the first checkpoint of each such span.
+  std::optional<double> keep_every_seconds{};
 
   // Each of these changes only the keys it is given, and throws Error{invalid_setting} for an
   // unknown key or a bad value. The Checkpointer checks the whole.

@@ -4,6 +4,7 @@
 
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 
 namespace stepkeep {
@@ -22,12 +23,24 @@ class KeyValueStore {
   virtual void remove(const std::string& key) = 0;
 };
 
+/// Moves bytes between ranks, for the copies in `local_dir`. One thread may send while another
+/// receives. Each call waits until it is done, and throws if the other rank is gone. Between two
+/// ranks, the sends and the receives come in the same order and with the same sizes.
+class Transport {
+ public:
+  virtual ~Transport() = default;
+
+  virtual void send(int to_rank, std::span<const std::byte> bytes) = 0;
+  virtual void receive(int from_rank, std::span<std::byte> bytes) = 0;
+};
+
 struct World {
   int rank = 0;  ///< Rank 0 is the main one: it holds the run folder, and publishes.
   int size = 1;
   /// Which part of a model-parallel model this rank holds. Replicas of a part share a position.
   int position = 0;
   std::shared_ptr<KeyValueStore> store{};  ///< Not needed if `size` is 1.
+  std::shared_ptr<Transport> transport{};  ///< Without it, a local save has one copy.
 };
 
 }  // namespace stepkeep

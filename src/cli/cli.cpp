@@ -128,6 +128,8 @@ Each flag overrides one recorded rule; the value `none` turns it off.)");
     add_setting(pruner, "--keep-last", "keep_last", "N", "Keep the newest N");
     add_setting(pruner, "--keep-best", "keep_best", "N", "Keep the best N");
     add_setting(pruner, "--keep-every-steps", "keep_every_steps", "N", "Keep the multiples of N");
+    add_setting(pruner, "--keep-every-seconds", "keep_every_seconds", "TIME",
+                "Keep the first of each such span");
     add_setting(pruner, "--best-metric", "best_metric", "NAME", "The metric to rank by");
     add_setting(pruner, "--best-mode", "best_mode", "min|max", "Which end is the best");
     pruner.add_flag("--set-aside", arguments_.set_aside, "Delete those that are set aside");

@@ -13,7 +13,7 @@ using boost::json::object;
 
 Side read_one_item(const Entry& entry, const std::string& item) {
   require_item(entry, item);
-  CheckpointReader reader(Disk(), entry);
+  CheckpointReader reader(Environment().disk, entry);
   Side side{.source = entry.path, .items = read_parts(reader, item)};
   reader.files().verify(reader.files().take_used(), thread_count());
   return side;
@@ -26,7 +26,7 @@ std::vector<Side> read_sides(const Arguments& arguments) {
   const auto item = arguments.item.empty() ? LoadOptions().item : arguments.item;
   std::vector<std::optional<Weights>> files(words.size());
   for (std::size_t i = 0; i < files.size() && !in_run; ++i) {
-    files[i] = read_weight_files(Disk(), resolve(words[i]), item, thread_count());
+    files[i] = read_weight_files(Environment().disk, resolve(words[i]), item, thread_count());
   }
   const bool only_tensors = files.front() || files.back();
 

@@ -19,7 +19,8 @@ Path run_folder_of(const Entry& entry) {
 Path checked_destination(const std::string& typed) {
   if (typed.empty()) return {};
   auto destination = resolve(typed);
-  if (Disk().kind(destination.parent_path(), Links::follow) != FileKind::folder) {
+  if (!names::is_address(destination) &&
+      Environment().disk.kind(destination.parent_path(), Links::follow) != FileKind::folder) {
     fail(ErrorCode::not_found, "cannot export to ", destination, ": ", destination.parent_path(),
          " is no folder; create it first");
   }
@@ -48,7 +49,7 @@ Report export_from(const Entry& source, const Arguments& arguments,
                 .dtype = settings.export_as,
                 .manifest = source.manifest,
                 .destination = destination};
-  read_for_export(job, Disk(), source, listener);
+  read_for_export(job, Environment().disk, source, listener);
   change(job);
   const auto folder = export_weights(std::move(job), settings, {}, listener);
 

@@ -7,6 +7,7 @@
 
 #include "base/parallel.hpp"
 #include "base/text.hpp"
+#include "io/environment.hpp"
 
 namespace stepkeep::cli {
 
@@ -36,7 +37,7 @@ void ProgressBar::advance(std::uint64_t bytes) {
 }
 
 CheckpointReader open_verified(const Entry& entry) {
-  CheckpointReader reader(Disk(), entry);
+  CheckpointReader reader(Environment().disk, entry);
   ProgressBar bar(entry.manifest.bytes());
   reader.verify(thread_count(), bar.listener());
   return reader;

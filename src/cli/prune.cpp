@@ -16,16 +16,17 @@ Settings settings_for(const Path& dir, const RunView& run, const Arguments& argu
                               .keep_best = recorded.keep_best,
                               .keep_every_steps = recorded.keep_every_steps,
                               .best_metric = recorded.best_metric,
-                              .best_mode = recorded.best_mode},
+                              .best_mode = recorded.best_mode,
+                              .keep_every_seconds = recorded.keep_every_seconds},
                              arguments);
   const auto rules = retention_of(settings);
   if (!prunes(rules) && !arguments.set_aside) {
     fail(ErrorCode::invalid_use, "there is no rule to prune ", dir, " by; give --keep-last, ",
-         "--keep-best, --keep-every-steps or --set-aside");
+         "--keep-best, --keep-every-steps, --keep-every-seconds or --set-aside");
   }
   // This throws for a mistyped metric, which would rank nothing and so delete the best.
   if (rules.keep_best && rules.best_metric != recorded.best_metric) {
-    std::ignore = RunView(Disk(), dir, run.catalog(), rules).find("best");
+    std::ignore = RunView({}, dir, run.catalog(), rules).find("best");
   }
   return settings;
 }
@@ -73,7 +74,7 @@ Report report_on(const History& live, const History& set_aside, const Path& dir,
 Report prune(const Arguments& arguments) {
   RunToChange target(arguments.path, Event::Kind::pruned);
   auto& [settings, interrupt, repository] = target;
-  auto run = repository.view_folder();
+  auto run = repository.view_home();
   std::ignore = settings_for(settings.dir, run, arguments);  // Wrong use changes nothing.
   if (!arguments.dry_run) run = target.lock();
   settings = settings_for(settings.dir, run, arguments);
@@ -87,8 +88,8 @@ Report prune(const Arguments& arguments) {
   }
   if (!live.empty() || !set_aside.empty()) require_resumable(settings.dir, catalog.history);
   if (!arguments.dry_run) {
-    repository.prune(repository.folder(), catalog.history);
-    repository.folder().remove(set_aside);
+    repository.prune(repository.home(), catalog.history);
+    repository.home().remove(set_aside);
   }
   return report_on(live, set_aside, settings.dir, catalog.history.size() - live.size(),
                    arguments.dry_run);

@@ -23,7 +23,7 @@ Report rollback(const Arguments& arguments) {
 
   boost::json::array moved;
   std::vector<Row> rows{{"SET ASIDE AS", "STEP"}};
-  const std::span set_aside(repository.folder().contents().set_aside);
+  const std::span set_aside(repository.home().contents().set_aside);
   for (const auto& entry : set_aside.subspan(before.catalog().set_aside.size())) {
     auto info = describe(entry);
     info.set_aside = true;

@@ -19,9 +19,11 @@ std::string brief(const Json& value, std::size_t longest = 400) {
 /// What `ls` says of it. Only the run knows its rank, and the metrics that came after its save.
 CheckpointInfo describe_in_run(const Entry& entry) {
   const auto dir = entry.path.parent_path();
-  if (!Disk().exists(dir / names::lock) && !Disk().exists(dir / names::journal)) {
+  const auto is_there = [&](std::string_view name) {
+    return Environment().disk.exists(dir / name);
+  };
+  if (std::ranges::none_of(std::array{names::lock, names::journal, names::owner}, is_there))
     return describe(entry);
-  }
   return RunReader(dir).view().describe(entry);
 }
 
@@ -65,7 +67,8 @@ object list_items(Entry entry, bool needs_whole_values, Page& page) {
   constexpr std::size_t cell_width = 36;
   std::map<std::string, std::string> sizes;
   if (!needs_whole_values) sizes = drop_large_values(entry);
-  CheckpointReader reader(Disk(), entry, Verify::sha256);  // Under which no read verifies.
+  CheckpointReader reader(Environment().disk, entry,
+                          Verify::sha256);  // Under which no read verifies.
   object items;
   std::vector<Row> item_rows{{"ITEM", "TENSORS", "NOTES", "CONTRACT", "VALUE"}};
   std::vector<Row> tensor_rows{{"TENSOR", "DTYPE", "SHAPE", "SIZE", "TIED TO"}};

@@ -3,18 +3,12 @@
 #include <algorithm>
 
 #include "base/fail.hpp"
-#include "format/names.hpp"
 #include "run/reporter.hpp"
 #include "settings/validate.hpp"
 
 namespace stepkeep::cli {
 
-Path resolve(const std::string& path) {
-  if (lowercase(path).starts_with(names::bucket_scheme)) {
-    fail(ErrorCode::invalid_use, "only ls and verify read a bucket; download the checkpoint first");
-  }
-  return RunReader(path).path();
-}
+Path resolve(const std::string& path) { return RunReader(path).path(); }
 
 Settings with_flags(Settings base, const Arguments& arguments) {
   for (const auto& [key, value] : arguments.settings) base.set(cat(key, '=', value));
@@ -35,12 +29,11 @@ RunView view_run(RunReader& reader) {
 
 Lookup find(RunReader& reader, const std::string& which) {
   if (!which.empty()) return view_run(reader).find(which);
-  reader.tier().refresh();
-  return RunView::find_at(reader.disk(), reader.path());
+  return RunView::find_in(reader.tier());
 }
 
 Entry find(const std::string& path, const std::string& which) {
-  RunReader reader(resolve(path));
+  RunReader reader(path);
   return find(reader, which).entry();
 }
 

@@ -3,6 +3,7 @@
 #include "format/checksums.hpp"
 #include "format/json.hpp"
 #include "format/manifest.hpp"
+#include "format/names.hpp"
 
 namespace stepkeep {
 
@@ -28,10 +29,16 @@ std::string encode_journal(const Journal& journal) {
   }
   boost::json::object late_metrics;
   for (const auto& [id, metrics] : journal.late_metrics) late_metrics[id] = encode_metrics(metrics);
-  const Json content{
+  Json content{
       {"forks", std::move(forks)},
       {"late_metrics", std::move(late_metrics)},
       {"passed_over", boost::json::array(journal.passed_over.begin(), journal.passed_over.end())}};
+  if (const auto& local = journal.local) {
+    content.get_object()["local"] = {{"id", local->id},
+                                     {"run_id", local->run_id},
+                                     {"generation", local->generation},
+                                     {"after", local->after}};
+  }
   return dump_json_file({{"sha256", sha256(dump_json(content))}, {"content", content}});
 }
 
@@ -51,6 +58,11 @@ Journal parse_journal(std::string_view text, std::string_view source) {
                              .target = fork["target"].optional_string()});
   }
   journal.passed_over = optional_strings(content["passed_over"]);
+  if (const auto local = content["local"]; !local.is_null()) {
+    journal.local = {local["id"].string(), local["run_id"].string(), local["generation"].counter(),
+                     local["after"].string()};
+    if (!names::item_name_problem(journal.local->id).empty()) local["id"].refuse("a plain name");
+  }
   const auto late_metrics = content["late_metrics"];
   for (const auto& entry : late_metrics.object()) {
     journal.late_metrics.emplace(entry.key(), parse_metrics(late_metrics[entry.key()]));

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
@@ -29,11 +30,23 @@ struct Fork {
   auto operator<=>(const Fork&) const = default;
 };
 
+/// Says which saves in the nodes' `local_dir` carry this run on. Without it, none does.
+struct LocalSeries {
+  std::string id{};  ///< Their folders' names start with it.
+  std::string run_id{};
+  std::int64_t generation = 0;
+  /// The run's newest checkpoint, if it has one. Whoever deletes that wants to go further back.
+  std::string after{};
+
+  bool operator==(const LocalSeries&) const = default;
+};
+
 struct Journal {
   std::vector<Fork> forks{};
   std::map<std::string, Metrics> late_metrics{};  ///< By the manifest's `id`.
-  /// The mirror's copies that a resume has passed over, which cannot be moved: "FOLDER ID".
+  /// A bucket's checkpoints that a resume has passed over, which cannot be moved: "FOLDER ID".
   std::set<std::string> passed_over{};
+  std::optional<LocalSeries> local{};
 };
 
 std::string encode_journal(const Journal& journal);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <chrono>
+#include <cmath>
 #include <ctime>
 
 #include <boost/json/value_from.hpp>
@@ -25,6 +26,12 @@ std::optional<std::int64_t> optional_positive(const JsonReader& field) {
   return field.count();
 }
 
+std::optional<double> optional_span(const JsonReader& field) {
+  if (field.is_null()) return std::nullopt;
+  if (std::isnan(field.number()) || field.number() <= 0) field.refuse("a number above 0");
+  return field.number();
+}
+
 std::string optional_entry_name(const JsonReader& field) {
   auto name = field.optional_string();
   if (!name.empty() && !names::entry_name_problem(name).empty()) field.refuse("a plain name");
@@ -35,6 +42,7 @@ Json encode_retention(const Retention& rules) {
   return {{"keep_last", or_null(rules.keep_last)},
           {"keep_best", or_null(rules.keep_best)},
           {"keep_every_steps", or_null(rules.keep_every_steps)},
+          {"keep_every_seconds", or_null(rules.keep_every_seconds)},
           {"best_metric", or_null(rules.best_metric)},
           {"best_mode", rules.best_mode == BestMode::max ? "max" : "min"}};
 }
@@ -44,7 +52,8 @@ Retention parse_retention(const JsonReader& rules) {
           .keep_best = optional_positive(rules["keep_best"]),
           .keep_every_steps = optional_positive(rules["keep_every_steps"]),
           .best_metric = rules["best_metric"].optional_string(),
-          .best_mode = rules["best_mode"].string() == "max" ? BestMode::max : BestMode::min};
+          .best_mode = rules["best_mode"].string() == "max" ? BestMode::max : BestMode::min,
+          .keep_every_seconds = optional_span(rules["keep_every_seconds"])};
 }
 
 Object encode_part(const ItemPart& part, std::size_t number) {
@@ -284,6 +293,14 @@ std::string timestamp_now() {
   std::array<char, 32> text{};
   const auto length = std::strftime(text.data(), text.size(), "%FT%T.", &utc);
   return cat(std::string_view(text.data(), length), cat(1'000'000 + fraction).substr(1), 'Z');
+}
+
+std::optional<double> seconds_of(const std::string& timestamp) {
+  std::tm utc{};
+  const char* rest = ::strptime(timestamp.c_str(), "%Y-%m-%dT%T.", &utc);
+  if (rest == nullptr) return std::nullopt;
+  const auto microseconds = parse_digits(std::string_view(rest).substr(0, 6)).value_or(0);
+  return static_cast<double>(::timegm(&utc)) + 1e-6 * static_cast<double>(microseconds);
 }
 
 }  // namespace stepkeep

@@ -26,6 +26,7 @@ struct Retention {
   std::optional<Step> keep_every_steps{};
   std::string best_metric{};
   BestMode best_mode = BestMode::min;
+  std::optional<double> keep_every_seconds{};
 };
 
 /// The files of an item, or of as much of it as one rank has.
@@ -101,5 +102,7 @@ Metrics parse_metrics(const JsonReader& object);
 
 /// The time of day as `created_at` records it. Later times sort later.
 std::string timestamp_now();
+/// Such a time in seconds since 1970. Empty if it is none.
+std::optional<double> seconds_of(const std::string& timestamp);
 
 }  // namespace stepkeep

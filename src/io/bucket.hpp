@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -30,6 +31,8 @@ class Bucket {
     std::string key;
     std::string id;
   };
+
+  static constexpr std::uint64_t most_parts = 10'000;  ///< Of one object.
 
   virtual ~Bucket() = default;
 
@@ -58,6 +61,13 @@ class Bucket {
   /// While this is on, the requests under way and all new ones fail within about a second.
   virtual void set_cancelled(bool on) noexcept = 0;
 };
+
+inline std::optional<Bucket::Object> find_object(Bucket& bucket, const std::string& key) {
+  for (auto& object : bucket.list(key)) {
+    if (object.key == key) return std::move(object);
+  }
+  return std::nullopt;
+}
 
 inline bool is_transient(const Error& error) {
   return error.cause() == std::errc::resource_unavailable_try_again;

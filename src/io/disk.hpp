@@ -73,6 +73,8 @@ class Disk {
   Disk() : Disk(system_files()) {}
   explicit Disk(FileSystem& files) : files_(&files) {}
 
+  [[nodiscard]] FileSystem& file_system() const { return *files_; }
+
   [[nodiscard]] FileKind kind(const Path& path, Links links = Links::keep) const;
   [[nodiscard]] bool exists(const Path& path) const { return kind(path) != FileKind::absent; }
   /// The names in a folder, sorted. A folder that is absent has none.

@@ -18,12 +18,15 @@ namespace stepkeep {
 
 /// A folder that is one of stepkeep's checkpoints.
 struct Entry {
+  static constexpr std::size_t mirror_tier = 1;
+  static constexpr std::size_t local_tier = 2;
+
   std::filesystem::path path{};
   std::string name{};
   Manifest manifest{};
   Checksums checksums{};
   std::uint64_t manifest_bytes = 0;  ///< If it was read from its folder.
-  /// Which of the run's tiers holds it. 0 is the run's home, and the only one that ranks read.
+  /// Which of the run's tiers holds it. 0 is the run's home.
   std::size_t tier = 0;
   /// Why the manifest cannot be trusted. If set, `manifest` and `checksums` are empty.
   std::optional<Error> problem{};

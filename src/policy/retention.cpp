@@ -27,10 +27,20 @@ std::vector<const Entry*> best_kept(const History& history, const Retention& rul
   return best;
 }
 
+/// Spans count from 1970, so that what has been pruned never changes which is the first of one.
+void keep_first_of_each_span(const History& history, double span, std::set<const Entry*>& kept) {
+  std::set<double> spans;
+  for (const auto& entry : history) {
+    if (is_exempt(entry) || !entry.is_healthy() || entry.manifest.partial) continue;
+    const auto seconds = seconds_of(entry.manifest.created_at);
+    if (!seconds || spans.insert(std::floor(*seconds / span)).second) kept.insert(&entry);
+  }
+}
+
 }  // namespace
 
 bool prunes(const Retention& rules) {
-  return rules.keep_last || rules.keep_best || rules.keep_every_steps;
+  return rules.keep_last || rules.keep_best || rules.keep_every_steps || rules.keep_every_seconds;
 }
 
 std::vector<const Entry*> to_prune(const History& history, const Retention& rules, bool replaces) {
@@ -47,6 +57,7 @@ std::vector<const Entry*> to_prune(const History& history, const Retention& rule
   keep_newest(rules.keep_last.value_or(1), [](const Entry& entry) { return entry.is_healthy(); });
   keep_newest(1, [](const Entry& entry) { return entry.is_healthy() && !entry.manifest.partial; });
   keep_newest(1, [](const Entry& entry) { return !entry.is_healthy(); });
+  if (rules.keep_every_seconds) keep_first_of_each_span(history, *rules.keep_every_seconds, kept);
 
   std::vector<const Entry*> dropped;
   for (const auto& entry : history) {

@@ -15,6 +15,11 @@ namespace stepkeep {
 class Schedule {
  public:
   explicit Schedule(const Settings& settings);
+  /// That of the saves which go to the fast tier only.
+  static Schedule local(const Settings& settings) {
+    return Schedule(
+        {.every_steps = settings.local_every_steps, .every_seconds = settings.local_every_seconds});
+  }
 
   /// Forgets what was due.
   void restart(double now);

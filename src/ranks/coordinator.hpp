@@ -47,6 +47,8 @@ class Coordinator {
   [[nodiscard]] RankInfo rank_info() const { return {world_.rank, world_.size, world_.position}; }
   [[nodiscard]] bool is_main() const { return world_.rank == 0; }
   [[nodiscard]] bool is_alone() const { return world_.size == 1; }
+  /// Null if the program has given none.
+  [[nodiscard]] Transport* transport() const { return world_.transport.get(); }
   [[nodiscard]] bool is_forked_copy() const { return owner_ && owner_->is_in_child(); }
 
   /// `decide` turns the vector of reports into a vector of answers: one for each rank, or for all.

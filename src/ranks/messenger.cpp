@@ -178,7 +178,8 @@ void Messenger::linger() noexcept {
     constexpr double patience = 5;
     const auto end = steady_seconds() + std::min(patience, timeout_seconds_);
     for (std::size_t rank = 1; rank < size_; ++rank) {
-      for (const auto channel : {Channel::caller, Channel::background, Channel::mirror}) {
+      for (const auto channel :
+           {Channel::caller, Channel::background, Channel::mirror, Channel::local}) {
         while (store_.get(key(channel, "answer", rank), id_) && steady_seconds() < end)
           sleep_for(0.002);
       }
@@ -283,6 +284,27 @@ std::string Messenger::pass_down(Channel channel, std::string_view answers) {
     store_.send(key(channel, "answer", child), tag(channel), for_all + by_child[child]);
   ++rounds_.at(index_of(channel));
   return own;
+}
+
+void Messenger::await_rank(std::size_t rank, const std::function<bool()>& is_done) {
+  await({Channel::caller, "the fetching of a file", [] {}}, is_done,
+        [&] { return list_ranks({rank}); });
+}
+
+void Messenger::hand_over(std::size_t to, const std::string& text) {
+  const auto mailbox = key(cat("bytes/", rank_, '/', to));
+  store_.send(mailbox + "/text", id_, text);
+  store_.set(mailbox, id_);
+  await_rank(to, [&] { return !store_.get(mailbox); });
+}
+
+std::string Messenger::take_over(std::size_t from) {
+  const auto mailbox = key(cat("bytes/", from, '/', rank_));
+  await_rank(from, [&] { return store_.get(mailbox, id_).has_value(); });
+  auto text = store_.receive(mailbox + "/text", id_).value_or("");
+  store_.remove(mailbox + "/text");
+  store_.remove(mailbox);
+  return text;
 }
 
 void Messenger::announce_wait(Step step) { store_.set(key("awaited"), cat(id_, ' ', step, ' ')); }

@@ -16,7 +16,7 @@
 namespace stepkeep {
 
 /// One thread at a time uses each channel, so that the threads' rounds cannot be confused.
-enum class Channel : std::uint8_t { caller, background, vote, mirror };
+enum class Channel : std::uint8_t { caller, background, vote, mirror, local };
 
 /// Carries rounds of messages through the store: every rank sends one to the main rank, and gets
 /// one back. They go up and down a tree, in which each rank passes on those of its children.
@@ -46,6 +46,11 @@ class Messenger {
   std::string exchange(const Wait& wait, const std::string& request,
                        const std::function<Messages(Messages)>& decide);
 
+  // From one rank straight to another, on any thread, while the caller's channel is in a round.
+  // Each waits for the other side.
+  void hand_over(std::size_t to, const std::string& text);
+  std::string take_over(std::size_t from);
+
   /// Asks the other ranks to come to the next round on the vote channel.
   void call_vote();
   bool is_vote_called();
@@ -62,6 +67,7 @@ class Messenger {
   void linger() noexcept;
 
  private:
+  void await_rank(std::size_t rank, const std::function<bool()>& is_done);
   void greet_parent(const Wait& wait);
   void welcome_children(const Wait& wait);
   /// Returns this rank's answer, and sends each child those of the ranks below it.
@@ -85,7 +91,7 @@ class Messenger {
   double timeout_seconds_;
   std::string id_;
   std::string space_;
-  std::array<std::atomic<std::int64_t>, 4> rounds_{};  ///< Finished, by channel.
+  std::array<std::atomic<std::int64_t>, 5> rounds_{};  ///< Finished, by channel.
 
   std::mutex mutex_;  ///< For the reason.
   std::optional<std::string> abandoned_;

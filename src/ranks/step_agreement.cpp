@@ -6,6 +6,9 @@
 #include "base/interrupt.hpp"
 
 namespace stepkeep {
+
+BOOST_DESCRIBE_STRUCT(Requests, (), (save, stop, local_save))
+
 namespace {
 
 /// A third of the time that torchrun gives between SIGTERM and SIGKILL.
@@ -15,15 +18,14 @@ constexpr double longest_patience_seconds = 10;
 struct Vote {
   Step step = 0;
   std::int64_t poll = 0;
-  bool save = false;
-  bool stop = false;
+  Requests wanted{};
 };
-BOOST_DESCRIBE_STRUCT(Vote, (), (step, poll, save, stop))
+BOOST_DESCRIBE_STRUCT(Vote, (), (step, poll, wanted))
 
 Vote combine(const std::vector<Vote>& votes) {
   Vote all;
-  for (const auto& [step, poll, save, stop] : votes) {
-    all = {std::max(all.step, step), std::max(all.poll, poll), all.save || save, all.stop || stop};
+  for (const auto& [step, poll, wanted] : votes) {
+    all = {std::max(all.step, step), std::max(all.poll, poll), all.wanted | wanted};
   }
   return all;
 }
@@ -70,7 +72,9 @@ Requests StepAgreement::step_ended() {
   if (failure_ || pause_at_step_)
     pause_trainer(lock, [&] { return !pause_at_step_ || step < pause_at_step_; });
   const auto due = save_at_.upper_bound(step);
-  const Requests requests{.save = due != save_at_.begin(), .stop = stop_at_ && step >= stop_at_};
+  Requests requests;
+  for (auto each = save_at_.begin(); each != due; ++each) requests = requests | each->second;
+  requests.stop = stop_at_ && step >= stop_at_;
   save_at_.erase(save_at_.begin(), due);
   return requests;
 }
@@ -96,12 +100,12 @@ void StepAgreement::watch(const std::stop_token& stop) try {
     {
       std::unique_lock lock(mutex_);
       own.stop &= !stop_at_ || (polls_ > 0 && polls_tried_at_ != step_);
-      if (!own.save && !own.stop) {
+      if (!own.any()) {
         changed_.wait_for(lock, stop, Seconds(messenger.tick_seconds()), [] { return false; });
       }
     }
     if (stop.stop_requested()) return;
-    if (own.save || own.stop) {
+    if (own.any()) {
       messenger.call_vote();
     } else if (!messenger.is_vote_called()) {
       continue;
@@ -120,17 +124,16 @@ void StepAgreement::vote(Requests own, const std::stop_token& stop) {
   const auto steps_a_second = static_cast<double>(step_) / (steady_seconds() - began_);
   const auto lead = static_cast<Step>(3 * ranks_.messenger().tick_seconds() * steps_a_second);
   const auto step = step_;
-  const Vote proposal{*(pause_at_step_ = step + 1 + lead), *(pause_at_poll_ = polls_ + 1), own.save,
-                      own.stop};
+  const Vote proposal{*(pause_at_step_ = step + 1 + lead), *(pause_at_poll_ = polls_ + 1), own};
   lock.unlock();
   const auto agreed = ranks_.gather(
       {"the choice of a step to save at", {}, Channel::vote, stop}, [&] { return proposal; },
       combine);
 
-  const bool try_a_poll = agreed.stop && agreed.poll > 1;
+  const bool try_a_poll = agreed.wanted.stop && agreed.poll > 1;
   lock.lock();
-  if (agreed.save) save_at_.insert(agreed.step);
-  if (agreed.stop && !stop_at_) stop_at_ = agreed.step;
+  save_at_.emplace(agreed.step, agreed.wanted);
+  if (agreed.wanted.stop && !stop_at_) stop_at_ = agreed.step;
   pause_at_step_.reset();
   pause_at_poll_ = try_a_poll && step_ == step ? std::optional(agreed.poll) : std::nullopt;
   changed_.notify_all();

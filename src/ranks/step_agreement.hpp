@@ -3,9 +3,9 @@
 #include <condition_variable>
 #include <exception>
 #include <functional>
+#include <map>
 #include <mutex>
 #include <optional>
-#include <set>
 #include <thread>
 
 #include "ranks/coordinator.hpp"
@@ -16,6 +16,12 @@ namespace stepkeep {
 struct Requests {
   bool save = false;
   bool stop = false;
+  bool local_save = false;
+
+  [[nodiscard]] bool any() const { return save || stop || local_save; }
+  Requests operator|(const Requests& other) const {
+    return {save || other.save, stop || other.stop, local_save || other.local_save};
+  }
 };
 
 /// Makes all ranks act at the same step on a request that only one of them has had.
@@ -62,7 +68,7 @@ class StepAgreement {
   std::optional<std::int64_t> paused_in_epoch_;  ///< Set while the trainer waits at that poll.
   std::optional<Step> polls_tried_at_;
   std::optional<Step> stop_at_;
-  std::multiset<Step> save_at_;
+  std::multimap<Step, Requests> save_at_;
   bool stop_in_this_poll_ = false;
   std::exception_ptr failure_;
   std::jthread watcher_;  ///< Last, so that it ends before the rest is destroyed.

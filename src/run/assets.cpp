@@ -25,7 +25,7 @@ std::pair<Path, Tree> survey(Disk disk, const Path& source) {
 
 FileWriter asset_copier(Disk disk, const std::string& name, const Path& source, const Path& dir) {
   const auto origin = source.empty() ? source : absolute(source);
-  if (holds(origin, dir)) {
+  if (!names::is_address(dir) && holds(origin, dir)) {
     fail(ErrorCode::invalid_use, "cannot track ", origin, ": the run folder lies inside it");
   }
   survey(disk, origin);

@@ -82,7 +82,7 @@ void average_weights(ExportJob& job, const History& sources) {
   std::map<std::string, std::vector<Tensor>> terms;
   for (const auto& source : std::span(sources).first(sources.size() - 1)) {
     ExportJob earlier{.module = job.module};
-    read_for_export(earlier, Disk(), source, [](const Event&) {});
+    read_for_export(earlier, Environment().disk, source, [](const Event&) {});
     auto tensors = tensors_of(earlier.items, job.module);
     for (const auto& [name, own, other] :
          differences(outline(tensors, source), outline(newest, sources.back()))) {

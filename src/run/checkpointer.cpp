@@ -216,11 +216,11 @@ std::filesystem::path Checkpointer::export_weights(const ExportOptions& options)
 }
 
 std::vector<CheckpointInfo> Checkpointer::list() const {
-  return run_->engine.view_folder().describe();
+  return run_->engine.view_home().describe();
 }
 
 void Checkpointer::verify(const Which& which) const {
-  const auto entry = run_->engine.view_folder().find(which.text).entry();
+  const auto entry = run_->engine.view_home().find(which.text).entry();
   if (!run_->contract.is_null())
     require_contract(entry, {.pinned = run_->contract}, run_->settings.accept_changes);
   verify_checkpoint(run_->disk, entry, run_->threads(), run_->interrupt.while_reading());

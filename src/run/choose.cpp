@@ -1,6 +1,8 @@
 #include "run/choose.hpp"
 
+#include "format/names.hpp"
 #include "ranks/same_folder.hpp"
+#include "run/download.hpp"
 
 namespace stepkeep {
 namespace {
@@ -9,8 +11,9 @@ struct Proposal {
   std::string path;  ///< Relative inside the run folder, which hosts may mount in different places.
   std::string id;
   bool may_fall_back = false;
+  bool is_in_mirror = false;
 };
-BOOST_DESCRIBE_STRUCT(Proposal, (), (path, id, may_fall_back))
+BOOST_DESCRIBE_STRUCT(Proposal, (), (path, id, may_fall_back, is_in_mirror))
 
 /// The main rank's walk from the newest candidate to the oldest.
 class Candidates {
@@ -48,17 +51,6 @@ class Candidates {
     report_({Event::Kind::fell_back, entry.step(), entry.path, reason});
   }
 
-  /// Brings a candidate into the run folder. False if it is damaged, and has been passed over.
-  bool fetch(Entry& entry, Repository& repository) try {
-    entry = repository.fetch(entry);
-    reasons.erase(entry.path);  // It was about the copy that this one has replaced.
-    return true;
-  } catch (const Error& error) {
-    if (!is_damage(error.code()) || !may_fall_back()) throw;
-    pass_over(entry, error.what());
-    return false;
-  }
-
   Reasons reasons;
 
  private:
@@ -80,8 +72,9 @@ class Candidates {
 };
 
 Entry find_proposed(const RunContext& run, const Proposal& proposal) {
-  const auto path = run.settings.dir / proposal.path;
-  require_visible(run.disk, path);
+  const bool is_address = names::is_address(proposal.path);
+  const auto path = is_address ? Path(proposal.path) : run.settings.dir / proposal.path;
+  if (!names::is_address(path)) require_visible(run.disk, path);
   auto entry = read_entry(run.disk, path);
   if (entry && entry->problem) throw Error(*entry->problem);
   if (!entry || entry->manifest.id != proposal.id) {
@@ -94,21 +87,30 @@ Entry find_proposed(const RunContext& run, const Proposal& proposal) {
 
 Origin choose(RunContext& run, Repository& repository, const Lookup& lookup,
               const Demands& demands) {
+  if (lookup.is_local) {
+    const auto& entry = lookup.candidates.at(0);
+    run.ranks.broadcast({"the choice of a checkpoint"}, [&] { demands.check_manifest(entry); });
+    run.ranks.on_all({"the verification of a checkpoint"}, [&] { demands.read(entry); });
+    return {entry, demands.needs};
+  }
   Candidates candidates(lookup, demands.needs, run.reporter.inbox());
   Entry entry;
   const auto propose = [&] {
-    do {
-      entry = candidates.next();
-      if (entry.problem) throw Error(*entry.problem);
-      demands.check_manifest(entry);
-    } while (!candidates.fetch(entry, repository));
-    const auto& path = entry.path;
+    entry = candidates.next();
+    if (entry.problem) throw Error(*entry.problem);
+    demands.check_manifest(entry);
+    const bool is_in_mirror = entry.tier == Entry::mirror_tier;
+    const auto path = is_in_mirror ? run.settings.dir / entry.name : entry.path;
     return Proposal{path.parent_path() == run.settings.dir ? path.filename() : path,
-                    entry.manifest.id, candidates.may_fall_back()};
+                    entry.manifest.id, candidates.may_fall_back(), is_in_mirror};
   };
   while (true) {
     const auto proposal = run.ranks.broadcast({"the choice of a checkpoint"}, propose);
     try {
+      if (proposal.is_in_mirror) {
+        download_from_mirror(run, repository, entry);
+        candidates.reasons.erase(entry.path);  // It was about the copy that this one has replaced.
+      }
       run.ranks.on_all({"the verification of a checkpoint"}, [&] {
         if (!run.ranks.is_main()) entry = find_proposed(run, proposal);
         demands.read(entry);

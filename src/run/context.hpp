@@ -8,6 +8,7 @@
 #include "run/rehearsal.hpp"
 #include "run/reporter.hpp"
 #include "settings/validate.hpp"
+#include "store/home_tier.hpp"
 
 namespace stepkeep {
 
@@ -16,7 +17,9 @@ namespace stepkeep {
 struct RunContext {
   RunContext(const Settings& given, Environment outside)
       : settings(overridden_and_validated(given)),
-        environment(std::move(outside)),
+        routed_files(route_addresses(outside.disk.file_system(), outside.open_bucket,
+                                     bucket_patience(settings))),
+        environment{Disk(*routed_files), std::move(outside.now), std::move(outside.open_bucket)},
         rehearsal(given.dir) {
     if (const auto overrides = overrides_from_outside(); !overrides.empty()) {
       reporter.post({.message = cat("STEPKEEP_SET overrides the program's settings: ", overrides)});
@@ -24,12 +27,14 @@ struct RunContext {
   }
 
   const Settings settings;
+  const std::unique_ptr<FileSystem> routed_files;
   const Environment environment;
   const Disk disk = environment.disk;
   Reporter reporter{settings.quiet};
   Interrupt interrupt;
   Coordinator ranks{settings, interrupt.check};
   std::atomic<bool> save_requested = false;
+  std::atomic<bool> replicas_agree = false;  ///< A save has compared them.
 
   Rehearsal rehearsal;
   Items items;
@@ -37,8 +42,7 @@ struct RunContext {
   Json contract;
   Json metadata;
   Json progress;
-  HostShare host_share;         ///< Known from the start of training, or the first save.
-  bool replicas_agree = false;  ///< A save has compared them.
+  HostShare host_share;  ///< Known from the start of training, or the first save.
 
   [[nodiscard]] std::size_t threads() const { return thread_count(settings.threads, host_share); }
   /// That of the settings, unless a call has its own.

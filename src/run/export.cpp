@@ -122,6 +122,7 @@ Entry write_and_publish(ExportJob job, Settings settings, Disk disk) {
     writer.pipeline().snapshot();
     SliceIndexes none;
     add_contributions(entry, {writing.get()}, none);
+    adopt_files(disk, staged, entry, thread_count(settings.threads));
     return complete_checkpoint(disk, staged, entry, none, settings);
   });
 }

@@ -4,9 +4,14 @@
 
 namespace stepkeep {
 
+void LoopState::restart_schedules(double now) {
+  schedule.restart(now);
+  local_schedule.restart(now);
+}
+
 void LoopState::started_afresh(double now) {
   at_ = {};
-  schedule.restart(now);
+  restart_schedules(now);
 }
 
 void LoopState::loading(const std::function<void()>& apply) {
@@ -20,7 +25,7 @@ void LoopState::restored(Position position, double now) {
   at_.is_chosen_start = !is(Lifecycle::training);
   is_half_restored_ = false;
   lifecycle_ = std::max(lifecycle_, Lifecycle::restored);
-  schedule.restart(now);
+  restart_schedules(now);
 }
 
 void LoopState::step_ended(Step step) {
@@ -33,6 +38,7 @@ void LoopState::step_ended(Step step) {
     return;
   }
   schedule.step_reached(at_.step, step);
+  local_schedule.step_reached(at_.step, step);
   if (at_.unfinished_step > at_.step) at_.unfinished_step = step;
   at_.step = step;
   at_.phase = Phase::between_updates;
@@ -59,7 +65,7 @@ void LoopState::saved(Step step, double now) {
     at_ = Position{
         .step = step, .epoch = at_.epoch, .metrics = at_.metrics, .untracked = at_.untracked};
     lifecycle_ = Lifecycle::idle;
-    schedule.restart(now);
+    restart_schedules(now);
   } else if (step > at_.step) {
     // A loop that reports no steps may train on unseen, so its state is never saved unasked.
     const auto weights = is(LiveWeights::trained) ? LiveWeights::trained : LiveWeights::as_started;
@@ -78,8 +84,8 @@ void LoopState::training_ended() {
   at_.is_chosen_start = false;
 }
 
-bool LoopState::take_due() {
-  return is(Phase::between_updates) && is(LiveWeights::trained) && schedule.take_due();
+bool LoopState::take_due(Schedule& of) {
+  return is(Phase::between_updates) && is(LiveWeights::trained) && of.take_due();
 }
 
 void LoopState::require_training(std::string_view hook) const {

@@ -38,9 +38,11 @@ class LoopState {
     std::vector<std::string> untracked{};  ///< Saved items that the restore had no place for.
   };
 
-  explicit LoopState(const Settings& settings) : schedule(settings) {}
+  explicit LoopState(const Settings& settings)
+      : schedule(settings), local_schedule(Schedule::local(settings)) {}
 
   Schedule schedule;
+  Schedule local_schedule;
 
   [[nodiscard]] const Position& position() const { return at_; }
   [[nodiscard]] Step step() const { return at_.step; }
@@ -69,7 +71,7 @@ class LoopState {
   void weights_invalidated() { at_.weights = LiveWeights::invalid; }
   void training_ended();
   /// Whether a trigger has fired. One that fires in mid-update waits for the update's end.
-  bool take_due();
+  bool take_due(Schedule& of);
 
   void require_training(std::string_view hook) const;
   void require_not_training(std::string_view otherwise) const;
@@ -79,6 +81,8 @@ class LoopState {
   void require_untrained() const;
 
  private:
+  void restart_schedules(double now);
+
   Lifecycle lifecycle_ = Lifecycle::created;
   Position at_;
   bool is_half_restored_ = false;

@@ -2,13 +2,12 @@
 
 #include <boost/describe/enum.hpp>
 
-#include "ranks/same_folder.hpp"
-
 namespace stepkeep {
 
+BOOST_DESCRIBE_STRUCT(SaveTarget::Place, (), (staged, destination, is_skipped, is_saved))
 BOOST_DESCRIBE_STRUCT(SaveOrders, (),
-                      (is_unfinished, is_put_off, is_skipped, is_saved, staged, lanes, has_writers,
-                       wants_outlines, assignments, host_share))
+                      (is_unfinished, is_put_off, place, lanes, has_writers, wants_outlines,
+                       assignments, host_share))
 BOOST_DESCRIBE_STRUCT(SaveRequest, (), (is_unfinished, holdings, host, samples, presumed))
 BOOST_DESCRIBE_ENUM(Sharing, replicated, per_rank, per_position, partitioned)
 BOOST_DESCRIBE_STRUCT(ItemPart, (), (owner, tensors, value, rank))
@@ -25,9 +24,12 @@ const SaveOrders& PendingSave::begin(const std::function<SaveJob()>& prepare, bo
     failure = std::current_exception();
   }
   const auto& settings = run_.settings;
+  destination_ = job_.manifest.folder;
   if (is_periodic && last_ && !run_.ranks.is_alone() && settings.mode != Mode::sync &&
       settings.on_existing != OnExisting::skip) {
-    meeting_.channel = Channel::background;
+    auto terms = std::move(meeting_.terms);
+    meeting_ = target_->round(meeting_.name);
+    meeting_.terms = std::move(terms);
     // Writers need the folder, which only the orders name.
     if (!failure && !job_.is_unfinished && job_.writers.empty() &&
         request_.holdings == last_->holdings) {
@@ -37,7 +39,8 @@ const SaveOrders& PendingSave::begin(const std::function<SaveJob()>& prepare, bo
   }
   meeting_.is_on_callers_thread = true;
   meet(failure);
-  if (!orders_.staged.empty()) run_.host_share = orders_.host_share;
+  if (!orders_.place.destination.empty()) destination_ = orders_.place.destination;
+  if (!orders_.place.staged.empty()) run_.host_share = orders_.host_share;
   return orders_;
 }
 
@@ -62,7 +65,7 @@ void PendingSave::meet(const std::exception_ptr& failure) {
   orders_ =
       run_.ranks.scatter(meeting_, report, [&](auto all) { return give_orders(std::move(all)); });
   // Before training, parts of a model may be equal by chance.
-  if (!orders_.staged.empty()) run_.replicas_agree = step() > 0;
+  if (!orders_.place.staged.empty()) run_.replicas_agree = step() > 0;
 }
 
 std::vector<SaveOrders> PendingSave::give_orders(std::vector<SaveRequest> requests) {
@@ -79,24 +82,22 @@ std::vector<SaveOrders> PendingSave::give_orders(std::vector<SaveRequest> reques
   for (std::size_t rank = 0; rank < requests.size(); ++rank) {
     const auto& presumed = requests[rank].presumed;
     if (!presumed || (!is_unfinished && presumed == assignments[rank])) continue;
-    run_.save_requested = true;
+    target_->ask_again();
     return {{.is_put_off = true}};
   }
   if (is_unfinished) return {{.is_unfinished = true}};
   require_equal_replicas(samples);
-  const auto& [entry, mode, folder] = staged_.emplace(history_.stage(job_.manifest));
-  if (mode == PublishMode::skip) {
-    return {{.is_skipped = true, .is_saved = entry.step() == step() && !entry.manifest.partial}};
-  }
+  const auto place = target_->stage(job_.manifest);
+  if (place.is_skipped) return {{.place = place}};
   record_.layout = layout_digest(holdings);
   const bool has_same_layout = last_ && last_->layout == record_.layout;
   if (has_same_layout) record_.slice_indexes = std::move(last_->slice_indexes);
   const auto shares = shares_of(hosts);
   std::vector<SaveOrders> orders;
   for (auto& own : assignments) {
-    orders.push_back({.staged = folder.filename(),
+    orders.push_back({.place = place,
                       .lanes = lanes_of(run_.settings, shares[0]),
-                      .has_writers = !job_.writers.empty(),
+                      .has_writers = !job_.writers.empty() && target_->is_shared_folder(),
                       .wants_outlines = !has_same_layout,
                       .assignments = std::move(own),
                       .host_share = shares[orders.size()]});
@@ -104,12 +105,16 @@ std::vector<SaveOrders> PendingSave::give_orders(std::vector<SaveRequest> reques
   return orders;
 }
 
-void PendingSave::plan(StagingBuffer& buffer) try {
+void PendingSave::plan(StagingBuffer& buffer, bool streams) try {
   // What the caller has lent goes back on the caller's thread, also if this fails.
   auto items = std::exchange(job_.items, {});
   const auto writers = std::exchange(job_.writers, {});
-  const auto folder = run_.settings.dir / orders_.staged;
-  if (!run_.ranks.is_main() && !writers.empty()) require_visible(run_.disk, folder);
+  auto folder = target_->root() / orders_.place.staged;
+  if (!writers.empty() && target_->is_shared_folder()) {
+    target_->enter(folder);
+  } else if (!writers.empty()) {
+    folder = written_files_.emplace(run_.disk, std::filesystem::temp_directory_path()).folder();
+  }
   for (const auto& [write, sharing] : writers) {
     const bool is_first = sharing == Sharing::replicated ? run_.ranks.is_main()
                                                          : orders_.assignments.is_first_of_position;
@@ -118,9 +123,11 @@ void PendingSave::plan(StagingBuffer& buffer) try {
   for (auto& item : items) {
     if (!item.is_common()) item.assignment = orders_.assignments.items.at(item.name);
   }
+  auto settings = run_.settings;
+  if (streams) settings.mode = Mode::sync;
   writer_ = std::make_unique<CheckpointWriter>(
-      plan_for(std::move(items), run_.settings, orders_.lanes, run_.ranks.rank_info()),
-      run_.settings, buffer, run_.host_share);
+      plan_for(std::move(items), run_.settings, orders_.lanes, run_.ranks.rank_info()), settings,
+      buffer, run_.host_share);
 } catch (...) {
   if (run_.ranks.is_alone()) throw;
   // This rank keeps in step, and all fail at the commit.
@@ -140,12 +147,13 @@ void PendingSave::await_trainer() {
 
 Contribution PendingSave::write() {
   if (failure_) std::rethrow_exception(failure_);
-  const auto folder = run_.settings.dir / orders_.staged;
-  if (!run_.ranks.is_main()) require_visible(run_.disk, folder);
+  const auto folder = target_->root() / orders_.place.staged;
+  target_->enter(folder);
   auto written = writer_->write(run_.disk, folder);
   await_trainer();
-  // Where hosts cache a shared folder, each must flush its own entries.
-  if (!run_.ranks.is_main()) run_.disk.sync_folder(folder);
+  if (written_files_) written_files_->copy_into(folder, written);
+  written_files_.reset();
+  target_->leave(folder);
   if (!orders_.wants_outlines) written.outlines.clear();
   return written;
 }
@@ -158,37 +166,25 @@ Event PendingSave::commit() try {
   }
   // One rank's writer could otherwise change another's files after they were hashed.
   if (orders_.has_writers)
-    run_.ranks.on_all({cat("the writers of step ", step()), {}, Channel::background}, [] {});
+    run_.ranks.on_all(target_->round(cat("the writers of step ", step())), [] {});
   const auto publish = [&](std::vector<Contribution> written) {
-    const auto manifest =
-        history_.publish(staged_.value(), std::move(written), record_.slice_indexes);
-    is_published_ = true;
-    run_.reporter.attempt(step(), run_.settings.dir,
-                          [&] { repository_.update_pointer(run_.settings.pointer); });
+    const auto manifest = target_->publish(std::move(written), record_.slice_indexes);
     return std::pair(manifest.bytes(), manifest.unhealthy);
   };
   const auto [bytes, unhealthy] = run_.ranks.gather(
-      {cat("the commit of step ", step()), {}, Channel::background}, [&] { return write(); },
-      publish);
+      target_->round(cat("the commit of step ", step())), [&] { return write(); }, publish);
   record_.holdings = std::move(request_.holdings);
   record_.orders = orders_;
+  const auto path = target_->root() / orders_.place.destination;
   if (!unhealthy.empty()) {
-    run_.reporter.post({Event::Kind::warning, step(), destination(),
-                        cat("marked unhealthy: there is ", unhealthy)});
+    run_.reporter.post(
+        {Event::Kind::warning, step(), path, cat("marked unhealthy: there is ", unhealthy)});
   }
-  return {Event::Kind::committed, step(), destination(), "", bytes, seconds()};
+  return {target_->success(), step(), path, "", bytes, seconds()};
 } catch (...) {
   if (writer_) pipeline()->abort(std::current_exception());  // The snapshot may wait for room.
-  abandon();
+  target_->abandon();
   throw;
-}
-
-void PendingSave::clean_up() {
-  if (staged_) history_.clean_up_after(*staged_);
-}
-
-void PendingSave::abandon() noexcept {
-  if (staged_ && !is_published_) repository_.folder().abandon(staged_->folder);
 }
 
 }  // namespace stepkeep

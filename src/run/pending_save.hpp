@@ -3,8 +3,8 @@
 #include "ranks/assignments.hpp"
 #include "ranks/host_share.hpp"
 #include "ranks/replicas.hpp"
-#include "run/context.hpp"
-#include "store/history_writer.hpp"
+#include "run/save_target.hpp"
+#include "run/written_files.hpp"
 
 namespace stepkeep {
 
@@ -22,9 +22,7 @@ struct SaveOrders {
   bool is_unfinished = false;  ///< On some rank.
   /// Ranks have gone ahead with a save that cannot be made so. The main rank asks for another.
   bool is_put_off = false;
-  bool is_skipped = false;  ///< The name is taken, and `on_existing=skip`.
-  bool is_saved = false;    ///< What has the name is a complete checkpoint of this step.
-  std::string staged{};     ///< The folder to write into.
+  SaveTarget::Place place{};
   std::size_t lanes = 1;
   bool has_writers = false;
   bool wants_outlines = false;
@@ -61,27 +59,24 @@ inline constexpr std::string_view why_put_off =
 /// its snapshot at once, and meets the others in the background.
 class PendingSave {
  public:
-  PendingSave(RunContext& run, Repository& repository, HistoryWriter& history,
-              std::optional<LastSave> last)
-      : run_(run), repository_(repository), history_(history), last_(std::move(last)) {}
+  PendingSave(RunContext& run, std::shared_ptr<SaveTarget> target, std::optional<LastSave> last)
+      : run_(run), target_(std::move(target)), last_(std::move(last)) {}
 
   /// If `prepare` throws on any rank, this throws on all, or `commit` does.
   const SaveOrders& begin(const std::function<SaveJob()>& prepare, bool is_periodic);
-  /// Runs the caller's writers, and plans the files. If this throws, `abandon` must follow.
-  void plan(StagingBuffer& buffer);
+  /// Runs the caller's writers, and plans the files. If this throws, the target must be abandoned.
+  /// A save that `streams` takes little of the buffer, and stalls until it is written.
+  void plan(StagingBuffer& buffer, bool streams = false);
   /// In the background: writes the snapshot as it arrives, and has it published. Returns the event,
   /// which is `skipped` if the save is put off.
   Event commit();
   /// After a commit.
   LastSave take_record() { return std::move(record_); }
-  /// After `commit`: deletes what the checkpoint has replaced, and what retention drops.
-  void clean_up();
-  void abandon() noexcept;
 
   // After `begin`.
   [[nodiscard]] const SaveJob& job() const { return job_; }
   [[nodiscard]] Step step() const { return job_.manifest.step; }
-  [[nodiscard]] Path destination() const { return run_.settings.dir / job_.manifest.folder; }
+  [[nodiscard]] Path destination() const { return target_->root() / destination_; }
   /// Without the time for which an overlapping save has only waited for the trainer.
   [[nodiscard]] double busy_seconds() const { return seconds() - idle_seconds_; }
   /// After `plan`. Null on a rank that has failed there, and goes on only to keep in step.
@@ -96,8 +91,7 @@ class PendingSave {
   void await_trainer();
 
   RunContext& run_;
-  Repository& repository_;
-  HistoryWriter& history_;
+  std::shared_ptr<SaveTarget> target_;
 
   std::optional<LastSave> last_;
   LastSave record_;
@@ -107,10 +101,10 @@ class PendingSave {
   SaveOrders orders_;
   double began_ = 0;
   double idle_seconds_ = 0;
-  std::optional<HistoryWriter::StagedSave> staged_;  ///< On the main rank.
+  std::string destination_;  ///< As far as it is known at `begin`.
+  std::optional<WrittenFiles> written_files_;
   std::unique_ptr<CheckpointWriter> writer_;
   std::exception_ptr failure_;  ///< Why there is no writer.
-  bool is_published_ = false;   ///< It stays so, even if the other ranks cannot be told.
 };
 
 }  // namespace stepkeep

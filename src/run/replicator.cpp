@@ -1,41 +1,12 @@
 #include "run/replicator.hpp"
 
-#include <cmath>
-#include <random>
 #include <ranges>
 
-#include "store/copy_files.hpp"
+#include "io/patient_bucket.hpp"
+#include "run/file_shares.hpp"
 #include "store/merge.hpp"
 
 namespace stepkeep {
-
-BOOST_DESCRIBE_STRUCT(FileToCopy, (), (name, bytes, sha256))
-
-namespace {
-
-/// One rank's part of an upload. Without `from`, the pass is over.
-struct Share {
-  std::string from{};
-  std::string to{};
-  std::vector<FileToCopy> files{};
-};
-BOOST_DESCRIBE_STRUCT(Share, (), (from, to, files))
-
-std::vector<Share> share_out(const Entry& entry, const Path& staged, std::size_t ranks) {
-  std::vector<Share> shares(ranks, {entry.path.filename(), staged.filename()});
-  std::size_t next = 0;
-  for (auto& file : files_to_copy(entry)) shares[next++ % ranks].files.push_back(std::move(file));
-  return shares;
-}
-
-/// Doubles up to 4 s. The jitter keeps many jobs from coming back at one moment.
-Seconds back_off(int failures) {
-  std::random_device random;
-  return Seconds(std::min(4.0, std::ldexp(0.125, failures)) *
-                 std::uniform_real_distribution(0.5, 1.0)(random));
-}
-
-}  // namespace
 
 /// Since the pass began, or its last upload succeeded.
 struct Replicator::Failures {
@@ -118,12 +89,12 @@ void Replicator::run_pass(const std::stop_token& stop) {
         note_failure(failures, entry, stop);
       }
     }
-    return {Share{}};
+    return {Share{}};  // The pass is over.
   };
   for (Share share; !(share = run_.ranks.scatter(round, [] {}, plan)).from.empty();) {
     const auto staged = mirror.address() / share.to;
     const auto send = [&] {
-      copy_files(share.files, repository_.folder(), run_.settings.dir / share.from, mirror, staged);
+      copy_files(share.files, repository_.home(), run_.settings.dir / share.from, mirror, staged);
     };
     const auto publish = [&](const auto&) {
       const auto& sent = entry.value();
@@ -148,11 +119,11 @@ void Replicator::run_pass(const std::stop_token& stop) {
 std::optional<Entry> Replicator::choose_next() {
   repository_.protect("");
   const auto remote = repository_.prepare_mirror();
-  tidy_mirror(repository_.folder().catalog(), remote);
+  tidy_mirror(repository_.home().catalog(), remote);
 
   auto& mirror = *repository_.mirror();
   const auto held = mirror.catalog();
-  const auto local = repository_.folder().catalog();
+  const auto local = repository_.home().catalog();
   auto both = merge(local, held).history;
   std::erase_if(
       both, [&](const Entry& each) { return each.problem || damaged_.contains(each.manifest.id); });
@@ -164,9 +135,31 @@ std::optional<Entry> Replicator::choose_next() {
     repository_.protect(entry.manifest.id);
     return entry;
   }
-  const bool has_finished = repository_.folder().final_id() == last_id(local.history);
+  const bool has_finished = repository_.home().final_id() == last_id(local.history);
+  copy_exports();
   mirror.mark_final(has_finished ? last_id(held.history) : "");
   return std::nullopt;
+}
+
+/// The main rank copies each by itself, as it has written it.
+void Replicator::copy_exports() {
+  auto& mirror = *repository_.mirror();
+  for (const auto& entry : read_exports(run_.disk, run_.settings.dir, {})) {
+    if (entry.problem || uploaded_.contains(entry.manifest.id) ||
+        damaged_.contains(entry.manifest.id))
+      continue;
+    const auto began = run_.environment.now();
+    try {
+      if (const auto place = mirror.add_export(repository_.home(), entry); !place.empty()) {
+        run_.reporter.post({Event::Kind::uploaded, entry.step(), entry.path, cat("to ", place),
+                            entry.manifest.bytes(), run_.environment.now() - began});
+      }
+    } catch (const Error& error) {
+      if (is_damage(error.code())) damaged_.insert(entry.manifest.id);
+      throw;
+    }
+    uploaded_.insert(entry.manifest.id);
+  }
 }
 
 void Replicator::tidy_mirror(const Catalog& local, const Catalog& remote) {
@@ -180,6 +173,7 @@ void Replicator::tidy_mirror(const Catalog& local, const Catalog& remote) {
     return std::ranges::none_of(kept.history, is_it) &&
            !local.journal.late_metrics.contains(late.first);
   });
+  kept.journal.local.reset();
   if (encode_journal(kept.journal) != encode_journal(remote.journal))
     mirror.write_journal(kept.journal);
   try {

@@ -35,6 +35,7 @@ class Replicator {
 
   // On the main rank.
   std::optional<Entry> choose_next();
+  void copy_exports();
   void tidy_mirror(const Catalog& local, const Catalog& remote);
   /// Handles the current exception, and pauses if the server is busy.
   void note_failure(Failures& failures, const std::optional<Entry>& entry,

@@ -9,7 +9,7 @@
 namespace stepkeep {
 
 void print_event(const Event& event) {
-  if (event.kind == Event::Kind::started) return;
+  if (event.kind == Event::Kind::started || event.kind == Event::Kind::saved_locally) return;
   std::fputs(cat("stepkeep: ", to_string(event), '\n').c_str(), stderr);
 }
 

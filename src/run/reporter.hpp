@@ -13,7 +13,7 @@ namespace stepkeep {
 /// Carries events and failures from any thread to the caller's.
 class Reporter {
  public:
-  /// Unless `quiet`, each event but `started` is also printed to stderr.
+  /// Unless `quiet`, each event but `started` and `saved_locally` is also printed to stderr.
   explicit Reporter(bool quiet) : quiet_(quiet) {}
 
   void set_quiet(bool quiet) { quiet_ = quiet; }

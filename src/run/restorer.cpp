@@ -5,7 +5,6 @@
 #include "ranks/host_share.hpp"
 #include "ranks/same_folder.hpp"
 #include "run/choose.hpp"
-#include "transfer/checkpoint_reader.hpp"
 
 namespace stepkeep {
 
@@ -34,7 +33,7 @@ std::optional<Lookup> Restorer::look_for_a_start() {
   const bool may_be_fresh = keyword == Keyword::automatic || keyword == Keyword::best;
   if (keyword != Keyword::never && !(may_be_fresh && is_empty)) return view.find(settings.resume);
   if (is_empty && !settings.init_from.empty())
-    return RunView::find_at(run_.disk, settings.init_from);
+    return RunView::find_at(run_.environment, settings.init_from);
   run_.state.require_untrained();
   engine_.history().start_afresh();
   return std::nullopt;
@@ -44,18 +43,21 @@ Start Restorer::resume() {
   engine_.wait();
   note_starting_weights();  // Also without `trainable_only`, which any later save may ask for.
   run_.ranks.broadcast({"on_train_begin", terms(run_.scope())}, [&] {
-    engine_.repository().lock(FolderTier::Purpose::train);
+    engine_.repository().lock(HomeTier::Purpose::train);
     engine_.history().require_free_names();
-    engine_.repository().list_mirror();
+    engine_.repository().take_over_mirror();
   });
-  require_same_folder(run_.ranks, run_.disk, run_.settings.dir);
+  if (engine_.repository().home().is_mounted())
+    require_same_folder(run_.ranks, run_.disk, run_.settings.dir);
   run_.host_share = run_.ranks.scatter({"on_train_begin"}, this_host, shares_of);
+  resumed_local_save_.clear();
   if (run_.state.position().is_chosen_start) return last_restore_;
+  const Settle settle = [&](const Origin& origin) { engine_.history().continue_from(origin); };
+  if (auto start = resume_from_nodes(settle)) return std::move(*start);
   std::optional<Lookup> lookup;
   if (run_.ranks.broadcast({"on_train_begin"},
                            [&] { return (lookup = look_for_a_start()).has_value(); })) {
-    return load(lookup.value_or(Lookup{}), run_.scope(),
-                [&](const Origin& origin) { engine_.history().continue_from(origin); });
+    return load(lookup.value_or(Lookup{}), run_.scope(), settle);
   }
   engine_.start_over();
   run_.state.started_afresh(run_.environment.now());
@@ -123,7 +125,8 @@ Origin Restorer::read_checkpoint(const Lookup& lookup, const Scope& scope, Saved
     for (const auto& name : needs.items) require_positions(entry, name, positions);
   };
   const auto read = [&](const Entry& entry) {
-    CheckpointReader reader(run_.disk, entry, run_.settings.verify);
+    auto& reader = reader_.emplace(run_.disk, entry, run_.settings.verify);
+    reader.files().keep_downloads(snapshot_budget(run_.settings, run_.host_share));
     reader.verify(run_.threads(), run_.interrupt.while_reading(), rank_info);
     saved.clear();
     for (const auto& [name, sharing] : run_.items.sharing(scope)) {
@@ -147,6 +150,10 @@ Start Restorer::load(const Lookup& lookup, const Scope& scope, const Settle& set
   items.require_valid(scope);
   auto kept = kept_options(items.options(), run_.settings.keep_live);
   SavedItems saved;
+  const OnExit close_files([&] {
+    if (reader_) missed_files_.merge(reader_->files().missing());
+    reader_.reset();
+  });
   const auto origin = read_checkpoint(lookup, scope, saved);
   const auto& entry = origin.entry;
   const auto& manifest = entry.manifest;
@@ -177,6 +184,7 @@ Start Restorer::load(const Lookup& lookup, const Scope& scope, const Settle& set
 
   LoopState::Position position{.step = start.step, .epoch = start.epoch};
   if (!settle) position.unsettled = origin;
+  if (lookup.is_local) position.weights = LiveWeights::trained;  // The home lacks this step.
   for (const auto& [name, item] : manifest.items) {
     if (!items.contains(name)) position.untracked.push_back(name);
     if (!saved.contains(name)) left_out.push_back(name);
@@ -291,7 +299,8 @@ Weights Restorer::read_weights_from(const std::string& source, const std::string
   };
   Lookup lookup;
   const bool is_path = run_.ranks.broadcast({"load_weights"}, [&] {
-    if (!engine_.view_folder().knows(source) && run_.disk.exists(source)) return true;
+    const bool is_address = is_typed_address(source);
+    if (!is_address && !engine_.view_home().knows(source) && run_.disk.exists(source)) return true;
     lookup = engine_.repository().view().find(source).exact();
     return false;
   });
@@ -301,7 +310,7 @@ Weights Restorer::read_weights_from(const std::string& source, const std::string
               read_weight_files(run_.disk, source, item, run_.threads(), run_.settings.verify)) {
         weights = std::move(*found);
       } else {
-        read(engine_.view_folder().find(source).entry());
+        read(engine_.view_home().find(source).entry());
       }
     });
   } else {

@@ -4,6 +4,7 @@
 #include "run/load.hpp"
 #include "run/step_saver.hpp"
 #include "run/warm_start.hpp"
+#include "transfer/checkpoint_reader.hpp"
 
 namespace stepkeep {
 
@@ -21,6 +22,8 @@ class Restorer {
   Start rollback(const std::string& which);
   LoadReport load_weights(const std::string& source, const LoadOptions& options);
   [[nodiscard]] const Start& last_restore() const { return last_restore_; }
+  /// The name of the local save that the last `resume` took, or an empty string.
+  [[nodiscard]] const std::string& resumed_local_save() const { return resumed_local_save_; }
 
  private:
   struct SavedItem {
@@ -44,6 +47,13 @@ class Restorer {
   void note_starting_weights();
   /// For the main rank. Empty means a fresh start, for which the folder is then ready.
   std::optional<Lookup> look_for_a_start();
+  /// Resumes from the fast tier, unless the home is as far or none of the saves there is whole.
+  std::optional<Start> resume_from_nodes(const Settle& settle);
+  /// Resumes from the home's newest usable checkpoint that is not behind `step` of `series`, if
+  /// any.
+  std::optional<Start> resume_from_home_at(const LocalSeries& series, Step step,
+                                           const Settle& settle);
+  Start load_local_save(const std::string& name, const Settle& settle);
   void save_before_loading();
   /// Fills `saved` with this rank's part of each item.
   Origin read_checkpoint(const Lookup& lookup, const Scope& scope, SavedItems& saved);
@@ -69,6 +79,9 @@ class Restorer {
   StepSaver& saver_;
   std::vector<std::string> overridden_;  ///< What `note_options` has last warned of.
   Start last_restore_;
+  std::string resumed_local_save_;
+  FileNames missed_files_;                  ///< By the loads so far.
+  std::optional<CheckpointReader> reader_;  ///< During a load.
 };
 
 }  // namespace stepkeep

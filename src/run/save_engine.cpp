@@ -19,7 +19,7 @@ void SaveEngine::warm_up(std::vector<CapturedItem> items) {
   const auto need = staging_need(plan.files, run_.settings, run_.host_share);
   auto& memory = buffer();
   warming_ = {};
-  background_.post([&memory, need, threads = run_.threads(), stop = warming_.get_token()] {
+  local_jobs_.post([&memory, need, threads = run_.threads(), stop = warming_.get_token()] {
     best_effort([&] {  // The save will try again, and report.
       memory.warm(need.bytes, threads, stop);
       if (need.device) memory.pin(*need.device);
@@ -44,17 +44,21 @@ void SaveEngine::spoil_overlap() {
   end_overlap();
 }
 
-void SaveEngine::wait() {
+void SaveEngine::wait_for(Background& jobs) {
   warming_.request_stop();
   end_overlap();
-  while (!background_.is_idle(Interrupt::interval)) run_.interrupt.check();
-  background_.drain();
+  while (!jobs.is_idle(Interrupt::interval)) run_.interrupt.check();
+  jobs.drain();
+}
+
+void SaveEngine::wait() {
+  wait_for(local_jobs_);
+  wait_for(background_);
 }
 
 void SaveEngine::wait_alone() {
   const auto step = std::exchange(last_overlapped_step_, std::nullopt);
-  if (step && !run_.ranks.is_alone() && !background_.is_idle())
-    run_.ranks.messenger().announce_wait(*step);
+  if (step && !run_.ranks.is_alone() && !is_idle()) run_.ranks.messenger().announce_wait(*step);
   wait();
 }
 
@@ -68,7 +72,7 @@ void SaveEngine::update_mirror() {
 void SaveEngine::wait_for_mirror() {
   wait();
   replicator_.wait(run_.interrupt.check);
-  if (repository_.take_has_spared() && repository_.folder().is_locked()) {
+  if (repository_.take_has_spared() && repository_.home().is_locked()) {
     run_.reporter.attempt(-1, run_.settings.dir, [&] { history_.prune(); });
   }
 }
@@ -82,6 +86,7 @@ double SaveEngine::slowest_seconds(double guess) const {
 void SaveEngine::start_over() {
   wait();
   saved_step_ = highest_step_ = -1;
+  has_local_series_ = false;
 }
 
 void SaveEngine::note_saved(Step step) {
@@ -90,8 +95,7 @@ void SaveEngine::note_saved(Step step) {
 }
 
 void SaveEngine::release(bool waits_for_mirror) {
-  warming_.request_stop();
-  end_overlap();
+  end_local_saves();
   background_.drain();
   replicator_.stop(waits_for_mirror);
   repository_.unlock();
@@ -108,9 +112,9 @@ void SaveEngine::throw_unresolved() {
 
 std::optional<Path> SaveEngine::save(Step step, bool is_periodic,
                                      const std::function<SaveJob()>& prepare) {
-  auto& run = repository();
+  const auto target = std::make_shared<HomeTarget>(run_, repository(), history_);
   const auto save =
-      std::make_shared<PendingSave>(run_, run, history_, std::exchange(last_save_, std::nullopt));
+      std::make_shared<PendingSave>(run_, target, std::exchange(last_save_, std::nullopt));
   if (is_periodic) highest_step_ = std::max(highest_step_, step);  // Some ranks may go ahead.
   const auto& orders = save->begin(prepare, is_periodic);
   auto destination = save->destination();
@@ -119,8 +123,8 @@ std::optional<Path> SaveEngine::save(Step step, bool is_periodic,
                         std::string(orders.is_put_off ? why_put_off : why_unfinished)});
     return orders.is_put_off ? std::optional(destination) : std::nullopt;
   }
-  if (orders.is_skipped) {
-    if (orders.is_saved) note_saved(step);
+  if (orders.place.is_skipped) {
+    if (orders.place.is_saved) note_saved(step);
     run_.reporter.post(
         {Event::Kind::skipped, step, destination, "it exists, and on_existing=skip"});
     return destination;
@@ -131,26 +135,72 @@ std::optional<Path> SaveEngine::save(Step step, bool is_periodic,
   try {
     if (!save->job().manifest.partial) note_saved(step);
     save->plan(buffer());
-    background_.post([this, save, saved_before] {
-      if (!finish_in_background(*save)) saved_step_ = saved_before;
+    is_buffer_taken_ = true;
+    background_.post([this, save, target, saved_before] {
+      if (!finish_in_background(*save, *target)) saved_step_ = saved_before;
     });
   } catch (...) {
     saved_step_ = saved_before;
-    save->abandon();
+    is_buffer_taken_ = false;
+    target->abandon();
     throw;
   }
+  take_snapshot(save);
+  return destination;
+}
+
+void SaveEngine::take_snapshot(const std::shared_ptr<PendingSave>& save) {
   if (auto* pipeline = save->pipeline(); pipeline != nullptr && save->job().overlap) {
     pipeline->begin_overlap();
     overlapping_ = save;
-    last_overlapped_step_ = step;
+    last_overlapped_step_ = save->step();
   } else if (pipeline != nullptr) {
     pipeline->snapshot();
   }
   if (run_.settings.mode == Mode::sync) wait();
-  return destination;
 }
 
-bool SaveEngine::finish_in_background(PendingSave& save) noexcept {
+LocalTier& SaveEngine::local_tier() { return (local_ ? *local_ : local_.emplace(run_)).tier(); }
+
+void SaveEngine::begin_local_saves(std::string resumed) {
+  wait();
+  local_tier();
+  LocalSeries series;
+  run_.ranks.broadcast({"the start of local saves"},
+                       [&] { series = history().begin_local_series(); });
+  local_.value().follow(std::move(series), std::move(resumed));
+  has_local_series_ = true;
+}
+
+void SaveEngine::save_locally(const std::function<SaveJob()>& prepare) {
+  if (!has_local_series_) begin_local_saves();
+  wait_for(local_jobs_);
+  auto& local = local_.value();
+  auto& memory = buffer_ ? *buffer_ : buffer_.emplace();
+  const auto save = local.begin(prepare, is_buffer_taken_ ? nullptr : &memory);
+  if (!save) return;
+  local_jobs_.post([&local, save] { local.finish(*save); });
+  take_snapshot(save);
+}
+
+void SaveEngine::end_local_saves() {
+  constexpr std::chrono::seconds patience{3};
+  warming_.request_stop();
+  end_overlap();
+  if (local_ && !local_jobs_.is_idle(patience)) local_->cancel();
+  local_jobs_.drain();
+  local_.reset();
+  has_local_series_ = false;
+}
+
+void SaveEngine::clear_local_saves() {
+  wait();
+  if (!local_) return;
+  local_->tier().keep_only("");
+  if (run_.ranks.is_main()) history().end_local_series();
+}
+
+bool SaveEngine::finish_in_background(PendingSave& save, HomeTarget& target) noexcept {
   bool committed = false;
   run_.reporter.attempt(save.step(), save.destination(), [&] {
     try {
@@ -162,18 +212,19 @@ bool SaveEngine::finish_in_background(PendingSave& save) noexcept {
       throw;
     }
   });
+  is_buffer_taken_ = false;
   repository_.pause_pruning(!committed || !save.job().prune);
   if (!committed) return false;
   unresolved_ = nullptr;
   last_save_ = save.take_record();
-  run_.reporter.attempt(save.step(), run_.settings.dir, [&] { save.clean_up(); });
+  run_.reporter.attempt(save.step(), run_.settings.dir, [&] { target.clean_up(); });
   run_.reporter.attempt(-1, run_.settings.dir, [&] { replicator_.catch_up(); });
   slowest_seconds_ = std::max<double>(slowest_seconds_, save.busy_seconds());
   return true;
 }
 
 void SaveEngine::add_metrics(Step step, Metrics metrics) {
-  if (!repository_.folder().is_locked()) repository().lock();
+  if (!repository_.home().is_locked()) repository().lock(HomeTier::Purpose::tidy);
   background_.post([this, step, metrics = std::move(metrics)] {
     run_.reporter.attempt(step, run_.settings.dir, [&] { history_.add_metrics(step, metrics); });
   });

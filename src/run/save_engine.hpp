@@ -1,13 +1,15 @@
 #pragma once
 
 #include "base/background.hpp"
-#include "run/pending_save.hpp"
+#include "run/home_target.hpp"
+#include "run/local_saves.hpp"
 #include "run/replicator.hpp"
 
 namespace stepkeep {
 
 /// Runs one rank's saves. All after the snapshot happens in the background, one job at a time, and
-/// failures there go to the Reporter. The caller can interrupt every call that waits but `release`.
+/// failures there go to the Reporter. Local saves go on beside those jobs. The caller can interrupt
+/// every call that waits but `release`.
 class SaveEngine {
  public:
   explicit SaveEngine(RunContext& run) : run_(run) {}
@@ -17,11 +19,23 @@ class SaveEngine {
   HistoryWriter& history() { return repository(), history_; }
   StagingBuffer& buffer();
   /// This one does not wait.
-  RunView view_folder() { return repository_.view_folder(); }
+  RunView view_home() { return repository_.view_home(); }
 
   /// Waits for the save before, calls `prepare`, and returns once the live state may change.
   /// Empty if the step is unfinished on any rank.
   std::optional<Path> save(Step step, bool is_periodic, const std::function<SaveJob()>& prepare);
+  /// The same for a save to the fast tier, which waits only for the local one before it.
+  void save_locally(const std::function<SaveJob()>& prepare);
+  /// The first call, after each `release`, is a collective one. There must be a `local_dir`.
+  LocalTier& local_tier();
+  /// Collective: lets local saves go on from the live state, which is that of the local save
+  /// `resumed`, if that is not empty.
+  void begin_local_saves(std::string resumed = "");
+  /// For a job that ends: gives a local save a moment to finish, as a rank that it needs may be
+  /// dead.
+  void end_local_saves();
+  /// Deletes this node's local saves.
+  void clear_local_saves();
   /// For the main rank: attaches metrics to the checkpoints of `step`, after the jobs before it.
   void add_metrics(Step step, Metrics metrics);
   /// For the main rank: whether `keep_best` would keep a checkpoint with these metrics.
@@ -45,7 +59,7 @@ class SaveEngine {
   void wait();
   /// The same, where the other ranks may be doing anything else.
   void wait_alone();
-  [[nodiscard]] bool is_idle() { return background_.is_idle(); }
+  [[nodiscard]] bool is_idle() { return background_.is_idle() && local_jobs_.is_idle(); }
   /// Waits, and gives up the lock and the snapshot memory until they are needed again.
   void release(bool waits_for_mirror = true);
 
@@ -63,7 +77,9 @@ class SaveEngine {
 
  private:
   /// Returns whether the checkpoint was committed.
-  bool finish_in_background(PendingSave& save) noexcept;
+  bool finish_in_background(PendingSave& save, HomeTarget& target) noexcept;
+  void take_snapshot(const std::shared_ptr<PendingSave>& save);
+  void wait_for(Background& jobs);
   void note_saved(Step step);
 
   RunContext& run_;
@@ -83,7 +99,12 @@ class SaveEngine {
   std::atomic<Step> saved_step_ = -1;
   Step highest_step_ = -1;
   std::atomic<double> slowest_seconds_ = 0;
-  Background background_;  ///< Last, so that its jobs end before the rest is destroyed.
+  std::atomic<bool> is_buffer_taken_ = false;  ///< By a save to the home.
+  std::optional<LocalSaves> local_;
+  bool has_local_series_ = false;
+  // Last, so that their jobs end before the rest is destroyed.
+  Background background_;
+  Background local_jobs_;  ///< Local saves, and the warming of the buffer.
 };
 
 }  // namespace stepkeep

@@ -8,30 +8,6 @@
 namespace stepkeep {
 namespace {
 
-/// A scratch folder with what the writers give now, which may be newer than any checkpoint.
-class WrittenFiles {
- public:
-  WrittenFiles(Disk disk, const Path& parent) : disk_(disk), folder_(parent / names::scratch()) {
-    disk_.ensure_folder(folder_);
-  }
-  WrittenFiles(const WrittenFiles&) = delete;
-  WrittenFiles& operator=(const WrittenFiles&) = delete;
-  ~WrittenFiles() {
-    best_effort([&] { disk_.remove_scratch(folder_); });
-  }
-
-  void add(const std::vector<Items::Writer>& writers) const {
-    for (const auto& writer : writers) {
-      if (writer.sharing == Sharing::replicated) writer.write(folder_);
-    }
-  }
-  [[nodiscard]] const Path& folder() const { return folder_; }
-
- private:
-  Disk disk_;
-  Path folder_;
-};
-
 /// The folder that the caller has named, or an empty string.
 std::string chosen_folder(Step step, const SaveOptions& options, const Settings& settings) {
   const names::Pattern pattern(settings.name);
@@ -136,6 +112,12 @@ std::optional<Path> StepSaver::save(Step step, const SaveOptions& options, Occas
   throw;
 }
 
+void StepSaver::save_locally(Occasion occasion) {
+  const auto step = run_.state.step();
+  keep_changed_weights(run_.scope());
+  engine_.save_locally([&] { return prepare(step, {}, occasion); });
+}
+
 bool StepSaver::has_unsaved_step() const {
   return run_.state.is(LiveWeights::trained) && !engine_.has_saved(run_.state.step());
 }
@@ -176,23 +158,29 @@ Path StepSaver::export_weights(const ExportOptions& options) {
   // No rank gathers what the others hold. It is read back from this step's checkpoint.
   if (is_spread && !secure_step(Occasion::plain)) engine_.throw_unresolved();
 
-  return settings.dir / names::exports /
-         run_.ranks.broadcast({"export_weights", {{"step", step}}}, [&] {
-           const auto report = run_.reporter.inbox();
-           std::optional<WrittenFiles> written;
-           if (is_spread) {
-             read_for_export(job, run_.disk, engine_.view_folder().find(cat(step)).entry(), report);
-             settings.on_nan = OnNan::ignore;  // Files record no roles to judge by.
-           } else if (const auto writers = run_.items.writers(run_.scope()); !writers.empty()) {
-             written.emplace(run_.disk, settings.dir / names::exports);
-             written->add(writers);
-             add_model_files(job, run_.disk, written->folder());
-           }
-           engine_.history().label(job.manifest);
-           return stepkeep::export_weights(std::move(job), settings, run_.environment, report)
-               .filename()
-               .string();
-         });
+  const auto name = run_.ranks.broadcast({"export_weights", {{"step", step}}}, [&] {
+    const auto report = run_.reporter.inbox();
+    std::optional<WrittenFiles> written;
+    if (is_spread) {
+      read_for_export(job, run_.disk, engine_.view_home().find(cat(step)).entry(), report);
+      settings.on_nan = OnNan::ignore;  // Files record no roles to judge by.
+    } else if (const auto writers = run_.items.writers(run_.scope()); !writers.empty()) {
+      // What the writers give now may be newer than any checkpoint.
+      written.emplace(run_.disk, engine_.repository().home().is_mounted()
+                                     ? settings.dir / names::exports
+                                     : std::filesystem::temp_directory_path());
+      for (const auto& [write, sharing] : writers) {
+        if (sharing == Sharing::replicated) write(written->folder());
+      }
+      add_model_files(job, run_.disk, written->folder());
+    }
+    engine_.history().label(job.manifest);
+    return stepkeep::export_weights(std::move(job), settings, run_.environment, report)
+        .filename()
+        .string();
+  });
+  engine_.update_mirror();
+  return settings.dir / names::exports / name;
 }
 
 }  // namespace stepkeep

@@ -20,6 +20,8 @@ class StepSaver {
 
   /// Empty if some rank's callback has failed in that step, which is then not saved.
   std::optional<Path> save(Step step, const SaveOptions& options, Occasion occasion);
+  /// Saves the current step to the fast tier.
+  void save_locally(Occasion occasion);
   [[nodiscard]] bool has_unsaved_step() const;
   /// Makes the current step durable, unless it is. Returns false if that cannot be done.
   bool secure_step(Occasion occasion);

@@ -2,6 +2,7 @@
 
 #include "format/keywords.hpp"
 #include "policy/keep_live.hpp"
+#include "run/download.hpp"
 
 namespace stepkeep {
 namespace {
@@ -10,7 +11,8 @@ namespace {
 bool takes_snapshots(const Settings& settings) {
   return settings.mode != Mode::sync &&
          (settings.every_steps || settings.every_epochs || settings.every_seconds ||
-          settings.keep_best || !settings.at_steps.empty());
+          settings.keep_best || !settings.at_steps.empty() || settings.max_overhead ||
+          !settings.local_dir.empty());
 }
 
 }  // namespace
@@ -39,13 +41,15 @@ Start TrainingLoop::train_begin() {
     auto start = restorer_.resume();
     state_.require_all_restored(run_.items);
     saver_.settle_origin();
+    download_best(run_, engine_.repository());
     run_.ranks.broadcast({"on_train_begin"}, [&] {
       auto& repository = engine_.repository();
-      repository.fetch_best();
       repository.update_pointer(settings_.pointer);
-      for (const auto& entry : repository.folder().history())
+      for (const auto& entry : repository.home().history())
         metric_watch_.note(entry.manifest.metrics);
     });
+    if (!settings_.local_dir.empty()) engine_.begin_local_saves(restorer_.resumed_local_save());
+    if (settings_.max_overhead && run_.ranks.is_main()) overhead_.emplace(*settings_.max_overhead);
     engine_.update_mirror();
     engine_.wait();
     if (start.path.empty() && std::ranges::count(settings_.at_steps, 0) > 0)
@@ -101,6 +105,7 @@ Control TrainingLoop::step_end(Step step) {
   weights_reach(step);
   state_.step_ended(step);
   if (!state_.is(Phase::between_updates)) return act({});
+  if (overhead_) overhead_->step_ended(run_.environment.now(), !engine_.is_idle());
   if (seen_.new_steps < 2) {
     report_warnings(++seen_.new_steps == 1 ? Stage::first_step : Stage::second_step);
     if (seen_.new_steps == 1) prepare_first_save();
@@ -143,7 +148,7 @@ Control TrainingLoop::evaluation(Step step, const Metrics& metrics) {
 }
 
 bool TrainingLoop::record_for_saved_step(Step step, const Metrics& metrics) {
-  const auto history = engine_.view_folder().catalog().history;
+  const auto history = engine_.view_home().catalog().history;
   const auto& origin = state_.position().unsettled;
   if (history.empty() || (origin && !contains(history, origin->entry)) ||
       state_.is(LiveWeights::invalid))
@@ -152,7 +157,7 @@ bool TrainingLoop::record_for_saved_step(Step step, const Metrics& metrics) {
   if (is_saved && (origin || keyword_of(settings_.resume) != Keyword::never)) {
     if (!run_.ranks.is_main()) return true;
     const auto brief = engine_.repository().lock_briefly();
-    engine_.repository().folder().add_metrics(history.back().manifest.run_id, step, metrics);
+    engine_.repository().home().add_metrics(history.back().manifest.run_id, step, metrics);
     return true;
   }
   if (step > state_.step() && (is_saved || !origin || step < history.back().step())) {
@@ -200,7 +205,8 @@ Control TrainingLoop::poll() {
 
 Requests TrainingLoop::take_requests() {
   return {.save = run_.save_requested && run_.save_requested.exchange(false),
-          .stop = wants_to_stop()};
+          .stop = wants_to_stop(),
+          .local_save = local_save_requested_ && local_save_requested_.exchange(false)};
 }
 
 Control TrainingLoop::release_saves(bool failed, bool stopped) {
@@ -214,16 +220,15 @@ Control TrainingLoop::release_saves(bool failed, bool stopped) {
 
 Control TrainingLoop::act(Requests agreed) {
   if (is_holding_saves_) {
-    const auto before = held_back_.value_or(Requests{});
-    held_back_ = {.save = before.save || agreed.save, .stop = before.stop || agreed.stop};
+    held_back_ = held_back_.value_or(Requests{}) | agreed;
     return {};
   }
   engine_.end_overlap_if_copied();
-  if (settings_.every_seconds && run_.ranks.is_main() &&
-      state_.schedule.is_time(run_.environment.now()))
-    request_save();
+  if (run_.ranks.is_main()) watch_the_clocks();
   if (run_.ranks.is_alone()) agreed = take_requests();
   if (agreed.save) state_.schedule.request();
+  if (agreed.local_save) state_.local_schedule.request();
+  if (overhead_ && (agreed.save || agreed.local_save)) overhead_->answered();
   save_if_due();
   if (!state_.is(Phase::between_updates)) return {};
   watch_the_deadline();
@@ -236,14 +241,32 @@ Control TrainingLoop::act(Requests agreed) {
   return {.stop = seen_.stop};
 }
 
+void TrainingLoop::watch_the_clocks() {
+  if (!settings_.every_seconds && !settings_.local_every_seconds && !overhead_) return;
+  const auto now = run_.environment.now();
+  if (state_.schedule.is_time(now)) request_save();
+  if (state_.local_schedule.is_time(now)) local_save_requested_ = true;
+  if (overhead_ && overhead_->is_time(now))
+    (settings_.local_dir.empty() ? run_.save_requested : local_save_requested_) = true;
+}
+
 void TrainingLoop::save_if_due() {
-  if (!state_.take_due()) return;
+  const bool is_due = state_.take_due(state_.schedule);
+  const bool is_due_locally = state_.take_due(state_.local_schedule);
+  if (!is_due && (!is_due_locally || engine_.may_have_saved(state_.step()))) return;
+  const auto began = run_.environment.now();
+  const bool overlaps = settings_.mode == Mode::overlap && seen_.optimizer_hook;
+  const auto occasion = overlaps ? Occasion::overlapping : Occasion::periodic;
+  is_due ? save_to_home(occasion) : saver_.save_locally(occasion);
+  if (overhead_) overhead_->stalled(began, run_.environment.now());
+}
+
+void TrainingLoop::save_to_home(Occasion occasion) {
   const auto step = state_.step();
   const auto is_saved = [&] { return engine_.has_saved(step); };
   if (engine_.may_have_saved(step) && run_.ranks.broadcast({"a save", {{"step", step}}}, is_saved))
     return;
-  const bool overlaps = settings_.mode == Mode::overlap && seen_.optimizer_hook;
-  if (!saver_.save(step, {}, overlaps ? Occasion::overlapping : Occasion::periodic)) {
+  if (!saver_.save(step, {}, occasion)) {
     state_.schedule.postpone();
   } else if (settings_.keep_best && metric_watch_.count_save()) {
     warn_of_missing_metric();
@@ -291,11 +314,13 @@ void TrainingLoop::finish() {
     report_warnings(Stage::end);
   }
   if ((settings_.save_final || seen_.callback_stop) && !saver_.secure_step(Occasion::plain)) return;
+  // A stop has saved its step too.
+  if (state_.is(Lifecycle::training)) engine_.clear_local_saves();
   const bool is_at_total = settings_.total_steps && step >= settings_.total_steps;
   if (!state_.is(Lifecycle::training) || (seen_.stop && !seen_.callback_stop && !is_at_total))
     return;
   if (run_.ranks.is_main()) {
-    auto& folder = engine_.repository().folder();
+    auto& folder = engine_.repository().home();
     folder.mark_final(last_id(folder.history()));
   }
   if (settings_.export_as == ExportType::none) return;
@@ -312,6 +337,7 @@ void TrainingLoop::finish() {
 void TrainingLoop::failure() {
   state_.weights_invalidated();
   agreement_.reset();
+  engine_.end_local_saves();
   best_effort([&] { engine_.wait_for_mirror(); });  // Unlike `release`, it can be interrupted.
   engine_.release(false);
   close("has failed");

@@ -2,6 +2,7 @@
 
 #include "base/signals.hpp"
 #include "policy/metric_watch.hpp"
+#include "policy/overhead.hpp"
 #include "ranks/step_agreement.hpp"
 #include "run/restorer.hpp"
 
@@ -52,7 +53,9 @@ class TrainingLoop {
   Requests take_requests();
   /// Saves if that is due, and stops if that is wanted. Several ranks go by `agreed`.
   Control act(Requests agreed);
+  void watch_the_clocks();
   void save_if_due();
+  void save_to_home(Occasion occasion);
   void watch_the_deadline();
   void warn_of_missing_metric();
   void finish();
@@ -68,6 +71,7 @@ class TrainingLoop {
   Seen seen_;
   MetricWatch metric_watch_{settings_};
   std::optional<Deadline> deadline_;
+  std::optional<OverheadBudget> overhead_;  ///< On the main rank.
   double guessed_save_seconds_ = 0;
   bool is_holding_saves_ = false;
   std::optional<Requests> held_back_;  ///< What a hook would have acted on, but for `hold_saves`.
@@ -75,6 +79,7 @@ class TrainingLoop {
   // The agreement's thread reads these.
   std::optional<SignalWatch> signals_;
   std::atomic<bool> out_of_time_ = false;
+  std::atomic<bool> local_save_requested_ = false;
   std::optional<StepAgreement> agreement_;  ///< While several ranks train.
 };
 

@@ -93,6 +93,7 @@ constexpr auto keys = std::to_array<Key>({
     optional<&S::keep_last, values::count>("keep_last"),
     optional<&S::keep_best, values::count>("keep_best"),
     optional<&S::keep_every_steps, values::count>("keep_every_steps"),
+    optional<&S::keep_every_seconds, values::seconds>("keep_every_seconds"),
     optional<&S::best_metric, values::text>("best_metric"),
     required<&S::best_mode, one_of<BestMode>>("best_mode"),
     required<&S::on_existing, one_of<OnExisting>>("on_existing"),
@@ -114,6 +115,11 @@ constexpr auto keys = std::to_array<Key>({
     optional<&S::threads, values::count>("threads"),
     required<&S::commit, one_of<CommitMode>>("commit"),
     optional<&S::mirror, values::text>("mirror"),
+    optional<&S::local_dir, values::text>("local_dir"),
+    optional<&S::local_every_steps, values::count>("local_every_steps"),
+    optional<&S::local_every_seconds, values::seconds>("local_every_seconds"),
+    optional<&S::local_copies, values::count>("local_copies"),
+    optional<&S::max_overhead, values::share>("max_overhead"),
     required<&S::spread_writes, values::flag>("spread_writes"),
     required<&S::timeout_seconds, values::seconds>("timeout_seconds"),
     required<&S::quiet, values::flag>("quiet"),
@@ -162,6 +168,7 @@ Json shared_settings(const Settings& settings) {
   for (const auto* own : {"dir", "stop_after_seconds", "max_staging_bytes", "threads", "quiet"}) {
     shared.get_object().erase(own);
   }
+  shared.get_object()["local_dir"] = settings.local_dir.empty() ? "unset" : "set";
   return shared;
 }
 

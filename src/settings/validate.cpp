@@ -27,7 +27,8 @@ void require_positive(std::string_view key, std::optional<Number> value) {
 fs::path resolved(std::string_view key, fs::path path) {
   const auto& text = path.native();
   require(text.find("://") == std::string::npos && text.find('\0') == std::string::npos, key, " = ",
-          quote(text), ": expected a path on a mounted file system");
+          quote(text), ": expected a path on a mounted file system",
+          key == "local_dir" ? "" : ", or s3://bucket/prefix");
   // No shell expands a "~" in a settings file or after "key=".
   if (const char* home = std::getenv("HOME"); home != nullptr && *path.begin() == "~") {
     path = home + text.substr(1);
@@ -48,6 +49,13 @@ void require_ranges(const Settings& settings) {
   require_positive("keep_last", settings.keep_last);
   require_positive("keep_best", settings.keep_best);
   require_positive("keep_every_steps", settings.keep_every_steps);
+  require_positive("keep_every_seconds", settings.keep_every_seconds);
+  require_positive("local_every_steps", settings.local_every_steps);
+  require_positive("local_every_seconds", settings.local_every_seconds);
+  require_positive("local_copies", settings.local_copies);
+  require_positive("max_overhead", settings.max_overhead);
+  require(settings.max_overhead.value_or(0) < 1,
+          "max_overhead must be less than 100%; write 2% or 0.02 for two percent");
   require(settings.timeout_seconds > 0, "timeout_seconds must be more than 0");
   require(settings.max_shard_bytes > 0, "max_shard_bytes must be more than 0");
   require(!settings.max_staging_bytes || *settings.max_staging_bytes >= 1'000'000,
@@ -78,12 +86,27 @@ void require_agreement(const Settings& settings) {
           "use resume=auto");
   require(settings.commit != CommitMode::marker || settings.on_existing != OnExisting::replace,
           "on_existing=replace needs to rename folders, which commit=marker does not do");
+  require(settings.mirror.empty() || !names::is_address(settings.dir),
+          "dir is in a bucket already, so leave mirror out");
+  require(!settings.local_dir.empty() || !(settings.local_every_steps ||
+                                           settings.local_every_seconds || settings.local_copies),
+          "local_every_steps, local_every_seconds and local_copies need local_dir");
 }
 
 }  // namespace
 
+bool is_typed_address(std::string_view typed) { return lowercase(trim(typed)).starts_with("s3:/"); }
+
+fs::path resolve_location(std::string_view key, const fs::path& typed) {
+  return is_typed_address(typed.native()) ? fs::path(bucket_address(key, typed.native()))
+                                          : resolved(key, typed);
+}
+
 std::string bucket_address(std::string_view key, std::string_view typed) {
-  auto address = trim(typed);
+  std::string whole(trim(typed));
+  // Python's pathlib drops one of the two slashes.
+  if (is_typed_address(whole) && !whole.substr(3).starts_with("//")) whole.insert(3, "/");
+  std::string_view address = whole;
   while (address.size() > names::bucket_scheme.size() && address.ends_with('/'))
     address.remove_suffix(1);
   // The text is not repeated where it may hold a secret, as "s3://key:secret@bucket" does.
@@ -100,8 +123,10 @@ Settings validated(Settings settings) {
   require(!settings.dir.empty(), "dir is required: it names the run folder");
   require(!settings.resume.empty(),
           "resume is empty: expected auto, latest, best, never, a step, a tag or a path");
-  settings.dir = resolved("dir", settings.dir);
-  if (!settings.init_from.empty()) settings.init_from = resolved("init_from", settings.init_from);
+  settings.dir = resolve_location("dir", settings.dir);
+  if (!settings.init_from.empty())
+    settings.init_from = resolve_location("init_from", settings.init_from);
+  if (!settings.local_dir.empty()) settings.local_dir = resolved("local_dir", settings.local_dir);
   if (settings.resume.starts_with("~/")) settings.resume = resolved("resume", settings.resume);
   if (!settings.mirror.empty()) settings.mirror = bucket_address("mirror", settings.mirror);
   require_ranges(settings);
@@ -136,7 +161,8 @@ Retention retention_of(const Settings& settings) {
           .keep_best = settings.keep_best,
           .keep_every_steps = settings.keep_every_steps,
           .best_metric = settings.best_metric,
-          .best_mode = settings.best_mode};
+          .best_mode = settings.best_mode,
+          .keep_every_seconds = settings.keep_every_seconds};
 }
 
 }  // namespace stepkeep

@@ -18,6 +18,11 @@ Json to_json(const Settings& settings);
 
 Retention retention_of(const Settings& settings);
 
+/// Whether the user means an address in a bucket, in any spelling.
+bool is_typed_address(std::string_view typed);
+/// An absolute path, or an address in one spelling. Throws Error{invalid_setting}, which names
+/// `key`.
+std::filesystem::path resolve_location(std::string_view key, const std::filesystem::path& typed);
 /// "s3://bucket/prefix" in one spelling. Throws Error{invalid_setting}, which names `key`.
 std::string bucket_address(std::string_view key, std::string_view typed);
 

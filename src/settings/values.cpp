@@ -137,6 +137,14 @@ double seconds(const Json& value) {
   return total;
 }
 
+double share(const Json& value) {
+  const auto whole = numeral(value);
+  std::string_view text = whole;
+  const auto number = take_number(text);
+  if (!number || !(text.empty() || text == "%")) expected("a share, such as 2% or 0.02");
+  return text.empty() ? *number : *number / 100;
+}
+
 bool flag(const Json& value) {
   const auto text = word(value);
   if (text == "true" || text == "yes" || text == "on" || text == "1") return true;

@@ -22,6 +22,8 @@ std::int64_t count(const Json& value);
 std::int64_t bytes(const Json& value);
 /// A number, "15m", "1h30m" or "01:30:00".
 double seconds(const Json& value);
+/// "2%" or 0.02.
+double share(const Json& value);
 bool flag(const Json& value);
 /// A string, or the digits of a whole number. Null is empty.
 std::string text(const Json& value);

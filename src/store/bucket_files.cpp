@@ -8,6 +8,7 @@
 #include "format/json.hpp"
 #include "format/limits.hpp"
 #include "format/names.hpp"
+#include "io/object_file.hpp"
 
 namespace stepkeep {
 namespace {
@@ -17,41 +18,6 @@ constexpr std::size_t requests_at_once = 16;
 std::string as_prefix(const std::string& folder) { return folder.empty() ? "" : folder + '/'; }
 
 }  // namespace
-
-/// Reads ahead, because a request costs the same for a few bytes as for a few megabytes.
-class BucketFiles::ObjectFile final : public File {
- public:
-  ObjectFile(Bucket& bucket, const Listed& listed)
-      : bucket_(bucket), object_(listed.object), window_(listed.contents) {}
-
-  std::size_t read(std::uint64_t offset, std::span<std::byte> out) override {
-    constexpr std::uint64_t window_bytes = 8 << 20;
-    const std::scoped_lock guard(mutex_);
-    if (offset >= object_.bytes) return 0;
-    if (offset < begin_ || offset >= begin_ + window_.size()) {
-      auto next = std::exchange(window_, {});
-      next.resize(std::min(window_bytes, object_.bytes - offset));
-      bucket_.read(object_.key, offset, std::as_writable_bytes(std::span(next)));
-      window_ = std::move(next);
-      begin_ = offset;
-    }
-    const auto count =
-        window_.copy(reinterpret_cast<char*>(out.data()), out.size(), offset - begin_);
-    if (offset + count == object_.bytes) std::string().swap(window_);
-    return count;
-  }
-  std::size_t write(std::span<const std::byte>) override { refuse(); }
-  std::uint64_t size() override { return object_.bytes; }
-  void sync() override {}
-  void close() override {}
-
- private:
-  Bucket& bucket_;
-  Bucket::Object object_;
-  std::mutex mutex_;
-  std::string window_;
-  std::uint64_t begin_ = 0;
-};
 
 void BucketFiles::refuse() {
   throw std::system_error(std::make_error_code(std::errc::read_only_file_system));
@@ -157,7 +123,9 @@ void BucketFiles::read_small_files() {
     const auto slash = key.find('/');
     const auto folder = slash == std::string::npos ? "" : key.substr(0, slash);
     const auto file = std::string_view(key).substr(as_prefix(folder).size());
-    if (!listed_.contains(cat(as_prefix(folder), names::checksums))) {
+    if (is_closed(folder)) {
+      unfinished_.insert(folder);
+    } else if (!listed_.contains(cat(as_prefix(folder), names::checksums))) {
       // A part can land after another job has cleared its folder, and the claim with it.
       if (file == names::claim || (file == names::manifest && !folder.empty()))
         unfinished_.insert(folder);
@@ -177,6 +145,11 @@ void BucketFiles::read_small_files() {
       if (!is_absent(error)) throw;  // Pruned since it was listed.
     }
   });
+}
+
+bool BucketFiles::is_closed(const std::string& folder) const {
+  const auto checksums = listed_.find(cat(as_prefix(folder), names::checksums));
+  return checksums != listed_.end() && checksums->second.object.bytes == names::closed_mark.size();
 }
 
 std::vector<Bucket::Object> BucketFiles::objects_in(const std::string& folder) const {
@@ -205,7 +178,7 @@ std::unique_ptr<File> BucketFiles::open(const Path& path) {
   if (found == listed_.end() || is_hidden(found->first)) {
     throw std::system_error(std::make_error_code(std::errc::no_such_file_or_directory));
   }
-  return std::make_unique<ObjectFile>(bucket_, found->second);
+  return open_object(bucket_, found->second.object, found->second.contents);
 }
 
 FileKind BucketFiles::kind(const Path& path, Links /*links*/) {

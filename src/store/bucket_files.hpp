@@ -33,6 +33,8 @@ class BucketFiles final : public FileSystem {
   [[nodiscard]] std::vector<Bucket::Object> objects_in(const std::string& folder) const;
   /// The top-level folders that are begun and not committed.
   [[nodiscard]] const std::set<std::string>& unfinished() const { return unfinished_; }
+  /// Whether its SHA256SUMS has the size of `names::closed_mark`.
+  [[nodiscard]] bool is_closed(const std::string& folder) const;
 
   std::unique_ptr<File> open(const Path& path) override;
   FileKind kind(const Path& path, Links links) override;
@@ -46,7 +48,6 @@ class BucketFiles final : public FileSystem {
   void remove(const Path&) override { refuse(); }
 
  private:
-  class ObjectFile;
   struct Listed {
     Bucket::Object object;
     std::string contents{};  ///< Of a small file, kept for as long as its version is.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "format/names.hpp"
+#include "store/copy_files.hpp"
 #include "store/merge.hpp"
 
 namespace stepkeep {
@@ -52,7 +53,7 @@ Catalog BucketTier::read_listing() {
   for (auto* group : {&found.history, &found.abandoned}) {
     for (auto& entry : *group) {
       entry.name = names::without_spare_mark(entry.name, entry.manifest.id);
-      entry.tier = 1;
+      entry.tier = number_;
     }
   }
   return found;
@@ -128,9 +129,9 @@ std::unique_ptr<IncomingFile> BucketTier::receive(const Path& file) {
   return std::make_unique<IncomingObject>(*bucket_, key_of(file));
 }
 
-std::string BucketTier::read_claim(const std::string& folder) const {
+std::string BucketTier::read_note(const std::string& folder, std::string_view name) const {
   constexpr std::uint64_t longest = 1000;
-  const auto key = cat(folder, '/', names::claim);
+  const auto key = cat(folder, '/', name);
   const auto objects = files_.objects_in(folder);
   const auto found = std::ranges::find(objects, key, &Bucket::Object::key);
   std::string text(found == objects.end() ? 0 : std::min(found->bytes, longest), '\0');
@@ -147,7 +148,7 @@ void BucketTier::publish(const Path& staged, Entry entry, PublishMode /*mode*/) 
   auto missing = entry.checksums;
   for (const auto& object : files_.objects_in(folder))
     missing.erase(object.key.substr(folder.size() + 1));
-  if (!missing.empty() || read_claim(folder) != claim_of(entry)) {
+  if (!missing.empty() || read_note(folder, names::claim) != claim_of(entry)) {
     fail(ErrorCode::io, "something else has removed objects from ", staged,
          " while it was being uploaded");
   }
@@ -178,22 +179,80 @@ void BucketTier::remove_folder(const std::string& folder) {
   const auto claim = cat(folder, '/', names::claim);
   std::vector<std::string> keys;
   for (auto& object : files_.objects_in(folder)) {
-    if (object.key != claim) keys.push_back(std::move(object.key));
+    const bool is_own_mark =
+        closed_.contains(folder) && object.key == cat(folder, '/', names::checksums);
+    if (object.key != claim && !is_own_mark) keys.push_back(std::move(object.key));
   }
   bucket_->remove(keys);
   bucket_->remove(std::span(&claim, 1));
-  files_.forget(folder);
+  closed_.contains(folder) ? files_.refresh(folder + '/') : files_.forget(folder);
+}
+
+Path BucketTier::add_export(Tier& source, const Entry& entry) {
+  const std::scoped_lock guard(listing_mutex_);
+  for (const auto& name : {entry.name, names::with_spare_mark(entry.name, entry.manifest.id)}) {
+    const auto folder = cat(names::exports, '/', name);
+    files_.refresh(folder + '/');
+    if (const auto held = read_entry(files(), address() / folder)) {
+      if (held->manifest.id == entry.manifest.id) return {};
+      continue;
+    }
+    // The flag hides the folder from readers until SHA256SUMS is there.
+    const auto flag = cat(folder, '/', names::unfinished);
+    if (!files_.objects_in(folder).empty()) {
+      abort_uploads_into(folder);
+      remove_folder(folder);
+    }
+    bucket_->write(flag, {}, IfTaken::overwrite);
+    copy_files(files_to_copy(entry), source, entry.path, *this, address() / folder);
+    bucket_->write(cat(folder, '/', names::checksums), bytes_of(encode_checksums(entry.checksums)),
+                   IfTaken::fail);
+    bucket_->remove(std::span(&flag, 1));
+    return address() / folder;
+  }
+  fail(ErrorCode::already_exists, address() / names::exports / entry.name, " is taken");
+}
+
+void BucketTier::close_unfinished() {
+  if (const std::scoped_lock guard(listing_mutex_); files_.unfinished().empty()) return;
+  changing([&] {
+    for (const auto& folder : files_.unfinished()) {
+      if (folder.empty() || files_.is_closed(folder) || read_note(folder, names::claim).empty())
+        continue;
+      try {
+        bucket_->write(cat(folder, '/', names::checksums), bytes_of(names::closed_mark),
+                       IfTaken::fail);
+        closed_.insert(folder);
+      } catch (const Error& error) {
+        if (error.code() != ErrorCode::already_exists) throw;  // Else it has just been committed.
+      }
+    }
+  });
+  refresh();
+}
+
+/// A role may lack the right to list uploads. The bucket's lifecycle rule must then end them.
+void BucketTier::abort_uploads_into(const std::string& folder) try {
+  for (const auto& upload : bucket_->list_uploads()) {
+    if (upload.key.starts_with(folder + '/')) bucket_->abort_upload(upload);
+  }
+} catch (const Error& error) {
+  if (is_transient(error)) throw;
 }
 
 void BucketTier::remove_unpublished(const std::set<std::string>& run_ids) {
   const std::scoped_lock guard(listing_mutex_);
   for (const auto& folder : std::set(files_.unfinished())) {
-    const auto claim = folder.empty() ? "" : read_claim(folder);
-    if (claim.empty() || !(run_ids.empty() || run_ids.contains(claim.substr(0, claim.find(' ')))))
+    if (folder.empty() || (closed_.contains(folder) && files_.objects_in(folder).size() == 1))
       continue;
-    for (const auto& upload : bucket_->list_uploads()) {
-      if (upload.key.starts_with(folder + '/')) bucket_->abort_upload(upload);
+    if (files_.is_closed(folder)) {
+      if (read_note(folder, names::checksums) != names::closed_mark) continue;
+    } else if (const auto claim = read_note(folder, names::claim);
+               claim.empty() ||
+               !(run_ids.empty() || run_ids.contains(claim.substr(0, claim.find(' '))))) {
+      continue;
     }
+    abort_uploads_into(folder);
     files_.refresh(folder + '/');  // Its job may have gone on since the listing.
     if (files_.unfinished().contains(folder)) remove_folder(folder);
   }
@@ -209,6 +268,10 @@ void BucketTier::write_journal(Journal journal) {
 
 void BucketTier::mark_final(const std::string& id) {
   if (id != final_id()) changing([&] { files_.write_index(id); });
+  if (const std::scoped_lock guard(listing_mutex_); id.empty() || closed_.empty()) return;
+  changing([&] {
+    for (const auto& folder : std::exchange(closed_, {})) remove_folder(folder);
+  });
 }
 
 }  // namespace stepkeep

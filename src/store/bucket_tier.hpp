@@ -15,8 +15,9 @@ namespace stepkeep {
 /// that write may come from different threads.
 class BucketTier final : public Tier {
  public:
-  BucketTier(std::unique_ptr<Bucket> bucket, const Path& address)
-      : Tier(address), bucket_(std::move(bucket)), files_(*bucket_, address) {}
+  /// `number` is its entries' `tier`.
+  BucketTier(std::shared_ptr<Bucket> bucket, const Path& address, std::size_t number = 0)
+      : Tier(address), bucket_(std::move(bucket)), number_(number), files_(*bucket_, address) {}
 
   void refresh() override;
   Disk files() override { return Disk(files_); }
@@ -33,9 +34,17 @@ class BucketTier final : public Tier {
   std::unique_ptr<IncomingFile> receive(const Path& file) override;
   void publish(const Path& staged, Entry entry, PublishMode mode) override;
   void remove(const History& entries) override;
-  void remove_unpublished(const std::set<std::string>& run_ids) override;
   void write_journal(Journal journal) override;
   void mark_final(const std::string& id) override;
+
+  /// Copies an export of `source` into exports/, and returns its address there. That is empty if
+  /// the bucket has it already.
+  Path add_export(Tier& source, const Entry& entry);
+  /// For a job that starts: keeps each upload that is begun from ever being committed, as its job
+  /// may have been preempted with requests under way. The folder's name is not used again.
+  void close_unfinished();
+  /// Deletes what the given runs have staged and never published. None means any run.
+  void remove_unpublished(const std::set<std::string>& run_ids);
 
  private:
   template <class Change>
@@ -46,14 +55,18 @@ class BucketTier final : public Tier {
   [[nodiscard]] std::string key_of(const Path& path) const {
     return path.lexically_relative(address());
   }
-  [[nodiscard]] std::string read_claim(const std::string& folder) const;
+  /// The start of a small object in a folder, or an empty string.
+  [[nodiscard]] std::string read_note(const std::string& folder, std::string_view name) const;
+  void abort_uploads_into(const std::string& folder);
   void remove_folder(const std::string& folder);
 
-  std::unique_ptr<Bucket> bucket_;
+  std::shared_ptr<Bucket> bucket_;
+  std::size_t number_;
 
   std::mutex listing_mutex_;  ///< Held during requests.
   BucketFiles files_;
   std::set<std::string> known_ids_;  ///< There at a `refresh`, or staged here.
+  std::set<std::string> closed_;     ///< By this job. Their marks stay until it finishes.
   bool needs_listing_ = false;       ///< A change has failed, or an upload was never published.
 
   std::mutex catalog_mutex_;

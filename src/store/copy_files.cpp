@@ -14,7 +14,6 @@ namespace {
 
 constexpr std::size_t workers = 8;
 constexpr std::uint64_t usual_part_bytes = 16 << 20;
-constexpr std::uint64_t most_parts = 10'000;  // S3's limit for one object.
 
 struct Range {
   std::size_t file = 0;
@@ -29,7 +28,7 @@ std::vector<Range> cut_parts(const std::vector<FileToCopy>& files) {
   std::vector<Range> parts;
   for (std::size_t file = 0; file < files.size(); ++file) {
     const auto bytes = files[file].bytes;
-    const auto size = (bytes / (usual_part_bytes * most_parts) + 1) * usual_part_bytes;
+    const auto size = (bytes / (usual_part_bytes * Bucket::most_parts) + 1) * usual_part_bytes;
     const auto count = std::max<std::uint64_t>((bytes + size - 1) / size, 1);
     for (std::size_t index = 0; index < count; ++index) {
       parts.push_back({file, index, count, index * size, std::min(size, bytes - index * size)});

@@ -41,7 +41,16 @@ class IncomingFolderFile final : public IncomingFile {
 
 }  // namespace
 
-void FolderTier::lock(CommitMode mode, Purpose purpose) try {
+void FolderTier::lock(CommitMode mode, Purpose purpose) {
+  if (!is_locked()) {
+    lock_afresh(mode, purpose);
+    return;
+  }
+  prepare_to_write();
+  if (purpose == Purpose::train) mark_final("");
+}
+
+void FolderTier::lock_afresh(CommitMode mode, Purpose purpose) try {
   disk_.ensure_folder(address());
   const auto finished_with = purpose == Purpose::train ? "" : final_id();
   lock_ = lock_run_folder(disk_, address(), report_);
@@ -208,31 +217,6 @@ void FolderTier::remove(const History& entries) {
   }
 }
 
-bool FolderTier::add_metrics(const std::string& run_id, Step step, const Metrics& metrics) {
-  std::map<Entry*, Metrics> updates;
-  bool found = false;
-  for (auto& entry : contents_.history) {
-    if (entry.step() != step || entry.manifest.run_id != run_id) continue;
-    found = true;
-    auto merged = metrics;
-    merged.insert(entry.manifest.metrics.begin(), entry.manifest.metrics.end());
-    if (merged != entry.manifest.metrics) updates[&entry] = std::move(merged);
-  }
-  if (updates.empty()) return found;
-
-  // Only live checkpoints' metrics are carried over, so that the journal does not grow for ever.
-  auto journal = contents_.journal;
-  journal.late_metrics.clear();
-  for (const auto& entry : history()) {
-    const auto late = contents_.journal.late_metrics.find(entry.manifest.id);
-    if (late != contents_.journal.late_metrics.end()) journal.late_metrics.insert(*late);
-  }
-  for (const auto& [entry, merged] : updates) journal.late_metrics[entry->manifest.id] = merged;
-  write_journal(std::move(journal));
-  for (const auto& [entry, merged] : updates) entry->manifest.metrics = merged;
-  return true;
-}
-
 void FolderTier::write_journal(Journal journal) {
   changing([&] { disk_.replace_file(address() / names::journal, encode_journal(journal)); });
   contents_.journal = std::move(journal);
@@ -248,8 +232,11 @@ void FolderTier::write_pointer(const std::string& pointer, const Entry& latest) 
 
 Entry FolderTier::publish_export(Disk disk, const Path& destination, CommitMode mode,
                                  const std::function<Entry(const Path& staged)>& write) {
-  disk.ensure_folder(destination.parent_path());
-  const auto commit = make_commit(disk, probe_commit_mode(disk, destination.parent_path(), mode));
+  const bool is_in_bucket = names::is_address(destination);
+  if (!is_in_bucket) disk.ensure_folder(destination.parent_path());
+  const auto commit =
+      make_commit(disk, is_in_bucket ? CommitMode::marker
+                                     : probe_commit_mode(disk, destination.parent_path(), mode));
   const auto staged = commit->stage(destination);
   try {
     auto lock = lock_staged_folder(disk, staged);

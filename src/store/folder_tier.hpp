@@ -2,28 +2,16 @@
 
 #include <optional>
 
-#include "stepkeep/event.hpp"
 #include "store/commit.hpp"
-#include "store/tier.hpp"
+#include "store/home_tier.hpp"
 
 namespace stepkeep {
 
-/// A run folder. Writing needs its lock. It reports each checkpoint that it moves or deletes.
-class FolderTier final : public Tier {
+/// A run folder.
+class FolderTier final : public HomeTier {
  public:
-  enum class Purpose : std::uint8_t {
-    train,  ///< The run no longer counts as finished.
-    write,
-    tidy,  ///< It must work on a full disk, where saving should not start.
-  };
-
   FolderTier(Disk disk, Path dir, Listener report)
-      : Tier(std::move(dir)), disk_(disk), report_(std::move(report)) {}
-
-  /// Creates and locks the folder, and clears what a crash has left.
-  void lock(CommitMode mode, Purpose purpose);
-  void unlock();
-  [[nodiscard]] bool is_locked() const { return commit_ != nullptr; }
+      : HomeTier(std::move(dir)), disk_(disk), report_(std::move(report)) {}
 
   Disk files() override { return disk_; }
   Catalog catalog() override { return read_catalog(disk_, address()); }
@@ -39,24 +27,23 @@ class FolderTier final : public Tier {
   void write_journal(Journal journal) override;
   void mark_final(const std::string& id) override;
 
-  // While it is locked.
-
-  /// What `catalog` would read, kept up to date in memory.
-  [[nodiscard]] const Catalog& contents() const { return contents_; }
-  [[nodiscard]] const History& history() const { return contents_.history; }
-  [[nodiscard]] bool can_rename() const { return mode_ != CommitMode::marker; }
-  /// Whether something that is no checkpoint has this name. An empty folder does not count.
-  [[nodiscard]] bool is_foreign(const std::string& name) const;
-  /// Removes a folder from `stage` that is not going to be published.
-  void abandon(const Path& staged) noexcept;
-  /// Deletes the checkpoint that `publish` has replaced.
-  void remove_replaced(const std::string& name);
-  /// Moves a live checkpoint, if there is one of that name, into set-aside/.
-  void set_aside(const std::string& name, const std::string& reason);
-  /// Adds metrics to the checkpoints of `step` in the run `run_id`. False if there is none.
-  bool add_metrics(const std::string& run_id, Step step, const Metrics& metrics);
-  /// Makes the file `pointer` name `latest`, unless it already does.
-  void write_pointer(const std::string& pointer, const Entry& latest);
+  /// Creates the folder if need be.
+  void lock(CommitMode mode, Purpose purpose) override;
+  void unlock() override;
+  [[nodiscard]] bool is_locked() const override { return commit_ != nullptr; }
+  [[nodiscard]] bool is_mounted() const override { return true; }
+  [[nodiscard]] bool can_replace() const override { return mode_ != CommitMode::marker; }
+  /// An empty folder does not count.
+  [[nodiscard]] bool is_foreign(const std::string& name) const override;
+  [[nodiscard]] Path destination_of(const Path& /*staged*/,
+                                    const std::string& name) const override {
+    return address() / name;
+  }
+  void abandon(const Path& staged) noexcept override;
+  void remove_replaced(const std::string& name) override;
+  /// Moves it into set-aside/.
+  void set_aside(const std::string& name, const std::string& reason) override;
+  void write_pointer(const std::string& pointer, const Entry& latest) override;
 
   /// Publishes what `write` puts into a new folder as `destination`, which is no part of a run's
   /// history. It needs no run's lock, and may go on beside a live run.
@@ -66,6 +53,7 @@ class FolderTier final : public Tier {
  private:
   template <class Change>
   void changing(const Change& change);
+  void lock_afresh(CommitMode mode, Purpose purpose);
   void read_folder();
   [[nodiscard]] bool owns(const Entry& entry) const;
   void move_aside(Entry entry, const std::string& reason);
@@ -75,7 +63,6 @@ class FolderTier final : public Tier {
   std::optional<OutputFile> lock_;  ///< Empty where the file system has no locks.
   CommitMode mode_ = CommitMode::rename;
   std::unique_ptr<Commit> commit_;
-  Catalog contents_;
   bool needs_recovery_ = false;
 };
 

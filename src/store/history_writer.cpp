@@ -39,12 +39,42 @@ HistoryWriter::Lineage HistoryWriter::new_lineage(const Catalog& run) {
 }
 
 void HistoryWriter::follow(Lineage lineage) {
+  end_local_series();
   lineage_ = std::move(lineage);
   set_value_to_beat({});
 }
 
+void HistoryWriter::set_local_series(std::optional<LocalSeries> series) {
+  auto& home = repository_.home();
+  auto journal = home.contents().journal;
+  if (std::exchange(journal.local, series) != series) home.write_journal(std::move(journal));
+}
+
+std::optional<LocalSeries> HistoryWriter::local_series() {
+  const auto run = repository_.lock_and_view().catalog();
+  const auto& series = run.journal.local;
+  if (!series || series->generation < generation_of(run)) return std::nullopt;
+  if (!series->after.empty() && find_named(run.history, series->after) == nullptr)
+    return std::nullopt;
+  const auto* last = newest(run.history);
+  const bool is_other_run = last != nullptr && last->manifest.generation == series->generation &&
+                            last->manifest.run_id != series->run_id;
+  return is_other_run ? std::nullopt : series;
+}
+
+LocalSeries HistoryWriter::begin_local_series() {
+  const auto& run = repository_.lock().contents();
+  if (run.journal.local) return *run.journal.local;
+  const auto lineage = lineage_ ? *lineage_ : lineage_.emplace(newest_lineage(run));
+  const auto* last = newest(run.history);
+  const LocalSeries series{names::random_id(), lineage.run_id, lineage.generation,
+                           last != nullptr ? last->name : ""};
+  set_local_series(series);
+  return series;
+}
+
 void HistoryWriter::require_free_names() {
-  const auto& folder = repository_.folder();
+  const auto& folder = repository_.home();
   const names::Pattern pattern(settings_.name);
   for (const auto& name : folder.contents().others) {
     if (!pattern.matches(name) || !folder.is_foreign(name)) continue;
@@ -65,16 +95,17 @@ void HistoryWriter::start_afresh() {
 /// It records no fork: only a rollback may abandon what another host has trained meanwhile.
 void HistoryWriter::continue_from(Origin origin) {
   const auto run = repository_.lock_and_view();
-  auto& folder = repository_.folder();
-  if (!contains(folder.history(), origin.entry)) {
+  auto& folder = repository_.home();
+  const bool is_local = origin.entry.tier == Entry::local_tier;
+  if (!is_local && !contains(folder.history(), origin.entry)) {
     continue_from_elsewhere(origin.entry, run.catalog());
     return;
   }
-  const auto all = run.find("latest").candidates;
+  const auto all = run.catalog().history.empty() ? History() : run.find("latest").candidates;
   for (const auto& entry : std::views::reverse(all)) {
     if (!is_ahead(entry, origin.entry)) break;
     auto& reason = origin.passed_over[entry.path];
-    if (reason.empty()) reason = why_unusable(folder.files(), entry, origin.needs, settings_);
+    if (reason.empty()) reason = why_unusable(repository_.disk(), entry, origin.needs, settings_);
     if (!reason.empty()) continue;
     fail(ErrorCode::behind, "going on from step ", origin.entry.step(), " would abandon ",
          entry.path,
@@ -84,7 +115,21 @@ void HistoryWriter::continue_from(Origin origin) {
   repository_.set_aside([&](const Entry& entry) {
     return reason_to_set_aside(entry, origin, "a resume has passed over it");
   });
-  follow({origin.entry.manifest.run_id, generation_of(folder.contents())});
+  if (!is_local) {
+    follow({origin.entry.manifest.run_id, generation_of(folder.contents())});
+    return;
+  }
+  lineage_ = {origin.entry.manifest.run_id, origin.entry.manifest.generation};
+  note_newest_in_local_series();
+}
+
+void HistoryWriter::note_newest_in_local_series() {
+  const auto& run = repository_.home().contents();
+  auto series = run.journal.local;
+  if (!series) return;
+  const auto* last = newest_healthy(run.history);
+  series->after = last != nullptr ? last->name : "";
+  set_local_series(std::move(series));
 }
 
 void HistoryWriter::continue_from_elsewhere(const Entry& origin, const Catalog& run) {
@@ -104,7 +149,7 @@ void HistoryWriter::continue_from_elsewhere(const Entry& origin, const Catalog& 
 void HistoryWriter::roll_back(const Origin& origin) {
   const auto& target = origin.entry;
   const auto fork = fork_at(repository_.lock_and_view().catalog(), target);
-  auto& folder = repository_.folder();
+  auto& folder = repository_.home();
   if (!contains(folder.history(), target)) {
     fail(ErrorCode::invalid_use, "cannot roll back to ", target.path,
          ": it is not one of this run's live checkpoints");
@@ -151,22 +196,26 @@ HistoryWriter::StagedSave HistoryWriter::stage(Manifest manifest) {
   if (save.mode == PublishMode::skip) {
     // A checkpoint stands in for a save only if it is whole and of the same run.
     save.entry = *find_named(run.history, manifest.folder);
-    CheckpointReader reader(folder.files(), save.entry, settings_.verify);
+    CheckpointReader reader(repository_.disk(), save.entry, settings_.verify);
     require_contract(save.entry, {.pinned = manifest.contract}, settings_.accept_changes);
     reader.verify(thread_count(settings_.threads));
     return save;
   }
   save.entry.manifest = std::move(manifest);
   save.folder = folder.stage(save.entry, save.mode);
+  save.entry.path = folder.destination_of(save.folder, save.entry.name);
   return save;
 }
 
 Manifest HistoryWriter::publish(const StagedSave& save, std::vector<Contribution> contributions,
                                 SliceIndexes& indexes) {
-  auto& folder = repository_.folder();
+  auto& folder = repository_.home();
   auto entry = save.entry;
   add_contributions(entry, std::move(contributions), indexes);
-  entry = complete_checkpoint(folder.files(), save.folder, std::move(entry), indexes, settings_);
+  if (folder.is_mounted())
+    adopt_files(repository_.disk(), save.folder, entry, thread_count(settings_.threads));
+  entry =
+      complete_checkpoint(repository_.disk(), save.folder, std::move(entry), indexes, settings_);
   auto manifest = entry.manifest;
   if (save.mode == PublishMode::replace) require_no_worse(folder.history(), manifest);
   uncommitted_id_ = manifest.id;
@@ -176,18 +225,19 @@ Manifest HistoryWriter::publish(const StagedSave& save, std::vector<Contribution
 }
 
 void HistoryWriter::clean_up_after(const StagedSave& save) {
-  if (save.mode == PublishMode::replace) repository_.folder().remove_replaced(save.entry.name);
+  if (save.mode == PublishMode::replace) repository_.home().remove_replaced(save.entry.name);
+  note_newest_in_local_series();
   prune(save.entry.manifest.id);
 }
 
 void HistoryWriter::prune(const std::string& spared_id) {
-  auto& folder = repository_.folder();
+  auto& folder = repository_.home();
   repository_.prune(folder, folder.history(), spared_id);
   set_value_to_beat(value_to_beat(folder.history(), retention_of(settings_)));
 }
 
 void HistoryWriter::add_metrics(Step step, const Metrics& metrics) {
-  auto& folder = repository_.lock();
+  auto& folder = repository_.lock(HomeTier::Purpose::tidy);
   const auto rules = retention_of(settings_);
   if (folder.add_metrics(lineage_.value_or(newest_lineage(folder.contents())).run_id, step,
                          metrics)) {

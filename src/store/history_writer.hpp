@@ -32,6 +32,13 @@ class HistoryWriter {
   /// Sets aside everything ahead of `origin`, which must be a healthy checkpoint of this run.
   void roll_back(const Origin& origin);
 
+  /// The local saves that carry this run on, if any may. Each call above ends the series, unless it
+  /// goes on from one of them.
+  std::optional<LocalSeries> local_series();
+  /// The present one, or else a new one.
+  LocalSeries begin_local_series();
+  void end_local_series() { set_local_series(std::nullopt); }
+
   /// Gives the manifest its run and generation.
   void label(Manifest& manifest) const;
   StagedSave stage(Manifest manifest);
@@ -60,6 +67,8 @@ class HistoryWriter {
   static Lineage new_lineage(const Catalog& run);
   void follow(Lineage lineage);
   void continue_from_elsewhere(const Entry& origin, const Catalog& run);
+  void set_local_series(std::optional<LocalSeries> series);
+  void note_newest_in_local_series();
   void set_value_to_beat(std::optional<double> value);
 
   Repository& repository_;

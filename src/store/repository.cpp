@@ -8,7 +8,6 @@
 #include "format/names.hpp"
 #include "policy/retention.hpp"
 #include "settings/validate.hpp"
-#include "store/copy_files.hpp"
 #include "store/merge.hpp"
 #include "transfer/checkpoint_reader.hpp"
 
@@ -30,18 +29,23 @@ Repository::Repository(const Settings& settings, const Environment& environment,
     : settings_(settings),
       report_(std::move(report)),
       interrupt_(interrupt),
-      folder_(environment.disk, settings.dir, report_),
-      mirror_(settings.mirror.empty() ? nullptr : open_tier(settings.mirror, environment)) {}
+      environment_(environment),
+      home_(open_home(settings, environment, report_)) {
+  if (const auto& address = settings.mirror; !address.empty()) {
+    mirror_ =
+        std::make_unique<BucketTier>(environment.open_bucket(address), address, Entry::mirror_tier);
+  }
+}
 
 // Reading.
 
-RunView Repository::view_folder() {
-  return {folder_.files(), settings_.dir, folder_.catalog(), retention_of(settings_)};
+RunView Repository::view_home() {
+  return {environment_, settings_.dir, home_->catalog(), retention_of(settings_)};
 }
 
 void Repository::read_mirror(bool may_take_over) {
   mirror_->refresh();
-  const auto own = folder_.catalog();
+  const auto own = home_->catalog();
   const auto other = mirror_->catalog();
   const auto own_runs = runs_in(own);
   const auto other_runs = runs_in(other);
@@ -63,7 +67,17 @@ void Repository::read_mirror(bool may_take_over) {
 void Repository::list_mirror() {
   if (!mirror_) return;
   mirror_->interruptibly(interrupt_, [&] { read_mirror(true); });
-  listing_ = folder_.is_locked() ? Listing::under_this_lock : Listing::earlier;
+  listing_ = home_->is_locked() ? Listing::under_this_lock : Listing::earlier;
+}
+
+void Repository::take_over_mirror() {
+  if (!mirror_) return;
+  list_mirror();
+  try {
+    mirror_->interruptibly(interrupt_, [&] { mirror_->close_unfinished(); });
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::io) throw;  // The uploads will report it.
+  }
 }
 
 RunView Repository::view() {
@@ -73,94 +87,60 @@ RunView Repository::view() {
     if (error.code() != ErrorCode::io || listing_ == Listing::never) throw;
     report_({.message = cat(error.what(), "; going by an earlier listing of the mirror")});
   }
-  auto own = folder_.is_locked() ? lock().contents() : folder_.catalog();
+  if (home_->is_locked()) home_->prepare_to_write();
+  auto own = home_->is_locked() ? home_->contents() : home_->catalog();
   if (is_earlier_attempt_) own.history.clear();
   auto mirror = known_mirror();
   auto both = merge(own, mirror);
   move_passed_over(mirror, both.journal.passed_over);
-  return {folder_.files(), settings_.dir, std::move(both), retention_of(settings_),
+  return {environment_, settings_.dir, std::move(both), retention_of(settings_),
           std::move(mirror.history)};
 }
 
-Entry Repository::fetch(const Entry& entry) {
-  if (entry.tier == 0) return entry;
+Path Repository::stage_copy_of(const Entry& entry) {
   if (const auto problem = names::entry_name_problem(entry.name); !problem.empty()) {
     fail(ErrorCode::malformed, entry.path, " cannot name a checkpoint: ", problem);
   }
-  const auto began = steady_seconds();
-  const auto brief = lock_briefly();
+  lock();
   follow_mirror();
-  const auto* holder = find_named(folder_.history(), entry.name);
+  const auto* holder = find_named(home_->history(), entry.name);
   if (holder != nullptr && is_ahead(*holder, entry) && !holder->manifest.partial &&
-      why_unusable(folder_.files(), *holder, {}, settings_).empty()) {
+      why_unusable(environment_.disk, *holder, {}, settings_).empty()) {
     fail(ErrorCode::already_exists, entry.path, " has been replaced by ", holder->path,
          ", which is newer and good. To load it all the same, download it elsewhere");
   }
   // What has the name gives way only once the download is verified, if folders can be renamed.
-  const auto if_taken = folder_.can_rename() ? PublishMode::replace : PublishMode::supersede;
-  const auto mode = holder != nullptr ? if_taken : PublishMode::add;
+  const auto if_taken = home_->can_replace() ? PublishMode::replace : PublishMode::supersede;
+  return home_->stage(entry, holder != nullptr ? if_taken : PublishMode::add);
+}
+
+Entry Repository::publish_copy(const Path& staged, const Entry& entry) {
   auto copy = entry;
   copy.path = settings_.dir / entry.name;
   copy.tier = 0;
   copy.manifest.metrics = {};  // So that `add_metrics` records those that came after the save.
-  // Twice, so that a bit which flips on the way does not cost a good checkpoint.
-  for (bool is_first_try = true;; is_first_try = false) {
-    const auto staged = folder_.stage(entry, mode);
-    try {
-      mirror_->interruptibly(interrupt_, [&] {
-        copy_files(files_to_copy(entry), *mirror_, entry.path, folder_, staged);
-      });
-      folder_.set_aside(entry.name, "the mirror's checkpoint of that name takes its place");
-      folder_.publish(staged, copy, PublishMode::add);
-      break;
-    } catch (...) {
-      folder_.abandon(staged);
-      if (!is_first_try ||
-          as_error(std::current_exception()).code() != ErrorCode::checksum_mismatch)
-        throw;
-    }
-  }
+  home_->set_aside(entry.name, "the mirror's checkpoint of that name takes its place");
+  home_->publish(staged, copy, PublishMode::add);
   copy.manifest.metrics = entry.manifest.metrics;
-  folder_.add_metrics(copy.manifest.run_id, copy.step(), copy.manifest.metrics);
-  report_({Event::Kind::downloaded, copy.step(), copy.path, cat("from ", entry.path),
-           copy.manifest.bytes(), steady_seconds() - began});
+  home_->add_metrics(copy.manifest.run_id, copy.step(), copy.manifest.metrics);
   return copy;
-}
-
-void Repository::fetch_best() {
-  if (!mirror_ || !settings_.keep_best) return;
-  const auto run = view();
-  const auto* best = run.best();
-  // One whose name is taken has been replaced.
-  if (best == nullptr || find_named(folder_.history(), best->name) != nullptr) return;
-  try {
-    fetch(*best);
-  } catch (const Error& error) {
-    if (!is_damage(error.code())) throw;
-    report_({.step = best->step(), .message = error.what()});
-  }
 }
 
 // Writing.
 
-FolderTier& Repository::lock(FolderTier::Purpose purpose) {
-  if (folder_.is_locked()) {
-    folder_.prepare_to_write();
-    if (purpose == FolderTier::Purpose::train) folder_.mark_final("");
-    return folder_;
-  }
-  folder_.lock(settings_.commit, purpose);
-  if (!folder_.can_rename() && settings_.on_existing == OnExisting::replace) {
-    folder_.unlock();
+HomeTier& Repository::lock(HomeTier::Purpose purpose) {
+  home_->lock(settings_.commit, purpose);
+  if (!home_->can_replace() && settings_.on_existing == OnExisting::replace) {
+    home_->unlock();
     fail(ErrorCode::invalid_setting, "on_existing=replace needs to rename folders, which the ",
          "file system of ", settings_.dir, " cannot do");
   }
-  return folder_;
+  return *home_;
 }
 
 OnExit<std::function<void()>> Repository::lock_briefly() {
-  const bool was_locked = folder_.is_locked();
-  lock();
+  const bool was_locked = home_->is_locked();
+  lock(HomeTier::Purpose::tidy);
   return OnExit<std::function<void()>>([this, was_locked] {
     if (!was_locked) unlock();
   });
@@ -176,48 +156,48 @@ RunView Repository::lock_and_view() {
 void Repository::follow_mirror() {
   if (!mirror_) return;
   if (is_earlier_attempt_.exchange(false)) {
-    for (const auto& entry : History(folder_.history())) {
-      folder_.set_aside(entry.name,
-                        "it was never uploaded, and the job has since begun again elsewhere");
+    for (const auto& entry : History(home_->history())) {
+      home_->set_aside(entry.name,
+                       "it was never uploaded, and the job has since begun again elsewhere");
     }
   }
   const auto mirror = known_mirror();
-  auto journal = folder_.contents().journal;
-  auto forks = merge(folder_.contents(), mirror).journal.forks;
+  auto journal = home_->contents().journal;
+  auto forks = merge(home_->contents(), mirror).journal.forks;
   if (forks == journal.forks) return;
   journal.forks = forks;
-  folder_.write_journal(std::move(journal));
+  home_->write_journal(std::move(journal));
   set_aside([&](const Entry& entry) {
     return is_abandoned(entry, forks) ? "a rollback has abandoned it" : "";
   });
 }
 
 void Repository::unlock() {
-  folder_.unlock();
+  home_->unlock();
   if (listing_ == Listing::under_this_lock) listing_ = Listing::earlier;
 }
 
 void Repository::set_aside(const std::function<std::string(const Entry&)>& reason_for) {
-  auto journal = folder_.contents().journal;
+  auto journal = home_->contents().journal;
   for (const auto& copy : known_mirror().history) {
     const auto reason = copy.problem ? "" : reason_for(copy);
     if (reason.empty()) continue;
     if (!is_abandoned(copy, journal.forks)) journal.passed_over.insert(passed_over_key(copy));
-    if (!contains(folder_.history(), copy))
+    if (!contains(home_->history(), copy))
       report_({Event::Kind::set_aside, copy.step(), copy.path, reason});
   }
-  if (journal.passed_over != folder_.contents().journal.passed_over)
-    folder_.write_journal(std::move(journal));
-  const auto history = folder_.history();
+  if (journal.passed_over != home_->contents().journal.passed_over)
+    home_->write_journal(std::move(journal));
+  const auto history = home_->history();
   for (const auto& entry : std::views::reverse(history)) {
     if (const auto reason = reason_for(entry); !reason.empty())
-      folder_.set_aside(entry.name, reason);
+      home_->set_aside(entry.name, reason);
   }
 }
 
 void Repository::update_pointer(const std::string& pointer) {
-  const auto* latest = newest_healthy(folder_.history());
-  if (!pointer.empty() && latest != nullptr) folder_.write_pointer(pointer, *latest);
+  const auto* latest = newest_healthy(home_->history());
+  if (!pointer.empty() && latest != nullptr) home_->write_pointer(pointer, *latest);
 }
 
 // Pruning.
@@ -238,7 +218,7 @@ void Repository::prune(Tier& tier, const History& history, const std::string& sp
   auto entries = expendable(history);
   std::erase_if(entries, [&](const Entry& entry) { return entry.manifest.id == spared_id; });
   tier.remove(entries);
-  if (&tier == &folder_) return;  // It reports for itself.
+  if (&tier == home_.get()) return;  // It reports for itself.
   for (const auto& entry : entries) {
     report_({.kind = Event::Kind::pruned,
              .step = entry.step(),

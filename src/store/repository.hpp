@@ -4,12 +4,13 @@
 #include <mutex>
 
 #include "base/interrupt.hpp"
-#include "store/folder_tier.hpp"
+#include "store/bucket_tier.hpp"
+#include "store/home_tier.hpp"
 #include "store/run_view.hpp"
 
 namespace stepkeep {
 
-/// One run's history over its tiers: the run folder, and the mirror if there is one.
+/// One run's history over its tiers: its home, and the mirror if there is one.
 ///
 /// One thread at a time may use it. Beside that one, another may use the calls for copying.
 class Repository {
@@ -18,27 +19,30 @@ class Repository {
   Repository(const Settings& settings, const Environment& environment, Listener report,
              const Interrupt& interrupt);
 
-  /// The run folder alone, read afresh. Safe from any thread.
-  [[nodiscard]] RunView view_folder();
+  /// The home alone, as it is now. Safe from any thread.
+  [[nodiscard]] RunView view_home();
   /// All tiers. The mirror is listed afresh, unless that has been done under the present lock. If
   /// it cannot be, an earlier listing serves, with a warning.
   RunView view();
   /// Lists the mirror. Throws if it cannot be reached, or holds another run than the folder does.
   void list_mirror();
-  /// Returns the checkpoint's copy in the run folder, which it downloads and verifies if need be.
-  Entry fetch(const Entry& entry);
-  /// With `keep_best`, does that for the best checkpoint, so that the run folder can rank by it.
-  void fetch_best();
+  /// For a job that starts: the same, once no upload that was begun before can be committed.
+  void take_over_mirror();
+  /// Locks the home, and returns the folder into which to download one of the mirror's checkpoints.
+  Path stage_copy_of(const Entry& entry);
+  /// Returns the copy.
+  Entry publish_copy(const Path& staged, const Entry& entry);
 
-  /// The run folder, locked and up to date.
-  FolderTier& lock(FolderTier::Purpose purpose = FolderTier::Purpose::write);
+  /// The home, locked and up to date.
+  HomeTier& lock(HomeTier::Purpose purpose = HomeTier::Purpose::write);
   /// The same until the end of a scope, for a process that must not keep a trainer out afterwards.
   [[nodiscard]] OnExit<std::function<void()>> lock_briefly();
   /// As `lock`, and the folder takes over the mirror's rollbacks.
   RunView lock_and_view();
   void unlock();
-  /// The run folder as it is. It may not be locked.
-  FolderTier& folder() { return folder_; }
+  [[nodiscard]] Disk disk() const { return environment_.disk; }
+  /// It may not be locked.
+  HomeTier& home() { return *home_; }
 
   /// Sets aside, in every tier, the checkpoints for which `reason_for` has a reason.
   void set_aside(const std::function<std::string(const Entry&)>& reason_for);
@@ -56,7 +60,7 @@ class Repository {
   // For copying.
 
   /// Null without that setting.
-  Tier* mirror() { return mirror_.get(); }
+  BucketTier* mirror() { return mirror_.get(); }
   /// What the mirror holds, once it is ready to be written.
   Catalog prepare_mirror();
   /// Keeps a checkpoint from being pruned. An empty id ends that.
@@ -72,8 +76,9 @@ class Repository {
   const Settings& settings_;
   Listener report_;
   const Interrupt& interrupt_;
-  FolderTier folder_;
-  std::unique_ptr<Tier> mirror_;
+  Environment environment_;
+  std::unique_ptr<HomeTier> home_;
+  std::unique_ptr<BucketTier> mirror_;
 
   enum class Listing : std::uint8_t { never, earlier, under_this_lock };
   std::atomic<Listing> listing_ = Listing::never;

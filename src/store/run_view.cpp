@@ -8,6 +8,7 @@
 #include "format/limits.hpp"
 #include "format/names.hpp"
 #include "format/pointer.hpp"
+#include "settings/validate.hpp"
 
 namespace stepkeep {
 namespace {
@@ -58,8 +59,8 @@ Lookup Lookup::exact() const {
     // A bucket's damaged checkpoints stay there for good, so only their names say whether they
     // count.
     const auto& last = candidates.back();
-    const bool blocks =
-        entry.tier == 0 || last.problem || (last.tier != 0 && entry.name > last.name);
+    const bool blocks = !names::is_address(entry.path) || last.problem ||
+                        (names::is_address(last.path) && entry.name > last.name);
     if (entry.problem && blocks && find_named(candidates, entry.name)->problem)
       throw Error(*entry.problem);
   }
@@ -71,13 +72,15 @@ Lookup Lookup::exact() const {
   return one;
 }
 
-RunView::RunView(Disk disk, Path dir, Catalog catalog, Retention rules, History copies)
-    : disk_(disk),
+RunView::RunView(Environment environment, Path dir, Catalog catalog, Retention rules,
+                 History copies)
+    : environment_(std::move(environment)),
       dir_(std::move(dir)),
       catalog_(std::move(catalog)),
       rules_(std::move(rules)),
       copies_(std::move(copies)) {
-  if (catalog_.is_empty() && !catalog_.exports.empty() && !disk.exists(dir_ / names::lock)) {
+  if (catalog_.is_empty() && !catalog_.exports.empty() &&
+      !environment_.disk.exists(dir_ / names::lock)) {
     catalog_.history = std::exchange(catalog_.exports, {});
   }
   if (rules_.best_metric.empty() && !catalog_.history.empty())
@@ -86,20 +89,24 @@ RunView::RunView(Disk disk, Path dir, Catalog catalog, Retention rules, History 
 
 RunView RunView::read(Tier& tier) {
   auto entry = checkpoint_at(tier.files(), tier.address());
-  return {tier.files(), tier.address(),
+  return {{.disk = tier.files()},
+          tier.address(),
           entry ? Catalog{.history = {std::move(*entry)}} : tier.catalog()};
 }
 
-Lookup RunView::find_at(Disk disk, const Path& path) {
+Lookup RunView::find_in(Tier& tier) {
+  tier.refresh();
+  const auto disk = tier.files();
+  const auto& path = tier.address();
   if (disk.kind(path, Links::follow) == FileKind::absent)
     fail(ErrorCode::not_found, path, " does not exist");
   if (auto entry = checkpoint_at(disk, path)) return {.candidates = {std::move(*entry)}};
-  auto catalog = read_catalog(disk, path);
+  auto catalog = tier.catalog();
   if (catalog.is_empty() && std::ranges::any_of(disk.list(path), names::is_tensor_file)) {
     fail(ErrorCode::not_found, path, " has weights, but no checkpoint. To start from them, call ",
          "load_weights before on_train_begin. For another tool's run, see `stepkeep migrate`");
   }
-  return RunView(disk, path, std::move(catalog)).find("latest");
+  return RunView({.disk = disk}, path, std::move(catalog)).find("latest");
 }
 
 Lookup RunView::with_copies(const History& entries, bool means_latest) const {
@@ -156,9 +163,10 @@ Lookup RunView::find(const std::string& which) const {
          quote(rules_.best_metric));
   }
   if (const auto* entry = find_step_or_name(which)) return with_copies({*entry}, false);
-  if (!which.empty() && disk_.exists(which))
-    return find_at(disk_, std::filesystem::absolute(which));
-  if (!which.empty() && disk_.exists(dir_ / which)) return find_at(disk_, dir_ / which);
+  if (is_typed_address(which)) return find_at(environment_, which);
+  for (const auto& path : {Path(which), dir_ / which}) {
+    if (!which.empty() && environment_.disk.exists(path)) return find_at(environment_, path);
+  }
   std::vector<std::string> present;
   for (const auto& entry : std::views::reverse(catalog_.history)) {
     present.push_back(cat(entry.name, entry.problem ? " (damaged)" : ""));

@@ -11,6 +11,8 @@ struct Lookup {
   History candidates;
   /// Whether the newest usable candidate is meant. If not, all are copies of one checkpoint.
   bool means_latest = false;
+  /// There is one candidate, in `local_dir`, and every rank has its own node's view of it.
+  bool is_local = false;
 
   /// The same without a fallback to an older checkpoint. Throws the `problem` of one that cannot be
   /// read, as it may be the newest.
@@ -25,11 +27,16 @@ class RunView {
  public:
   /// Without a `best_metric` in `rules`, those of the newest checkpoint count. `copies` are the
   /// mirror's checkpoints. In a folder that no run has used, exports count as checkpoints.
-  RunView(Disk disk, Path dir, Catalog catalog, Retention rules = {}, History copies = {});
+  RunView(Environment environment, Path dir, Catalog catalog, Retention rules = {},
+          History copies = {});
   /// What one tier holds. One checkpoint, or a pointer file, counts as a run.
   static RunView read(Tier& tier);
-  /// What the path of a checkpoint, a run folder or a pointer file means.
-  static Lookup find_at(Disk disk, const Path& path);
+  /// What a tier's own address means: that of a checkpoint, a run or a pointer file.
+  static Lookup find_in(Tier& tier);
+  /// The same for any path or address.
+  static Lookup find_at(const Environment& environment, const Path& path) {
+    return find_in(*open_tier(path, environment));
+  }
 
   [[nodiscard]] const Catalog& catalog() const { return catalog_; }
   [[nodiscard]] const Retention& rules() const { return rules_; }
@@ -48,7 +55,7 @@ class RunView {
   [[nodiscard]] Lookup with_copies(const History& entries, bool means_latest) const;
   [[nodiscard]] const Entry* find_step_or_name(const std::string& which) const;
 
-  Disk disk_;
+  Environment environment_;
   Path dir_;
   Catalog catalog_;
   Retention rules_;

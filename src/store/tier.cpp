@@ -2,7 +2,6 @@
 
 #include <future>
 
-#include "format/names.hpp"
 #include "settings/validate.hpp"
 #include "store/bucket_tier.hpp"
 #include "store/folder_tier.hpp"
@@ -25,8 +24,8 @@ void Tier::interruptibly(const Interrupt& interrupt, const std::function<void()>
 std::unique_ptr<Tier> open_tier(const std::string& typed, const Environment& environment) {
   if (typed.empty())
     fail(ErrorCode::invalid_use, "the path is empty; use . for the working folder");
-  if (!lowercase(typed).starts_with(names::bucket_scheme)) {
-    return std::make_unique<FolderTier>(environment.disk, validated({.dir = typed}).dir,
+  if (!is_typed_address(typed)) {
+    return std::make_unique<FolderTier>(environment.disk, resolve_location("dir", typed),
                                         Listener());
   }
   const auto address = bucket_address("the path", typed);

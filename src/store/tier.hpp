@@ -67,8 +67,6 @@ class Tier {
   virtual void publish(const Path& staged, Entry entry, PublishMode mode) = 0;
   /// Deletes checkpoints. Of the live ones, only `Repository::prune` decides which.
   virtual void remove(const History& entries) = 0;
-  /// Deletes what the given runs have staged and never published. None means any run.
-  virtual void remove_unpublished(const std::set<std::string>& /*run_ids*/) {}
   virtual void write_journal(Journal journal) = 0;
   /// Sets `final_id`.
   virtual void mark_final(const std::string& id) = 0;

@@ -11,18 +11,21 @@ constexpr auto chunk_bytes = ChunkDigests::chunk_bytes;
 
 }  // namespace
 
-CheckedFile::CheckedFile(SharedFile file, ChunkDigests digests, std::string sha256)
+CheckedFile::CheckedFile(SharedFile file, ChunkDigests digests, std::string sha256, bool is_steady)
     : file_(std::move(file)),
       digests_(std::move(digests)),
       recorded_sha256_(std::move(sha256)),
+      is_steady_(is_steady),
       is_verified_(ChunkDigests::count_for(file_->size())) {}
 
 void CheckedFile::verify(std::uint64_t begin, std::uint64_t end, const Progress& progress) {
-  std::vector<std::byte> chunk;
-  for (auto offset = begin; offset < end; offset += chunk_bytes) {
-    chunk.resize(std::min<std::uint64_t>(chunk_bytes, size() - offset));
-    if (!is_verified_[offset / chunk_bytes]) read_chunks(offset, chunk, progress);
-    if (progress) progress(chunk.size());
+  // One chunk stays in the core's cache. What has to be fetched is worth a larger request.
+  const std::uint64_t block_bytes = is_steady_ ? chunk_bytes : 32 * chunk_bytes;
+  std::vector<std::byte> block;
+  for (auto offset = begin; offset < end; offset += block_bytes) {
+    block.resize(std::min(block_bytes, end - offset));
+    if (!is_verified_[offset / chunk_bytes]) read_chunks(offset, block, progress);
+    if (progress) progress(block.size());
   }
 }
 
@@ -66,7 +69,7 @@ void CheckedFile::read_chunks(std::uint64_t offset, std::span<std::byte> out,
       file_->read(offset, out);  // The file is good, so the fault may have been in the reading.
       return;
     }
-    is_verified_[index] = true;
+    if (is_steady_) is_verified_[index] = true;
   }
 }
 

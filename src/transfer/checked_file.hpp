@@ -14,9 +14,10 @@ namespace stepkeep {
 /// disagrees, the whole file's SHA-256 decides. Reads may run side by side, and throw damage.
 class CheckedFile final : public File {
  public:
-  CheckedFile(SharedFile file, ChunkDigests digests, std::string sha256);
+  /// Unless the file `is_steady`, a chunk is verified each time that it is read.
+  CheckedFile(SharedFile file, ChunkDigests digests, std::string sha256, bool is_steady);
 
-  /// Verifies a range now. It starts at a chunk.
+  /// Verifies a range now. It is made of whole chunks.
   void verify(std::uint64_t begin, std::uint64_t end, const Progress& progress);
 
   std::size_t read(std::uint64_t offset, std::span<std::byte> out) override;
@@ -33,6 +34,7 @@ class CheckedFile final : public File {
   SharedFile file_;
   ChunkDigests digests_;
   std::string recorded_sha256_;
+  bool is_steady_;
   std::vector<std::atomic<bool>> is_verified_;  ///< By chunk.
   std::mutex mutex_;                            ///< For the next.
   std::string actual_sha256_;

@@ -10,6 +10,7 @@
 #include "format/limits.hpp"
 #include "format/names.hpp"
 #include "transfer/chunk_map.hpp"
+#include "transfer/download.hpp"
 #include "transfer/read_entry.hpp"
 
 namespace stepkeep {
@@ -23,11 +24,14 @@ bool may_belong_to_an_item(const std::string& file) { return file.find('/') == s
 }  // namespace
 
 CheckpointFiles::CheckpointFiles(Disk disk, Entry entry, Verify method)
-    : disk_(disk), entry_(std::move(entry)), method_(method) {
+    : disk_(disk),
+      entry_(std::move(entry)),
+      method_(method),
+      is_remote_(names::is_address(entry_.path)) {
   if (entry_.problem) throw Error(*entry_.problem);
 }
 
-SharedFile CheckpointFiles::open(const std::string& name) const {
+SharedFile CheckpointFiles::open(const std::string& name) {
   const auto path = entry_.path / name;
   const auto listed = entry_.manifest.files.find(name);
   if (listed == entry_.manifest.files.end()) {
@@ -38,6 +42,8 @@ SharedFile CheckpointFiles::open(const std::string& name) const {
     file = std::make_shared<const InputFile>(disk_.open(path));
   } catch (const Error& error) {
     if (!is_absent(error)) throw;
+    const std::scoped_lock guard(mutex_);
+    missing_.insert(name);
     fail(ErrorCode::file_list_mismatch, path, " is missing");
   }
   if (file->size() != listed->second) {
@@ -50,7 +56,7 @@ SharedFile CheckpointFiles::open(const std::string& name) const {
 SharedFile CheckpointFiles::hold(const std::string& name) {
   if (const auto found = held_.find(name); found != held_.end()) return found->second;
   auto file = open(name);
-  if (held_.size() < most_open_) return held_.emplace(name, file).first->second;
+  if (is_remote_ || held_.size() < most_open_) return held_.emplace(name, file).first->second;
   return std::make_shared<const InputFile>(disk_.open_lazily(file->path()));
 }
 
@@ -70,9 +76,15 @@ CheckpointFiles::Usable CheckpointFiles::prepare(const std::string& name) {
   const std::scoped_lock guard(mutex_);
   if (const auto found = usable_.find(name); found != usable_.end()) return found->second;
   Usable usable{hold(name)};
-  if (auto digests = read_digests(name)) {
+  // What a bucket sends a second time may not be what it sent first.
+  const bool is_steady = !is_remote_ || downloaded_.contains(name);
+  const auto& sha256 = entry_.checksums.at(name);
+  if (!is_steady && usable.file->size() <= ChunkDigests::chunk_bytes) {
+    usable.file = download({usable.file}, {}).front();
+    require_digest(entry_.path / name, hash_file(*usable.file), sha256);
+  } else if (auto digests = read_digests(name)) {
     auto checked =
-        std::make_unique<CheckedFile>(usable.file, std::move(*digests), entry_.checksums.at(name));
+        std::make_unique<CheckedFile>(usable.file, std::move(*digests), sha256, is_steady);
     usable.checked = checked.get();
     usable.file = std::make_shared<const InputFile>(entry_.path / name, std::move(checked));
   }
@@ -90,6 +102,28 @@ std::vector<std::string> CheckpointFiles::take_used() {
   const std::scoped_lock guard(mutex_);
   const auto used = std::exchange(used_, {});
   return {used.begin(), used.end()};
+}
+
+std::set<std::string> CheckpointFiles::missing() {
+  const std::scoped_lock guard(mutex_);
+  return missing_;
+}
+
+void CheckpointFiles::hold_downloads(const std::vector<std::string>& names,
+                                     const Progress& progress) {
+  const std::scoped_lock guard(mutex_);
+  std::vector<SharedFile> files;
+  for (const auto& name : names) {
+    const auto bytes = entry_.manifest.files.at(name);
+    if (!may_belong_to_an_item(name) || usable_.contains(name) || bytes > download_budget_)
+      continue;
+    download_budget_ -= bytes;
+    files.push_back(hold(name));
+  }
+  for (const auto& copy : download(files, progress)) {
+    held_[copy->path().filename()] = copy;
+    downloaded_.insert(copy->path().filename());
+  }
 }
 
 bool CheckpointFiles::verifies_reads_of(const std::string& name) {
@@ -129,6 +163,7 @@ void CheckpointFiles::verify(std::vector<std::string> names, std::size_t threads
     std::erase_if(names, [&](const std::string& name) { return verified_.contains(name); });
   }
   sort_largest_first(names);
+  if (is_remote_) hold_downloads(names, progress);
   std::vector<Task> tasks;
   for (const auto& name : names) {
     const auto usable = may_belong_to_an_item(name) ? prepare(name) : Usable{};

@@ -31,6 +31,12 @@ class CheckpointFiles {
   /// may have.
   void hold_all();
 
+  /// Lets `verify` keep so many bytes of a bucket's files in memory, which spares their readers a
+  /// second download.
+  void keep_downloads(std::uint64_t bytes) { download_budget_ = bytes; }
+  /// Those that were needed and are not there.
+  std::set<std::string> missing();
+
   /// Verifies whole files, several at a time, unless that has been done. Throws damage, naming the
   /// file.
   void verify(std::vector<std::string> names, std::size_t threads, const Progress& progress = {});
@@ -43,7 +49,8 @@ class CheckpointFiles {
     CheckedFile* checked = nullptr;  ///< What is behind `file`, if it has chunk digests.
   };
 
-  [[nodiscard]] SharedFile open(const std::string& name) const;
+  [[nodiscard]] SharedFile open(const std::string& name);
+  void hold_downloads(const std::vector<std::string>& names, const Progress& progress);
   SharedFile hold(const std::string& name);
   Usable prepare(const std::string& name);
   std::optional<ChunkDigests> read_digests(const std::string& name);
@@ -53,10 +60,15 @@ class CheckpointFiles {
   Entry entry_;
   Verify method_;
 
-  std::mutex mutex_;
+  bool is_remote_;
+  std::uint64_t download_budget_ = 0;
+
+  std::recursive_mutex mutex_;
   std::size_t most_open_ = 256;
   std::map<std::string, SharedFile> held_;
   std::map<std::string, Usable> usable_;
+  std::set<std::string> downloaded_;
+  std::set<std::string> missing_;
   std::set<std::string> used_;
   std::set<std::string> verified_;
 };

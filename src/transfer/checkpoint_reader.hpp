@@ -17,7 +17,7 @@ class CheckpointReader {
       : files_(std::make_shared<CheckpointFiles>(disk, std::move(entry), method)) {}
 
   [[nodiscard]] const Entry& entry() const { return files_->entry(); }
-  CheckpointFiles& files() { return *files_; }
+  [[nodiscard]] CheckpointFiles& files() const { return *files_; }
 
   /// Verifies every file that a restore relies on. Throws damage, naming the file. With a
   /// `rank_info`, it verifies only that rank's share of them.

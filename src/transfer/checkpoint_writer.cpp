@@ -52,6 +52,10 @@ CheckpointPlan plan_for(std::vector<CapturedItem> items, const Settings& setting
        .writers = static_cast<std::size_t>(settings.spread_writes ? rank_info.size : 1)});
 }
 
+std::size_t snapshot_budget(const Settings& settings, const HostShare& share) {
+  return staging_budget(settings, std::numeric_limits<std::size_t>::max(), 0, share);
+}
+
 StagingNeed staging_need(const std::vector<FilePlan>& files, const Settings& settings,
                          const HostShare& share) {
   StagingNeed need{.bytes = staging_budget(settings, ChunkMap::full_budget(files), 0, share)};

@@ -27,6 +27,8 @@ void add(Entry& entry, Contribution share) {
   if (manifest.unhealthy.empty()) manifest.unhealthy = share.unhealthy;
 }
 
+}  // namespace
+
 void adopt_files(Disk disk, const Path& staged, Entry& entry, std::size_t threads) {
   auto tree = disk.walk(staged, Links::keep);
   auto unseen = entry.checksums;
@@ -50,8 +52,6 @@ void adopt_files(Disk disk, const Path& staged, Entry& entry, std::size_t thread
   });
   for (const auto& folder : tree.folders) disk.sync_folder(staged / folder);
 }
-
-}  // namespace
 
 void add_contributions(Entry& entry, std::vector<Contribution> contributions,
                        SliceIndexes& indexes) try {
@@ -83,11 +83,11 @@ Entry complete_checkpoint(Disk disk, const Path& staged, Entry entry, const Slic
     entry.manifest.files.emplace(name, index.size());
     entry.checksums.emplace(name, sha256(index));
   }
-  adopt_files(disk, staged, entry, thread_count(settings.threads));
 
   const auto text = encode_manifest(entry.manifest);
   disk.write_file(staged / names::manifest, text);
   entry.checksums.emplace(names::manifest, sha256(text));
+  entry.manifest_bytes = text.size();
   return entry;
 }
 

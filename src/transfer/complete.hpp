@@ -15,8 +15,11 @@ using SliceIndexes = std::map<std::string, std::string>;
 void add_contributions(Entry& entry, std::vector<Contribution> contributions,
                        SliceIndexes& indexes);
 
-/// Completes `entry` with the `indexes`, and whatever else is in `staged`. All but SHA256SUMS is
-/// then durable. Throws Error{unhealthy} where `on_nan` refuses.
+/// Adds whatever else is in `staged`, which all ranks share, to `entry`, and makes it durable.
+void adopt_files(Disk disk, const Path& staged, Entry& entry, std::size_t threads);
+
+/// Writes the `indexes` and the manifest, so that all but SHA256SUMS is durable. Throws
+/// Error{unhealthy} where `on_nan` refuses.
 Entry complete_checkpoint(Disk disk, const Path& staged, Entry entry, const SliceIndexes& indexes,
                           const Settings& settings);
 

@@ -16,3 +16,9 @@ target_link_libraries(bench_ranks PRIVATE stepkeep::libtorch)
 add_test(NAME RanksBenchmarkRuns COMMAND bench_ranks ${CMAKE_CURRENT_BINARY_DIR} 3)
 set_tests_properties(RanksBenchmarkRuns PROPERTIES TIMEOUT 600
   PASS_REGULAR_EXPRESSION "Resume.*\n9 files.*\n0 keys left")
+
+add_library(bench_slow_storage MODULE slow_storage.cpp)
+stepkeep_warnings(bench_slow_storage)
+target_compile_features(bench_slow_storage PRIVATE cxx_std_20)
+target_compile_options(bench_slow_storage PRIVATE -U_FORTIFY_SOURCE)  # It defines `read` itself.
+target_link_libraries(bench_slow_storage PRIVATE ${CMAKE_DL_LIBS})

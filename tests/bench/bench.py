@@ -6,7 +6,6 @@ import warnings
 from collections import defaultdict
 from contextlib import contextmanager
 from pathlib import Path
-from statistics import median
 from tempfile import TemporaryDirectory
 
 import measure
@@ -15,7 +14,7 @@ from contenders import OURS, PEERS, DcpAsyncSave, Stepkeep
 from limits import measure_limits
 from machine import CORES, processor
 from many_parameters import measure_resume
-from report import NO_SAVES, SCALING, Report
+from report import SCALING, Report
 from workload import SIZES, Workload
 
 
@@ -45,16 +44,16 @@ def run_round(work, options, with_loop):
     for kind in OURS + PEERS:
         if wanted(kind.name):
             with scratch() as folder:
-                yield kind.name, measure.measure_contender(kind, work, folder, with_loop)
+                yield kind.name, measure.measure_contender(kind, work, folder)
         if wanted(kind.name) and kind in (Stepkeep, DcpAsyncSave):
             with scratch() as folder:
                 yield kind.name, measure.measure_early_save(kind, work, folder)
+            if with_loop:
+                with scratch() as folder:
+                    yield kind.name, measure.measure_loop(kind, work, folder)
     with scratch() as folder:
         measure.settle(work)
         yield from measure_limits(work, folder).items()
-        if with_loop:
-            measure.settle(work)
-            yield NO_SAVES, measure.measure_plain_loop(work, folder)
     if not wanted(SCALING):
         return
     with scratch() as folder:
@@ -91,12 +90,6 @@ def main():
         f"{work.bytes / 1e9:.3g} GB. {CORES} cores of {processor()}, torch {torch.__version__}. "
         f"Medians and ranges of {options.rounds} rounds."
     )
-    if NO_SAVES in samples:
-        loops = samples[NO_SAVES]["loop"]
-        print(
-            f"The loop is {measure.LOOP_STEPS} steps with one save, timed in {len(loops)} rounds. "
-            f"Without the save it takes {median(loops):.2f} s."
-        )
     print("", report.figures(), "", report.targets(), sep="\n")
     if options.chart:
         options.chart.write_text(report.chart())

@@ -6,7 +6,7 @@ from statistics import median
 from types import SimpleNamespace
 
 import torch
-from contenders import Contender, Stepkeep, StepkeepPython, StepkeepSync
+from contenders import Stepkeep, StepkeepPython, StepkeepSync
 from machine import bytes_read, drop_from_cache, peak_memory, reset_peak_memory, timed, warm_memory
 
 import stepkeep
@@ -77,7 +77,7 @@ def measure_restore(work, contender):
     return {"restore": seconds, "restore memory": peak_memory() - resident}
 
 
-def measure_contender(kind, work, folder, with_loop):
+def measure_contender(kind, work, folder):
     resident = reset_peak_memory()
     with closing(kind(work, folder)) as contender:
         contender.before_update()
@@ -99,9 +99,6 @@ def measure_contender(kind, work, folder, with_loop):
         figures |= measure_restore(work, contender)
         if kind.overlaps and work.device.type == "cuda":
             figures |= measure_delay(work, contender)
-        if with_loop:
-            settle(work)
-            figures["loop"] = timed(train, work, contender, LOOP_STEPS, True)
     return figures
 
 
@@ -129,8 +126,18 @@ def measure_partial_read(folder):
     return share
 
 
-def measure_plain_loop(work, folder):
-    return {"loop": timed(train, work, Contender(work, folder), LOOP_STEPS)}
+def measure_loop(kind, work, folder):
+    """The seconds that a save adds to a few steps. Plain steps are timed before and after, as a
+    machine's speed drifts."""
+
+    def loop(save):
+        settle(work)
+        return timed(train, work, contender, LOOP_STEPS, save)
+
+    with closing(kind(work, folder)) as contender:
+        train(work, contender, 1, save_first=True)  # A first save costs more.
+        before, saving, after = loop(False), loop(True), loop(False)
+    return {"added": saving - (before + after) / 2}
 
 
 def synthetic(count, elements):

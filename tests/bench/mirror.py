@@ -10,15 +10,13 @@ from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
-from machine import CORES, make_durable, processor, timed
+from machine import CORES, make_durable, peak_memory, processor, reset_peak_memory, timed
 from workload import SIZES, Workload
 
 import stepkeep
 
 sys.path.append(str(Path(__file__).parents[1] / "s3"))
 from seaweed import BUCKET, Seaweed, isolate
-
-TARGET = 1.2
 
 
 def parse_arguments():
@@ -42,6 +40,20 @@ def run_stepkeep(work, folder, prefix, kind):
     return event
 
 
+def save_straight(work, dir):
+    """Returns the seconds to the commit and of a resume, and the most memory that the save took."""
+    os.sync()
+    resident = reset_peak_memory()
+    with stepkeep.Checkpointer(dir, quiet=True) as run:
+        run.track(model=work.model, optimizer=work.optimizer)
+        run.on_train_begin()
+        saving = timed(lambda: (run.save(1), run.wait()))
+    memory = peak_memory() - resident
+    with stepkeep.Checkpointer(dir, quiet=True) as run:
+        run.track(model=work.model, optimizer=work.optimizer)
+        return saving, timed(run.on_train_begin), memory
+
+
 def run_rclone(source, target):
     command = ["rclone", "copy", "--config=", "--s3-provider=SeaweedFS", "--s3-env-auth"]
     command += [f"--s3-endpoint={os.environ['AWS_ENDPOINT_URL']}", "--quiet", source, target]
@@ -58,7 +70,14 @@ def run_round(work, folder):
     with server:
         yield "Upload", "stepkeep", run_stepkeep(work, folder / "run", "ours", "uploaded").seconds
         (checkpoint,) = folder.glob("run/step-*")
+        saving, resuming, memory = save_straight(work, f"s3://{BUCKET}/home")
+        yield "Upload", "stepkeep, `dir` in the bucket", saving
         yield "Upload", "rclone", run_rclone(checkpoint, theirs)
+        yield "Download", "stepkeep, `dir` in the bucket", resuming
+        more = memory - save_straight(work, folder / "home")[2]
+        print(
+            f"A save to the bucket takes {more >> 20} MiB more than one to a folder (target 256)."
+        )
         shutil.rmtree(folder / "run")
         download = run_stepkeep(work, folder / "run", "ours", "downloaded")
         yield "Download", "stepkeep", download.seconds
@@ -82,7 +101,7 @@ def main():
         f"GPT-2 {options.size} with Adam, {work.bytes / 1e9:.3g} GB. {CORES} cores of "
         f"{processor()}, shared with the server. Medians and ranges of {options.rounds} rounds.\n"
     )
-    print(f"| | Tool | Seconds | Times rclone's (target {TARGET}) |\n| --- | --- | --- | --- |")
+    print("| | Tool | Seconds | Times rclone's |\n| --- | --- | --- | --- |")
     for (direction, tool), times in samples.items():
         ratio = median(times) / median(samples[direction, "rclone"])
         spread = f"{median(times):.2f} ({min(times):.2f} to {max(times):.2f})"

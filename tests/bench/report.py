@@ -15,7 +15,7 @@ from contenders import (
 from limits import COPY, DISK, HASH
 
 MIB = 1 << 20
-NO_SAVES, SCALING = "no saves", "scaling"
+SCALING = "scaling"
 
 
 def table(header, rows):
@@ -28,7 +28,7 @@ class Report:
 
     def __init__(self, samples, state_bytes):
         self.samples, self.state_bytes = samples, state_bytes
-        self.rows = [row for row in samples if row not in (NO_SAVES, SCALING)]
+        self.rows = [row for row in samples if row != SCALING]
 
     def median(self, row, figure):
         values = self.samples.get(row, {}).get(figure)
@@ -40,8 +40,6 @@ class Report:
             return ""
         if figure.endswith("memory"):
             return f"{max(median(values), 0) / MIB:.0f}"
-        if figure == "loop":
-            return f"{median(values) / self.median(NO_SAVES, 'loop') - 1:+.0%}"
         digits = 3 if median(values) < 0.3 else 2
         return f"{median(values):.{digits}f} ({min(values):.{digits}f}-{max(values):.{digits}f})"
 
@@ -52,10 +50,15 @@ class Report:
             "restore": "Restore, s",
             "save memory": "Save, MiB",
             "restore memory": "Restore, MiB",
-            "loop": "Loop",
         }
         rows = [[row, *(self.cell(row, figure) for figure in columns)] for row in self.rows]
-        return table(["", *columns.values()], rows)
+        details = [
+            f"{row}, {title}: {self.cell(row, figure)} s"
+            for figure, title in [("early stall", "stall at step 1"), ("added", "added to a loop")]
+            for row in self.rows
+            if self.cell(row, figure)
+        ]
+        return "\n".join([table(["", *columns.values()], rows), "", *details])
 
     def targets(self):
         of = self.median
@@ -63,7 +66,7 @@ class Report:
         peers = [peer.name for peer in PEERS if peer.name in self.samples] or [None]
         fastest = min(of(peer, "restore") for peer in peers)
         early = [of(row, "early stall") for row in (ours, DcpAsyncSave.name)]
-        added = [of(row, "loop") - of(NO_SAVES, "loop") for row in (ours, DcpAsyncSave.name)]
+        added = [of(row, "added") for row in (ours, DcpAsyncSave.name)]
         slower_limit = max(of(DISK, "durable"), of(HASH, "durable"))
         stall, first = of(ours, "stall"), of(ours, "first stall")
         durable, restore = of(ours, "durable"), of(ours, "restore")
@@ -87,7 +90,11 @@ class Report:
             ("Restore / fastest peer, unverified", restore / fastest, 0.75),
             ("Restore / the disk's read limit", restore / of(DISK, "restore"), 1.4),
             ("Bytes read for one tensor / its size", of(SCALING, "partial read"), 2),
-            ("Resume of 20,000 parameters / torch's load", of(SCALING, "resume") / of(SCALING, "torch load"), 0.5),
+            (
+                "Resume of 20,000 parameters / torch's load",
+                of(SCALING, "resume") / of(SCALING, "torch load"),
+                0.5,
+            ),
             (
                 "MiB beyond one snapshot, `async`",
                 (of(ours, "save memory") - self.state_bytes) / MIB,

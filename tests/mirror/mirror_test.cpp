@@ -376,7 +376,7 @@ TEST_F(Mirroring, AnInterruptEndsTheWaitForUploads) {
   EXPECT_THAT(job->kept(), ElementsAre(1));
 }
 
-TEST_F(Mirroring, RanksShareTheUploadAndResumeFromIt) {
+TEST_F(Mirroring, RanksShareTheUploadAndTheDownload) {
   std::vector<std::atomic<int>> sent(3);
   launch(3, [&](const Rank& rank) {
     WatchedFiles files;
@@ -393,8 +393,16 @@ TEST_F(Mirroring, RanksShareTheUploadAndResumeFromIt) {
   EXPECT_THAT(store->keys(), IsEmpty());
   lose_the_disk();
   launch(3, [&](const Rank& rank) {
-    RankJob job(rank, mirrored(), cloud.environment());
+    WatchedFiles files;
+    std::atomic<int> received = 0;
+    files.before = [&](auto call, const Path& path) {
+      if (call == "create" && path.extension() != "" && path.stem() != "current") ++received;
+    };
+    auto outside = cloud.environment();
+    outside.disk = Disk(files);
+    RankJob job(rank, mirrored(), outside);
     EXPECT_EQ(job.begin(), 4);
+    EXPECT_GE(received, 2);
     EXPECT_EQ(job.draws, 4 * (rank.world.rank + 1));
     job.checkpoints.on_train_end();
   });

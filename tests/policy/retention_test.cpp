@@ -1,5 +1,6 @@
 #include "policy/retention.hpp"
 
+#include "reliability/forgery.hpp"
 #include "support/core_test.hpp"
 
 namespace stepkeep::test {
@@ -14,6 +15,18 @@ class Keeping : public InScratchFolder {
     job.train_to(step).checkpoints.on_evaluation(step, {{"loss", loss}});
   }
 };
+
+TEST_F(Keeping, EverySecondsKeepsTheFirstOfEachSpanAndTheNewest) {
+  Job({.dir = dir, .every_steps = 1, .name = "{step}"}).run_to(5);
+  for (int step = 1; const auto* time : {"10:20", "10:59", "11:00", "11:30", "13:10"}) {
+    const auto folder = dir / std::to_string(step++);
+    auto manifest = parse_json(read_file(folder / "manifest.json"), "");
+    manifest.at("created_at") = std::string("2020-01-01T") + time + ":00.000000Z";
+    forge(folder, "manifest.json", dump_json(manifest));
+  }
+  Job job({.dir = dir, .every_steps = 1, .name = "{step}", .keep_every_seconds = 3600});
+  EXPECT_THAT(job.run_to(7).kept(), ElementsAre(1, 3, 5, 6, 7));
+}
 
 TEST_F(Keeping, OrderComesFromStepsNotNamesOrFileTimes) {
   Job job({.dir = dir, .keep_last = 2, .name = "{step}"});

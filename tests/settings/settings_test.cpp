@@ -85,7 +85,7 @@ TEST_F(TypedSettings, ContradictionsAreRefusedAtStartUp) {
     const Checkpointer checkpoints(with(assignments));
   };
   EXPECT_ERROR(start({"dir="}), invalid_setting, "dir is required");
-  EXPECT_ERROR(start({"dir=s3://bucket/run"}), invalid_setting, "mounted");
+  EXPECT_ERROR(start({"dir=gs://bucket/run"}), invalid_setting, "mounted");
   EXPECT_ERROR(start({"keep_best=1"}), invalid_setting, "best_metric");
   EXPECT_ERROR(start({"resume=best"}), invalid_setting, "best_metric");
   EXPECT_ERROR(start({"keep_last=0"}), invalid_setting, "keep_last");

@@ -26,6 +26,7 @@ struct Cloud {
   /// While this is set, writes of tensors wait, and count themselves.
   std::atomic<bool> is_slow = false;
   std::atomic<int> waiting = 0;
+  std::atomic<std::size_t> bytes_read = 0;
 
   std::mutex mutex;
   Hook before;
@@ -49,39 +50,47 @@ struct Cloud {
 
 class MemoryBucket final : public Bucket {
  public:
-  explicit MemoryBucket(Cloud& cloud) : cloud_(cloud) {}
+  /// The cloud holds the objects of one prefix, which a client of the whole bucket puts before
+  /// keys.
+  explicit MemoryBucket(Cloud& cloud, std::string prefix = "")
+      : cloud_(cloud), prefix_(std::move(prefix)) {}
 
-  std::vector<Object> list(const std::string& prefix) override {
+  std::vector<Object> list(const std::string& wanted) override {
+    const auto prefix = inner(wanted);
     const auto guard = request("list", prefix);
     std::vector<Object> listed;
     listed.reserve(cloud_.objects.size());
     for (const auto& [key, value] : cloud_.objects) {
       if (!key.starts_with(prefix)) continue;
-      listed.push_back({key, value.size(), std::to_string(std::hash<std::string>()(value))});
+      listed.push_back(
+          {prefix_ + key, value.size(), std::to_string(std::hash<std::string>()(value))});
     }
     return listed;
   }
-  void read(const std::string& key, std::uint64_t offset, std::span<std::byte> out) override {
+  void read(const std::string& whole, std::uint64_t offset, std::span<std::byte> out) override {
+    const auto key = inner(whole);
     const auto guard = request("read", key);
     const auto found = cloud_.objects.find(key);
     if (found == cloud_.objects.end()) {
       throw Error(ErrorCode::io, key, std::make_error_code(std::errc::no_such_file_or_directory));
     }
     if (found->second.size() < offset + out.size()) throw Error(ErrorCode::malformed, key);
+    cloud_.bytes_read += out.size();
     found->second.copy(reinterpret_cast<char*>(out.data()), out.size(), offset);
   }
   void write(const std::string& key, std::span<const std::byte> bytes, IfTaken if_taken) override {
-    const auto guard = request("write", key);
-    put(key, text_of(bytes), if_taken);
+    const auto guard = request("write", inner(key));
+    put(inner(key), text_of(bytes), if_taken);
   }
   void remove(std::span<const std::string> keys) override {
     for (const auto& key : keys) {
-      const auto guard = request("remove", key);
-      cloud_.objects.erase(key);
+      const auto guard = request("remove", inner(key));
+      cloud_.objects.erase(inner(key));
     }
   }
 
-  Upload begin_upload(const std::string& key) override {
+  Upload begin_upload(const std::string& whole) override {
+    const auto key = inner(whole);
     const auto guard = request("begin_upload", key);
     cloud_.uploads[key] = {};
     return {key, key};
@@ -115,6 +124,10 @@ class MemoryBucket final : public Bucket {
   void set_cancelled(bool on) noexcept override { is_cancelled_ = on; }
 
  private:
+  [[nodiscard]] std::string inner(const std::string& key) const {
+    return key.starts_with(prefix_) ? key.substr(prefix_.size()) : "elsewhere/" + key;
+  }
+
   static std::string text_of(std::span<const std::byte> bytes) {
     return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
   }
@@ -138,12 +151,14 @@ class MemoryBucket final : public Bucket {
   }
 
   Cloud& cloud_;
+  std::string prefix_;
   std::atomic<bool> is_cancelled_ = false;
 };
 
 inline Environment Cloud::environment() {
-  return {
-      .open_bucket = [this](const std::string&) { return std::make_unique<MemoryBucket>(*this); }};
+  return {.open_bucket = [this](const std::string& address) {
+    return std::make_unique<MemoryBucket>(*this, address == "s3://bucket" ? "run/" : "");
+  }};
 }
 
 }  // namespace stepkeep::test

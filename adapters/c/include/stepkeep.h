@@ -241,7 +241,8 @@ enum {
   STEPKEEP_EVENT_WARNING = 9,
   STEPKEEP_EVENT_UPLOADED = 10,      /* The mirror has it. Has `bytes` and `seconds`. */
   STEPKEEP_EVENT_UPLOAD_FAILED = 11, /* The mirror is behind. No error is returned. */
-  STEPKEEP_EVENT_DOWNLOADED = 12
+  STEPKEEP_EVENT_DOWNLOADED = 12,
+  STEPKEEP_EVENT_SAVED_LOCALLY = 13
 };
 
 /* Valid during the listener's call. No string is NULL. */
@@ -292,6 +293,12 @@ typedef struct stepkeep_world {
   stepkeep_error* (*get)(void* user, const char* key, const char** value);
   /* An absent key is no error. */
   stepkeep_error* (*remove)(void* user, const char* key);
+
+  /* Optional: these move the copies in `local_dir` between ranks. Each waits until it is done. They
+   * may run at the same time as each other and as the three above. Between two ranks, the sends and
+   * the receives come in the same order and with the same sizes. */
+  stepkeep_error* (*send)(void* user, int32_t to_rank, const void* bytes, size_t size);
+  stepkeep_error* (*receive)(void* user, int32_t from_rank, void* bytes, size_t size);
 } stepkeep_world;
 
 /* Before training begins. From then on, every rank makes the same calls in the same order, apart

@@ -107,8 +107,9 @@ stepkeep_error* stepkeep_read_settings(const char* settings_file, const char** j
 void stepkeep_destroy(stepkeep_checkpointer* checkpoints) { delete checkpoints; }
 
 stepkeep_error* stepkeep_join(stepkeep_checkpointer* checkpoints, const stepkeep_world* world) {
-  return with(checkpoints,
-              [&](auto& core) { core.join(world_of(required_struct(world, "world"))); });
+  return with(checkpoints, [&](auto& core) {
+    core.join(world_of(required_struct(world, "world", offsetof(stepkeep_world, send))));
+  });
 }
 
 stepkeep_error* stepkeep_track(stepkeep_checkpointer* checkpoints, const char* name,

@@ -7,7 +7,7 @@
 namespace stepkeep::c {
 
 static_assert(STEPKEEP_EVENT_COMMITTED == static_cast<int>(Event::Kind::committed) &&
-              STEPKEEP_EVENT_DOWNLOADED == static_cast<int>(Event::Kind::downloaded));
+              STEPKEEP_EVENT_SAVED_LOCALLY == static_cast<int>(Event::Kind::saved_locally));
 
 StartView::StartView(const Start& start)
     : texts_{start.path, dump_json(start.progress), dump_json(start.metadata),

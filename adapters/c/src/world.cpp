@@ -1,5 +1,8 @@
 #include "world.hpp"
 
+#include <algorithm>
+#include <cstring>
+
 #include "boundary.hpp"
 
 namespace stepkeep::c {
@@ -29,14 +32,33 @@ class CallbackStore final : public KeyValueStore {
   stepkeep_world given_;
 };
 
+class CallbackTransport final : public Transport {
+ public:
+  explicit CallbackTransport(const stepkeep_world& given) : given_(given) {}
+
+  void send(int to_rank, std::span<const std::byte> bytes) override {
+    throw_if_error(given_.send(given_.user, to_rank, bytes.data(), bytes.size()));
+  }
+  void receive(int from_rank, std::span<std::byte> bytes) override {
+    throw_if_error(given_.receive(given_.user, from_rank, bytes.data(), bytes.size()));
+  }
+
+ private:
+  stepkeep_world given_;
+};
+
 }  // namespace
 
-World world_of(const stepkeep_world& given) {
+World world_of(const stepkeep_world& world) {
+  stepkeep_world given{};  // A caller's struct may end before the newer members.
+  std::memcpy(&given, &world, std::min(world.struct_size, sizeof given));
+  const bool has_transport = given.send != nullptr && given.receive != nullptr;
   const bool has_store = given.set != nullptr && given.get != nullptr && given.remove != nullptr;
   return {.rank = given.rank,
           .size = given.size,
           .position = given.position,
-          .store = has_store ? std::make_shared<CallbackStore>(given) : nullptr};
+          .store = has_store ? std::make_shared<CallbackStore>(given) : nullptr,
+          .transport = has_transport ? std::make_shared<CallbackTransport>(given) : nullptr};
 }
 
 Sharing sharing_of(std::int32_t given) {

@@ -3,6 +3,7 @@
 #include <stepkeep.h>
 
 #include "adapters/c/runtime.hpp"
+#include "support/memory_transport.hpp"
 #include "support/ranks.hpp"
 
 namespace stepkeep::test {
@@ -57,6 +58,18 @@ struct Member {
       self(user).world.store->remove(key);
       return nullptr;
     };
+    given.send = [](void* user, std::int32_t to, const void* bytes,
+                    std::size_t size) -> stepkeep_error* {
+      self(user).world.transport->send(to, {static_cast<const std::byte*>(bytes), size});
+      return nullptr;
+    };
+    given.receive = [](void* user, std::int32_t from, void* bytes,
+                       std::size_t size) -> stepkeep_error* {
+      self(user).world.transport->receive(from, {static_cast<std::byte*>(bytes), size});
+      return nullptr;
+    };
+    // As in a program that was built before there were those two.
+    if (!world.transport) given.struct_size = offsetof(stepkeep_world, send);
     return given;
   }
 

@@ -137,6 +137,8 @@ class World(Structure):
         ("set", c_void_p),
         ("get", c_void_p),
         ("remove", c_void_p),
+        ("send", c_void_p),
+        ("receive", c_void_p),
     )
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from . import abi
+from .paths import as_path
 
 logger = logging.getLogger("stepkeep")
 
@@ -24,6 +25,7 @@ Kind = Literal[
     "uploaded",
     "upload_failed",
     "downloaded",
+    "saved_locally",
 ]
 
 # In the order of the C interface's numbers.
@@ -41,6 +43,7 @@ LEVELS: dict[Kind, int] = {
     "uploaded": logging.INFO,
     "upload_failed": logging.ERROR,
     "downloaded": logging.INFO,
+    "saved_locally": logging.DEBUG,
 }
 
 
@@ -66,7 +69,7 @@ def read_event(address: int) -> Event:
     return Event(
         list(LEVELS)[event.kind],
         event.step if event.step >= 0 else None,
-        Path(os.fsdecode(event.path)) if event.path else None,
+        as_path(os.fsdecode(event.path)) if event.path else None,
         event.message.decode(errors="backslashreplace"),
         event.bytes,
         event.seconds,

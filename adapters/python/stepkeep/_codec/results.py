@@ -3,10 +3,11 @@
 import json
 import os
 from dataclasses import dataclass, field, fields
-from pathlib import Path, PosixPath
+from pathlib import Path
 from typing import Any
 
 from .._binding import abi
+from .._binding.paths import as_path
 from .tree import decode
 
 
@@ -70,21 +71,14 @@ class CheckpointInfo:
     set_aside: bool
 
 
-class _Address(PosixPath):
-    """A path in a bucket. pathlib would drop one slash of "s3://"."""
-
-    def __str__(self) -> str:
-        return super().__str__().replace("s3:/", "s3://", 1)
-
-
 def read_start(start: abi.Start) -> Start:
-    path = Path(os.fsdecode(start.path)) if start.path else None
+    path = as_path(os.fsdecode(start.path)) if start.path else None
     progress, metadata = decode(json.loads(start.progress)), decode(json.loads(start.metadata))
     return Start(start.step, start.epoch, path, progress, metadata, json.loads(start.left_behind))
 
 
 def read_info(row: dict[str, Any]) -> CheckpointInfo:
     known = {each.name: row[each.name] for each in fields(CheckpointInfo)}
-    known["path"] = (_Address if row["path"].startswith("s3://") else Path)(row["path"])
+    known["path"] = as_path(row["path"])
     known["metrics"] = {name: decode(value) for name, value in row["metrics"].items()}
     return CheckpointInfo(**known)

@@ -16,6 +16,7 @@ from typing import Any, Literal, Self, SupportsFloat, SupportsIndex, Unpack
 from .._binding import abi
 from .._binding.errors import InvalidSettingError
 from .._binding.events import Event, read_event
+from .._binding.paths import as_path
 from .._codec import arguments
 from .._codec.arguments import Which, options, text
 from .._codec.plain import plain
@@ -87,6 +88,8 @@ class Checkpointer(Callback):
         self._tracked = Tracked(self._session, self._hooks if overlap else None)
         self._training = False
         self._settings = effective
+        if effective["local_dir"]:
+            self._world.transport_timeout = effective["timeout_seconds"]
         self._session.waiting.is_shown = self._speaks
         self._restore_listeners: builtins.list[Callable[[Start], object]] = []
         self._has_restored = False
@@ -246,7 +249,7 @@ class Checkpointer(Callback):
             "trainable_only": trainable_only,
         }
         given |= {"epoch": epoch, "metrics": metrics}
-        return Path(self._session.text(abi.save, self._reach(step), options(given, "options")))
+        return as_path(self._session.text(abi.save, self._reach(step), options(given, "options")))
 
     def request_save(self) -> None:
         """Asks for a save at the next hook. Safe from any thread and in a signal handler."""
@@ -299,7 +302,7 @@ class Checkpointer(Callback):
         self._join()
         self._track_what_comes_along()
         given = options({"module": module, "dtype": dtype}, "options")
-        return Path(self._session.text(abi.export_weights, given))
+        return as_path(self._session.text(abi.export_weights, given))
 
     def list(self) -> builtins.list[CheckpointInfo]:
         """The run's checkpoints, oldest first."""

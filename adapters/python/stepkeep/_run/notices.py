@@ -4,10 +4,10 @@ import logging
 import sys
 import time
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from .._binding.events import logger
+from .._binding.paths import as_path
 from .._codec.results import Start
 
 
@@ -23,15 +23,16 @@ def _say(text: str) -> None:
 
 
 def announce_start(start: Start, settings: Mapping[str, Any], if_fresh: str | None) -> None:
-    folder = Path(settings["dir"])
+    folder = as_path(settings["dir"])
     if start.path is None:
         why = (
             "resume is 'never'" if settings["resume"] == "never" else f"{folder} has no checkpoint"
         )
         text = if_fresh or f"starting at step 0, as {why}"
     else:
-        is_borrowed = settings["init_from"] and not start.path.resolve().is_relative_to(
-            folder.resolve()
+        is_borrowed = settings["init_from"] and not any(
+            own and start.path.resolve().is_relative_to(as_path(own).resolve())
+            for own in (folder, settings["local_dir"])
         )
         text = f"resuming after step {start.step}, from {start.path}"
         text += f", as init_from says and {folder} has no checkpoint" if is_borrowed else ""

@@ -26,11 +26,13 @@ class Settings(TypedDict, total=False):
     save_final: bool
     signals: Iterable[str | Signals] | None
     stop_after_seconds: float | str | timedelta | None
+    max_overhead: float | str | None
 
     # What to keep.
     keep_last: int | None
     keep_best: int | None
     keep_every_steps: int | None
+    keep_every_seconds: float | str | timedelta | None
     best_metric: str | None
     best_mode: Literal["min", "max"]
     on_existing: Literal["refuse", "skip", "replace"]
@@ -59,6 +61,12 @@ class Settings(TypedDict, total=False):
     spread_writes: bool
     timeout_seconds: float | str | timedelta
     quiet: bool
+
+    # The fast tier.
+    local_dir: StrPath | None
+    local_every_steps: int | None
+    local_every_seconds: float | str | timedelta | None
+    local_copies: int | None
 
 
 def read_settings(file: StrPath) -> dict[str, Any]:

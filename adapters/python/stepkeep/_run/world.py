@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections.abc import Callable
 from ctypes import c_char_p, sizeof, string_at
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
@@ -10,6 +11,7 @@ from .._binding.bridge import Bridge
 from .._binding.errors import InvalidUseError, RankFailedError
 from .._binding.events import LEVELS, Event, log_event
 from .._codec.arrays import is_instance
+from .transport import open_transport
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -31,6 +33,7 @@ class World:
         if type(position) is not int or position not in range(2**31):
             raise InvalidUseError(f"position = {position!r}: expected an integer from 0")
         self.rank, self.size = 0, 1
+        self.transport_timeout: float | None = None  # If there are local saves to copy.
         self._group: Any = group
         self._position = position
 
@@ -53,9 +56,10 @@ class World:
         # The group is let go of, or `destroy_process_group` could not end its threads.
         self.rank, self.size, self._group = group.rank(), group.size(), "alone"
 
-    def describe(self, group: Any, bridge: Bridge) -> abi.World:
-        store = _Store(group)
-        return abi.World(
+    def describe(self, group: Any, new_bridge: Callable[[], Bridge]) -> abi.World:
+        """A bridge serves one thread at a time."""
+        store, bridge = _Store(group), new_bridge()
+        world = abi.World(
             struct_size=sizeof(abi.World),
             rank=group.rank(),
             size=group.size(),
@@ -64,6 +68,10 @@ class World:
             get=bridge.callback(store.get, 3),
             remove=bridge.callback(store.remove, 2),
         )
+        if self.transport_timeout and (transport := open_transport(group, self.transport_timeout)):
+            world.send = new_bridge().callback(transport.send, 4)
+            world.receive = new_bridge().callback(transport.receive, 4)
+        return world
 
 
 class _Store:

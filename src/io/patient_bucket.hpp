@@ -1,0 +1,43 @@
+#pragma once
+
+#include <atomic>
+
+#include "base/clock.hpp"
+#include "io/bucket.hpp"
+
+namespace stepkeep {
+
+/// The pause after so many failures in a row. It doubles up to 4 s, with jitter that keeps many
+/// jobs from coming back at one moment.
+Seconds back_off(int failures);
+
+/// Another bucket, whose requests are made again while the server is busy or out of reach.
+class PatientBucket final : public Bucket {
+ public:
+  explicit PatientBucket(std::shared_ptr<Bucket> inner) : inner_(std::move(inner)) {}
+
+  /// For how long each request is tried. It begins as 0.
+  void set_patience(double seconds) { patience_seconds_ = seconds; }
+
+  std::vector<Object> list(const std::string& prefix) override;
+  void read(const std::string& key, std::uint64_t offset, std::span<std::byte> out) override;
+  void write(const std::string& key, std::span<const std::byte> bytes, IfTaken if_taken) override;
+  void remove(std::span<const std::string> keys) override;
+  Upload begin_upload(const std::string& key) override;
+  std::string write_part(const Upload& upload, std::size_t index,
+                         std::span<const std::byte> bytes) override;
+  void finish_upload(const Upload& upload, std::span<const std::string> receipts) override;
+  void abort_upload(const Upload& upload) override { inner_->abort_upload(upload); }
+  std::vector<Upload> list_uploads() override { return inner_->list_uploads(); }
+  void set_cancelled(bool on) noexcept override;
+
+ private:
+  template <class Request>
+  auto patiently(const Request& request);
+
+  std::shared_ptr<Bucket> inner_;
+  std::atomic<double> patience_seconds_ = 0;
+  std::atomic<bool> is_cancelled_ = false;
+};
+
+}  // namespace stepkeep

@@ -1,0 +1,52 @@
+#include "run/local_saves.hpp"
+
+namespace stepkeep {
+
+void LocalSaves::follow(LocalSeries series, std::string resumed) {
+  series_ = std::move(series);
+  kept_ = std::move(resumed);
+  tier_.keep_only(kept_);
+}
+
+std::shared_ptr<PendingSave> LocalSaves::begin(const std::function<SaveJob()>& prepare,
+                                               StagingBuffer* buffer) {
+  target_ = std::make_shared<LocalTarget>(run_, tier_, series_, cancelled_.get_token());
+  auto save = std::make_shared<PendingSave>(run_, target_, std::exchange(last_save_, std::nullopt));
+  const auto& orders = save->begin(prepare, true);
+  if (orders.is_unfinished || orders.is_put_off) return nullptr;
+  save->plan(buffer != nullptr ? *buffer : spare_buffer_, buffer == nullptr);
+  return save;
+}
+
+void LocalSaves::finish(PendingSave& save) noexcept {
+  run_.reporter.attempt(save.step(), run_.settings.local_dir, [&] {
+    try {
+      auto event = save.commit();
+      if (event.kind != Event::Kind::saved_locally) return;
+      target_->copy_to_neighbours(event.path);
+      kept_ = event.path.filename();
+      tier_.keep_only(kept_);
+      last_save_ = save.take_record();
+      is_failing_ = false;
+      event.seconds = save.busy_seconds();
+      run_.reporter.post(event);
+    } catch (...) {
+      give_up(save.step());
+    }
+  });
+}
+
+void LocalSaves::give_up(Step step) {
+  const auto error = as_error(std::current_exception());
+  // Other nodes may hold this save for whole by now, and have deleted the one before.
+  if (cancelled_.stop_requested()) return;
+  if (error.code() == ErrorCode::rank_failed) throw;
+  if (!std::exchange(is_failing_, true)) {
+    run_.reporter.post({Event::Kind::warning, step, run_.settings.local_dir,
+                        cat("the local save has failed, and each later one tries again. ",
+                            "Saves to dir go on. ", error.what())});
+  }
+  tier_.keep_only(kept_);
+}
+
+}  // namespace stepkeep
