@@ -1,6 +1,7 @@
 """Stands between the product and the server, so that a test can act at a chosen request."""
 
 import http.client
+import re
 import ssl
 import subprocess
 import threading
@@ -15,6 +16,7 @@ class Exchange(BaseHTTPRequestHandler):
     def do_GET(self):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.close_connection = True
+        self.path = re.sub(r"^http://[^/]*", "", self.path)  # As a proxy, it gets the whole URL.
         self.server.seen.append(f"{self.command} {self.path}")
         self.server.rule(self)
 

@@ -5,6 +5,7 @@
 #include <aws/s3/model/AbortMultipartUploadRequest.h>
 #include <aws/s3/model/CompleteMultipartUploadRequest.h>
 #include <aws/s3/model/CreateMultipartUploadRequest.h>
+#include <aws/s3/model/DeleteObjectRequest.h>
 #include <aws/s3/model/DeleteObjectsRequest.h>
 #include <aws/s3/model/GetObjectRequest.h>
 #include <aws/s3/model/ListMultipartUploadsRequest.h>
@@ -13,7 +14,9 @@
 #include <aws/s3/model/UploadPartRequest.h>
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
+#include <type_traits>
 #include <vector>
 
 #include "io/s3/sdk/connection.hpp"
@@ -25,6 +28,7 @@ namespace {
 
 namespace model = Aws::S3::Model;
 using Aws::S3::S3Errors;
+using Aws::Utils::HashingUtils;
 
 constexpr std::size_t most_keys_per_removal = 1000;
 constexpr int most_conflicts = 4;
@@ -84,10 +88,11 @@ class SdkClient final : public Client {
       bool is_repeat = false;
       request.SetRequestRetryHandler([&](const auto&) { is_repeat = true; });
       for (int conflicts = 0;; ++conflicts) {
-        request.SetBody(stream_from(bytes));
-        auto outcome = sdk_->PutObject(request);
+        auto outcome = send(request, bytes, [&] { return sdk_->PutObject(request); });
         // Another write of the key was under way, and it may yet fail.
-        if (has_status(outcome, Status::CONFLICT) && conflicts < most_conflicts) {
+        if (has_status(outcome, Status::CONFLICT)) {
+          if (conflicts == most_conflicts)
+            throw RequestError(Fault::unavailable, describe(outcome.GetError()));
           sdk_->GetHttpClient()->RetryRequestSleep(std::chrono::milliseconds(100 << conflicts));
           continue;
         }
@@ -104,7 +109,10 @@ class SdkClient final : public Client {
   void remove(Texts keys, Reply& reply) noexcept override {
     serve(reply, [&] {
       for (std::size_t done = 0; done < keys.size(); done += most_keys_per_removal) {
-        remove_batch(keys.subspan(done, std::min(most_keys_per_removal, keys.size() - done)));
+        const auto batch = keys.subspan(done, std::min(most_keys_per_removal, keys.size() - done));
+        if (!lacks_batch_removal_ && remove_batch(batch)) continue;
+        for (const std::string_view key : batch) remove_one(key);
+        lacks_batch_removal_ = true;
       }
     });
   }
@@ -122,8 +130,8 @@ class SdkClient final : public Client {
       auto request = about<model::UploadPartRequest>(key);
       request.SetUploadId(id);
       request.SetPartNumber(static_cast<int>(index + 1));
-      request.SetBody(stream_from(bytes));
-      reply.add(key, bytes.size(), result_of(sdk_->UploadPart(request)).GetETag());
+      auto outcome = send(request, bytes, [&] { return sdk_->UploadPart(request); });
+      reply.add(key, bytes.size(), result_of(std::move(outcome)).GetETag());
     });
   }
 
@@ -138,7 +146,13 @@ class SdkClient final : public Client {
       request.WithUploadId(id).WithMultipartUpload(std::move(parts)).SetIfNoneMatch("*");
       bool is_repeat = false;
       request.SetRequestRetryHandler([&](const auto&) { is_repeat = true; });
+      const LongSilence while_joining_parts;
       auto outcome = sdk_->CompleteMultipartUpload(request);
+      // After a conflict S3 gives the upload up, so it is the caller who must begin again.
+      if (has_late_error(outcome))
+        throw RequestError(Fault::unavailable, "the server failed while it joined the parts");
+      if (has_status(outcome, Status::CONFLICT))
+        throw RequestError(Fault::unavailable, describe(outcome.GetError()));
       // After a lost answer the object may be this very one, so that is left a plain failure.
       if (has_status(outcome, Status::PRECONDITION_FAILED) && !is_repeat) {
         throw RequestError(Fault::taken, "it exists already");
@@ -189,6 +203,26 @@ class SdkClient final : public Client {
     return Request().WithBucket(bucket_).WithKey(key);
   }
 
+  /// Runs `call`, which sends `request`, with `bytes` as its body. A bucket with Object Lock wants
+  /// a checksum of each. That costs a pass over the bytes, so it is added only once it was asked
+  /// for.
+  template <class Request, class Call>
+  std::invoke_result_t<Call> send(Request& request, std::span<const std::byte> bytes,
+                                  const Call& call) {
+    const bool has_checksum = needs_checksums_;
+    if (has_checksum) {
+      request.SetContentMD5(
+          HashingUtils::Base64Encode(HashingUtils::CalculateMD5(*stream_from(bytes))));
+    }
+    request.SetBody(stream_from(bytes));
+    auto outcome = call();
+    if (has_checksum || !has_status(outcome, Status::BAD_REQUEST) ||
+        !mentions(outcome.GetError(), {"md5", "checksum"}))
+      return outcome;
+    needs_checksums_ = true;
+    return send(request, bytes, call);
+  }
+
   /// Returns how many bytes came.
   std::size_t get(std::string_view key, std::uint64_t offset, std::span<std::byte> out) {
     auto request = about<model::GetObjectRequest>(key);
@@ -213,27 +247,37 @@ class SdkClient final : public Client {
            std::equal(bytes.begin(), bytes.end(), stored.begin());
   }
 
-  void remove_batch(Texts keys) {
+  void remove_one(std::string_view key) {
+    auto outcome = sdk_->DeleteObject(about<model::DeleteObjectRequest>(key));
+    if (!has_error(outcome, S3Errors::NO_SUCH_KEY)) result_of(std::move(outcome));
+  }
+
+  /// Returns false if the request is refused. Stores that lack it say so in many ways.
+  bool remove_batch(Texts keys) {
     model::Delete batch;
     batch.SetQuiet(true);
     for (const std::string_view key : keys)
       batch.AddObjects(model::ObjectIdentifier().WithKey(key));
     auto request = model::DeleteObjectsRequest().WithBucket(bucket_).WithDelete(std::move(batch));
     // The request must have a checksum, and older servers know only this one.
-    using Aws::Utils::HashingUtils;
     request.SetAdditionalCustomHeaderValue(
         "content-md5",
         HashingUtils::Base64Encode(HashingUtils::CalculateMD5(request.SerializePayload())));
-    const auto result = result_of(sdk_->DeleteObjects(request));
+    auto outcome = sdk_->DeleteObjects(request);
+    if (!outcome.IsSuccess() && !is_passing(outcome.GetError())) return false;
+    const auto result = result_of(std::move(outcome));
     for (const auto& error : result.GetErrors()) {
       if (error.GetCode() == "NoSuchKey") continue;
       throw RequestError(Fault::other,
                          "the server answered " + error.GetCode() + " for " + error.GetKey());
     }
+    return true;
   }
 
   Aws::String bucket_;
   std::unique_ptr<Aws::S3::S3Client> sdk_ = connect();
+  std::atomic<bool> needs_checksums_ = false;
+  std::atomic<bool> lacks_batch_removal_ = false;
 };
 
 }  // namespace

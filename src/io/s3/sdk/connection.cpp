@@ -1,8 +1,11 @@
 #include "io/s3/sdk/connection.hpp"
 
 #include <aws/core/client/RetryStrategy.h>
+#include <aws/core/config/ConfigAndCredentialsCacheManager.h>
 #include <aws/core/config/EndpointResolver.h>
 #include <aws/core/http/curl/CurlHttpClient.h>
+
+#include <stdexcept>
 
 #include "io/s3/sdk/process.hpp"
 
@@ -11,8 +14,19 @@ namespace {
 
 constexpr long connect_milliseconds = 5'000;
 constexpr long silence_milliseconds = 20'000;
+constexpr long long_silence_seconds = 900;
 constexpr unsigned most_connections = 32;
 constexpr long socket_buffer_bytes = 512L << 10;
+
+thread_local bool allows_long_silence = false;
+
+/// Whether the bucket's name goes into the host's name. This SDK does not read the key by itself.
+bool uses_virtual_host(const Aws::S3::S3ClientConfiguration& config) {
+  const auto style = Aws::Config::GetCachedConfigValue(config.profileName, "addressing_style");
+  if (style.empty() || style == "auto") return config.endpointOverride.empty();
+  if (style == "virtual" || style == "path") return style == "virtual";
+  throw std::runtime_error("addressing_style in the AWS profile must be auto, virtual or path");
+}
 
 Aws::S3::S3ClientConfiguration configuration() {
   using Aws::Client::ClientConfiguration;
@@ -25,7 +39,7 @@ Aws::S3::S3ClientConfiguration configuration() {
       Aws::Client::InitRetryStrategy(ClientConfiguration::LoadConfigFromEnvOrProfile(
           "AWS_RETRY_MODE", config.profileName, "retry_mode", {}, "standard"));
   config.endpointOverride = Aws::Config::EndpointResolver::EndpointSource("s3", config.profileName);
-  config.useVirtualAddressing = config.endpointOverride.empty();
+  config.useVirtualAddressing = uses_virtual_host(config);
   // As the AWS command does.
   config.allowSystemProxy = true;
   config.caFile = ClientConfiguration::LoadConfigFromEnvOrProfileCaseSensitive(
@@ -49,6 +63,8 @@ class StoppableTransport final : public Aws::Http::CurlHttpClient {
     curl_easy_setopt(handle, CURLOPT_XFERINFODATA, this);
     curl_easy_setopt(handle, CURLOPT_BUFFERSIZE, socket_buffer_bytes);
     curl_easy_setopt(handle, CURLOPT_UPLOAD_BUFFERSIZE, socket_buffer_bytes);
+    curl_easy_setopt(handle, CURLOPT_LOW_SPEED_TIME,
+                     allows_long_silence ? long_silence_seconds : silence_milliseconds / 1000);
   }
 
  private:
@@ -69,5 +85,8 @@ std::unique_ptr<Aws::S3::S3Client> connect() {
       std::make_shared<StoppableTransport>(config);
   return client;
 }
+
+LongSilence::LongSilence() { allows_long_silence = true; }
+LongSilence::~LongSilence() { allows_long_silence = false; }
 
 }  // namespace stepkeep::s3

@@ -6,8 +6,17 @@
 
 namespace stepkeep::s3 {
 
-/// A client with the standard credentials, region, endpoint, proxy and retries. After
+/// A client with the standard credentials, region, endpoint, addressing, proxy and retries. After
 /// `DisableRequestProcessing`, its requests end within about a second, even if the server hangs.
 std::unique_ptr<Aws::S3::S3Client> connect();
+
+/// While it lives, this thread's requests may go without an answer for many minutes.
+class LongSilence {
+ public:
+  LongSilence();
+  LongSilence(const LongSilence&) = delete;
+  LongSilence& operator=(const LongSilence&) = delete;
+  ~LongSilence();
+};
 
 }  // namespace stepkeep::s3

@@ -1,7 +1,10 @@
 #pragma once
 
+#include <aws/core/utils/StringUtils.h>
 #include <aws/s3/S3Errors.h>
 
+#include <algorithm>
+#include <initializer_list>
 #include <stdexcept>
 #include <string>
 #include <utility>
@@ -18,6 +21,15 @@ struct RequestError : std::runtime_error {
   Fault fault;
 };
 
+/// Whether the error's name or sentence has one of `words`, which are in lower case. Each store has
+/// names of its own for the same refusal.
+inline bool mentions(const Aws::S3::S3Error& error, std::initializer_list<const char*> words) {
+  const auto text = Aws::Utils::StringUtils::ToLower(
+      (error.GetExceptionName() + ' ' + error.GetMessage()).c_str());
+  return std::ranges::any_of(words,
+                             [&](const char* word) { return text.find(word) < text.size(); });
+}
+
 /// A server's own sentence is left out, because some quote the request's credentials in it.
 inline std::string describe(const Aws::S3::S3Error& error) {
   const Status status = error.GetResponseCode();
@@ -27,7 +39,11 @@ inline std::string describe(const Aws::S3::S3Error& error) {
   }
   std::string text = "the server answered " + std::to_string(static_cast<int>(status));
   if (!error.GetExceptionName().empty()) text.append(" ").append(error.GetExceptionName());
-  if (status == Status::FORBIDDEN || status == Status::UNAUTHORIZED) {
+  if (mentions(error, {"pathstyle", "virtual host", "virtual-host"})) {
+    text +=
+        "; it wants the bucket's name in the host's name, so add "
+        "'addressing_style = virtual' to your profile in the AWS config file";
+  } else if (status == Status::FORBIDDEN || status == Status::UNAUTHORIZED) {
     text += "; check the credentials and what they may do";
   } else if (status == Status::MOVED_PERMANENTLY || status == Status::BAD_REQUEST) {
     const auto& headers = error.GetResponseHeaders();
@@ -48,16 +64,28 @@ bool has_error(const Outcome& outcome, Aws::S3::S3Errors type) {
   return !outcome.IsSuccess() && outcome.GetError().GetErrorType() == type;
 }
 
+inline bool is_passing(const Aws::S3::S3Error& error) {
+  // The SDK goes by the error's name, and other servers have names of their own.
+  const auto status = static_cast<int>(error.GetResponseCode());
+  return error.ShouldRetry() || status == 408 || status == 429 || status == 500 ||
+         (status >= 502 && status <= 504);
+}
+
+/// The completion of an upload can send an error after the status 200. The SDK then keeps neither
+/// the status nor the error's name.
+template <class Outcome>
+bool has_late_error(const Outcome& outcome) {
+  using Aws::Client::CoreErrors;
+  return has_status(outcome, Status::REQUEST_NOT_MADE) &&
+         !has_error(outcome, Aws::S3::S3Errors::NETWORK_CONNECTION) &&
+         static_cast<CoreErrors>(outcome.GetError().GetErrorType()) != CoreErrors::USER_CANCELLED;
+}
+
 template <class Outcome>
 auto result_of(Outcome outcome) {
   if (outcome.IsSuccess()) return outcome.GetResultWithOwnership();
   const auto& error = outcome.GetError();
-  // The SDK goes by the error's name, and other servers have names of their own.
-  const auto status = static_cast<int>(error.GetResponseCode());
-  const bool is_busy =
-      status == 408 || status == 429 || status == 500 || (status >= 502 && status <= 504);
-  throw RequestError(error.ShouldRetry() || is_busy ? Fault::unavailable : Fault::other,
-                     describe(error));
+  throw RequestError(is_passing(error) ? Fault::unavailable : Fault::other, describe(error));
 }
 
 /// Runs `work`, which may use the SDK, and hands what it throws to `reply`.
