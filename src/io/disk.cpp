@@ -2,7 +2,10 @@
 
 #include <algorithm>
 #include <system_error>
+#include <thread>
+#include <tuple>
 
+#include "base/clock.hpp"
 #include "base/fail.hpp"
 #include "format/limits.hpp"
 #include "format/names.hpp"
@@ -14,6 +17,14 @@ namespace {
 /// How often to repeat a call that a signal has interrupted.
 enum class Retries : std::uint8_t { none = 0, some = 100 };
 
+/// Some drivers let the kernel's own ENOTSUPP out, for which the C library has no name or text.
+std::error_code cause_of(const std::system_error& error) {
+  constexpr int kernel_not_supported = 524;
+  return error.code().value() == kernel_not_supported
+             ? std::make_error_code(std::errc::not_supported)
+             : error.code();
+}
+
 template <class Call>
 auto attempt(std::string_view verb, const Path& path, const Call& call,
              Retries retries = Retries::some) {
@@ -22,8 +33,8 @@ auto attempt(std::string_view verb, const Path& path, const Call& call,
       return call();
     } catch (const std::system_error& error) {
       if (error.code() == std::errc::interrupted && left > 0) continue;
-      throw Error(ErrorCode::io, cat("cannot ", verb, ' ', path, ": ", error.code().message()),
-                  error.code());
+      const auto cause = cause_of(error);
+      throw Error(ErrorCode::io, cat("cannot ", verb, ' ', path, ": ", cause.message()), cause);
     }
   }
 }
@@ -52,6 +63,11 @@ bool is_unsupported(const Error& error) {
 bool is_absent(const Error& error) {
   return error.cause() == std::errc::no_such_file_or_directory ||
          error.cause() == std::errc::not_a_directory;
+}
+
+bool is_over_rename_limit(const Error& error) {
+  // A rename opens no file, so this is no lack of descriptors. It is gcsfuse's answer.
+  return error.cause() == std::errc::too_many_files_open;
 }
 
 InputFile::InputFile(Path path, std::unique_ptr<File> file)
@@ -110,6 +126,26 @@ void OutputFile::close() {
 
 FileKind Disk::kind(const Path& path, Links links) const {
   return attempt("look at", path, [&] { return files_->kind(path, links); });
+}
+
+bool Disk::appears(const Path& path) const {
+  constexpr std::chrono::milliseconds longest_pause{1000};
+  if (exists(path)) return true;
+  const auto deadline = steady_seconds() + habits(path).lag_seconds;
+  for (auto pause = longest_pause / 100; steady_seconds() < deadline;
+       pause = std::min(2 * pause, longest_pause)) {
+    std::this_thread::sleep_for(pause);
+    std::ignore = list(path.parent_path());  // That makes some mounts ask their server again.
+    if (exists(path)) return true;
+  }
+  return false;
+}
+
+std::string Disk::advice_on_lag(const Path& path) const {
+  if (habits(path).lag_seconds == 0) return "";
+  return ". If it is, mount it so that new files show at once: with --metadata-ttl minimal for "
+         "mountpoint-s3, --metadata-cache-negative-ttl-secs=0 for gcsfuse, or "
+         "lookupcache=positive for NFS";
 }
 
 std::vector<std::string> Disk::list(const Path& folder) const {
@@ -242,7 +278,7 @@ void Disk::sync_folder(const Path& folder) const {
            });
 }
 
-void Disk::rename(const Path& from, const Path& to) const {
+void Disk::rename(const Path& from, const Path& to) const try {
   if (succeeds([&] { rename(from, to, IfTaken::fail); }, is_unsupported)) return;
   // NFS and Lustre refuse the flag. The writer's lock keeps other writers from the name.
   if (exists(to)) {
@@ -250,6 +286,12 @@ void Disk::rename(const Path& from, const Path& to) const {
                 std::make_error_code(std::errc::file_exists));
   }
   rename(from, to, IfTaken::overwrite);
+} catch (const Error& error) {
+  if (!is_over_rename_limit(error)) throw;
+  throw Error(error.code(),
+              cat(error.what(), "; this mount does not rename a folder of so many files. Set ",
+                  "commit=marker, and leave out on_existing=replace"),
+              error.cause());
 }
 
 void Disk::rename(const Path& from, const Path& to, IfTaken if_taken) const {

@@ -20,6 +20,8 @@ namespace stepkeep {
 /// Whether the cause says that this file system does not do such a thing at all.
 bool is_unsupported(const Error& error);
 bool is_absent(const Error& error);
+/// Whether a failed rename says that the folder holds more files than this mount will move.
+bool is_over_rename_limit(const Error& error);
 
 /// Reads may run side by side.
 class InputFile {
@@ -77,6 +79,11 @@ class Disk {
 
   [[nodiscard]] FileKind kind(const Path& path, Links links = Links::keep) const;
   [[nodiscard]] bool exists(const Path& path) const { return kind(path) != FileKind::absent; }
+  /// As `exists`, for what another host has made. It waits for as long as the mount may lag.
+  [[nodiscard]] bool appears(const Path& path) const;
+  /// What to add to an error after `appears` has waited in vain. Empty where nothing lags.
+  [[nodiscard]] std::string advice_on_lag(const Path& path) const;
+  [[nodiscard]] MountHabits habits(const Path& path) const { return files_->habits(path); }
   /// The names in a folder, sorted. A folder that is absent has none.
   [[nodiscard]] std::vector<std::string> list(const Path& folder) const;
   /// Throws Error{unsupported} for anything but files and folders, and past the depth limit.

@@ -9,6 +9,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace stepkeep {
@@ -32,6 +33,19 @@ class File {
   virtual void close() = 0;
 };
 
+/// What a mount does that no call's result reveals. The defaults are those of a local disk.
+struct MountHabits {
+  /// It may rename a folder one file at a time, so that a crash leaves half of it on each side.
+  bool renames_in_steps = false;
+  bool locks_one_host_only = false;
+  bool keeps_locks_of_dead_hosts = false;
+  /// For how long it may deny that a file exists which another host has made.
+  double lag_seconds = 0;
+};
+
+/// Those of the device "major:minor" in `mount_table`, which is laid out as /proc/self/mountinfo.
+MountHabits habits_in(std::string_view mount_table, std::string_view device);
+
 class FileSystem {
  public:
   virtual ~FileSystem() = default;
@@ -53,6 +67,9 @@ class FileSystem {
   virtual void rename(const Path& from, const Path& to, IfTaken if_taken) = 0;
   /// Removes a file, a link or an empty folder.
   virtual void remove(const Path& path) = 0;
+
+  /// Those of the mount on which `path` is or would be. Gives the defaults where it cannot tell.
+  virtual MountHabits habits(const Path& /*path*/) { return {}; }
 };
 
 FileSystem& system_files();

@@ -5,15 +5,21 @@
 #include <pthread.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <sys/sysmacros.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
 #include <cerrno>
 #include <cstdio>
+#include <fstream>
 #include <mutex>
 #include <set>
+#include <sstream>
 #include <system_error>
 #include <utility>
 
+#include "base/text.hpp"
 #include "io/file_system.hpp"
 #include "io/folders.hpp"
 
@@ -169,9 +175,55 @@ class SystemFiles final : public FileSystem {
   }
 
   void remove(const Path& path) override { folders::remove(path); }
+
+  MountHabits habits(const Path& path) override {
+    struct stat facts{};
+    for (auto place = path; ::stat(place.empty() ? "." : place.c_str(), &facts) != 0;
+         place = place.parent_path()) {
+      if (!place.has_relative_path()) return {};
+    }
+    std::ostringstream table;
+    table << std::ifstream("/proc/self/mountinfo").rdbuf();
+    return habits_in(table.str(), cat(major(facts.st_dev), ':', minor(facts.st_dev)));
+  }
 };
 
+MountHabits habits_of(std::string_view type, const std::string& options) {
+  // NFS and mountpoint-s3 with a cache remember for up to a minute that a name is absent.
+  constexpr double longest_lag_seconds = 70;
+  // A plain "fuse" is mountpoint-s3, or may be any of the others under Kubernetes.
+  constexpr std::array buckets{"fuse",        "fuse.gcsfuse", "fuse.geesefs",
+                               "fuse.goofys", "fuse.rclone",  "fuse.s3fs"};
+  const auto has = [&](std::string_view option) {
+    return cat(',', options, ',').find(cat(',', option, ',')) != std::string::npos;
+  };
+  const bool is_bucket = std::ranges::find(buckets, type) != buckets.end();
+  const bool is_nfs = type == "nfs" || type == "nfs4";
+  const bool has_local_locks =
+      is_bucket || has("local_lock=all") || has("local_lock=flock") || has("localflock");
+  return {.renames_in_steps = is_bucket,
+          .locks_one_host_only = has_local_locks,
+          .keeps_locks_of_dead_hosts = is_nfs && !has_local_locks,
+          .lag_seconds = is_bucket || is_nfs ? longest_lag_seconds : 0};
+}
+
 }  // namespace
+
+MountHabits habits_in(std::string_view mount_table, std::string_view device) {
+  // A line is "id parent device root place ... - type source options", and spaces are escaped.
+  std::istringstream lines{std::string(mount_table)};
+  for (std::string line; std::getline(lines, line);) {
+    std::istringstream words(line);
+    std::string word;
+    if (!(words >> word >> word >> word) || word != device) continue;
+    while (word != "-" && words >> word) {
+    }
+    std::string type;
+    words >> type;
+    return habits_of(type, line.substr(line.rfind(' ') + 1));
+  }
+  return {};
+}
 
 FileSystem& system_files() {
   static auto* const files = new SystemFiles;  // Never destroyed, like the registry above.

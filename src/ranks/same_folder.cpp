@@ -6,22 +6,26 @@
 namespace stepkeep {
 
 void require_visible(Disk disk, const Path& path) {
-  if (disk.exists(path)) return;
+  if (disk.appears(path)) return;
   fail(ErrorCode::ranks_disagree, path.parent_path(), " is not the folder that rank 0 sees. ",
-       "Every rank's dir must be the same folder, on a shared file system");
+       "Every rank's dir must be the same folder, on a shared file system",
+       disk.advice_on_lag(path));
 }
 
 void require_same_folder(Coordinator& ranks, Disk disk, const Path& dir) {
   if (ranks.is_alone()) return;
   const Round round{"a look at the run folder"};
   // A new name, of which no host can have cached that it is absent.
-  const auto probe = dir / ranks.broadcast(round, [&] {
-    auto name = names::scratch();
-    disk.make_folder(dir / name);
-    return name;
-  });
+  auto name = names::scratch();
   const OnExit remove_probe([&] {
-    if (ranks.is_main()) disk.remove(probe);
+    if (ranks.is_main()) disk.remove(dir / name);
+  });
+  const auto probe = dir / ranks.broadcast(round, [&] {
+    // mountpoint-s3 shows other hosts no empty folder, and an empty file only some time later.
+    auto file = disk.create(dir / name);
+    file.write("stepkeep");
+    file.close();
+    return name;
   });
   ranks.on_all(round, [&] { require_visible(disk, probe); });
 }

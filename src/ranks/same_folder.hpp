@@ -7,7 +7,8 @@
 
 namespace stepkeep {
 
-/// Throws Error{ranks_disagree} unless this rank sees `path`, which rank 0 has just seen.
+/// Throws Error{ranks_disagree} unless this rank sees `path`, which rank 0 has just seen. On a
+/// mount that shows new files late, it waits for that first.
 void require_visible(Disk disk, const Path& path);
 
 /// Throws that on every rank, unless all see what rank 0 makes in `dir`, which it has locked.

@@ -31,7 +31,8 @@ class Commit {
 /// `mode` must not be `automatic`.
 std::unique_ptr<Commit> make_commit(Disk disk, CommitMode mode);
 
-/// Proves that `folder` can be written as `mode` says, and decides `automatic`.
+/// Proves that `folder` can be written as `mode` says, and decides `automatic`: `rename`, unless
+/// the mount refuses to rename a folder, or is known to do it in steps.
 CommitMode probe_commit_mode(Disk disk, const Path& folder, CommitMode mode);
 
 }  // namespace stepkeep

@@ -51,7 +51,7 @@ void discard_scratch(Disk disk, Path scratch) {
     disk.rename(scratch, renamed);
     scratch = renamed;
   } catch (const Error& error) {
-    if (!is_absent(error) && !is_unsupported(error)) throw;
+    if (!is_absent(error) && !is_unsupported(error) && !is_over_rename_limit(error)) throw;
   }
   disk.remove_scratch(scratch);
 }

@@ -21,6 +21,19 @@ bool has_no_locks(const Error& error) {
   return is_unsupported(error) || error.cause() == std::errc::no_lock_available;
 }
 
+[[noreturn]] void refuse_second_writer(Disk disk, const Path& dir) {
+  const auto path = dir / names::lock;
+  std::string holder;
+  best_effort([&] { holder = disk.read_text(path, limits::typed_bytes); });
+  holder = holder.substr(0, holder.find('\n'));
+  const auto if_dead = disk.habits(dir).keeps_locks_of_dead_hosts
+                           ? cat(". NFS can keep the lock of a host that has died; once you are ",
+                                 "sure that the run is gone, delete ", path)
+                           : "";
+  fail(ErrorCode::locked, dir, " is being written by ", holder.empty() ? "another process" : holder,
+       "; stop that run, or use another dir", if_dead);
+}
+
 }  // namespace
 
 std::optional<OutputFile> lock_run_folder(Disk disk, const Path& dir, const Listener& report) {
@@ -32,15 +45,15 @@ std::optional<OutputFile> lock_run_folder(Disk disk, const Path& dir, const List
       lock.write(this_process());
       lock.sync();  // NFS would keep it from other hosts.
     });
+    if (disk.habits(dir).locks_one_host_only) {
+      report({.kind = Event::Kind::warning,
+              .path = dir,
+              .message = cat("locks in ", dir, " hold for this host only; nothing keeps out a ",
+                             "second writer on another host, so run one job at a time")});
+    }
     return lock;
   } catch (const Error& error) {
-    if (error.cause() == std::errc::operation_would_block) {
-      std::string holder;
-      best_effort([&] { holder = disk.read_text(path, limits::typed_bytes); });
-      holder = holder.substr(0, holder.find('\n'));
-      fail(ErrorCode::locked, dir, " is being written by ",
-           holder.empty() ? "another process" : holder, "; stop that run, or use another dir");
-    }
+    if (error.cause() == std::errc::operation_would_block) refuse_second_writer(disk, dir);
     if (!has_no_locks(error)) throw;
     report({.kind = Event::Kind::warning,
             .path = dir,

@@ -9,7 +9,7 @@ namespace stepkeep {
 
 /// Makes this the one writer of `dir` for as long as the result lives, or until the process dies.
 /// Throws Error{locked} with the holder's host and process id. Where the file system has no locks,
-/// it reports a warning and returns nothing.
+/// it reports a warning and returns nothing. It also warns where they hold for one host only.
 std::optional<OutputFile> lock_run_folder(Disk disk, const Path& dir, const Listener& report);
 
 /// For an export, which runs beside the run's writer: tells that writer's recovery that `staged` is
