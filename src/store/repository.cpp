@@ -133,7 +133,9 @@ HomeTier& Repository::lock(HomeTier::Purpose purpose) {
   if (!home_->can_replace() && settings_.on_existing == OnExisting::replace) {
     home_->unlock();
     fail(ErrorCode::invalid_setting, "on_existing=replace needs to rename folders, which the ",
-         "file system of ", settings_.dir, " cannot do");
+         "file system of ", settings_.dir,
+         " cannot do safely; leave it out, or set commit=rename if the mount renames a folder ",
+         "in one step");
   }
   return *home_;
 }

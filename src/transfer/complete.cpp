@@ -36,9 +36,10 @@ void adopt_files(Disk disk, const Path& staged, Entry& entry, std::size_t thread
     return unseen.erase(file) > 0 || file == names::unfinished;
   });
   for (const auto& [file, digest] : unseen) {
-    if (disk.exists(staged / file)) continue;  // A host's cached listing may be out of date.
+    if (disk.appears(staged / file)) continue;  // A host's cached listing may be out of date.
     fail(ErrorCode::ranks_disagree, staged / file, " was written, but rank 0 does not see it. ",
-         "Every rank's dir must be the same folder, on a shared file system");
+         "Every rank's dir must be the same folder, on a shared file system",
+         disk.advice_on_lag(staged));
   }
   std::mutex mutex;
   parallel_for(tree.files.size(), threads, [&](std::size_t index) {

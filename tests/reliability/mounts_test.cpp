@@ -252,6 +252,16 @@ class LateFiles final : public MountedFiles {
   std::map<Path, int> denied_;
 };
 
+TEST_F(Mounted, RanksWaitForFilesThatShowLate) {
+  launch(2, [&](const Rank& rank) {
+    LateFiles files(dir, 3, 30);
+    RankJob job(rank, {.dir = dir, .every_steps = 1, .keep_last = 1}, files.environment());
+    EXPECT_THAT(job.run_to(2).committed(), ElementsAre(1, 2));
+  });
+  EXPECT_THAT(saved_steps(), ElementsAre(2));
+  EXPECT_NO_THROW(Checkpointer({.dir = dir}).verify());
+}
+
 TEST_F(Mounted, FilesThatShowTooLateAreAnErrorThatNamesTheMountsOption) {
   launch(2, [&](const Rank& rank) {
     LateFiles cached(dir, std::numeric_limits<int>::max(), 0.05);
