@@ -67,8 +67,8 @@ object list_items(Entry entry, bool needs_whole_values, Page& page) {
   constexpr std::size_t cell_width = 36;
   std::map<std::string, std::string> sizes;
   if (!needs_whole_values) sizes = drop_large_values(entry);
-  CheckpointReader reader(Environment().disk, entry,
-                          Verify::sha256);  // Under which no read verifies.
+  CheckpointReader reader(Environment().disk, entry);
+  reader.files().read_unverified();
   object items;
   std::vector<Row> item_rows{{"ITEM", "TENSORS", "NOTES", "CONTRACT", "VALUE"}};
   std::vector<Row> tensor_rows{{"TENSOR", "DTYPE", "SHAPE", "SIZE", "TIED TO"}};

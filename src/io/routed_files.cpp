@@ -81,6 +81,10 @@ class RoutedFiles final : public FileSystem {
     clients->writing.remove(std::span(&key, 1));
   }
 
+  MountHabits habits(const Path& path) override {
+    return is_address(path) ? MountHabits{} : mounted_.habits(path);
+  }
+
  private:
   struct Clients {
     explicit Clients(std::shared_ptr<Bucket> bucket) : reading(std::move(bucket)) {}

@@ -13,7 +13,10 @@ std::shared_ptr<PendingSave> LocalSaves::begin(const std::function<SaveJob()>& p
   target_ = std::make_shared<LocalTarget>(run_, tier_, series_, cancelled_.get_token());
   auto save = std::make_shared<PendingSave>(run_, target_, std::exchange(last_save_, std::nullopt));
   const auto& orders = save->begin(prepare, true);
-  if (orders.is_unfinished || orders.is_put_off) return nullptr;
+  if (orders.is_unfinished || orders.is_put_off) {
+    report_skipped(save->step());
+    return nullptr;
+  }
   save->plan(buffer != nullptr ? *buffer : spare_buffer_, buffer == nullptr);
   return save;
 }
@@ -22,7 +25,10 @@ void LocalSaves::finish(PendingSave& save) noexcept {
   run_.reporter.attempt(save.step(), run_.settings.local_dir, [&] {
     try {
       auto event = save.commit();
-      if (event.kind != Event::Kind::saved_locally) return;
+      if (event.kind != Event::Kind::saved_locally) {
+        report_skipped(save.step());
+        return;
+      }
       target_->copy_to_neighbours(event.path);
       kept_ = event.path.filename();
       tier_.keep_only(kept_);
@@ -34,6 +40,11 @@ void LocalSaves::finish(PendingSave& save) noexcept {
       give_up(save.step());
     }
   });
+}
+
+void LocalSaves::report_skipped(Step step) {
+  run_.reporter.post({Event::Kind::skipped, step, run_.settings.local_dir,
+                      "a callback has failed on some rank, or the ranks' shares have changed"});
 }
 
 void LocalSaves::give_up(Step step) {

@@ -26,6 +26,7 @@ class LocalSaves {
   void cancel() { cancelled_.request_stop(); }
 
  private:
+  void report_skipped(Step step);
   /// Reports the current exception, and frees what the save has taken.
   void give_up(Step step);
 

@@ -3,6 +3,7 @@
 #include "format/names.hpp"
 #include "ranks/move_files.hpp"
 #include "ranks/store_transport.hpp"
+#include "transfer/checkpoint_files.hpp"
 
 namespace stepkeep {
 
@@ -93,8 +94,22 @@ Entry LocalTier::open(const std::string& name) {
     auto found = folder_.entry_of(name);
     if (!found) fail(ErrorCode::malformed, folder_.path() / name, " has no good manifest");
     entry = std::move(*found);
-    held_ = folder_.good_files(entry, seat_.index, seat_.count, run_.threads(),
-                               run_.interrupt.while_reading());
+    held_ = folder_.share_of(entry, seat_.index, seat_.count);
+  });
+  // Any rank of a node may read any file there, so none stays that is not verified.
+  ranks.on_all(round, [&] {
+    CheckpointFiles files(run_.disk, entry, run_.settings.verify);
+    const auto progress = run_.interrupt.while_reading();
+    std::erase_if(held_, [&](const std::string& file) {
+      try {
+        files.verify({file}, run_.threads(), progress);
+        return false;
+      } catch (const Error& error) {
+        if (!is_damage(error.code()) && error.code() != ErrorCode::io) throw;
+        run_.disk.remove(entry.path / file);
+        return true;
+      }
+    });
   });
   return entry;
 }
@@ -113,9 +128,15 @@ void LocalTier::fetch(const Entry& entry, const FileNames& missed) {
   };
   const auto transfers = ranks.scatter(round, [&] { return std::pair(held_, missed); }, plan);
   ranks.on_all(round, [&] { move(transfers, entry.path); });
-  for (const auto& transfer : transfers) {
-    if (transfer.to == ranks.rank_info().rank) held_.insert(transfer.name);
-  }
+  ranks.on_all(round, [&] {
+    std::vector<std::string> received;
+    for (const auto& transfer : transfers) {
+      if (transfer.to == ranks.rank_info().rank) received.push_back(transfer.name);
+    }
+    CheckpointFiles(run_.disk, entry, run_.settings.verify)
+        .verify(received, run_.threads(), run_.interrupt.while_reading());
+    held_.insert(received.begin(), received.end());
+  });
 }
 
 void LocalTier::move(const std::vector<Transfer>& transfers, const Path& folder) const {

@@ -129,8 +129,8 @@ void PendingSave::plan(StagingBuffer& buffer, bool streams) try {
       plan_for(std::move(items), run_.settings, orders_.lanes, run_.ranks.rank_info()), settings,
       buffer, run_.host_share);
 } catch (...) {
-  if (run_.ranks.is_alone()) throw;
-  // This rank keeps in step, and all fail at the commit.
+  if (run_.ranks.is_alone() && target_->success() == Event::Kind::committed) throw;
+  // This rank keeps in step, and all fail at the commit. There a local save only warns.
   failure_ = std::current_exception();
 }
 

@@ -4,6 +4,18 @@
 #include "run/restorer.hpp"
 
 namespace stepkeep {
+namespace {
+
+/// A node's failing disk is a reason to fall back, as damage is. That of the home is not.
+template <class Work>
+auto on_nodes(const Work& work) try {
+  return work();
+} catch (const Error& error) {
+  if (error.code() != ErrorCode::io) throw;
+  fail(ErrorCode::file_list_mismatch, error.what());
+}
+
+}  // namespace
 
 std::optional<Start> Restorer::resume_from_nodes(const Settle& settle) {
   const auto keyword = keyword_of(run_.settings.resume);
@@ -25,8 +37,7 @@ std::optional<Start> Restorer::resume_from_nodes(const Settle& settle) {
     try {
       return load_local_save(name, settle);
     } catch (const Error& error) {
-      const bool is_the_tiers = is_damage(error.code()) || error.code() == ErrorCode::io;
-      if (!is_the_tiers || run_.state.is_half_restored()) throw;
+      if (!is_damage(error.code()) || run_.state.is_half_restored()) throw;
       if (run_.ranks.is_main()) {
         run_.reporter.post({Event::Kind::fell_back, step,
                             engine_.local_tier().folder().path() / name, error.what()});
@@ -57,13 +68,13 @@ std::optional<Start> Restorer::resume_from_home_at(const LocalSeries& series, St
 
 Start Restorer::load_local_save(const std::string& name, const Settle& settle) {
   auto& tier = engine_.local_tier();
-  const Lookup lookup{.candidates = {tier.open(name)}, .is_local = true};
+  const Lookup lookup{.candidates = {on_nodes([&] { return tier.open(name); })}, .is_local = true};
   missed_files_.clear();
   Start start;
   // Which of the other ranks' parts a rank needs shows only when its items are checked.
   for (bool is_loaded = false; !is_loaded;) {
     const auto missed_before = missed_files_.size();
-    tier.fetch(lookup.candidates[0], missed_files_);
+    on_nodes([&] { tier.fetch(lookup.candidates[0], missed_files_); });
     try {
       start = load(lookup, run_.scope(), settle);
       is_loaded = true;

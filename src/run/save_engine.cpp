@@ -195,9 +195,13 @@ void SaveEngine::end_local_saves() {
 
 void SaveEngine::clear_local_saves() {
   wait();
-  if (!local_) return;
-  local_->tier().keep_only("");
-  if (run_.ranks.is_main()) history().end_local_series();
+  const auto end_series = [&] {
+    const auto* last = newest(repository().home().history());
+    if (last != nullptr && !last->is_healthy()) return false;
+    history_.end_local_series();
+    return true;
+  };
+  if (local_ && run_.ranks.broadcast({"on_train_end"}, end_series)) local_->tier().keep_only("");
 }
 
 bool SaveEngine::finish_in_background(PendingSave& save, HomeTarget& target) noexcept {
@@ -232,7 +236,9 @@ void SaveEngine::add_metrics(Step step, Metrics metrics) {
 
 bool SaveEngine::would_rank(const Metrics& metrics) {
   // Most metrics fail the first test, and then training need not wait for a save that is under way.
-  return history_.may_rank(metrics) && history().would_rank(metrics);
+  if (!history_.may_rank(metrics)) return false;
+  wait_for(background_);  // Not for a local save, which may need the other ranks' trainers.
+  return history_.would_rank(metrics);
 }
 
 }  // namespace stepkeep

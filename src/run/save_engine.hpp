@@ -34,7 +34,7 @@ class SaveEngine {
   /// For a job that ends: gives a local save a moment to finish, as a rank that it needs may be
   /// dead.
   void end_local_saves();
-  /// Deletes this node's local saves.
+  /// Collective: deletes the local saves, unless the home's newest checkpoint is unhealthy.
   void clear_local_saves();
   /// For the main rank: attaches metrics to the checkpoints of `step`, after the jobs before it.
   void add_metrics(Step step, Metrics metrics);

@@ -225,6 +225,8 @@ Manifest HistoryWriter::publish(const StagedSave& save, std::vector<Contribution
 }
 
 void HistoryWriter::clean_up_after(const StagedSave& save) {
+  // In a bucket, an evaluator may have recorded metrics meanwhile, or a job taken over.
+  if (!repository_.home().is_mounted()) repository_.home().prepare_to_write();
   if (save.mode == PublishMode::replace) repository_.home().remove_replaced(save.entry.name);
   note_newest_in_local_series();
   prune(save.entry.manifest.id);

@@ -1,7 +1,6 @@
 #include "store/node_folder.hpp"
 
 #include "format/names.hpp"
-#include "transfer/checkpoint_files.hpp"
 #include "transfer/read_entry.hpp"
 
 namespace stepkeep {
@@ -65,20 +64,12 @@ std::optional<Entry> NodeFolder::entry_of(const std::string& name) const {
   return entry;
 }
 
-FileNames NodeFolder::good_files(const Entry& entry, std::size_t first, std::size_t count,
-                                 std::size_t threads, const Progress& progress) const {
-  FileNames good;
-  CheckpointFiles files(disk_, entry, Verify::fast);
+FileNames NodeFolder::share_of(const Entry& entry, std::size_t first, std::size_t count) const {
+  FileNames share;
   for (std::size_t place = 0; const auto& name : disk_.walk(entry.path, Links::keep).files) {
-    if (!entry.manifest.files.contains(name) || place++ % count != first) continue;
-    try {
-      files.verify({name}, threads, progress);
-      good.insert(name);
-    } catch (const Error& error) {
-      if (!is_damage(error.code()) && error.code() != ErrorCode::io) throw;
-    }
+    if (entry.manifest.files.contains(name) && place++ % count == first) share.insert(name);
   }
-  return good;
+  return share;
 }
 
 void NodeFolder::keep_only(const std::string& name) const {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "base/interrupt.hpp"
 #include "io/disk.hpp"
 #include "policy/placement.hpp"
 
@@ -28,10 +27,8 @@ class NodeFolder {
 
   /// The save's manifest, if this node has a good copy of that.
   [[nodiscard]] std::optional<Entry> entry_of(const std::string& name) const;
-  /// Takes every `count`th of the entry's files that are here, from the `first`. Returns those that
-  /// are good, and leaves the others to be overwritten.
-  [[nodiscard]] FileNames good_files(const Entry& entry, std::size_t first, std::size_t count,
-                                     std::size_t threads, const Progress& progress) const;
+  /// Takes every `count`th of the entry's files that are here, from the `first`.
+  [[nodiscard]] FileNames share_of(const Entry& entry, std::size_t first, std::size_t count) const;
 
   /// Deletes every save but this one. Without any, the folder itself goes too.
   void keep_only(const std::string& name) const;

@@ -11,14 +11,24 @@ constexpr auto chunk_bytes = ChunkDigests::chunk_bytes;
 
 }  // namespace
 
-CheckedFile::CheckedFile(SharedFile file, ChunkDigests digests, std::string sha256, bool is_steady)
+CheckedFile::CheckedFile(SharedFile file, std::optional<ChunkDigests> digests, std::string sha256,
+                         bool is_steady)
     : file_(std::move(file)),
-      digests_(std::move(digests)),
       recorded_sha256_(std::move(sha256)),
       is_steady_(is_steady),
-      is_verified_(ChunkDigests::count_for(file_->size())) {}
+      is_verified_(ChunkDigests::count_for(file_->size())),
+      digests_(digests ? std::make_shared<ChunkDigests>(std::move(*digests)) : nullptr) {}
+
+std::shared_ptr<const ChunkDigests> CheckedFile::digests() {
+  const std::scoped_lock guard(mutex_);
+  return digests_;
+}
 
 void CheckedFile::verify(std::uint64_t begin, std::uint64_t end, const Progress& progress) {
+  if (!has_digests()) {
+    verify_by_sha256(progress);
+    return;
+  }
   // One chunk stays in the core's cache. What has to be fetched is worth a larger request.
   const std::uint64_t block_bytes = is_steady_ ? chunk_bytes : 32 * chunk_bytes;
   std::vector<std::byte> block;
@@ -61,23 +71,31 @@ std::size_t CheckedFile::write(std::span<const std::byte> /*in*/) {
 
 void CheckedFile::read_chunks(std::uint64_t offset, std::span<std::byte> out,
                               const Progress& progress) {
-  file_->read(offset, out);
-  for (std::size_t place = 0; place < out.size(); place += chunk_bytes) {
-    const auto index = (offset + place) / chunk_bytes;
-    if (!digests_.matches(index, out.subspan(place, std::min(chunk_bytes, out.size() - place)))) {
-      verify_by_sha256(progress);
-      file_->read(offset, out);  // The file is good, so the fault may have been in the reading.
-      return;
+  const auto read_matching = [&](const std::shared_ptr<const ChunkDigests>& expected) {
+    if (!expected) return false;
+    file_->read(offset, out);
+    for (std::size_t place = 0; place < out.size(); place += chunk_bytes) {
+      const auto index = (offset + place) / chunk_bytes;
+      if (!expected->matches(index, out.subspan(place, std::min(chunk_bytes, out.size() - place))))
+        return false;
+      if (is_steady_) is_verified_[index] = true;
     }
-    if (is_steady_) is_verified_[index] = true;
-  }
+    return true;
+  };
+  if (read_matching(digests()) || read_matching(verify_by_sha256(progress))) return;
+  fail(ErrorCode::checksum_mismatch, file_->path(), " has changed since its SHA-256 was verified");
 }
 
-void CheckedFile::verify_by_sha256(const Progress& progress) {
+std::shared_ptr<const ChunkDigests> CheckedFile::verify_by_sha256(const Progress& progress) {
   const std::scoped_lock guard(mutex_);
-  if (actual_sha256_.empty()) actual_sha256_ = hash_file(*file_, progress);
+  if (actual_sha256_.empty()) {
+    ChunkHasher chunks;
+    actual_sha256_ = hash_file(*file_, progress, &chunks);
+    if (auto made = ChunkDigests::parse(chunks.finish(actual_sha256_), size(), recorded_sha256_))
+      digests_ = std::make_shared<ChunkDigests>(std::move(*made));
+  }
   require_digest(file_->path(), actual_sha256_, recorded_sha256_);
-  for (auto& chunk : is_verified_) chunk = true;
+  return digests_;
 }
 
 }  // namespace stepkeep

@@ -10,14 +10,17 @@
 
 namespace stepkeep {
 
-/// A tensor file whose chunks are verified when they are first read. Where a chunk's digest
-/// disagrees, the whole file's SHA-256 decides. Reads may run side by side, and throw damage.
+/// A file whose chunks are verified when they are read. Where digests are absent or disagree, the
+/// whole file's SHA-256 decides, and that pass gives new ones. Reads may run side by side, and
+/// throw damage.
 class CheckedFile final : public File {
  public:
-  /// Unless the file `is_steady`, a chunk is verified each time that it is read.
-  CheckedFile(SharedFile file, ChunkDigests digests, std::string sha256, bool is_steady);
+  /// If the file `is_steady`, each chunk is verified only once.
+  CheckedFile(SharedFile file, std::optional<ChunkDigests> digests, std::string sha256,
+              bool is_steady);
 
-  /// Verifies a range now. It is made of whole chunks.
+  [[nodiscard]] bool has_digests() { return digests() != nullptr; }
+  /// Verifies a range of whole chunks now, or without digests the whole file.
   void verify(std::uint64_t begin, std::uint64_t end, const Progress& progress);
 
   std::size_t read(std::uint64_t offset, std::span<std::byte> out) override;
@@ -29,14 +32,16 @@ class CheckedFile final : public File {
  private:
   /// `out` is whole chunks, of which the file's last may be short.
   void read_chunks(std::uint64_t offset, std::span<std::byte> out, const Progress& progress);
-  void verify_by_sha256(const Progress& progress);
+  std::shared_ptr<const ChunkDigests> digests();
+  std::shared_ptr<const ChunkDigests> verify_by_sha256(const Progress& progress);
 
   SharedFile file_;
-  ChunkDigests digests_;
   std::string recorded_sha256_;
   bool is_steady_;
   std::vector<std::atomic<bool>> is_verified_;  ///< By chunk.
-  std::mutex mutex_;                            ///< For the next.
+
+  std::mutex mutex_;
+  std::shared_ptr<const ChunkDigests> digests_;
   std::string actual_sha256_;
 };
 

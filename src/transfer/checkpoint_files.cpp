@@ -76,15 +76,16 @@ CheckpointFiles::Usable CheckpointFiles::prepare(const std::string& name) {
   const std::scoped_lock guard(mutex_);
   if (const auto found = usable_.find(name); found != usable_.end()) return found->second;
   Usable usable{hold(name)};
+  if (!verifies_reads_) return usable;
   // What a bucket sends a second time may not be what it sent first.
   const bool is_steady = !is_remote_ || downloaded_.contains(name);
   const auto& sha256 = entry_.checksums.at(name);
   if (!is_steady && usable.file->size() <= ChunkDigests::chunk_bytes) {
     usable.file = download({usable.file}, {}).front();
     require_digest(entry_.path / name, hash_file(*usable.file), sha256);
-  } else if (auto digests = read_digests(name)) {
+  } else if (auto digests = read_digests(name); digests || !is_steady) {
     auto checked =
-        std::make_unique<CheckedFile>(usable.file, std::move(*digests), sha256, is_steady);
+        std::make_unique<CheckedFile>(usable.file, std::move(digests), sha256, is_steady);
     usable.checked = checked.get();
     usable.file = std::make_shared<const InputFile>(entry_.path / name, std::move(checked));
   }
@@ -168,7 +169,7 @@ void CheckpointFiles::verify(std::vector<std::string> names, std::size_t threads
   for (const auto& name : names) {
     const auto usable = may_belong_to_an_item(name) ? prepare(name) : Usable{};
     tasks.push_back({&name, usable});
-    if (usable.checked == nullptr) continue;
+    if (usable.checked == nullptr || !usable.checked->has_digests()) continue;
     for (auto begin = range_bytes; begin < usable.file->size(); begin += range_bytes)
       tasks.push_back({&name, usable, begin});
   }

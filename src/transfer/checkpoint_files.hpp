@@ -22,8 +22,10 @@ class CheckpointFiles {
 
   [[nodiscard]] const Entry& entry() const { return entry_; }
 
-  /// If the file has chunk digests, each read verifies what it returns.
+  /// If the file has chunk digests or is in a bucket, each read verifies what it returns.
   SharedFile use(const std::string& name);
+  /// Turns that off, for a look at the headers of a checkpoint that may be damaged.
+  void read_unverified() { verifies_reads_ = false; }
   /// Those that `use` has given since the last call.
   std::vector<std::string> take_used();
   [[nodiscard]] bool verifies_reads_of(const std::string& name);
@@ -46,7 +48,7 @@ class CheckpointFiles {
  private:
   struct Usable {
     SharedFile file;
-    CheckedFile* checked = nullptr;  ///< What is behind `file`, if it has chunk digests.
+    CheckedFile* checked = nullptr;  ///< What is behind `file`, if its reads verify.
   };
 
   [[nodiscard]] SharedFile open(const std::string& name);
@@ -61,6 +63,7 @@ class CheckpointFiles {
   Verify method_;
 
   bool is_remote_;
+  bool verifies_reads_ = true;
   std::uint64_t download_budget_ = 0;
 
   std::recursive_mutex mutex_;

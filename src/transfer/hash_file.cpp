@@ -7,7 +7,7 @@
 
 namespace stepkeep {
 
-std::string hash_file(const InputFile& file, const Progress& progress) {
+std::string hash_file(const InputFile& file, const Progress& progress, ChunkHasher* chunks) {
   constexpr std::uint64_t block_bytes = 256 << 10;  // Still in the core's cache when it is hashed.
   std::vector<std::byte> block;
   Sha256 hash;
@@ -15,6 +15,7 @@ std::string hash_file(const InputFile& file, const Progress& progress) {
     block.resize(std::min(block_bytes, file.size() - offset));
     file.read(offset, block);
     hash.update(block);
+    if (chunks != nullptr) chunks->update(block);
     if (progress) progress(block.size());
   }
   return hash.finish();

@@ -4,10 +4,13 @@
 #include <string>
 
 #include "base/interrupt.hpp"
+#include "format/chunk_digests.hpp"
 #include "io/disk.hpp"
 
 namespace stepkeep {
 
-std::string hash_file(const InputFile& file, const Progress& progress = {});
+/// The file's SHA-256. `chunks`, if given, gets its bytes too.
+std::string hash_file(const InputFile& file, const Progress& progress = {},
+                      ChunkHasher* chunks = nullptr);
 
 }  // namespace stepkeep

@@ -156,20 +156,42 @@ TEST_F(BucketHome, EachRankSendsAndFetchesItsOwnPartOnce) {
   EXPECT_LT(cloud.bytes_read, 1.05 * 3 * elements * sizeof(float));
 }
 
-TEST_F(BucketHome, ASecondDownloadIsVerifiedToo) {
-  const auto open = [&] {
-    auto job =
-        std::make_unique<Job>(in_bucket({.max_staging_bytes = 1'000'000}), cloud.environment());
-    job->model.add("large", {1'000'000});
+TEST_F(BucketHome, NoBitThatFlipsInAnyDownloadIsLoaded) {
+  const auto open = [&](Verify method) {
+    auto job = std::make_unique<Job>(in_bucket({.max_staging_bytes = 1'000'000, .verify = method}),
+                                     cloud.environment());
+    job->model.add("large", {300'000});
     return job;
   };
-  open()->run_to(1);
-  const auto job = open();
-  cloud.before = [&, reads = 0](std::string_view call, const std::string& key) mutable {
-    const bool is_the_model = call == "read" && key.ends_with("/model.safetensors");
-    if (is_the_model && ++reads == 2) cloud.objects.at(key).back() ^= 1;
-  };
-  EXPECT_ERROR(job->checkpoints.restore(), checksum_mismatch, "model.safetensors");
+  open(Verify::fast)->run_to(1);
+  auto& object = cloud.objects.at("step-00000001/model.safetensors");
+  const auto intact = object;
+  for (const auto method : {Verify::fast, Verify::sha256}) {
+    for (int first_bad = 0; first_bad < 12; ++first_bad) {
+      const auto job = open(method);
+      cloud.before = [&, reads = 0](std::string_view call, const std::string& key) mutable {
+        if (call != "read" || !key.ends_with("/model.safetensors")) return;
+        object = intact;
+        if (reads++ >= first_bad) object.back() ^= 1;
+      };
+      const bool is_refused =
+          fails([&] { job->checkpoints.restore(1); }, ErrorCode::checksum_mismatch, {});
+      EXPECT_TRUE(is_refused || (job->weight() == 1 && job->model["large"].back() == 0))
+          << first_bad;
+    }
+  }
+}
+
+TEST_F(BucketHome, AMetricThatIsRecordedDuringAnUploadStays) {
+  const auto job = start({.local_dir = root, .local_every_steps = 100});
+  job->train_to(1).checkpoints.wait();
+  cloud.is_slow = true;
+  job->train_to(2);
+  Job evaluator(in_bucket(), cloud.environment());
+  evaluator.checkpoints.on_evaluation(1, {{"loss", 1}});
+  cloud.is_slow = false;
+  job->checkpoints.wait();
+  EXPECT_EQ(evaluator.checkpoints.list().front().metrics.size(), 1);
 }
 
 TEST_F(BucketHome, HoldsExportsAndServesAsAnotherRunsStart) {

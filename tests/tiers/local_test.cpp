@@ -161,6 +161,54 @@ TEST_F(LocalSaves, ADamagedCopyGivesWayToItsNeighbours) {
   }
 }
 
+TEST_F(LocalSaves, ADamagedCopyThatOnlyAReplicaReadsIsReplacedToo) {
+  parts = 2;
+  die_at("aabb", 2);
+  flip_a_bit(files_on("b", "shard.part-00001.safetensors").at(0));
+  expect_to_resume("aabb", 2);
+}
+
+TEST_F(LocalSaves, OutliveAnEndWhoseCheckpointIsUnhealthy) {
+  run_on("ab", [&](NodeJob& job) {
+    job.resume();
+    job.train_until(7);
+    job.optimizer["weight.moment"][0] = not_a_number;
+    job.train_until(8);
+    job.checkpoints.on_train_end();
+  });
+  expect_to_resume("ab", 7);
+}
+
+TEST_F(LocalSaves, ThatOverlapDoNotHoldUpAnEvaluationThatRanks) {
+  settings = {.dir = dir,
+              .keep_best = 1,
+              .best_metric = "loss",
+              .mode = Mode::overlap,
+              .timeout_seconds = 20,
+              .local_every_steps = 1};
+  run_on("ab", [&](NodeJob& job) {
+    job.resume();
+    job.train_to(2).checkpoints.on_evaluation(2, {{"loss", 1}});
+    EXPECT_THAT(job.committed(), ElementsAre(2));
+  });
+}
+
+TEST_F(LocalSaves, AreKeptIfDirFailsDuringAResume) {
+  die_at("a", 7);
+  flip_a_bit(folder_of(5) / "manifest.json");  // So that the resume must set it aside.
+  WatchedFiles files;
+  files.before = [&, has_failed = false](std::string_view call, const Path& path) mutable {
+    if (call == "make_folder" && path == dir / "set-aside" && !std::exchange(has_failed, true))
+      throw_errno(EIO);
+  };
+  auto own = settings;
+  own.local_dir = root / "a";
+  launch(1, [&](const Rank& rank) {
+    EXPECT_ERROR(NodeJob(rank, own, 1, files.environment()).begin(), io, "set-aside");
+  });
+  expect_to_resume("a", 7);
+}
+
 TEST_F(LocalSaves, WithoutATransportThereIsOneCopyAndTheStartSaysSo) {
   has_transport = false;
   die_at("ab", 7);

@@ -323,7 +323,7 @@ TEST_F(CInterface, StructsSayTheirSize) {
 
 // Programs built against the first header must keep working: a later field needs a size check.
 static_assert(sizeof(stepkeep_tensor) == 136 && offsetof(stepkeep_item, reshard) == 56 &&
-              sizeof(stepkeep_start) == 56 && sizeof(stepkeep_world) == 56 &&
+              sizeof(stepkeep_start) == 56 && offsetof(stepkeep_world, send) == 56 &&
               sizeof(stepkeep_event) == 64 && sizeof(stepkeep_callback) == 112);
 
 TEST_F(CInterface, AValueWithoutApplyIsWarnedOfAndNeverLost) {

@@ -124,6 +124,28 @@ TEST_F(CRanks, AnItemOfAnotherCountIsReshardedUnlessItsStructIsTheFirstVersion) 
   }
 }
 
+TEST_F(CRanks, LocalSavesAreCopiedThroughTheCallbacksIfThereAreAny) {
+  for (const bool has_transport : {true, false}) {
+    fs::remove_all(dir);
+    Wires wires;
+    for (const std::string nodes : {"ab", "zb"}) {
+      launch(2, [&](Rank rank) {
+        if (has_transport) rank.world.transport = wires.end_for(rank.world.rank);
+        const auto local_dir = root / nodes.substr(rank.world.rank, 1);
+        Member member(
+            rank.world, dir,
+            R"("local_every_steps": 1, "local_dir": )" + dump_json(Json(local_dir.native())));
+        auto start = sized<stepkeep_start>();
+        ok(stepkeep_on_train_begin(member.checkpoints, &start));
+        EXPECT_EQ(start.step, nodes == "zb" && has_transport ? 1 : 0);
+        ok(stepkeep_on_step_end(member.checkpoints, start.step + 1, nullptr));
+        ok(stepkeep_wait(member.checkpoints));
+        rank.synchronize();
+      });
+    }
+  }
+}
+
 TEST_F(CRanks, EachGetsItsRowsAndItsOwnNumberBack) {
   launch(2, [&](const Rank& rank) { Member(rank.world, dir).train(); });
   EXPECT_THAT(store->keys(), ::testing::IsEmpty());

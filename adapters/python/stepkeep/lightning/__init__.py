@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 from torch.optim import Optimizer
 
 from .. import Checkpointer, CheckpointInfo, InvalidUseError, Settings, StateMismatchError
+from .._binding.paths import is_address
 from .._trainers import group_of, has_trigger, shield_workers
 from ..loader._patching import wrapped
 from ._cli import allow_restarts
@@ -44,6 +45,7 @@ class StepkeepCheckpoint(Checkpoint):
         if not has_trigger(settings):
             settings.setdefault("every_epochs", 1)
         self._open = partial(Checkpointer, dir, contract=contract, metadata=metadata, **settings)
+        self._is_in_bucket = is_address(dir)
         self._best_metric = settings.get("best_metric")
         self._takes_signals = bool(settings.get("signals"))
         self._fit: Fit | None = None
@@ -78,6 +80,13 @@ class StepkeepCheckpoint(Checkpoint):
             self._wrap(trainer.strategy, "load_checkpoint", partial(self._load, trainer))
         elif not _is_rehearsal(trainer):
             _refuse_conflicts(trainer, self)
+            if self._is_in_bucket and any(
+                getattr(each, "_log_model", 0) for each in trainer.loggers
+            ):
+                raise InvalidUseError(
+                    "a logger's log_model uploads checkpoints from a folder, and dir is in a bucket. "
+                    "Turn log_model off, or make dir a folder and the bucket its mirror"
+                )
             self._wrap(trainer.strategy, "load_checkpoint", _refuse_folder)
             loaders = Loaders(trainer, self._cleanup)  # `configure_optimizers` may build them.
             self._wrap(trainer.strategy, "setup", partial(self._begin, loaders))
@@ -127,14 +136,16 @@ class StepkeepCheckpoint(Checkpoint):
         self, trainer: Trainer, load_file: Callable[..., Any], path: str, **options: Any
     ) -> Any:
         """Lets `ckpt_path` name a checkpoint's folder, whatever count of ranks has saved it."""
-        if not os.path.isdir(path):
+        is_own_address = is_address(path) and any(str(one.path) == path for one in self._list())
+        if not (is_own_address or os.path.isdir(path)):
             return load_file(path, **options)
         state = TrainerState(trainer)
         with self._open(
             group=group_of(trainer.world_size), on_world_change="reshard"
         ) as checkpoints:
             state.track(checkpoints)
-            restore = partial(checkpoints.restore, os.path.abspath(path), skip=["rng"])
+            which = path if is_own_address else os.path.abspath(path)
+            restore = partial(checkpoints.restore, which, skip=["rng"])
             try:
                 restore()
             except StateMismatchError:

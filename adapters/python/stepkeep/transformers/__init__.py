@@ -11,6 +11,7 @@ from transformers import Trainer
 from transformers.trainer_utils import TrainOutput
 
 from .. import Checkpointer, InvalidUseError, Settings
+from .._binding.paths import is_address
 from .._trainers import group_of
 from ._arguments import refuse_conflicts, settings_for
 from ._hub import not_uploading
@@ -60,7 +61,14 @@ class StepkeepTrainer(Trainer):
         if (trial := kwargs.get("trial")) is not None:
             dir = _folder_of_trial(self, trial, dir)
         settings, stock = settings_for(self, given), self._stepkeep_start
-        if stock and is_ours(stock):
+        if is_address(dir) and self.args.push_to_hub and self.args.hub_strategy != "end":
+            raise InvalidUseError(
+                "the hub is sent checkpoints from a folder, and dir is in a bucket. Set "
+                'hub_strategy="end", or make dir a folder and the bucket its mirror'
+            )
+        if stock and is_address(stock):
+            settings["resume"], stock = stock, None
+        elif stock and is_ours(stock):
             settings["resume"], stock = stock.absolute(), None
         elif not stock and trial is None and settings.get("resume", "auto") == "auto":
             stock = newest_in(self._get_output_dir(None))
