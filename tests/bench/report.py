@@ -125,7 +125,7 @@ class Report:
         """An SVG with a panel of bars for each of the three times."""
         rows = [row for row in self.rows if not row.startswith("limit")]
         panels = {"stall": "Stall", "durable": "Until durable", "restore": "Restore, cold cache"}
-        left, panel, line = 170, 230, 22
+        left, panel, line = 200, 230, 22
         parts = ['<rect width="100%" height="100%" fill="white"/>']
         for index, row in enumerate(rows):
             parts.append(
