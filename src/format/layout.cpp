@@ -125,6 +125,16 @@ void keep_what_is_due(CapturedItem& item) {
                 [&](const Tensor& tensor) { return !item.assignment.part || !tensor.slice; });
 }
 
+/// Also outlines it, if it is one of several that a restore joins.
+void keep_own_part(CapturedItem& item, CheckpointPlan& plan) {
+  const bool is_joined = item.is_joined();
+  keep_what_is_due(item);
+  if (!is_joined || !item.assignment.part) return;
+  const bool merges_values = item.sharing == Sharing::partitioned;
+  plan.outlines[item.name] =
+      outline_of(item.state.tensors, merges_values ? item.state.value : Json());
+}
+
 }  // namespace
 
 bool has_slices(const std::vector<Tensor>& tensors) {
@@ -155,13 +165,7 @@ CheckpointPlan plan_files(std::vector<CapturedItem> items, const FileLayout& lay
           .options = std::move(item.options)};
     }
     if (!item.is_common()) {
-      const bool is_joined = item.is_joined();
-      keep_what_is_due(item);
-      if (is_joined && item.assignment.part) {
-        const bool merges_values = item.sharing == Sharing::partitioned;
-        plan.outlines[item.name] =
-            outline_of(item.state.tensors, merges_values ? item.state.value : Json());
-      }
+      keep_own_part(item, plan);
       own.push_back(std::move(item));
       continue;
     }

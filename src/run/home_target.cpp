@@ -14,7 +14,8 @@ void HomeTarget::leave(const Path& staged) {
 }
 
 SaveTarget::Place HomeTarget::stage(const Manifest& manifest) {
-  const auto& [entry, mode, folder] = staged_.emplace(history_.stage(manifest));
+  staged_ = std::make_unique<HistoryWriter::StagedSave>(history_.stage(manifest));
+  const auto& [entry, mode, folder] = *staged_;
   return {.staged = folder.filename(),
           .destination = entry.path.filename(),
           .is_skipped = mode == PublishMode::skip,
@@ -22,7 +23,7 @@ SaveTarget::Place HomeTarget::stage(const Manifest& manifest) {
 }
 
 Manifest HomeTarget::publish(std::vector<Contribution> written, SliceIndexes& indexes) {
-  auto manifest = history_.publish(staged_.value(), std::move(written), indexes);
+  auto manifest = history_.publish(*staged_, std::move(written), indexes);
   is_published_ = true;
   run_.reporter.attempt(manifest.step, run_.settings.dir,
                         [&] { repository_.update_pointer(run_.settings.pointer); });

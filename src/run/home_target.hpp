@@ -31,7 +31,7 @@ class HomeTarget final : public SaveTarget {
   RunContext& run_;
   Repository& repository_;
   HistoryWriter& history_;
-  std::optional<HistoryWriter::StagedSave> staged_;  ///< On the main rank.
+  std::unique_ptr<HistoryWriter::StagedSave> staged_;  ///< On the main rank.
   bool is_published_ = false;  ///< It stays so, even if the other ranks cannot be told.
 };
 

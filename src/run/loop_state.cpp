@@ -84,7 +84,7 @@ void LoopState::training_ended() {
   at_.is_chosen_start = false;
 }
 
-bool LoopState::take_due(Schedule& of) {
+bool LoopState::take_due(Schedule& of) const {
   return is(Phase::between_updates) && is(LiveWeights::trained) && of.take_due();
 }
 

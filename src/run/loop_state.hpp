@@ -71,7 +71,7 @@ class LoopState {
   void weights_invalidated() { at_.weights = LiveWeights::invalid; }
   void training_ended();
   /// Whether a trigger has fired. One that fires in mid-update waits for the update's end.
-  bool take_due(Schedule& of);
+  bool take_due(Schedule& of) const;
 
   void require_training(std::string_view hook) const;
   void require_not_training(std::string_view otherwise) const;

@@ -94,6 +94,7 @@ std::vector<SaveOrders> PendingSave::give_orders(std::vector<SaveRequest> reques
   if (has_same_layout) record_.slice_indexes = std::move(last_->slice_indexes);
   const auto shares = shares_of(hosts);
   std::vector<SaveOrders> orders;
+  orders.reserve(assignments.size());
   for (auto& own : assignments) {
     orders.push_back({.place = place,
                       .lanes = lanes_of(run_.settings, shares[0]),

@@ -54,9 +54,9 @@ std::optional<Start> Restorer::resume_from_home_at(const LocalSeries& series, St
     const auto view = engine_.repository().view();
     if (view.catalog().history.empty()) return false;
     lookup = view.find("latest");
-    const Entry point{.manifest = {.generation = series.generation, .step = step}};
+    const Entry local{.manifest = {.generation = series.generation, .step = step}};
     std::erase_if(lookup.candidates,
-                  [&](const Entry& each) { return each.problem || is_ahead(point, each); });
+                  [&](const Entry& each) { return each.problem || is_ahead(local, each); });
     return !lookup.candidates.empty();
   };
   if (!run_.ranks.broadcast({"on_train_begin"}, find)) return std::nullopt;

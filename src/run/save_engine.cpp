@@ -160,7 +160,10 @@ void SaveEngine::take_snapshot(const std::shared_ptr<PendingSave>& save) {
   if (run_.settings.mode == Mode::sync) wait();
 }
 
-LocalTier& SaveEngine::local_tier() { return (local_ ? *local_ : local_.emplace(run_)).tier(); }
+LocalTier& SaveEngine::local_tier() {
+  if (!local_) local_ = std::make_unique<LocalSaves>(run_);
+  return local_->tier();
+}
 
 void SaveEngine::begin_local_saves(std::string resumed) {
   wait();
@@ -168,14 +171,14 @@ void SaveEngine::begin_local_saves(std::string resumed) {
   LocalSeries series;
   run_.ranks.broadcast({"the start of local saves"},
                        [&] { series = history().begin_local_series(); });
-  local_.value().follow(std::move(series), std::move(resumed));
+  local_->follow(std::move(series), std::move(resumed));
   has_local_series_ = true;
 }
 
 void SaveEngine::save_locally(const std::function<SaveJob()>& prepare) {
   if (!has_local_series_) begin_local_saves();
   wait_for(local_jobs_);
-  auto& local = local_.value();
+  auto& local = *local_;
   auto& memory = buffer_ ? *buffer_ : buffer_.emplace();
   const auto save = local.begin(prepare, is_buffer_taken_ ? nullptr : &memory);
   if (!save) return;

@@ -100,7 +100,7 @@ class SaveEngine {
   Step highest_step_ = -1;
   std::atomic<double> slowest_seconds_ = 0;
   std::atomic<bool> is_buffer_taken_ = false;  ///< By a save to the home.
-  std::optional<LocalSaves> local_;
+  std::unique_ptr<LocalSaves> local_;
   bool has_local_series_ = false;
   // Last, so that their jobs end before the rest is destroyed.
   Background background_;

@@ -44,7 +44,7 @@ void HistoryWriter::follow(Lineage lineage) {
   set_value_to_beat({});
 }
 
-void HistoryWriter::set_local_series(std::optional<LocalSeries> series) {
+void HistoryWriter::set_local_series(const std::optional<LocalSeries>& series) {
   auto& home = repository_.home();
   auto journal = home.contents().journal;
   if (std::exchange(journal.local, series) != series) home.write_journal(std::move(journal));
@@ -129,7 +129,7 @@ void HistoryWriter::note_newest_in_local_series() {
   if (!series) return;
   const auto* last = newest_healthy(run.history);
   series->after = last != nullptr ? last->name : "";
-  set_local_series(std::move(series));
+  set_local_series(series);
 }
 
 void HistoryWriter::continue_from_elsewhere(const Entry& origin, const Catalog& run) {

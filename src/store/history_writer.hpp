@@ -67,7 +67,7 @@ class HistoryWriter {
   static Lineage new_lineage(const Catalog& run);
   void follow(Lineage lineage);
   void continue_from_elsewhere(const Entry& origin, const Catalog& run);
-  void set_local_series(std::optional<LocalSeries> series);
+  void set_local_series(const std::optional<LocalSeries>& series);
   void note_newest_in_local_series();
   void set_value_to_beat(std::optional<double> value);
 

@@ -86,7 +86,11 @@ class Meter {
     std::printf("| --- | --- | --- | --- | --- |\n");
     for (auto& [name, spans] : spans_) {
       std::ranges::sort(spans, {}, &Span::seconds);
-      const auto most = [&](auto count) { return std::ranges::max(spans, {}, count).*count; };
+      const auto most = [&](long Span::* count) {
+        long highest = 0;
+        for (const auto& span : spans) highest = std::max(highest, span.*count);
+        return highest;
+      };
       std::printf("| %s | %.2f (%.2f to %.2f) | %ld | %ld | %ld |\n", name.c_str(),
                   spans[spans.size() / 2].seconds, spans.front().seconds, spans.back().seconds,
                   most(&Span::most_calls), most(&Span::all_calls), most(&Span::most_opens));

@@ -31,7 +31,7 @@ template <class Files>
 std::vector<Copy> copies_in(const Files& files) {
   std::vector<Copy> copies;
   for (const auto& [path, text] : files) {
-    if (!path.ends_with("/SHA256SUMS")) continue;
+    if (!path.ends_with("/SHA256SUMS") || text == "closed\n") continue;
     if (path.find("/.") != std::string::npos || path.find("set-aside") != std::string::npos)
       continue;
     const auto folder = path.substr(0, path.rfind('/') + 1);

@@ -8,7 +8,7 @@ namespace stepkeep::test {
 namespace {
 
 constexpr std::size_t chunk_bytes = 128 << 10;
-constexpr std::int64_t elements = 100'000;  // Three chunks and a bit.
+constexpr int elements = 100'000;  // Three chunks and a bit.
 
 std::vector<float> ramp(std::int64_t count, float from) {
   std::vector<float> values(count);

@@ -132,7 +132,7 @@ TEST_F(CRanks, LocalSavesAreCopiedThroughTheCallbacksIfThereAreAny) {
       launch(2, [&](Rank rank) {
         if (has_transport) rank.world.transport = wires.end_for(rank.world.rank);
         const auto local_dir = root / nodes.substr(rank.world.rank, 1);
-        Member member(
+        const Member member(
             rank.world, dir,
             R"("local_every_steps": 1, "local_dir": )" + dump_json(Json(local_dir.native())));
         auto start = sized<stepkeep_start>();
