@@ -16,10 +16,12 @@ dependencies:
   - xxhash=0.8
   # To test
   - accelerate=1.13
+  - auditwheel=6.6
   - gmock=1.17
   - gtest=1.17
   - lightning=2.6
   - numpy=2.5
+  - patchelf=0.19
   - peft=0.18
   - pip
   - pkg-config=0.29
@@ -30,6 +32,7 @@ dependencies:
   - scikit-build-core=1.1
   - seaweedfs=4.18
   - transformers=5.17
+  - zsh=5.9
   # To lint
   - clang-22=22.1  # For the compiler's own headers, which clang-tidy needs
   - clang-format=22.1
