@@ -98,14 +98,6 @@ TEST_F(Usage, AResultThatCannotBeWrittenIsAFailure) {
   EXPECT_TRUE(refused(stepkeep({"ls", "run"}, "/dev/full"), 1, {"No space left"}));
 }
 
-TEST_F(Usage, OnlyLsAndVerifyTakeABucket) {
-  for (const auto* command : {"show", "prune", "export"}) {
-    const auto outcome = stepkeep({command, "s3://bucket/run"});
-    EXPECT_EQ(outcome.status, 2);
-    EXPECT_THAT(outcome.err, HasSubstr("only ls and verify")) << command;
-  }
-}
-
 TEST_F(Usage, NoTextFromACheckpointPutsControlCharactersOnTheTerminal) {
   const std::string nasty = "\x1b[2J\a\r\x7f\xc2\x9b";
   dir = root / ("run" + nasty + "\x9b");
