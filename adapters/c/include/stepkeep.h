@@ -308,6 +308,12 @@ stepkeep_error* stepkeep_join(stepkeep_checkpointer* checkpoints, const stepkeep
 /* A name is made of letters, digits, '_' and '-'. */
 stepkeep_error* stepkeep_track(stepkeep_checkpointer* checkpoints, const char* name,
                                const stepkeep_item* item);
+/* Tracks one row-major array in host memory as an item, whose tensor is named "value". A restore
+ * fills it in place, so `data` must outlive every later save and restore. `shape` has `ndim`
+ * numbers, and may be NULL for a scalar. `role` is one of STEPKEEP_ROLE_*. Since version 2. */
+stepkeep_error* stepkeep_track_buffer(stepkeep_checkpointer* checkpoints, const char* name,
+                                      void* data, DLDataType dtype, int32_t ndim,
+                                      const int64_t* shape, int32_t role);
 /* Copies a file, or a folder's contents, into assets/<name>/ at every save. This name may also be
  * a relative path. */
 stepkeep_error* stepkeep_track_files(stepkeep_checkpointer* checkpoints, const char* name,

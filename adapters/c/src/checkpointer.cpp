@@ -8,6 +8,7 @@
 #include "item.hpp"
 #include "options.hpp"
 #include "results.hpp"
+#include "tensor.hpp"
 #include "world.hpp"
 
 struct stepkeep_checkpointer {
@@ -116,6 +117,23 @@ stepkeep_error* stepkeep_track(stepkeep_checkpointer* checkpoints, const char* n
                                const stepkeep_item* item) {
   return with(checkpoints, [&](Checkpointer& core) {
     core.track(required(name, "name"), make_item(item, "item"));
+  });
+}
+
+stepkeep_error* stepkeep_track_buffer(stepkeep_checkpointer* checkpoints, const char* name,
+                                      void* data, DLDataType dtype, int32_t ndim,
+                                      const int64_t* shape, int32_t role) {
+  return with(checkpoints, [&](Checkpointer& core) {
+    // NOLINTNEXTLINE(bugprone-invalid-enum-default-initialization): the device is set below.
+    stepkeep_tensor tensor{};
+    tensor.name = "value";
+    tensor.view.data = data;
+    tensor.view.device.device_type = kDLCPU;
+    tensor.view.dtype = dtype;
+    tensor.view.ndim = ndim;
+    tensor.view.shape = const_cast<int64_t*>(shape);  // DLPack has no const.
+    tensor.role = role;
+    core.track(required(name, "name"), make_item(borrow(tensor)));
   });
 }
 

@@ -90,6 +90,16 @@ class CallbackItem final : public Stateful {
   boost::json::object options_;
 };
 
+class TensorItem final : public Stateful {
+ public:
+  explicit TensorItem(Tensor tensor) : tensor_(std::move(tensor)) {}
+
+  State capture() override { return {.tensors = {tensor_}}; }
+
+ private:
+  Tensor tensor_;
+};
+
 template <class Work>
 stepkeep_error* change(stepkeep_state* state, const Work& work) {
   return guarded([&] {
@@ -116,6 +126,10 @@ std::shared_ptr<Stateful> make_item(const stepkeep_item* given, std::string_view
   stepkeep_item item{};
   std::memcpy(&item, given, std::min(given->struct_size, sizeof item));
   return std::make_shared<CallbackItem>(item);
+}
+
+std::shared_ptr<Stateful> make_item(Tensor tensor) {
+  return std::make_shared<TensorItem>(std::move(tensor));
 }
 
 }  // namespace stepkeep::c

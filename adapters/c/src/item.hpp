@@ -22,4 +22,7 @@ namespace stepkeep::c {
 /// The item whose state the callbacks of `given` supply. It may be of any version.
 std::shared_ptr<Stateful> make_item(const stepkeep_item* given, std::string_view argument);
 
+/// The item whose whole state is `tensor`.
+std::shared_ptr<Stateful> make_item(Tensor tensor);
+
 }  // namespace stepkeep::c

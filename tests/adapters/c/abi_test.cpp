@@ -97,6 +97,38 @@ TEST_F(CInterface, SignalAnswersStop) {
   ok(stepkeep_on_failure(handle.get()));
 }
 
+TEST_F(CInterface, BufferIsRestoredInPlaceAndItsShapeIsCopied) {
+  std::array<float, 4> matrix{1, 2, 3, 4};
+  std::uint64_t scalar = 7;
+  Shape shape{2, 2};
+  ok(stepkeep_track_buffer(checkpoints, "matrix", matrix.data(), {kDLFloat, 32, 1}, 2, shape.data(),
+                           STEPKEEP_ROLE_PARAMETER));
+  ok(stepkeep_track_buffer(checkpoints, "scalar", &scalar, {kDLUInt, 64, 1}, 0, nullptr,
+                           STEPKEEP_ROLE_OTHER));
+  shape[0] = 1;
+  ok(stepkeep_save(checkpoints, 1, nullptr, nullptr));
+  ok(stepkeep_wait(checkpoints));
+
+  matrix = {};
+  scalar = 0;
+  ok(stepkeep_restore(checkpoints, "latest", nullptr, nullptr));
+  EXPECT_THAT(matrix, ElementsAre(1, 2, 3, 4));
+  EXPECT_EQ(scalar, 7);
+}
+
+TEST_F(CInterface, BufferThatIsDescribedWronglyIsRefused) {
+  float data = 0;
+  const auto track = [&](const char* name, void* at, DLDataType dtype, int ndim, int role) {
+    return stepkeep_track_buffer(checkpoints, name, at, dtype, ndim, nullptr, role);
+  };
+  const DLDataType f32{kDLFloat, 32, 1};
+  EXPECT_C_ERROR(track(nullptr, &data, f32, 0, 0), INVALID_USE, "name");
+  EXPECT_C_ERROR(track("bias", nullptr, f32, 0, 0), INVALID_USE, "bias", "no data");
+  EXPECT_C_ERROR(track("bias", &data, {kDLFloat, 24, 1}, 0, 0), UNSUPPORTED, "24 bits");
+  EXPECT_C_ERROR(track("bias", &data, f32, 1, 0), INVALID_USE, "shape is null");
+  EXPECT_C_ERROR(track("bias", &data, f32, 0, 9), INVALID_USE, "role");
+}
+
 TEST_F(CInterface, RuntimeWithImmutableAndLazyArraysLearnsWhatToAllocate) {
   runtime.arrays["lazy"] = {7, 8};
   runtime.value = R"({"lr":0.1})";
