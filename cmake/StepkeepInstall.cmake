@@ -44,6 +44,12 @@ install(FILES ${PROJECT_BINARY_DIR}/stepkeepConfig.cmake
   DESTINATION ${package_dir})
 
 if(TARGET stepkeep_c)
+  # Few systems have DLPack's header. In a folder of its own, this copy overwrites no other.
+  set(third_party ${CMAKE_INSTALL_INCLUDEDIR}/stepkeep/third_party)
+  get_target_property(dlpack_include dlpack::dlpack INTERFACE_INCLUDE_DIRECTORIES)
+  install(FILES ${dlpack_include}/dlpack/dlpack.h DESTINATION ${third_party}/dlpack)
+  target_include_directories(stepkeep_c INTERFACE $<INSTALL_INTERFACE:${third_party}>)
+
   file(RELATIVE_PATH libdir_to_includedir ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
   configure_file(cmake/stepkeep.pc.in stepkeep.pc @ONLY)
   install(FILES ${PROJECT_BINARY_DIR}/stepkeep.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)

@@ -1,7 +1,7 @@
 stepkeep_library(c SHARED src/boundary.cpp src/callback.cpp src/checkpointer.cpp src/item.cpp
   src/options.cpp src/reader.cpp src/results.cpp src/tensor.cpp src/world.cpp)
 target_include_directories(stepkeep_c PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
-target_link_libraries(stepkeep_c PUBLIC dlpack::dlpack PRIVATE stepkeep::core)
+target_link_libraries(stepkeep_c PUBLIC $<BUILD_INTERFACE:dlpack::dlpack> PRIVATE stepkeep::core)
 target_compile_definitions(stepkeep_c PRIVATE STEPKEEP_RELEASE="${PROJECT_VERSION}")
 target_precompile_headers(stepkeep_c PRIVATE <stepkeep/checkpointer.hpp>)
 stepkeep_without_boost(stepkeep_c)

@@ -70,13 +70,16 @@ def test_every_component_and_the_command_work_from_a_moved_package(prefix, tmp_p
         assert str(SOURCE) not in file.read_text(), file
 
 
-def test_pkg_config_builds_a_c_program(prefix, tmp_path):
+def test_pkg_config_builds_a_program_with_the_systems_compiler(prefix, tmp_path):
     (file,) = prefix.rglob("stepkeep.pc")
     flags = shlex.split(run("pkg-config", "--cflags", "--libs", file))
-    flags.append(f"-Wl,-rpath,{file.parents[1]}")
     strict = ["-std=c99", "-Wall", "-Wpedantic", "-Werror"]
-    run(CACHE["CMAKE_C_COMPILER"], *strict, HERE / "consumer/list.c", *flags, cwd=tmp_path)
-    assert run(tmp_path / "a.out", cwd=tmp_path) == "[]\n"
+    # conda's compiler would find DLPack and OpenSSL in conda's environment by itself.
+    compiler = shutil.which("cc", path=os.defpath) or CACHE["CMAKE_C_COMPILER"]
+    plain = {"cwd": tmp_path, "env": {"PATH": os.defpath}}
+    run(compiler, *strict, SOURCE / "samples/train_c/minimal.c", *flags, **plain)
+    assert "began after step 0," in run("./a.out", **plain)
+    assert "began after step 300," in run("./a.out", **plain)
 
 
 def test_as_a_subproject_it_adds_only_libraries_and_no_flags(tmp_path):
