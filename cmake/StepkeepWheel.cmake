@@ -1,7 +1,9 @@
-# Puts the libraries and the command into the Python wheel.
+# Puts the libraries and the command into the Python wheel. They share the package's folder, where
+# both the library and the command look for the S3 part.
 
 # Without the builder's search paths, unless KEEP_RPATH follows.
-function(stepkeep_install_in_wheel target folder name)
+function(stepkeep_install_in_wheel target name)
+  set(folder ${SKBUILD_PLATLIB_DIR}/stepkeep)
   # A wheel holds no links, so the file itself gets the name.
   install(PROGRAMS $<TARGET_FILE:${target}> DESTINATION ${folder} RENAME ${name} COMPONENT wheel)
   if(NOT KEEP_RPATH IN_LIST ARGN)
@@ -9,14 +11,13 @@ function(stepkeep_install_in_wheel target folder name)
   endif()
 endfunction()
 
-stepkeep_install_in_wheel(stepkeep_c ${SKBUILD_PLATLIB_DIR}/stepkeep libstepkeep.so)
+install(FILES ${CMAKE_CURRENT_LIST_DIR}/../adapters/python/_stepkeep_command.py
+  DESTINATION ${SKBUILD_PLATLIB_DIR} COMPONENT wheel)
+stepkeep_install_in_wheel(stepkeep_c libstepkeep.so)
 if(TARGET stepkeep_s3)
-  # The command must load the AWS SDK's OpenSSL, and not an older one of the system's.
-  stepkeep_install_in_wheel(stepkeep_cli ${SKBUILD_SCRIPTS_DIR} stepkeep KEEP_RPATH)
-  # The library and the command each look for the S3 part near themselves.
-  foreach(folder ${SKBUILD_PLATLIB_DIR}/stepkeep ${SKBUILD_DATA_DIR}/lib)
-    stepkeep_install_in_wheel(stepkeep_s3 ${folder} $<TARGET_FILE_NAME:stepkeep_s3> KEEP_RPATH)
-  endforeach()
+  # Until tools/repair_wheel.py bundles the AWS SDK, these need the way to it and to its OpenSSL.
+  stepkeep_install_in_wheel(stepkeep_cli stepkeep KEEP_RPATH)
+  stepkeep_install_in_wheel(stepkeep_s3 $<TARGET_FILE_NAME:stepkeep_s3> KEEP_RPATH)
 else()
-  stepkeep_install_in_wheel(stepkeep_cli ${SKBUILD_SCRIPTS_DIR} stepkeep)
+  stepkeep_install_in_wheel(stepkeep_cli stepkeep)
 endif()

@@ -1,23 +1,30 @@
-# What pip's build must find. Its user sees no CMake options, so one error names all that is missing.
+# What pip's build must find. Its user sees no CMake options, so one line says what to install.
 
-find_package(Boost 1.81 QUIET CONFIG)
-find_package(OpenSSL 3 QUIET COMPONENTS Crypto)
-find_package(dlpack QUIET)
-find_package(CLI11 2.1 QUIET)
-find_package(xxHash QUIET)
-set(missing "")
-foreach(package Boost OpenSSL dlpack CLI11 xxHash)
+# Debian 12's default Boost is older than Boost.JSON.
+cmake_host_system_information(RESULT release QUERY DISTRIB_VERSION_CODENAME)
+set(boost libboost-dev)
+if(release STREQUAL "bookworm")
+  set(boost libboost1.81-dev)
+endif()
+
+# Notes a missing package under Debian's and conda-forge's names.
+macro(stepkeep_need debian conda package)
+  find_package(${package} ${ARGN} QUIET)
   if(NOT ${package}_FOUND)
-    list(APPEND missing ${package})
+    string(APPEND missing_debian " ${debian}")
+    string(APPEND missing_conda " ${conda}")
   endif()
-endforeach()
-if(missing)
-  list(JOIN missing ", " missing)
-  message(FATAL_ERROR "Not found: ${missing}. stepkeep's wheel needs the headers of Boost 1.81, "
-    "OpenSSL 3, DLPack, CLI11 2.1 and xxHash 0.8, or later versions. Install them with one of these:\n"
-    "  apt-get install libboost-dev libssl-dev libdlpack-dev libcli11-dev libxxhash-dev  # Debian 12: libboost1.81-dev\n"
-    "  conda install -c conda-forge libboost-devel openssl dlpack cli11 xxhash\n"
-    "or name their prefix in the environment variable CMAKE_PREFIX_PATH.")
+endmacro()
+
+stepkeep_need(${boost} libboost-devel Boost 1.81 CONFIG)
+stepkeep_need(libssl-dev openssl OpenSSL 3 COMPONENTS Crypto)
+stepkeep_need(libdlpack-dev dlpack dlpack)
+stepkeep_need(libcli11-dev cli11 CLI11 2.1)
+stepkeep_need(libxxhash-dev xxhash xxHash)
+if(missing_debian)
+  # The leading space keeps CMake from wrapping the line.
+  message(FATAL_ERROR " stepkeep needs more packages: run 'apt-get install${missing_debian}', "
+    "or 'conda install -c conda-forge${missing_conda}'")
 endif()
 
 # Where the build requirement in pyproject.toml puts cuda.h.

@@ -1,12 +1,14 @@
 """The wheel, installed into a fresh environment outside the checkout.
 
-It is packed by the real pyproject.toml and install rules around this build's library and command.
-With WHEEL_FROM set to a folder or a git URL, pip builds it from there, as it does for a user.
+It is packed by the real pyproject.toml and install rules around this build's library and command, and
+then repaired as by `./dev wheel`. Set WHEEL to the path of one that `./dev wheel` made to test that.
 """
 
 import json
 import os
+import re
 import shutil
+import signal
 import subprocess
 import sys
 import zipfile
@@ -14,12 +16,15 @@ from pathlib import Path
 
 import numpy
 import pytest
+from s3.relay import Relay
 
 HERE = Path(__file__).parent
 SOURCE = HERE.parents[1]
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
 HAS_S3 = any(Path(os.environ.get("PROGRAM", SOURCE / "build")).glob("lib/libstepkeep_s3.so.*"))
 OFFLINE = ["--no-build-isolation", "--no-index"]
+
+needs_s3 = pytest.mark.skipif(not HAS_S3, reason="built without the AWS SDK")
 
 
 def run(*command, **options):
@@ -30,18 +35,20 @@ def run(*command, **options):
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wheel")
-    if "WHEEL_FROM" in os.environ:
-        arguments = [os.environ["WHEEL_FROM"]]
-    else:
-        settings = [
-            f"cmake.source-dir={HERE / 'prebuilt'}",
-            f"cmake.define.BUILT={os.environ['PROGRAM']}",
-            "build.targets=all",
-        ]
-        arguments = [*OFFLINE, *(f"--config-settings={setting}" for setting in settings), SOURCE]
-    run(*PIP, "wheel", "--no-deps", "--wheel-dir", folder, *arguments)
-    (file,) = folder.iterdir()
+    if "WHEEL" in os.environ:
+        return Path(os.environ["WHEEL"]).absolute()
+    packed, repaired = tmp_path_factory.mktemp("packed"), tmp_path_factory.mktemp("repaired")
+    settings = [
+        f"cmake.source-dir={HERE / 'prebuilt'}",
+        f"cmake.define.BUILT={os.environ['PROGRAM']}",
+        "build.targets=all",
+    ]
+    arguments = [*OFFLINE, *(f"--config-settings={setting}" for setting in settings), SOURCE]
+    run(*PIP, "wheel", "--no-deps", "--wheel-dir", packed, *arguments)
+    # This build has a newer glibc than `./dev wheel`, whose start-up code asks for x86-64-v2.
+    options = ["--disable-isa-ext-check", "--zip-compression-level=0", "--wheel-dir", repaired]
+    run(sys.executable, SOURCE / "tools/repair_wheel.py", *packed.iterdir(), *options)
+    (file,) = repaired.iterdir()
     return file
 
 
@@ -61,31 +68,41 @@ def installed(wheel, tmp_path_factory):
 
 def test_one_wheel_for_every_python_has_the_version_of_the_command(wheel, installed):
     version = installed("stepkeep", "--version").split()[-1]
-    assert wheel.name == f"stepkeep-{version}-py3-none-linux_{os.uname().machine}.whl"
+    assert wheel.name.startswith(f"stepkeep-{version}-py3-none-manylinux_2_")
 
 
 def test_it_holds_the_package_the_library_and_the_command_and_no_more(wheel):
-    release = "-".join(wheel.name.split("-")[:2])
     package = SOURCE / "adapters/python"
-    expected = {str(file.relative_to(package)) for file in package.glob("stepkeep/**/*.py")}
-    expected |= {"stepkeep/py.typed", "stepkeep/libstepkeep.so", f"{release}.data/scripts/stepkeep"}
+    expected = {str(file.relative_to(package)) for file in package.glob("**/*.py")}
+    expected |= {"stepkeep/py.typed", "stepkeep/libstepkeep.so", "stepkeep/stepkeep"}
     with zipfile.ZipFile(wheel) as archive:
         files = {entry.filename for entry in archive.infolist() if not entry.is_dir()}
     if HAS_S3:
-        name = f"libstepkeep_s3.so.{wheel.name.split('-')[1]}"
-        expected |= {f"stepkeep/{name}", f"{release}.data/data/lib/{name}"}
-    assert {name for name in files if not name.startswith(f"{release}.dist-info/")} == expected
+        expected.add(f"stepkeep/libstepkeep_s3.so.{wheel.name.split('-')[1]}")
+        assert any(re.search("/licenses/aws-sdk-cpp-.*/LICENSE", name) for name in files)
+    assert {name for name in files if not re.search(r"\.(libs|dist-info)/", name)} == expected
 
 
-def test_its_programs_need_no_path_of_the_builder_and_no_libstdcxx(wheel, tmp_path):
+@needs_s3
+def test_its_programs_need_no_path_of_the_builder_and_share_no_symbol(wheel, tmp_path):
     shutil.unpack_archive(wheel, tmp_path, "zip")
-    (command,) = tmp_path.glob("*.data/scripts/stepkeep")
-    for program in (command, tmp_path / "stepkeep/libstepkeep.so"):
-        needs = run("readelf", "--dynamic", program)
-        assert "libcrypto.so.3" in needs
-        assert "libstdc++" not in needs and "libaws" not in needs
-        if not (HAS_S3 and program == command):  # That one keeps the way to the SDK's OpenSSL.
-            assert "RPATH" not in needs and "RUNPATH" not in needs
+    bundled = list(tmp_path.glob("stepkeep.libs/*"))
+    files = [tmp_path / "stepkeep/stepkeep", *tmp_path.glob("stepkeep/lib*"), *bundled]
+    assert [file.name for file in files if sys.prefix.encode() in file.read_bytes()] == []
+    assert "libstdc++" not in run("readelf", "--dynamic", *files)
+    symbols = run("nm", "--dynamic", "--defined-only", *bundled)
+    assert "bundled_curl_easy_init" in symbols
+    assert re.findall(r"(?m)^[0-9a-f]+ [^A] (?!bundled_).*", symbols) == []
+
+
+def test_the_command_ends_quietly_when_its_reader_has_gone(installed):
+    code = """if True:
+        import os, subprocess
+        reader, writer = os.pipe()
+        os.close(reader)
+        print(subprocess.run(["stepkeep", "--help"], stdout=writer).returncode)
+    """
+    assert int(installed("python", "-c", code)) == -signal.SIGPIPE
 
 
 def test_the_sample_resumes_exactly_without_torch_and_the_command_reads_its_run(installed):
@@ -99,10 +116,11 @@ def test_the_sample_resumes_exactly_without_torch_and_the_command_reads_its_run(
     assert [info["step"] for info in listing] == [200, 250]
 
 
-@pytest.mark.skipif(not HAS_S3, reason="built without the AWS SDK")
-def test_the_package_and_the_command_find_the_s3_part(installed, no_s3_server):
+@needs_s3
+def test_the_package_and_the_command_reach_s3_with_their_own_libraries(installed, no_s3_server):
     code = """if True:
-        import subprocess, stepkeep
+        import ctypes, subprocess, stepkeep
+        ctypes.CDLL("libstdc++.so.6", ctypes.RTLD_GLOBAL)  # As torch does.
         subprocess.run(["stepkeep", "ls", "s3://bucket/run"], stderr=1)
         checkpoints = stepkeep.Checkpointer("mirrored", mirror="s3://bucket/run")
         checkpoints.track(counts={"steps": 0})
@@ -110,14 +128,38 @@ def test_the_package_and_the_command_find_the_s3_part(installed, no_s3_server):
             checkpoints.on_train_begin()
         except stepkeep.IoError as error:
             print(error)
+        print(open("/proc/self/maps").read())
     """
-    assert installed("python", "-c", code, **no_s3_server).count("curlCode: 7") == 2
+    output = installed("python", "-c", code, **no_s3_server)
+    assert output.count("curlCode: 7") == 2
+    folders = re.findall(r"([^/]*)/lib(?:aws|curl)", output)
+    assert set(folders) == {"stepkeep.libs"}
 
 
-def test_a_build_without_its_headers_names_each_missing_one(tmp_path):
+@needs_s3
+def test_https_trusts_the_hosts_certificates_or_those_named(installed, no_s3_server, tmp_path):
+    with Relay(behind=None) as server:
+        server.rule = lambda exchange: exchange.refuse(403, "AccessDenied")
+        certificate = str(server.use_tls(tmp_path))
+        code = "import subprocess; subprocess.run(['stepkeep', 'ls', 's3://bucket/run'], stderr=1)"
+
+        def answer(**variables):
+            variables |= no_s3_server | {"AWS_ENDPOINT_URL": server.endpoint}
+            return installed("python", "-c", code, **variables)
+
+        # 60 is an unknown issuer. Without any certificates to go by, it would be 77.
+        assert "curlCode: 60" in answer()
+        assert "answered 403" in answer(SSL_CERT_FILE=certificate)
+        assert "answered 403" in answer(AWS_CA_BUNDLE=certificate, SSL_CERT_FILE=os.devnull)
+
+
+def test_a_build_without_its_packages_says_in_one_line_what_to_install(tmp_path):
     absent = [f"cmake.define.CMAKE_DISABLE_FIND_PACKAGE_{name}=ON" for name in ("dlpack", "CLI11")]
     command = [*PIP, "wheel", "--no-deps", *OFFLINE, "--wheel-dir", tmp_path, SOURCE]
     command += [f"--config-settings={setting}" for setting in absent]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode != 0
-    assert "Not found: dlpack, CLI11." in result.stdout + result.stderr
+    assert (
+        "run 'apt-get install libdlpack-dev libcli11-dev', "
+        "or 'conda install -c conda-forge dlpack cli11'\n"
+    ) in result.stdout + result.stderr

@@ -70,8 +70,9 @@ void* load_library() {
   }
   fail(ErrorCode::invalid_setting, "s3:// needs stepkeep's S3 part, which did not load (",
        complaint,
-       "). Install the AWS SDK for C++, such as with 'conda install -c conda-forge aws-sdk-cpp', "
-       "and build stepkeep again; a C++ program then links stepkeep::s3");
+       "). For Python and the command, install the wheel that './dev wheel' makes. Or install the "
+       "AWS SDK for C++, such as with 'conda install -c conda-forge aws-sdk-cpp', and build "
+       "stepkeep again; a C++ program then links stepkeep::s3");
 }
 
 class S3Bucket final : public Bucket {

@@ -4,6 +4,8 @@
 #include <aws/core/config/ConfigAndCredentialsCacheManager.h>
 #include <aws/core/config/EndpointResolver.h>
 #include <aws/core/http/curl/CurlHttpClient.h>
+#include <aws/core/platform/Environment.h>
+#include <unistd.h>
 
 #include <stdexcept>
 
@@ -28,6 +30,20 @@ bool uses_virtual_host(const Aws::S3::S3ClientConfiguration& config) {
   throw std::runtime_error("addressing_style in the AWS profile must be auto, virtual or path");
 }
 
+/// The file of certificates to trust, or "" for libcurl's default. That default is fixed when
+/// libcurl is built, so on another host, as in a wheel, it may not exist.
+Aws::String host_certificates() {
+  if (auto chosen = Aws::Environment::GetEnv("SSL_CERT_FILE"); !chosen.empty()) return chosen;
+  const char* built_in = curl_version_info(CURLVERSION_NOW)->cainfo;
+  if (built_in == nullptr || ::access(built_in, R_OK) == 0) return "";
+  // Debian's, Red Hat's and SUSE's.
+  for (const char* file : {"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt",
+                           "/etc/ssl/ca-bundle.pem"}) {
+    if (::access(file, R_OK) == 0) return file;
+  }
+  return "";
+}
+
 Aws::S3::S3ClientConfiguration configuration() {
   using Aws::Client::ClientConfiguration;
   Aws::S3::S3ClientConfiguration config;
@@ -43,7 +59,7 @@ Aws::S3::S3ClientConfiguration configuration() {
   // As the AWS command does.
   config.allowSystemProxy = true;
   config.caFile = ClientConfiguration::LoadConfigFromEnvOrProfileCaseSensitive(
-      "AWS_CA_BUNDLE", config.profileName, "ca_bundle", {}, "",
+      "AWS_CA_BUNDLE", config.profileName, "ca_bundle", {}, host_certificates(),
       [](const char* value) { return Aws::String(value); });
   // Many other servers refuse the checksums that the SDK would add. A checkpoint has its own.
   config.checksumConfig = {Aws::Client::RequestChecksumCalculation::WHEN_REQUIRED,
