@@ -1,4 +1,11 @@
-"""Checkpoints for training loops: written in the background, verified, and resumed bit for bit."""
+"""Checkpoints for training loops: written in the background, verified, and resumed bit for bit.
+
+- `Checkpointer` saves and resumes a training loop of your own. Start there.
+- `stepkeep.lightning.StepkeepCheckpoint` does so for Lightning.
+- `stepkeep.transformers.StepkeepTrainer` does so for Hugging Face.
+- `Reader` reads tensors out of checkpoints without a model, also while the run is training.
+- `Error` is the base class of every exception that stepkeep raises.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -49,13 +49,43 @@ LEVELS: dict[Kind, int] = {
 
 @dataclass(frozen=True)
 class Event:
-    """Something that the caller should be able to know. `str(event)` is a line for a log."""
+    """Something that has happened, as a listener from `Checkpointer.add_listener` gets it.
+
+    `str(event)` is a line for a log. Unless `quiet` is set, events also go to the logger
+    `stepkeep`, at the levels below. Warnings and errors show without any set-up, and
+    `logging.basicConfig(level=logging.INFO)` adds each commit and restore. Ranks other than 0 log
+    only errors.
+
+    | Kind            | Level   | Meaning                                                         |
+    | --------------- | ------- | --------------------------------------------------------------- |
+    | `started`       | DEBUG   | A save has begun.                                               |
+    | `committed`     | INFO    | A checkpoint is on stable storage.                              |
+    | `skipped`       | WARNING | A save or an export was not made. `message` says why.           |
+    | `failed`        | ERROR   | A save or its clean-up failed. The error is also raised.        |
+    | `pruned`        | INFO    | Retention has deleted a checkpoint.                             |
+    | `fell_back`     | WARNING | A resume could not use this checkpoint, and tries an older one. |
+    | `set_aside`     | WARNING | A checkpoint was moved out of the run, to `path`.               |
+    | `restored`      | INFO    | This checkpoint was loaded.                                     |
+    | `exported`      | INFO    | An export is on stable storage.                                 |
+    | `warning`       | WARNING | Something else needs your attention. See `message`.             |
+    | `uploaded`      | INFO    | The mirror has this checkpoint.                                 |
+    | `upload_failed` | ERROR   | The mirror is behind until a later upload. Nothing is raised.   |
+    | `downloaded`    | INFO    | A checkpoint was fetched from the mirror.                       |
+    | `saved_locally` | DEBUG   | A save to `local_dir` is complete.                              |
+
+    Attributes:
+        kind: One of the kinds above.
+        step: The step that it is about, or `None`.
+        path: The checkpoint or export that it is about, or `None`.
+        message: The reason or the cause, or `""`.
+        bytes: The size, for `committed`, `exported`, `uploaded`, `downloaded` and `saved_locally`.
+        seconds: How long it took, for the same kinds.
+    """
 
     kind: Kind
     step: int | None
     path: Path | None
     message: str
-    """The reason or the cause, where there is one."""
     bytes: int
     seconds: float
     _line: str = field(default="", repr=False, compare=False)

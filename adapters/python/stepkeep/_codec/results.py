@@ -13,26 +13,36 @@ from .tree import decode
 
 @dataclass(frozen=True)
 class Start:
-    """Where training stands."""
+    """Where a run stands after `on_train_begin`, `restore` or `rollback`.
+
+    Attributes:
+        step: The count of completed optimizer updates, so 0 in a new run. The next is `step + 1`.
+        epoch: The count of completed epochs, so a loop goes on with `range(start.epoch, epochs)`.
+        path: The checkpoint that was loaded, or `None` in a new run.
+        progress: What `set_progress` had been given at that save, or `None`.
+        metadata: The metadata of that save, or `None`.
+        left_behind: The `per_rank` items that were not restored, because the number of ranks has
+            changed.
+    """
 
     step: int
-    """The next update is `step + 1`."""
     epoch: int
-    """The count of completed epochs."""
     path: Path | None
-    """The checkpoint restored, or None on a fresh start."""
     progress: Any
     metadata: Any
     left_behind: list[str] = field(default_factory=list)
-    """The items of each rank's own that another count of ranks did not get back."""
 
 
 @dataclass(frozen=True)
 class Control:
-    """A hook's answer. It is true if `stop` is."""
+    """A hook's answer to the loop. It is true if `stop` is.
+
+    Attributes:
+        stop: Whether to leave the loop now and call `on_train_end`, as the `with` block does. If
+            the Checkpointer asks for the stop, the step is already saved.
+    """
 
     stop: bool
-    """The step is durable: leave the loop, and call `on_train_end`."""
 
     def __bool__(self) -> bool:
         return self.stop
@@ -40,32 +50,51 @@ class Control:
 
 @dataclass(frozen=True)
 class LoadReport:
-    """What a partial load left."""
+    """What `Checkpointer.load_weights` did not load.
+
+    It unpacks as the result of torch's `load_state_dict` does: `missing, unused = report`.
+
+    Attributes:
+        missing: The names of the item's tensors that were not loaded, and so kept their values.
+        unused: The names of the saved tensors that were not used, after `rename`.
+    """
 
     missing: list[str]
-    """Live tensors that kept their values."""
     unused: list[str]
-    """Saved tensors that went nowhere."""
 
 
 @dataclass(frozen=True)
 class CheckpointInfo:
-    """One checkpoint, as its manifest describes it."""
+    """One checkpoint, as `Checkpointer.list` and `Reader.list` describe it.
+
+    Attributes:
+        path: Its folder or address.
+        step: The count of completed optimizer updates, or `None` if its manifest is damaged.
+        generation: A number that rises when the run is rolled back or started over. Checkpoints
+            are ordered by generation, and then by step.
+        tag: The tag that `save` was given, or `None`.
+        created_at: When it was saved, in ISO 8601 and UTC.
+        bytes: The size of its files.
+        metrics: The metrics recorded for its step.
+        items: The names of the saved items.
+        unhealthy: Where it holds NaN or infinity, or `None` if it is healthy.
+        damage: What is wrong with its manifest, or `None`. `Checkpointer.verify` checks the other
+            files too.
+        latest: Whether it is the run's newest healthy checkpoint.
+        best: Whether it is the best by `best_metric`.
+        set_aside: Whether a rollback or a fallback has taken it out of the run.
+    """
 
     path: Path
     step: int | None
-    """None if the manifest is damaged."""
     generation: int
     tag: str | None
     created_at: str | None
-    """ISO 8601, in UTC."""
     bytes: int
     metrics: dict[str, float]
     items: list[str]
     unhealthy: str | None
-    """Why it is unhealthy."""
     damage: str | None
-    """What is wrong with its manifest. `verify` looks deeper."""
     latest: bool
     best: bool
     set_aside: bool

@@ -20,22 +20,80 @@ T = TypeVar("T")
 
 
 def replicated(value: T) -> Shared[T]:
-    """All ranks have the same, so it is saved once."""
+    """Marks state that is the same on all ranks, so that it is saved once.
+
+    This is the default, except for generators, loaders and streams. An optimizer and a scheduler
+    are shared in the same way as the model that they train.
+
+    ```python
+    checkpoints.track(order=stepkeep.replicated(generator))
+    ```
+
+    Args:
+        value: An object for `Checkpointer.track`, or a function for `track_writer`.
+
+    Returns:
+        The marked value, to pass in its place.
+    """
     return Shared(value, Sharing.REPLICATED)
 
 
 def per_position(value: T) -> Shared[T]:
-    """Ranks with one `position` have the same, and the first of them saves it."""
+    """Marks state that is the same on all ranks with the same `position`.
+
+    Use it for a model-parallel model whose parts have the same tensor names. The first rank of each
+    position saves that part, and all ranks of the position get it back.
+
+    ```python
+    checkpoints = stepkeep.Checkpointer("runs/lm", position=stage)
+    checkpoints.track(model=stepkeep.per_position(model), optimizer=optimizer)
+    ```
+
+    Args:
+        value: An object for `Checkpointer.track`, or a function for `track_writer`.
+
+    Returns:
+        The marked value, to pass in its place.
+    """
     return Shared(value, Sharing.PER_POSITION)
 
 
 def per_rank(value: T) -> Shared[T]:
-    """Each rank saves its own, and gets it back."""
+    """Marks state that differs on every rank. Each rank saves its own, and gets it back.
+
+    This is the default for generators, loaders and streams. On another number of ranks, a
+    generator gets a new seed and a loader keeps its place. Other such items are not restored, and
+    are listed in `Start.left_behind`.
+
+    ```python
+    checkpoints.track(statistics=stepkeep.per_rank(statistics))
+    ```
+
+    Args:
+        value: An object for `Checkpointer.track`, or a function for `track_writer`.
+
+    Returns:
+        The marked value, to pass in its place.
+    """
     return Shared(value, Sharing.PER_RANK)
 
 
 def partitioned(value: T) -> Shared[T]:
-    """Each rank has some of it under names of its own, as a pipeline stage does."""
+    """Marks a model of which each rank holds some layers, under their names in the whole model.
+
+    Use it for pipeline stages. The checkpoint holds one whole model, and on resume each rank gets
+    the tensors whose names it has. So the layers may then be divided differently.
+
+    ```python
+    checkpoints.track(model=stepkeep.partitioned(stage), optimizer=optimizer)
+    ```
+
+    Args:
+        value: An object for `Checkpointer.track`.
+
+    Returns:
+        The marked value, to pass in its place.
+    """
     return Shared(value, Sharing.PARTITIONED)
 
 

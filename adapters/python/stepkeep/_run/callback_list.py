@@ -17,15 +17,37 @@ from .checkpointer import Checkpointer
 
 
 class CallbackList(Callback):
-    """Calls several callbacks as one, in the order they were added, and answers "stop" if any does.
+    """Calls several callbacks as one, in the order in which they were added.
 
-    A Checkpointer among them saves only when all the others have returned, wherever it stands, and
-    does not save a step in which one of them has raised. It takes another's "stop" as it does a
-    signal: `on_train_end` saves the step, and exports nothing before `total_steps`.
+    ```python
+    with stepkeep.CallbackList([checkpoints, TokenCount()]) as callbacks:
+        for step in range(callbacks.on_train_begin().step + 1, 1_000_000):
+            train_one_step()
+            if callbacks.on_step_end(step).stop:
+                break
+    ```
 
-    If one raises, the others still hear of every hook but `on_train_begin`, and then the first
-    exception is raised. Leaving a `with` block calls `on_train_end`, or `on_failure` after an
-    exception.
+    Leaving the `with` block calls `on_train_end`, or `on_failure` after an exception.
+
+    It does not matter where in the list a `Checkpointer` stands:
+
+    - It saves after all other callbacks have returned from the hook, so the checkpoint has their
+      state for that step. To get such a save from a callback, call `request_save`. `save` would
+      not wait for the callbacks after yours.
+    - If a callback raises, on any rank, that step is not saved, and there is a `skipped` event.
+      If the loop goes on, its next step is saved instead.
+    - If a callback asks to stop, call the step's `on_step_end` unless you have, and leave the
+      loop. `on_train_end` then saves the step. It exports only if the run has reached
+      `total_steps`. All ranks must leave their loops at the same step.
+
+    If a callback raises, the others are still called, and then the first exception is raised.
+    Only `on_train_begin` ends at the first exception.
+
+    Args:
+        callbacks: The callbacks to start with. One of them may be another `CallbackList`.
+
+    Raises:
+        InvalidUseError: As for `add`.
     """
 
     def __init__(self, callbacks: Iterable[Callback] = ()) -> None:
@@ -42,6 +64,14 @@ class CallbackList(Callback):
             (self.on_train_end if kind is None else self.on_failure)()
 
     def add(self, callback: Callback) -> None:
+        """Appends a callback, and tracks its `checkpoint_state`. Call it before `on_train_begin`.
+
+        Args:
+            callback: A `Callback`, such as a `Checkpointer`.
+
+        Raises:
+            InvalidUseError: It is not a `Callback`, or the name of its state is taken.
+        """
         if not isinstance(callback, Callback):
             raise InvalidUseError(f"{callback!r} is no stepkeep.Callback")
         self._members.append(_Member(callback))
@@ -52,9 +82,15 @@ class CallbackList(Callback):
             raise
 
     def on_train_begin(self) -> Start:
-        """Callbacks with state begin first, so that a resume replaces whatever they set up. State
-        from an earlier `restore` is put back afterwards. Returns the first `Start` that is not
-        fresh."""
+        """Calls each callback's `on_train_begin`, which makes a Checkpointer resume the run.
+
+        Callbacks with state are called first, so that their set-up cannot overwrite what the resume
+        loads. If you have called `restore` before, their restored state is put back after their
+        set-up.
+
+        Returns:
+            Where the run stands, from the first callback that has resumed it, or else step 0.
+        """
         self._connect()  # A nested list may have grown.
         self._training = True
         start = Start(0, 0, None, None, None)
@@ -67,24 +103,57 @@ class CallbackList(Callback):
         return start
 
     def on_before_optimizer_step(self) -> None:
+        """Calls each callback's `on_before_optimizer_step`."""
         self._dispatch(methodcaller("on_before_optimizer_step"))
 
     def on_step_end(self, step: int) -> Control:
+        """Calls each callback's `on_step_end`, and then saves if a save is due.
+
+        Args:
+            step: The count of completed optimizer updates.
+
+        Returns:
+            Whether any callback asks to stop.
+        """
         return self._dispatch(methodcaller("on_step_end", step))
 
     def on_evaluation(self, step: int, metrics: Mapping[str, SupportsFloat]) -> Control:
+        """Calls each callback's `on_evaluation`, and then saves if a save is due.
+
+        Args:
+            step: The step whose weights were evaluated.
+            metrics: The results by name.
+
+        Returns:
+            Whether any callback asks to stop.
+        """
         return self._dispatch(methodcaller("on_evaluation", step, metrics))
 
     def on_epoch_end(self) -> Control:
+        """Calls each callback's `on_epoch_end`, and then saves if a save is due.
+
+        Returns:
+            Whether any callback asks to stop.
+        """
         return self._dispatch(methodcaller("on_epoch_end"))
 
     def poll(self) -> Control:
+        """Calls each callback's `poll`, and then saves if a save is due.
+
+        Returns:
+            Whether any callback asks to stop.
+        """
         return self._dispatch(methodcaller("poll"))
 
     def on_train_end(self) -> None:
+        """Calls each callback's `on_train_end`.
+
+        Callbacks with state are called last, so that their clean-up comes after the final save.
+        """
         self._end(methodcaller("on_train_end"))
 
     def on_failure(self) -> None:
+        """Calls each callback's `on_failure`. Use it in place of `on_train_end` after an error."""
         self._end(methodcaller("on_failure"))
 
     def _all_members(self) -> Iterator["_Member"]:

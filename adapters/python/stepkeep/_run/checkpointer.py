@@ -49,12 +49,59 @@ def _run_writer(write: Writer, path: int) -> None:
 
 
 class Checkpointer(Callback):
-    """One run's checkpoints. A step is the count of completed optimizer updates.
+    """Saves and resumes one training run.
 
-    One thread at a time may use it, and its callbacks must not; only `request_save` is exempt.
-    Leaving a `with` block calls `on_train_end`, or `on_failure` after an exception, and `close`.
+    Give it your state with `track`, call `on_train_begin` to resume, and call `on_step_end` after
+    each optimizer update. The settings decide when it saves and what it keeps.
 
-    Under `torch.distributed`, every rank of `group` makes the same calls in the same order.
+    ```python
+    with stepkeep.Checkpointer("runs/lm", every_steps=500, keep_last=3) as checkpoints:
+        checkpoints.track(model=model, optimizer=optimizer)
+        for step in range(checkpoints.on_train_begin().step + 1, 10_001):
+            train_one_step()
+            if checkpoints.on_step_end(step).stop:
+                break
+    ```
+
+    A *step* is the count of completed optimizer updates. An *item* is one tracked object, such as
+    `model`. A loop that decides for itself can use `save` and `restore` in place of the hooks.
+
+    **The `with` block.** Leaving it calls `on_train_end` and then `close`. After an exception,
+    `sys.exit` or Ctrl-C, it calls `on_failure` in place of `on_train_end`. Without a block, a save
+    in progress is finished when the Checkpointer is garbage collected or the interpreter exits.
+
+    **Failed saves.** Saves are written in the background. If one fails, the next `on_step_end`,
+    `on_evaluation`, `on_epoch_end`, `poll`, `save` or `wait` does its own work and then raises the
+    error. You may catch it and train on. If no save has succeeded since, `on_train_end` raises it
+    again.
+
+    **Threads and Ctrl-C.** One thread at a time may use a Checkpointer, and its listeners and
+    writers must not call it. `request_save` is exempt from both rules. Calls release the GIL.
+    Ctrl-C ends a wait or a verification, and the save goes on. A forked process, such as a
+    loader's worker, cannot use its parent's Checkpointer.
+
+    **Several ranks.** Every rank of `group` must make the same calls in the same order, except for
+    `poll`, `request_save`, `wait`, `list` and `verify`. Those calls can also raise
+    `RankFailedError` and `RanksDisagreeError`.
+
+    Args:
+        dir: The run folder, or `s3://bucket/prefix`. The first call that writes creates and locks
+            it, so a Checkpointer that only reads can work beside a running job.
+        contract: Values that must be the same on resume, such as `{"batch": 32}`. See
+            `pin_contract`.
+        metadata: Values to record in each checkpoint, which are never compared. See `set_metadata`.
+        group: The ranks that save together. `"world"` is the default process group of
+            `torch.distributed`, if there is one by the first `on_train_begin`, save or restore. So
+            you may create the Checkpointer before `init_process_group`. You may also pass a
+            process group, or `"alone"` for this process only. Code under `if rank == 0` needs
+            `"alone"`, or it waits for the other ranks.
+        position: Which part of a model-parallel model this rank holds. See `per_position`.
+        **settings: When to save, what to keep and where to start, such as `every_steps=500`,
+            `keep_last=3` or `signals=["SIGTERM"]`. The manual explains each in `docs/settings.md`.
+
+    Raises:
+        InvalidSettingError: A setting is unknown, has a bad value, or contradicts another.
+        InvalidUseError: `group` or `position` is none of the above.
     """
 
     def __init__(
@@ -67,12 +114,6 @@ class Checkpointer(Callback):
         position: int = 0,
         **settings: Unpack[Settings],
     ) -> None:
-        """Checks the settings. The first call that writes creates and locks the run folder.
-
-        `group` is "world" for the default process group if there is one by the first save or
-        restore, another process group, or "alone". `position` says which part of a model-parallel
-        model this rank holds.
-        """
         self._world = World(group, position)
         quiet = settings.get("quiet", False)
         if not isinstance(quiet, bool):
@@ -118,17 +159,70 @@ class Checkpointer(Callback):
             self._release()
 
     def close(self) -> None:
-        """Finishes a save in flight, starts none, and unlocks the run folder."""
+        """Waits for a save in progress, starts no new one, and unlocks the run folder.
+
+        The `with` block calls this for you. It does not make the final save: `on_train_end` does.
+        Closing twice is harmless. Other calls on a closed Checkpointer raise `InvalidUseError`.
+
+        Raises:
+            Error: The save in progress failed. The Checkpointer is closed all the same.
+        """
         if self._session.is_open:
             self._closing(self._finish)
 
     # Tracking
 
     def track(self, /, **items: Any) -> None:
-        """Tracks modules, optimizers, loaders, generators, dicts, arrays, and whatever has
-        `state_dict` and `load_state_dict`. The default generators come along as the item "rng".
-        A Hugging Face model brings its config, and a tokenizer is saved but not restored.
-        `per_rank`, `per_position` or `replicated` around an item says which ranks share it."""
+        """Adds objects to what is saved and restored. Call it before `on_train_begin`.
+
+        ```python
+        counts = {"tokens": 0}  # Numbers, lists and immutable values go into a dict.
+        checkpoints.track(model=model, optimizer=optimizer, loader=loader, counts=counts)
+        ```
+
+        You can track:
+
+        - a torch module, optimizer, scheduler or data loader. Track an optimizer in the same call
+          as its model, or after it;
+        - anything else that has `state_dict` and `load_state_dict`;
+        - a dict, a dataclass or an `argparse.Namespace`;
+        - a tensor, or a NumPy or DLPack array;
+        - a random generator of `random`, NumPy or torch;
+        - a Hugging Face model, which is saved with its config, or a tokenizer or processor, which
+          is saved and never restored.
+
+        The default random generators of Python, NumPy and torch are always saved, as the item
+        `rng`. Gradients and the train or eval mode are not. With several ranks, wrap an object in
+        `per_rank`, `per_position`, `partitioned` or `replicated` to say which ranks share it.
+
+        **What a restore overwrites**
+
+        - Modules, tensors and arrays are filled in place.
+        - A dict is filled in place too, and so is each container and array in it that has the
+          same type and place as the saved one. So your other references to them stay valid. It
+          also means that a restore writes into whatever you put there: use
+          `{"best": data[0].clone()}`, as `{"best": data[0]}` would overwrite your data.
+        - An array in a dict that shares memory with other tracked state is replaced by a new one.
+          A container that appears twice is filled at its first place, and replaced at the second.
+        - `load_state_dict` and `set_extra_state` get new arrays, as they would from `torch.load`.
+          That takes memory for a second copy, so track a large module or optimizer directly and
+          not inside an object of your own. Tensors that require gradients, and DLPack arrays of
+          other libraries, are the exception: they are filled in place first.
+        - A new tensor goes to the device of the one that it replaces, or else to the kind of
+          device that it was saved from. Other new arrays are NumPy arrays. An array that appeared
+          twice in an item comes back as one array.
+        - A restore also calls your `state_dict`. If your `load_state_dict` raises, other items
+          may have changed already, and saving is refused until a restore succeeds.
+
+        Args:
+            **items: The objects, each under the name that it gets in the checkpoint. A name is
+                made of letters, digits, `_` and `-`.
+
+        Raises:
+            InvalidUseError: The name is taken or not allowed, or the object is none of the above.
+            UnsupportedError: The object holds a value that cannot be stored without pickle. The
+                message gives its path.
+        """
         for name in [name for name, value in items.items() if _is_tokenizer(value)]:
             self.track_writer(name, TokenizerWriter(items.pop(name)))
         self._tracked.add(items)
@@ -139,13 +233,39 @@ class Checkpointer(Callback):
             self._rehearsal.tracked += [unwrap(each)[0] for each in items.values()]
 
     def track_files(self, name: str, path: StrPath) -> None:
-        """Copies a file, or a folder's contents, into `assets/<name>/` at every save. This name
-        may also be a relative path."""
+        """Copies a file, or a folder's contents, into `assets/<name>/` of every checkpoint.
+
+        A restore leaves `path` alone. Read the saved copy under `start.path / "assets" / name`.
+
+        Args:
+            name: The name of the copy's folder. It may have slashes, as in `"data/vocabulary"`.
+            path: The file or folder. It is read again at every save.
+
+        Raises:
+            NotFoundError: `path` does not exist.
+            InvalidUseError: The name is taken or not allowed, or the run folder is inside `path`.
+        """
         self._session.call(abi.track_files, text(name, "the name"), text(path, "the path"))
 
     def track_writer(self, name: str, writer: Writer | Shared[Writer]) -> None:
-        """Calls `writer` in every save, to put files into the folder before it is published. It
-        runs on rank 0, unless it is `per_rank` or `per_position`."""
+        """Calls a function of yours in every save, to write files into the checkpoint.
+
+        Training waits while it runs. Its files are checksummed and published with the rest. A
+        restore does not load them: read them under `Start.path`.
+
+        ```python
+        checkpoints.track_writer("notes", lambda folder: (folder / "notes.txt").write_text(notes))
+        ```
+
+        Args:
+            name: The name by which `skip` and error messages refer to the writer.
+            writer: A function that takes the checkpoint's folder. An exception in it fails the
+                save, and reaches you unchanged. With several ranks it runs on rank 0 only, unless
+                you wrap it in `per_rank` or `per_position`.
+
+        Raises:
+            InvalidUseError: The name is taken or not allowed, or `writer` is not callable.
+        """
         write, sharing = unwrap(writer)
         arguments.require_callable(write, "the writer")
         callback = self._session.callback(partial(_run_writer, write))
@@ -153,19 +273,62 @@ class Checkpointer(Callback):
         self._session.call(abi.track_writer, text(name, "the name"), callback, None, sharing)
 
     def pin_contract(self, contract: Any) -> None:
-        """Sets what must be equal on resume."""
+        """Sets the values that must be the same on resume. It replaces any earlier contract.
+
+        Put in whatever would make a resume wrong if it changed: the data set, the batch size, the
+        tokenizer. A resume with other values raises `ContractMismatchError`. To change one on
+        purpose, name it in the setting `accept_changes`.
+
+        Args:
+            contract: Usually a dict. The order of keys does not matter, `1` equals `1.0`, a tuple
+                equals a list, a path equals its text, and a dataclass or an `argparse.Namespace`
+                equals the dict of its fields.
+
+        Raises:
+            UnsupportedError: It holds an array, or a value that cannot be stored without pickle.
+        """
         self._session.call(abi.pin_contract, dump(encode_value(plain(contract), "contract")))
 
     def set_metadata(self, metadata: Any) -> None:
-        """Sets what is recorded, and returned on resume. It is copied now."""
+        """Sets facts about the run to record in later checkpoints, such as a git commit.
+
+        They are never compared. A resume returns the saved ones as `Start.metadata`.
+
+        Args:
+            metadata: Usually a dict. It is copied now, so later changes to it are not saved.
+
+        Raises:
+            UnsupportedError: It holds an array, or a value that cannot be stored without pickle.
+        """
         self._session.call(abi.set_metadata, dump(encode_value(metadata, "metadata")))
 
     def set_progress(self, progress: Any) -> None:
-        """The same, for what changes as training goes on."""
+        """Sets the loop's own record of where it stands, to save in later checkpoints.
+
+        A resume returns it as `Start.progress`. Set it before the `on_step_end` that it describes.
+
+        Args:
+            progress: A value such as `{"shard": 7}`. It is copied now, so call this again when it
+                changes, or `track` the dict instead.
+
+        Raises:
+            UnsupportedError: It holds an array, or a value that cannot be stored without pickle.
+        """
         self._session.call(abi.set_progress, dump(encode_value(progress, "progress")))
 
     def add_listener(self, listener: Callable[[Event], object]) -> None:
-        """`listener` runs on your thread, inside your calls."""
+        """Calls a function with each `Event`, such as a finished save or a warning.
+
+        The listener runs on your thread, inside your next call to the Checkpointer, so it needs no
+        locks. It runs on every rank, and also with `quiet=True`.
+
+        Args:
+            listener: A function that takes the event. It may call no method of the Checkpointer
+                but `request_save`. An exception in it reaches you unchanged.
+
+        Raises:
+            InvalidUseError: `listener` is not callable.
+        """
         arguments.require_callable(listener, "the listener")
         listen = self._session.callback(lambda event: listener(read_event(event)))
         self._session.call(abi.add_listener, listen, None)
@@ -173,7 +336,28 @@ class Checkpointer(Callback):
     # The hooks
 
     def on_train_begin(self) -> Start:
-        """Locks the run folder, and resumes as the settings say."""
+        """Locks the run folder and resumes the run. Call it once, after `track`.
+
+        By default it loads the newest good checkpoint into the tracked objects, and starts at step
+        0 if the folder has none. A checkpoint that is damaged, holds NaN or lacks a tracked item is
+        passed over, with a `fell_back` event. The settings `resume` and `init_from` choose another
+        start. If you have called `restore` or `rollback` before, it goes on from that checkpoint.
+
+        It prints one line that says where the run starts, unless `quiet` is set.
+
+        Returns:
+            Where the run stands. The next update is `step + 1`.
+
+        Raises:
+            LockedError: Another job is writing to the run folder.
+            ContractMismatchError: The contract differs from the saved one.
+            StateMismatchError: Names, shapes or dtypes differ from the saved ones.
+            WorldMismatchError: The checkpoint was saved by another number of ranks.
+            NoneUsableError: The folder has checkpoints, but none can be resumed.
+            NotFoundError: `resume` or `init_from` names a checkpoint that does not exist.
+            BehindError: `resume` names an older checkpoint than the newest. Use `rollback`.
+            AlreadyExistsError: `resume` is `"never"`, and the folder has checkpoints.
+        """
         start = self._start(abi.on_train_begin)
         if self._speaks:
             announce_start(start, self._settings, self._fresh_start_line)
@@ -182,19 +366,64 @@ class Checkpointer(Callback):
         return start
 
     def on_before_optimizer_step(self) -> None:
-        """With `mode="overlap"`, parameters and optimizer state must not change before this.
-        A tracked torch optimizer calls it by itself."""
+        """Says that the parameters are about to change. Most Python loops need not call it.
+
+        With `mode="overlap"`, a save copies the state during the next forward and backward pass,
+        and this call waits for that copy. Each tracked torch optimizer makes the call by itself.
+        Make it yourself before anything else that changes parameters or optimizer state.
+
+        Raises:
+            InvalidUseError: `on_train_begin` has not been called.
+        """
         self._hooks.loop_has_its_own = True
         self._session.call(abi.on_before_optimizer_step)
 
     def on_step_end(self, step: SupportsIndex) -> Control:
-        """After the optimizer and scheduler calls of `step`."""
+        """Reports a finished update, and saves it if a save is due.
+
+        Call it after the optimizer's and the scheduler's `step`. With gradient accumulation you
+        may call it after every micro-batch, with the same number until the next update. A save
+        that falls due in between waits for that update.
+
+        Args:
+            step: The count of completed optimizer updates, so 1 after the first.
+
+        Returns:
+            Whether to stop, after one of `signals` or for `stop_after_seconds`. If `stop` is true,
+                this step is already saved.
+
+        Raises:
+            InvalidUseError: `on_train_begin` has not been called, or `step` is lower than the
+                run's. Count on from the step that `on_train_begin` returned.
+            Error: This save or an earlier one failed, such as with `IoError` for a full disk.
+        """
         number = self._reach(step)
         self._tracked.note_step(number)
         return self._session.control(abi.on_step_end, number)
 
     def on_evaluation(self, step: SupportsIndex, metrics: Mapping[str, SupportsFloat]) -> Control:
-        """With the metrics of the weights of `step`, before or after that step's end."""
+        """Records metrics for a step. If `keep_best` would keep that step, it is saved.
+
+        Call it before or after that step's `on_step_end`, and before the next update. Later, the
+        metrics are recorded only if the step has a checkpoint.
+
+        An evaluation that draws random numbers or steps a scheduler changes the state, so run it
+        before `on_step_end`. At an epoch's end, evaluate, call `on_epoch_end`, and then call this.
+
+        Another process may call it for a saved step, without `on_train_begin`, to add metrics.
+
+        Args:
+            step: The step whose weights were evaluated.
+            metrics: Numbers or one-element tensors by name, such as `{"val_loss": 0.31}`.
+
+        Returns:
+            Whether to stop, as for `on_step_end`.
+
+        Raises:
+            InvalidUseError: A metric is not a single number.
+            LockedError: You are adding metrics to a run that another job is training.
+            Error: A save failed.
+        """
         self._join()
         numbers = arguments.metrics(metrics)
         count = len(numbers)
@@ -202,23 +431,57 @@ class Checkpointer(Callback):
         return self._session.control(abi.on_evaluation, self._reach(step), names, values, count)
 
     def on_epoch_end(self) -> Control:
-        """After an epoch's evaluation."""
+        """Reports the end of an epoch, and saves if `every_epochs` says so.
+
+        Call it after the epoch's evaluation. `Start.epoch` counts these calls. A run that was
+        saved at an epoch's last step resumes before this call, so that evaluation runs again.
+
+        Returns:
+            Whether to stop, as for `on_step_end`.
+
+        Raises:
+            InvalidUseError: `on_train_begin` has not been called.
+            Error: A save failed.
+        """
         self._tracked.note_epoch_end()
         return self._session.control(abi.on_epoch_end)
 
     def poll(self) -> Control:
-        """Acts on signals, time and requests between two steps, as in a long evaluation."""
+        """Acts on signals, timers and `request_save` during a long pause between two steps.
+
+        Call it now and then in a long evaluation, so that a preemption is answered in time. Do not
+        call it inside an evaluation that changes tracked state, as it may save.
+
+        Returns:
+            Whether to stop, as for `on_step_end`.
+
+        Raises:
+            InvalidUseError: `on_train_begin` has not been called.
+            Error: A save failed.
+        """
         return self._session.control(abi.poll)
 
     def on_train_end(self) -> None:
-        """Saves the final step unless it is saved, exports, waits, and unlocks the run folder."""
+        """Saves the last step, waits for all saves and uploads, and unlocks the run folder.
+
+        The `with` block calls this for you. The last step is not saved again if it is saved
+        already, and not at all with `save_final=False`. If the setting `export` is on and training
+        has finished, rather than been stopped, it also exports the weights.
+
+        Raises:
+            Error: The final save failed, or an earlier one did and none has succeeded since.
+        """
         self._training = False
         if self._rehearsal:
             self._rehearsal.report(self._world.rank)
         self._session.call(abi.on_train_end)
 
     def on_failure(self) -> None:
-        """In place of `on_train_end`: finishes a save in flight, and starts none."""
+        """Waits for a save in progress, starts no new one, and unlocks the run folder.
+
+        Call it in place of `on_train_end` when the loop has raised, as the state may then be half
+        updated. The `with` block does that for you.
+        """
         self._training = False
         self._session.call(abi.on_failure)
 
@@ -236,9 +499,38 @@ class Checkpointer(Callback):
         epoch: int | None = None,
         metrics: Mapping[str, float] | None = None,
     ) -> Path:
-        """The state may change once this returns. It is durable once `wait` does.
-        `tag` and `folder` name the folder, and a tag exempts it from retention. `epoch` and
-        `metrics` are for state that other code has trained."""
+        """Saves the tracked state now, whatever the settings say about when to save.
+
+        It returns once the state is copied, so you may train on. The files are written in the
+        background: call `wait` if you need them on disk. It also works without `on_train_begin`.
+
+        ```python
+        path = checkpoints.save(step, tag="before-finetuning")
+        checkpoints.wait()
+        ```
+
+        Args:
+            step: The count of completed optimizer updates.
+            tag: A name for the checkpoint and its folder. Retention never deletes a tagged
+                checkpoint, and `restore` finds it by its tag.
+            folder: A name for the folder, without that protection. By default the folder is named
+                after `tag`, or else by the setting `name`.
+            skip: The names of items to leave out of this save. `None` uses the setting.
+            trainable_only: Whether to leave out frozen parameters. `None` uses the setting.
+            epoch: The count of completed epochs to record, as when you convert another tool's
+                checkpoint. `None` uses the run's own count.
+            metrics: Metrics to record, besides those that `on_evaluation` has given for `step`.
+
+        Returns:
+            The checkpoint's folder. It may not exist until `wait` returns.
+
+        Raises:
+            AlreadyExistsError: A checkpoint has that name. See the setting `on_existing`.
+            BehindError: The run has a later step. Use `rollback` to go back.
+            InvalidUseError: Nothing is tracked, the name is not allowed, or an update is half done.
+            UnsupportedError: An item holds a value that cannot be stored without pickle.
+            Error: An earlier save failed in the background.
+        """
         self._join()
         self._track_what_comes_along()
         self._has_restored = False
@@ -252,11 +544,34 @@ class Checkpointer(Callback):
         return as_path(self._session.text(abi.save, self._reach(step), options(given, "options")))
 
     def request_save(self) -> None:
-        """Asks for a save at the next hook. Safe from any thread and in a signal handler."""
+        """Asks for a save at the next hook between two updates, and returns at once.
+
+        That is usually the next `on_step_end`, so the loop must be calling the hooks. Training goes
+        on afterwards. Several requests before that hook make one save, and a step that is saved
+        already is not saved again. With several ranks, a request on any one makes all of them save,
+        at a step that they agree on.
+
+        Unlike the other methods, it may be called from any thread, a signal handler or a listener.
+
+        ```python
+        signal.signal(signal.SIGUSR1, lambda *_: checkpoints.request_save())
+        ```
+
+        To save and then stop on a signal, use the setting `signals` instead.
+
+        Raises:
+            InvalidUseError: The Checkpointer is closed.
+        """
         self._session.request_save()
 
     def wait(self) -> None:
-        """Returns once every save is durable, or raises its failure."""
+        """Waits until every save begun so far is on stable storage.
+
+        It does not wait for uploads to a `mirror`. `on_train_end` does.
+
+        Raises:
+            Error: A save failed, such as with `IoError` for a full disk.
+        """
         self._session.call(abi.wait)
 
     def restore(
@@ -267,14 +582,69 @@ class Checkpointer(Callback):
         trainable_only: bool | None = None,
         rename: Mapping[str, str] | None = None,
     ) -> Start:
-        """After loading anything but the newest checkpoint, saving is refused."""
+        """Loads a checkpoint into the tracked objects.
+
+        You do not need it to resume: `on_train_begin` does that. Use it to evaluate or export a
+        checkpoint, or to resume with other options. Checksums, the contract, names, shapes and
+        dtypes are all checked before any tracked object changes.
+
+        ```python
+        checkpoints.restore("latest", skip=["ema"])  # The checkpoint has no "ema" yet.
+        start = checkpoints.on_train_begin()  # Goes on from there, and saves "ema" from now on.
+        ```
+
+        During training, the current step is saved first, unless `save_final` is off. After you
+        restore an older checkpoint than the newest, saving raises `BehindError`. To train on from
+        an older one, use `rollback`.
+
+        Args:
+            which: `"latest"`, `"best"`, a step, a tag, or the path of a checkpoint, a run folder
+                or a pointer file. A string is tried in that order, so write `"./best"` for a
+                folder of that name. `"latest"` passes over checkpoints that cannot be used.
+            skip: The names of items to leave as they are. `None` uses the setting.
+            trainable_only: Whether to accept a checkpoint that was saved without its frozen
+                parameters. `None` uses the setting.
+            rename: Rules for weights whose names have changed, as in `load_weights`. They also
+                apply to the parameter names in an optimizer's state.
+
+        Returns:
+            The checkpoint's step, epoch, path, progress and metadata.
+
+        Raises:
+            NotFoundError: There is no such checkpoint.
+            ContractMismatchError: The contract differs from the saved one.
+            StateMismatchError: An item is missing, or names, shapes or dtypes differ.
+            WorldMismatchError: The checkpoint was saved by another number of ranks.
+            NoneUsableError: `which` is `"latest"`, and no checkpoint can be used.
+            Error: The checkpoint is damaged, as with `ChecksumMismatchError`.
+        """
         given = options(
             {"skip": skip, "trainable_only": trainable_only, "rename": rename}, "options"
         )
         return self._start(abi.restore, arguments.which(which), given)
 
     def rollback(self, which: Which) -> Start:
-        """Restores a checkpoint of this run, and sets every newer one aside."""
+        """Goes back to an earlier checkpoint of this run, so that training continues from there.
+
+        It restores that checkpoint and moves the newer ones to `set-aside/`. Later resumes ignore
+        those. Call it before `on_train_begin` or during training, and count on from the step that
+        it returns. If you are looping over a tracked loader, start that loop again.
+
+        Do not leave a fixed `rollback(1000)` in a script that is restarted, or it goes back at
+        every start. For a single time, run `stepkeep rollback DIR --to 1000` instead.
+
+        Args:
+            which: The checkpoint, named as in `restore`.
+
+        Returns:
+            The checkpoint's step, epoch, path, progress and metadata.
+
+        Raises:
+            InvalidUseError: The checkpoint belongs to another run, or has been set aside.
+            UnhealthyError: The checkpoint holds NaN or infinity.
+            LockedError: Another job is writing to the run folder.
+            Error: Any error of `restore`.
+        """
         return self._start(abi.rollback, arguments.which(which))
 
     def load_weights(
@@ -287,8 +657,51 @@ class Checkpointer(Callback):
         exclude: Iterable[str] | None = None,
         convert: bool = False,
     ) -> LoadReport:
-        """Fills `item` alone, from a checkpoint or a safetensors file. `rename` replaces prefixes
-        or patterns of saved names, `exclude` has shell patterns, and `convert` allows other float dtypes."""
+        """Loads weights into one tracked item, and leaves the step and all other items alone.
+
+        Use it to start from pretrained weights. Call it before `on_train_begin`: a new run then
+        starts from these weights, and a resumed run replaces them with its own. During training,
+        the current step is saved first, unless `save_final` is off.
+
+        ```python
+        checkpoints.track(model=model, optimizer=optimizer)
+        report = checkpoints.load_weights(
+            "pretrained/model.safetensors", rename={"module.": ""}, exclude=["head.*"]
+        )
+        print(report.missing)  # ["head.weight", "head.bias"]
+        ```
+
+        Args:
+            which: A checkpoint, named as in `restore`. It may also be a safetensors file, a
+                safetensors index, or a folder that holds `model.safetensors` or its index. Files
+                of `torch.save` are refused, as loading them can run code.
+            item: The tracked item to load into.
+            from_item: The checkpoint's item to read. `None` means the same name as `item`. For
+                example, `from_item="ema"` loads the saved item `ema` into `model`.
+            strict: Whether the saved names must match the item's. With `False`, as in torch's
+                `load_state_dict`, names that only one side has are skipped and reported. A
+                different shape is still an error, so `exclude` that tensor. So is having no name
+                in common.
+            rename: Rules that turn saved names into the item's. A key without `*` is a prefix, as
+                in `{"module.": ""}`. A key with `*` is a pattern for the whole name, as in
+                `{"*.gamma": "*.weight"}`. Each name gets the first prefix that matches, and then
+                the first pattern that matches. A rule that matches nothing gives a warning.
+            exclude: Shell patterns for tensors not to load, such as `["head.*"]`. They must match
+                the whole name, after `rename`. A pattern that matches nothing gives a warning.
+            convert: Whether to convert between float16, bfloat16, float32 and float64. By default
+                a different dtype is an error.
+
+        Returns:
+            The names of the item's tensors that were not loaded, and of the saved ones that were
+                not used.
+
+        Raises:
+            StateMismatchError: Names, shapes or dtypes differ, or the checkpoint lacks the item.
+                Nothing has changed. The message suggests a `rename` and an `exclude` if any fit.
+            NotFoundError: There is no such checkpoint or file.
+            MalformedError: The file is not safetensors.
+            InvalidUseError: `item` is not tracked, or `exclude` matches every saved tensor.
+        """
         self._join()
         given = {"item": item, "from_item": from_item, "rename": rename, "exclude": exclude}
         encoded = options({**given, "convert": convert}, "options")
@@ -298,18 +711,57 @@ class Checkpointer(Callback):
     def export_weights(
         self, *, module: str | None = None, dtype: Literal["bf16", "f16", "none"] | None = None
     ) -> Path:
-        """Publishes weights alone under `exports/`. `module` is like "model.encoder"."""
+        """Writes the current weights, without the training state, to a new folder in `exports/`.
+
+        It returns when the export is on stable storage. Exports are never overwritten or pruned.
+        That of a Hugging Face model has its config and a tracked tokenizer, and opens with
+        `from_pretrained`. That of a PEFT model is its adapter. To export an earlier checkpoint,
+        `restore` it first. If the weights are sharded over ranks, the current step is saved too.
+
+        Args:
+            module: An item, such as `"model"`, or a submodule, such as `"model.encoder"`. A
+                submodule's prefix is dropped from the names. `None` means every item that has
+                parameters.
+            dtype: `"bf16"` or `"f16"` rounds floats to that type, and `"none"` keeps each tensor's
+                dtype. `None` uses the setting `export`, whose default is `"none"`. A value that
+                overflows becomes infinite, with a warning.
+
+        Returns:
+            The export's folder. If an equal export is there already, that one is returned.
+
+        Raises:
+            InvalidUseError: There are no such weights, or an update is half done.
+            IoError: The files could not be written.
+        """
         self._join()
         self._track_what_comes_along()
         given = options({"module": module, "dtype": dtype}, "options")
         return as_path(self._session.text(abi.export_weights, given))
 
     def list(self) -> builtins.list[CheckpointInfo]:
-        """The run's checkpoints, oldest first."""
+        """Lists the run's checkpoints. It takes no lock, and reads no tensors.
+
+        Returns:
+            The checkpoints, oldest first, and then those that are set aside. A save that is still
+                being written is not among them.
+        """
         return [read_info(row) for row in json.loads(self._session.text(abi.list_checkpoints))]
 
     def verify(self, which: Which = "latest") -> None:
-        """Checks every byte, and the contract if one is pinned."""
+        """Checks every byte of a checkpoint, and its contract if you have set one.
+
+        It loads nothing and takes no lock. It returns only if all is well.
+
+        Args:
+            which: The checkpoint, named as in `restore`. There is no fallback to an older one.
+
+        Raises:
+            NotFoundError: There is no such checkpoint.
+            ChecksumMismatchError: A file's bytes have changed.
+            FileListMismatchError: A file is missing.
+            MalformedError: A file is not in its format.
+            ContractMismatchError: The contract differs from the saved one.
+        """
         self._session.call(abi.verify, arguments.which(which))
 
     def _track_what_comes_along(self) -> None:

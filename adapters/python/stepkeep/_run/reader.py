@@ -21,8 +21,20 @@ from .settings import StrPath
 
 
 class Checkpoint:
-    """An open checkpoint. One in a folder stays readable if it is pruned meanwhile. It is closed
-    by `close`, by leaving a `with` block, or when it is dropped."""
+    """An open checkpoint, as `Reader.open` and `Reader.follow` return it.
+
+    It is closed by `close`, by leaving a `with` block, or when it is garbage collected.
+
+    A checkpoint in a folder stays readable if the trainer prunes it meanwhile. That holds for as
+    many files as a quarter of `ulimit -n`, and not on NFS if another host prunes.
+
+    Attributes:
+        step (int): The count of completed optimizer updates.
+        path (pathlib.Path): The checkpoint's folder or address.
+        metrics (dict[str, float]): The metrics recorded for this step.
+        items (list[str]): The names of the saved items.
+        info (CheckpointInfo): All that `Reader.list` says about it.
+    """
 
     def __init__(self, handle: c_void_p, bridge: Bridge) -> None:
         self._handle, self._bridge = handle, bridge
@@ -46,6 +58,7 @@ class Checkpoint:
         return f"<stepkeep.Checkpoint of step {self.step} at {str(self.path)!r}>"
 
     def close(self) -> None:
+        """Closes the checkpoint's files. What `read` has returned stays valid."""
         with self._lock:
             self._close()
 
@@ -57,12 +70,38 @@ class Checkpoint:
         framework: Framework | None = None,
         rank: int | None = None,
     ) -> Any:
-        """The item as it was tracked, verified, with slices joined and ties restored. A module is a
-        dict from name to tensor, and so is any item with `names`.
+        """Reads one item into new arrays, and verifies what it returns.
 
-        Arrays are NumPy's if they were, or if torch is not installed, and else torch's.
-        `framework` chooses one for all. NumPy gets bfloat16 as float32.
-        `rank` chooses a part of an item that is saved per rank or per position.
+        ```python
+        weights = checkpoint.read("model")  # A state dict.
+        bias = checkpoint.read("model", names=["fc.bias"])["fc.bias"]
+        moments = checkpoint.read("optimizer")["state"]["fc.bias"]
+        ```
+
+        Sharded tensors come back whole, whatever number of ranks saved them. Tied tensors come
+        back as one object.
+
+        Args:
+            item: The name under which it was tracked.
+            names: The tensors to read. `None` reads the whole item. Little more than their own
+                bytes is read, except in an export or another checkpoint without chunk digests,
+                where their whole file is read to verify it.
+            framework: `"torch"` or `"numpy"`, for all arrays. `None` gives NumPy arrays for what
+                was saved from NumPy or if torch is not installed, and otherwise torch tensors.
+                NumPy gets bfloat16 as float32, and float8 only once `ml_dtypes` is imported.
+            rank: Whose part to read of an item that is saved `per_rank`, or which position's of
+                one that is saved `per_position`. `None` means rank 0's. It is required if there
+                are several parts and the item is a model or is saved per position.
+
+        Returns:
+            The item as it was tracked. A module is a dict from name to tensor, and so is any item
+                when `names` is given. An optimizer's state is keyed by parameter name. A single
+                array comes as `{"value": array}`.
+
+        Raises:
+            NotFoundError: There is no such item or tensor. The message lists those that exist.
+            InvalidUseError: The checkpoint is closed, an argument is bad, or `rank` is needed.
+            Error: The checkpoint is damaged, as with `ChecksumMismatchError`.
         """
         if framework not in (None, "torch", "numpy"):
             raise InvalidUseError(f'framework is "torch" or "numpy", not {framework!r}')
@@ -85,11 +124,22 @@ def _close_checkpoint(handle: c_void_p, bridge: Bridge) -> None:
 
 
 class Reader:
-    """A run, for reading. It takes no lock and writes nothing, so it may run beside a trainer."""
+    """Reads a run's checkpoints, for evaluation, analysis or conversion.
+
+    It needs no model and no torch. It takes no lock and writes nothing, so you can use it while
+    the run is training.
+
+    ```python
+    with stepkeep.Reader("runs/lm").open("best") as checkpoint:
+        model.load_state_dict(checkpoint.read("model"))
+    ```
+
+    Args:
+        path: A run folder, one checkpoint, a pointer file, or an `s3://` address. It need not
+            exist yet, as each call looks at it again.
+    """
 
     def __init__(self, path: StrPath) -> None:
-        """`path` is a run folder, one checkpoint, a pointer file, or an s3:// address. It need not
-        exist yet. Each call looks at it afresh."""
         self._path = os.fsdecode(arguments.text(path, "the path"))
         self._handle = c_void_p()
         self._lock = threading.RLock()
@@ -97,22 +147,61 @@ class Reader:
         weakref.finalize(self, abi.reader_destroy, self._handle).atexit = False  # type: ignore[misc]
 
     def list(self) -> builtins.list[CheckpointInfo]:
-        """The run's checkpoints, oldest first."""
+        """Lists the run's checkpoints. It reads no tensors.
+
+        Returns:
+            The checkpoints, oldest first, and then those that are set aside.
+        """
         text = c_char_p()
         with self._lock:
             self._call(abi.reader_list, text).close()
             return [read_info(row) for row in json.loads(text.value or b"")]
 
     def open(self, which: arguments.Which = "latest") -> Checkpoint:
-        """`which` is "latest", "best", a step or a tag. There is no fallback to another."""
+        """Opens one checkpoint. Unlike a resume, it never falls back past a damaged one.
+
+        Args:
+            which: `"latest"`, `"best"`, a step or a tag. `"best"` ranks by the `best_metric` that
+                the run was saved with.
+
+        Returns:
+            The open checkpoint, for use in a `with` block.
+
+        Raises:
+            NotFoundError: There is no such checkpoint.
+            NewerFormatError: A later release of stepkeep wrote it.
+            Error: Its manifest is damaged. Damage to its tensors is found by `Checkpoint.read`.
+        """
         handle = c_void_p()
         return Checkpoint(handle, self._call(abi.reader_open, arguments.which(which), handle))
 
     def follow(
         self, *, after: int | None = None, timeout_seconds: float | None = None
     ) -> Iterator[Checkpoint]:
-        """Each checkpoint that is committed from now on, until the run finishes or a wait times
-        out. With `after`, those of later steps that are there already come first."""
+        """Waits for each new checkpoint of a run, and ends when the run finishes.
+
+        ```python
+        for checkpoint in stepkeep.Reader("runs/lm").follow():
+            model.load_state_dict(checkpoint.read("model"))
+            print(checkpoint.step, evaluate(model))
+        ```
+
+        The run need not exist yet. It has finished when the trainer reaches `on_train_end`, unless
+        a signal or `stop_after_seconds` stopped it. So the loop waits through a preemption or a
+        crash, and goes on when the job is restarted.
+
+        Args:
+            after: Start with the existing checkpoints whose step is greater than this, as a
+                restarted evaluator would. `None` gives only those that are committed after this
+                call.
+            timeout_seconds: End the loop, without an error, when no new checkpoint has come for
+                this long. `None` waits without a limit. Set it if the trainer calls no hooks, or
+                its file system has no locks, as the end of the run is then not recorded.
+
+        Returns:
+            An iterator over the checkpoints, oldest first. One that is pruned before its turn is
+                left out. From a mirror that has fallen behind, the steps may come out of order.
+        """
         options = arguments.options({"after": after, "timeout_seconds": timeout_seconds}, "options")
         follower = Reader(self._path)  # Its waits must not hold up this one's calls.
         follower._call(abi.reader_follow, options).close()

@@ -15,7 +15,11 @@ StrPath = str | os.PathLike[str]
 
 
 class Settings(TypedDict, total=False):
-    """Every key but `dir`. docs/settings.md explains each. None turns a setting off."""
+    """The settings that `Checkpointer` and the trainers' adapters take as keyword arguments.
+
+    This class lists their names and types, for editors and type checkers. The manual gives each
+    one's meaning and default in `docs/settings.md`. `None` turns a setting off.
+    """
 
     # When to save.
     every_steps: int | None
@@ -70,7 +74,22 @@ class Settings(TypedDict, total=False):
 
 
 def read_settings(file: StrPath) -> dict[str, Any]:
-    """What a settings file holds, as keyword arguments for a Checkpointer or a trainer's adapter."""
+    """Reads settings from a JSON file.
+
+    ```python
+    checkpoints = stepkeep.Checkpointer("runs/lm", **stepkeep.read_settings("checkpoints.json"))
+    ```
+
+    Args:
+        file: A file with one JSON object. It may have comments and trailing commas.
+
+    Returns:
+        The keys that the file has, as keyword arguments for `Checkpointer`, `StepkeepCheckpoint`
+            or `configure_checkpoints`.
+
+    Raises:
+        InvalidSettingError: The file cannot be read, or has an unknown key or a bad value.
+    """
     text = c_char_p()
     raise_if(abi.read_settings(os.fsencode(file), text))
     return dict(json.loads(text.value or b""))

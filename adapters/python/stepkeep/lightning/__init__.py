@@ -30,7 +30,30 @@ __all__ = ["StepkeepCheckpoint", "load_from_checkpoint"]
 
 
 class StepkeepCheckpoint(Checkpoint):
-    """Saves and resumes `Trainer.fit`. It takes the arguments of `stepkeep.Checkpointer`."""
+    """A Lightning callback that takes the place of `ModelCheckpoint`.
+
+    With it, `Trainer.fit` resumes by itself, with no `ckpt_path`. It must be the Trainer's only
+    checkpoint callback. It works with both `lightning.pytorch` and `pytorch_lightning`.
+
+    ```python
+    checkpoints = StepkeepCheckpoint("runs/a", every_steps=500, keep_last=2, signals=["SIGTERM"])
+    trainer = Trainer(callbacks=[checkpoints], max_epochs=10)
+    trainer.fit(model, train_loader, val_loader)
+    if not checkpoints.stopped:
+        trainer.test(model, test_loader, ckpt_path="best")
+    ```
+
+    A step is `trainer.global_step`. The settings are checked when `fit` starts, and `fit` raises
+    the errors of `stepkeep.Checkpointer`.
+
+    Args:
+        dir: The run folder, or `s3://bucket/prefix`. Each fold or trial needs its own.
+        contract: Values that must be the same on resume, such as `{"batch": 32}`.
+        metadata: Values to record in each checkpoint, which are never compared.
+        **settings: The settings of `stepkeep.Checkpointer`, which the manual explains in
+            `docs/settings.md`. If none says when to save, it saves every epoch, unless you pass
+            `every_epochs=None`. `best_metric` is a name that you give to `self.log`.
+    """
 
     save_top_k = -1  # Loggers read it in `after_save_checkpoint`.
 
@@ -55,17 +78,26 @@ class StepkeepCheckpoint(Checkpoint):
 
     @property
     def stopped(self) -> bool:
-        """Whether the last `fit` returned because of `signals` or `stop_after_seconds`."""
+        """Whether the last `fit` was cut short by one of `signals` or by `stop_after_seconds`.
+
+        If so, its last step is saved, and running the program again resumes it.
+        """
         return self._fit.stopped if self._fit else self._stopped
 
     @property
     def last_model_path(self) -> str:
-        """The newest checkpoint's folder, or "" if there is none."""
+        """The folder of the newest healthy checkpoint, or `""` if there is none.
+
+        Pass it as `ckpt_path` to `validate`, `test` or `predict`. `"last"` does not work there.
+        """
         return next((str(found.path) for found in self._list() if found.latest), "")
 
     @property
     def best_model_path(self) -> str:
-        """What `ckpt_path="best"` loads: the best by `best_metric`, or without one the newest."""
+        """The folder that `ckpt_path="best"` loads, or `""` if there is none.
+
+        That is the best checkpoint by `best_metric`, or without that setting the newest.
+        """
         if not self._best_metric:
             return self.last_model_path
         return next((str(found.path) for found in self._list() if found.best), "")
@@ -75,6 +107,7 @@ class StepkeepCheckpoint(Checkpoint):
         """Lightning assigns what its spawned workers found, which the run folder says too."""
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Called by Lightning. Prepares `fit` to save and resume, or another stage to load."""
         require_known_trainer(trainer)
         if stage != "fit":
             self._wrap(trainer.strategy, "load_checkpoint", partial(self._load, trainer))
@@ -96,15 +129,18 @@ class StepkeepCheckpoint(Checkpoint):
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
+        """Called by Lightning. With `mode="overlap"`, waits until a save has copied the state."""
         if self._fit:
             self._fit.checkpoints.on_before_optimizer_step()
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
+        """Called by Lightning. Finishes a save in progress, starts none, and unlocks the run."""
         self._release(exception)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Called by Lightning. Waits for all saves, and unlocks the run folder."""
         self._release(None)
 
     def _wrap(self, holder: object, method: str, wrapper: Callable[..., Any]) -> None:

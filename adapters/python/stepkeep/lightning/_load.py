@@ -14,8 +14,28 @@ Module = TypeVar("Module")
 def load_from_checkpoint(
     kind: type[Module], path: str | os.PathLike[str], which: Which = "latest", **arguments: Any
 ) -> Module:
-    """As `kind.load_from_checkpoint(file, **arguments)`, for a run or one of its checkpoints.
-    Give it the hyperparameters that cannot be stored without pickle."""
+    """Builds a `LightningModule` from a checkpoint's hyperparameters and weights.
+
+    It takes the place of `LightningModule.load_from_checkpoint`, and needs no Trainer.
+
+    ```python
+    model = stepkeep.lightning.load_from_checkpoint(Classifier, "runs/a", "best")
+    ```
+
+    Args:
+        kind: The module's class.
+        path: A run folder, one checkpoint, or an `s3://` address.
+        which: `"latest"`, `"best"`, a step or a tag.
+        **arguments: Arguments for the constructor, which replace the saved hyperparameters.
+            Hyperparameters that need pickle are not saved, so pass those here.
+
+    Returns:
+        The new module, with the checkpoint's weights.
+
+    Raises:
+        NotFoundError: There is no such checkpoint, or `StepkeepCheckpoint` did not write it.
+        Error: The checkpoint is damaged, as with `ChecksumMismatchError`.
+    """
     with Reader(path).open(which) as checkpoint:
         state, weights = with_hyperparameters(checkpoint.read("trainer")), checkpoint.read("model")
     if "state_dict" in state:  # A hook has dropped some, or put in others.

@@ -20,12 +20,42 @@ _ARGUMENTS = inspect.signature(DataLoader.__init__).parameters.keys() - {"self",
 
 
 class ResumableLoader(DataLoader[T]):
-    """Stands in for `loader`. Once tracked, it resumes with the batches that its epoch had left.
+    """A `DataLoader` whose place in the epoch is a `state_dict`.
 
-    A batch counts as used when the loop has it, however far the workers have fetched ahead. Used
-    batches are not loaded again, except from an IterableDataset or with `replay`, which is for
-    datasets that keep state in their workers. `changes` override the arguments of `loader`, which
-    stays at hand as an attribute, for a peek or an evaluation that is not to count.
+    With a Checkpointer you do not need it: track your plain loader. It is for code that saves in
+    another way, such as Lightning's own `.ckpt` files.
+
+    ```python
+    loader = stepkeep.ResumableLoader(DataLoader(dataset, batch_size=32, shuffle=True))
+    state = loader.state_dict()  # In mid-epoch.
+    loader.load_state_dict(state)  # The next loop gets the batches that the epoch had left.
+    ```
+
+    A batch counts as used once the loop has it, however far the workers have fetched ahead.
+
+    You may also track it. It then differs from a tracked plain loader in these ways:
+
+    - With a map-style dataset, workers seed their global generators for each batch. That overrides
+      a seed from `worker_init_fn`, and makes the batches the same for any number of workers above
+      0.
+    - A resume loads no used batch of a map-style dataset again, so it cannot notice or rebuild
+      state that the dataset keeps in its workers. Pass `replay=True` for such a dataset.
+    - It refuses `in_order=False`. In mid-epoch it also refuses a dataset of another length, and
+      another number of workers for an `IterableDataset`. A plain loader only warns of these.
+
+    Args:
+        loader: The loader whose arguments to copy.
+        replay: Whether a resume loads all of the epoch's used batches again, and drops them. An
+            `IterableDataset` without a `state_dict` is always read again in this way.
+        **changes: Arguments of `DataLoader` that override those of `loader`.
+
+    Attributes:
+        loader (DataLoader): The plain loader. Use it for a peek or an evaluation that should not
+            move the place.
+        replay (bool): The argument of that name.
+
+    Raises:
+        InvalidUseError: `loader` has an `__iter__` of its own, or workers with `in_order=False`.
     """
 
     __slots__ = ("_place",)
@@ -50,13 +80,25 @@ class ResumableLoader(DataLoader[T]):
         self._place = cursor_of(twin, wrapper=twin)
 
     def end_epoch(self) -> None:
-        """Gives up the rest of the pass, for a loop that ends its epochs without exhausting it."""
+        """Drops the rest of the epoch, so that the next loop starts a new one.
+
+        Call it if your loop ends an epoch before the loader has run out of batches.
+        """
         self._place.end_epoch()
 
     def state_dict(self) -> dict[str, Any]:
+        """Returns the place in the epoch, and the random state needed to go on from there."""
         return self._place.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Makes the next loop over this loader go on from a saved place.
+
+        Args:
+            state: What `state_dict` returned.
+
+        Raises:
+            StateMismatchError: The state does not fit this loader.
+        """
         report(self._place.load_state_dict(state))
 
     # torch annotates its private iterator class here.

@@ -23,10 +23,29 @@ __all__ = ["StepkeepTrainer"]
 
 
 class StepkeepTrainer(Trainer):
-    """Stands in for `Trainer`. As a mixin it goes first: `class T(StepkeepTrainer, SFTTrainer)`."""
+    """A Hugging Face `Trainer` that saves through stepkeep, and whose `train` resumes by itself.
+
+    It takes the arguments of `Trainer`.
+
+    ```python
+    trainer = StepkeepTrainer(model=model, args=args, train_dataset=data)
+    trainer.configure_checkpoints(every_seconds="15m", keep_last=2, signals=["SIGTERM"])
+    trainer.train()
+    ```
+
+    To combine it with a subclass of `Trainer`, put it first among the bases:
+
+    ```python
+    class MyTrainer(StepkeepTrainer, Seq2SeqTrainer): ...
+    ```
+
+    Attributes:
+        stopped (bool): Whether the last `train` was cut short by one of `signals` or by
+            `stop_after_seconds`. If so, its last step is saved, and running the program again
+            resumes it. Check it before you evaluate or publish the model.
+    """
 
     stopped = False
-    """Whether the last `train` returned because of `signals` or `stop_after_seconds`."""
 
     # Prefixed, as any subclass of Trainer shares this namespace.
     _stepkeep_arguments: tuple[Any, Any, Any, Settings] = (None, None, None, {})
@@ -41,14 +60,49 @@ class StepkeepTrainer(Trainer):
         metadata: Any = None,
         **settings: Unpack[Settings],
     ) -> None:
-        """Takes the arguments of `stepkeep.Checkpointer`, for every later `train`.
+        """Sets where and when later calls of `train` save. It replaces any earlier call.
 
-        What is left out follows the TrainingArguments, and `dir` is their `output_dir`.
+        The call is optional. What you leave out follows the `TrainingArguments`:
+
+        - `save_total_limit` is the default for `keep_last`.
+        - `metric_for_best_model` and `greater_is_better` are those for `best_metric` and
+          `best_mode`. Retention then keeps the best checkpoint too.
+        - `save_strategy` and `save_steps` save in addition to your settings. If you say when to
+          save here, the default of `save_steps=500` is turned off.
+
+        For a PEFT model, `trainable_only` is on by default. The settings are checked by `train`.
+
+        Args:
+            dir: The run folder, or `s3://bucket/prefix`. `None` means `args.output_dir`.
+            contract: Values that must be the same on resume, such as `{"dataset": "v2"}`.
+            metadata: Values to record in each checkpoint, which are never compared.
+            **settings: The settings of `stepkeep.Checkpointer`, which the manual explains in
+                `docs/settings.md`. `best_metric` is a name from the log, such as `"eval_loss"`.
         """
         self._stepkeep_arguments = dir, contract, metadata, settings
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> TrainOutput:
         # True, for the newest, is what it does anyway.
+        """Trains as `Trainer.train` does, after resuming from the newest good checkpoint.
+
+        A run that has finished is only restored, with a warning. So give each new run its own
+        folder, or raise `max_steps` or `num_train_epochs` to go on.
+
+        Args:
+            resume_from_checkpoint: Not needed to resume: `None`, `True` and `False` all do so. The
+                path of a stepkeep checkpoint acts as the setting `resume`. That of a stock
+                `checkpoint-N` folder is used while the run has no checkpoint of its own.
+            *args: Passed on to `Trainer.train`.
+            **kwargs: Passed on to `Trainer.train`.
+
+        Returns:
+            What `Trainer.train` returns. `stopped` says whether training was cut short.
+
+        Raises:
+            InvalidUseError: `save_only_model` or `enable_jit_checkpoint` is on. Use the settings
+                `skip` and `signals` instead.
+            Error: Any error of `stepkeep.Checkpointer`.
+        """
         is_path = resume_from_checkpoint and not isinstance(resume_from_checkpoint, bool)
         self._stepkeep_start = Path(resume_from_checkpoint) if is_path else None
         require_known_loop(self)
@@ -92,6 +146,7 @@ class StepkeepTrainer(Trainer):
         return self._stepkeep
 
     def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> DataLoader[Any]:
+        """As in `Trainer`. During training, the loader's workers survive any of `signals`."""
         loader = super().get_eval_dataloader(*args, **kwargs)
         if self._stepkeep:
             self._stepkeep.shield(loader)
@@ -119,6 +174,7 @@ class StepkeepTrainer(Trainer):
             super()._push_from_checkpoint(checkpoint_folder)
 
     def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
+        """As in `Trainer`, but it does not upload the run's checkpoints along with the model."""
         with self._without_run_folder():
             return super().push_to_hub(*args, **kwargs)
 
