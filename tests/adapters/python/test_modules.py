@@ -1,5 +1,6 @@
 """Modules, their tensors and their wrappers."""
 
+import copy
 import functools
 import json
 
@@ -184,6 +185,55 @@ def test_a_foreign_file_with_a_wrappers_prefix_gets_the_mapping_suggested(tmp_pa
     assert report == stepkeep.LoadReport(missing=["2.weight"], unused=["2.weight"])
     assert torch.equal(live[0].weight, saved[0].weight)
     assert not torch.equal(live[2].weight, saved[2].weight)
+
+
+def load_loosely(folder, saved, live, **options):
+    weights = {name: tensor.clone() for name, tensor in saved.state_dict().items()}
+    save_file(weights, file := folder / "old.safetensors")
+    with stepkeep.Checkpointer(folder / "run") as checkpoints:
+        checkpoints.track(model=live)
+        report = checkpoints.load_weights(file, strict=False, **options)
+        with pytest.raises(stepkeep.StateMismatchError):  # The next call is strict again.
+            checkpoints.load_weights(file)
+    return report
+
+
+def with_head(name, outputs=2):
+    return nn.ModuleDict({"body": network(), name: nn.Linear(2, outputs)})
+
+
+def test_a_load_that_is_not_strict_does_what_torchs_does(tmp_path):
+    saved, live = with_head("pooler"), with_head("head")
+    expected = copy.deepcopy(live)
+    torchs = expected.load_state_dict(saved.state_dict(), strict=False)
+    missing, unexpected = report = load_loosely(tmp_path, saved, live)
+    assert_same(live.state_dict(), expected.state_dict())
+    assert missing == report.missing_keys == torchs.missing_keys
+    assert sorted(unexpected) == sorted(report.unexpected_keys) == sorted(torchs.unexpected_keys)
+
+
+def test_a_load_that_is_not_strict_refuses_another_shape_unless_it_is_excluded(tmp_path):
+    saved, live = with_head("pooler", 3), with_head("head")
+    before, rename = copy.deepcopy(live.state_dict()), {"pooler.": "head."}
+    with pytest.raises(stepkeep.StateMismatchError, match="head.weight was saved as"):
+        load_loosely(tmp_path, saved, live, rename=rename)
+    assert_same(live.state_dict(), before)
+    report = load_loosely(tmp_path, saved, live, rename=rename, exclude=["head.*"])
+    assert report.missing == ["head.weight", "head.bias"]
+    assert_same(live.body.state_dict(), saved.body.state_dict())
+
+
+def test_a_load_that_is_not_strict_refuses_to_load_nothing(tmp_path):
+    with pytest.raises(stepkeep.StateMismatchError, match="rename the prefix 'module.'"):
+        load_loosely(tmp_path, nn.DataParallel(network()), network())
+
+
+def test_a_weight_that_is_tied_to_a_loaded_one_is_not_missing(tmp_path):
+    saved, live = with_head("embedding"), with_head("embedding")
+    live["head"] = nn.Linear(2, 2)
+    live.head.weight = live.embedding.weight
+    assert load_loosely(tmp_path, saved, live).missing == ["head.bias"]
+    assert torch.equal(live.head.weight, saved.embedding.weight)
 
 
 class WithExtras(nn.Linear):

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -61,6 +62,19 @@ class LoadReport:
 
     missing: list[str]
     unused: list[str]
+
+    @property
+    def missing_keys(self) -> list[str]:
+        """torch's name for `missing`."""
+        return self.missing
+
+    @property
+    def unexpected_keys(self) -> list[str]:
+        """torch's name for `unused`."""
+        return self.unused
+
+    def __iter__(self) -> Iterator[list[str]]:
+        return iter((self.missing, self.unused))
 
 
 @dataclass(frozen=True)

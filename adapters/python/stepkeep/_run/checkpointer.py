@@ -653,6 +653,7 @@ class Checkpointer(Callback):
         *,
         item: str = "model",
         from_item: str | None = None,
+        strict: bool = True,
         rename: Mapping[str, str] | None = None,
         exclude: Iterable[str] | None = None,
         convert: bool = False,
@@ -705,8 +706,7 @@ class Checkpointer(Callback):
         self._join()
         given = {"item": item, "from_item": from_item, "rename": rename, "exclude": exclude}
         encoded = options({**given, "convert": convert}, "options")
-        report = json.loads(self._session.text(abi.load_weights, arguments.which(which), encoded))
-        return LoadReport(report["missing"], report["unused"])
+        return self._session.load_weights(arguments.which(which), encoded, strict=strict)
 
     def export_weights(
         self, *, module: str | None = None, dtype: Literal["bf16", "f16", "none"] | None = None

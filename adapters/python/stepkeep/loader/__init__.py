@@ -46,7 +46,7 @@ class ResumableLoader(DataLoader[T]):
     Args:
         loader: The loader whose arguments to copy.
         replay: Whether a resume loads all of the epoch's used batches again, and drops them. An
-            `IterableDataset` without a `state_dict` is always read again in this way.
+            `IterableDataset` is always read again in this way.
         **changes: Arguments of `DataLoader` that override those of `loader`.
 
     Attributes:
