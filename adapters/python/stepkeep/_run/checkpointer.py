@@ -97,7 +97,7 @@ class Checkpointer(Callback):
             `"alone"`, or it waits for the other ranks.
         position: Which part of a model-parallel model this rank holds. See `per_position`.
         **settings: When to save, what to keep and where to start, such as `every_steps=500`,
-            `keep_last=3` or `signals=["SIGTERM"]`. The manual explains each in `docs/settings.md`.
+            `keep_last=3` or `signals=["SIGTERM"]`. The manual explains each in `docs/reference/settings.md`.
 
     Raises:
         InvalidSettingError: A setting is unknown, has a bad value, or contradicts another.
@@ -194,6 +194,29 @@ class Checkpointer(Callback):
         The default random generators of Python, NumPy and torch are always saved, as the item
         `rng`. Gradients and the train or eval mode are not. With several ranks, wrap an object in
         `per_rank`, `per_position`, `partitioned` or `replicated` to say which ranks share it.
+
+        **Modules**
+
+        - Wrappers such as `DistributedDataParallel`, `torch.compile` and activation checkpointing
+          do not change the saved names.
+        - A buffer that has changed its shape, or was `None`, comes back in its saved shape. A lazy
+          module needs one batch first.
+        - The settings of PEFT adapters, such as `r`, are part of the contract.
+        - A Hugging Face model's config goes into a subfolder, unless the item is named `model` and
+          none is named `config`. A PEFT model with other trained weights gets no adapter files.
+
+        **Optimizers and schedulers**
+
+        - Their types must be the saved ones. The saved rates and options replace the program's,
+          unless `keep_live` lists them. State that the checkpoint lacks is dropped.
+        - Groups are matched by their parameters' names, so order matters only to LBFGS. Parameters
+          of several items are named `<item>.<name>`.
+        - A group from `add_param_group` is added again, and an optimizer that another holds as an
+          attribute is saved with it.
+
+        **Generators.** One that the checkpoint lacks is left as it is. A process saves those of the
+        GPUs that it uses. They go back to as many GPUs in use, or else to those with the saved
+        numbers; if neither is possible, skip `rng`. A machine without a GPU ignores them.
 
         **What a restore overwrites**
 

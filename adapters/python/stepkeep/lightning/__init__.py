@@ -43,15 +43,69 @@ class StepkeepCheckpoint(Checkpoint):
         trainer.test(model, test_loader, ckpt_path="best")
     ```
 
-    A step is `trainer.global_step`. The settings are checked when `fit` starts, and `fit` raises
-    the errors of `stepkeep.Checkpointer`.
+    The settings are checked when `fit` starts, and `fit` raises the errors of
+    `stepkeep.Checkpointer`.
+
+    **When it saves.** A step is `trainer.global_step`, which counts the updates of all optimizers.
+    It is saved after its validation and its schedulers, and an epoch's last step after
+    `on_train_epoch_end`. The final save comes before `on_train_end`. A `fast_dev_run`, a `Tuner`'s
+    search and an exception save nothing, and neither does Ctrl-C unless `signals` names SIGINT.
+
+    **What it saves**
+
+    - `model`, without the weights that `on_save_checkpoint` drops, and `optimizer`, `optimizer_1`
+      and so on.
+    - `trainer`: the loops, schedulers, callbacks, datamodule, precision plugin, hyperparameters,
+      and what `on_save_checkpoint` adds. That must need no pickle, which a call after the first
+      step checks. Hyperparameters that need it are left out. A resume keeps your program's, so pin
+      those that must not change in `contract`.
+    - `loader`, `logged` (the metrics so far) and `rng`. These are each rank's own, and all else is
+      rank 0's. On another count of ranks, logged values are gone until they are logged again.
+
+    **Resuming**
+
+    - The sanity check is skipped, and in mid-epoch so is `on_train_epoch_start`. What such hooks
+      have frozen, pruned or put into eval mode comes back as it was.
+    - Rates, schedulers and callbacks get their saved values. Use `keep_live` to change the first
+      two, and edit the dictionary in `on_load_checkpoint` for the rest.
+    - A run that `EarlyStopping` ended goes on only if you remove that callback.
+    - `LearningRateFinder` and `BatchSizeFinder` search again. They must do so in `on_fit_start`.
+    - LightningCLI may start again beside its `config.yaml`. One that differs is kept as
+      `config.1.yaml`.
+    - A Lightning `.ckpt` given as `ckpt_path` is used until the run has a checkpoint of its own.
+
+    **The best checkpoint.** A metric belongs to the step that logged it. With `keep_best`, that
+    step is saved if it ranks; without it, only saved steps compete. Make `val_check_interval` a
+    multiple of `accumulate_grad_batches`. Rank 0's value counts, so log it with `sync_dist=True`.
+    With `rank_zero_only=True`, it must come from a validation or an epoch's end.
+
+    **Loading.** If their Trainer has this callback, `validate`, `test` and `predict` take `"best"`
+    or a checkpoint's folder as `ckpt_path`, whatever count of ranks saved it. Under
+    `WeightAveraging` that gives the averaged weights, while the item `model` has the trained ones.
+
+    **Signals.** After one of `signals`, `fit` saves the step and returns, whatever `min_epochs`
+    says. Signals that you do not list stay Lightning's: it exits at SIGTERM without a save, and at
+    Slurm's requeue signal it requeues once stepkeep has saved, with no `hpc_ckpt` file.
+
+    **Loggers** get `checkpoint/bytes`, `checkpoint/waited_seconds` (how long training waited) and
+    `checkpoint/seconds` (until it was durable). One with `log_model` gets each checkpoint as a tar
+    file, which is written while training waits. Unpack it, and give the folder to `init_from`.
+
+    **Limits.** It needs Lightning 2.5 or later. No public hook lies between a plateau scheduler and
+    the next batch, so it wraps private methods, and refuses a release that lacks one. Slurm and the
+    services of W&B and MLflow have been run only as stand-ins. As with Lightning's own checkpoints:
+
+    - A resume builds the loaders anew. If they depend on `current_epoch`, reload them every epoch.
+    - A `training_step` that takes `dataloader_iter` is not exact in mid-epoch under accumulation.
+    - A torchmetrics object keeps its state in mid-epoch only after `metric.persistent(True)`.
+    - `SpikeDetection` fails to load its state.
 
     Args:
         dir: The run folder, or `s3://bucket/prefix`. Each fold or trial needs its own.
         contract: Values that must be the same on resume, such as `{"batch": 32}`.
         metadata: Values to record in each checkpoint, which are never compared.
         **settings: The settings of `stepkeep.Checkpointer`, which the manual explains in
-            `docs/settings.md`. If none says when to save, it saves every epoch, unless you pass
+            `docs/reference/settings.md`. If none says when to save, it saves every epoch, unless you pass
             `every_epochs=None`. `best_metric` is a name that you give to `self.log`.
     """
 

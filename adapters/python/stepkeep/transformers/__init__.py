@@ -39,6 +39,49 @@ class StepkeepTrainer(Trainer):
     class MyTrainer(StepkeepTrainer, Seq2SeqTrainer): ...
     ```
 
+    **What it saves.** A step is saved after its evaluation and its scheduler.
+
+    - `model`, `config` and `tokenizer`, at the checkpoint's root, for `from_pretrained`. For a PEFT
+      model, `adapter` and `trainable` take the place of the first two. PEFT writes `adapter` while
+      training waits. A resume reads `trainable`, which also has buffers and a resized embedding.
+    - `optimizer`, `scheduler`, `scaler`, `rng`, `loader`, and `logged` (the loss so far).
+    - `trainer_state`, with each `ExportableState` callback, and AdaLoRA's estimates.
+
+    A schedule-free optimizer is put into eval mode before the last step is saved.
+
+    **Resuming**
+
+    - The learning rate and the callbacks' settings come back as they were saved. For another rate
+      or a longer schedule, use `keep_live`. A run that `EarlyStoppingCallback` ended goes on only
+      if you remove that callback.
+    - `eval_on_start` applies only to a fresh start. `on_epoch_begin` is called in mid-epoch too.
+    - The training loader keeps its place, unless `ignore_data_skip` is set. With another batch size
+      you get a warning, and the examples that the epoch had left. Another global batch changes the
+      steps in `num_train_epochs`, so prefer `max_steps`.
+    - A loader that Accelerate has not prepared gets `set_epoch`, but is divided among ranks only if
+      it is a `ResumableLoader` whose first batch is the same on all.
+
+    **The best checkpoint.** With `load_best_model_at_end`, the best step is saved even if no save
+    is due, and loaded after the final save. A stock run that this one continues competes too.
+    `state.best_model_checkpoint` names the folder. A stopped run neither loads it nor exports.
+
+    **Callbacks and logs**
+
+    - `on_save` is called once the step is on disk, so with such a callback training waits for each
+      save. It must not change the folder.
+    - Set `should_save` on every rank or on none. On several ranks, those saves and the ones of
+      `save_steps` copy at once, even with `mode="overlap"`.
+    - The loggers of `report_to` get no `on_save`. They get `checkpoint/bytes`,
+      `checkpoint/waited_seconds` (how long training waited) and `checkpoint/seconds`.
+    - `push_to_hub` follows `hub_strategy`, and training waits for each save that it pushes.
+      `init_from` resumes from a downloaded `last-checkpoint`.
+    - In `hyperparameter_search`, each trial has a folder of its own. It has been run with Optuna.
+
+    **Limits.** It needs transformers 4.57 or later. It wraps private methods, and refuses a release
+    that lacks one. GaLore's state needs pickle, which the first save says; with
+    `skip=["optimizer"]` it starts afresh at a resume. Quantized models, adapters from `add_adapter`
+    and the real Hub have not been run.
+
     Attributes:
         stopped (bool): Whether the last `train` was cut short by one of `signals` or by
             `stop_after_seconds`. If so, its last step is saved, and running the program again
@@ -77,12 +120,11 @@ class StepkeepTrainer(Trainer):
             contract: Values that must be the same on resume, such as `{"dataset": "v2"}`.
             metadata: Values to record in each checkpoint, which are never compared.
             **settings: The settings of `stepkeep.Checkpointer`, which the manual explains in
-                `docs/settings.md`. `best_metric` is a name from the log, such as `"eval_loss"`.
+                `docs/reference/settings.md`. `best_metric` is a name from the log, such as `"eval_loss"`.
         """
         self._stepkeep_arguments = dir, contract, metadata, settings
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> TrainOutput:
-        # True, for the newest, is what it does anyway.
         """Trains as `Trainer.train` does, after resuming from the newest good checkpoint.
 
         A run that has finished is only restored, with a warning. So give each new run its own
