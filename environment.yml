@@ -40,10 +40,13 @@ dependencies:
   - mypy=1.20
   - ruff=0.16
   - shellcheck=0.11
-  # To test. conda-forge's torchdata is older than its StatefulDataLoader.
+  # To test, and for the manual. conda-forge's torchdata is older than its StatefulDataLoader, and
+  # its MkDocs would hold back huggingface_hub.
   - pip:
       - datasets~=5.0
       - deepspeed~=0.19.8
+      - griffelib~=2.5
       - jsonargparse[signatures]~=4.40
+      - mkdocs~=1.6.1
       - optuna~=5.1
       - torchdata~=0.11.0

@@ -1,4 +1,4 @@
-"""Fails if an include or an import points the wrong way. docs/architecture.md has the layers."""
+"""Fails if an include or an import points the wrong way. docs/explanation/architecture.md has the layers."""
 
 import ast
 import re
@@ -69,7 +69,7 @@ def main(root: Path) -> int:
         (path, used) for path in package.rglob("*.py") for used in wrong_imports(package, path)
     ]
     for path, used in sorted(faults):
-        print(f"{path.relative_to(root)} may not use {used}: see docs/architecture.md")
+        print(f"{path.relative_to(root)} may not use {used}: see docs/explanation/architecture.md")
     return 1 if faults else 0
 
 

@@ -28,7 +28,7 @@ resume_and_compare() {
 
 rm -rf "$scratch"
 mkdir -p "$scratch"
-cat README.md docs/*.md >"$scratch/text"
+cat README.md docs/{start,tasks}/*.md >"$scratch/text"
 
 heading "An unbroken run of $steps steps, on stepkeep's own docs"
 finish "$scratch/unbroken" unbroken

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from support.rehearsal import PROGRAMS, TWO_RANKS, findings
 
 ROOT = Path(__file__).parents[2]
-TEXT = ROOT / "docs/guide.md"
+TEXT = ROOT / "docs/explanation/reliability.md"
 SETTINGS = json.dumps({"dir": "real"})
 
 

@@ -83,7 +83,7 @@ def test_roles_events_and_error_codes_have_the_headers_numbers():
 
 
 def test_the_keywords_are_the_documented_settings_and_the_library_takes_each(tmp_path):
-    manual = (ROOT / "docs/settings.md").read_text()
+    manual = (ROOT / "docs/reference/settings.md").read_text()
     documented = set(re.findall(r"`(\w+)`", " ".join(re.findall(r"(?m)^\| (`[^|]*)\|", manual))))
     assert set(stepkeep.Settings.__annotations__) == documented - {"dir"}
     for key in documented - {"dir"}:
