@@ -1,5 +1,6 @@
 if(TARGET stepkeep::libtorch)
   add_subdirectory(common)
+  add_subdirectory(train_exported)
   add_subdirectory(train_lm)
   add_subdirectory(train_ranks)
 endif()

@@ -28,3 +28,7 @@ if(TARGET train_ranks)
   stepkeep_python_test(TrainRanksSurvivesInterruptions test_train_ranks.py
     $<TARGET_FILE:train_ranks> torch)
 endif()
+if(TARGET predict_exported AND TARGET stepkeep::c)
+  stepkeep_python_test(ExportedModuleResumesAndReachesCpp test_train_exported.py
+    $<TARGET_FILE:predict_exported> torch)
+endif()
