@@ -56,6 +56,26 @@ bool is_within(std::string_view field, std::string_view outer) {
   return field.starts_with(outer) && (field[outer.size()] == '.' || field[outer.size()] == '[');
 }
 
+/// A scripted module's contract has a digest of each method's code under "graph".
+bool is_method_digest(const Difference& difference) {
+  const auto is_digest = [](const std::string& text) {
+    constexpr std::size_t quoted_length = 18;
+    return text == "absent" || (text.size() == quoted_length && text.front() == '"' &&
+                                text.find_first_not_of("0123456789abcdef", 1) == quoted_length - 1);
+  };
+  return difference.field.find(".graph.") != std::string::npos && is_digest(difference.left) &&
+         is_digest(difference.right);
+}
+
+std::string describe_change(const Difference& difference) {
+  const auto& [field, before, now] = difference;
+  if (!is_method_digest(difference))
+    return cat(field.empty() ? "the value" : field, " was ", before, " and is now ", now);
+  if (before == "absent") return cat("the method ", field, " is new");
+  if (now == "absent") return cat("the method ", field, " is gone");
+  return cat("the code of the method ", field, " has changed");
+}
+
 }  // namespace
 
 std::vector<Difference> differences(const Json& left, const Json& right, const std::string& field) {
@@ -99,9 +119,7 @@ std::vector<std::string> require_accepted(const Entry& entry, const std::vector<
   for (const auto& difference : found) {
     const bool is_accepted = std::ranges::any_of(
         accepted, [&](const auto& outer) { return is_within(difference.field, outer); });
-    (is_accepted ? allowed : refused)
-        .push_back(cat(difference.field.empty() ? "the value" : difference.field, " was ",
-                       difference.left, " and is now ", difference.right));
+    (is_accepted ? allowed : refused).push_back(describe_change(difference));
   }
   if (!refused.empty()) {
     fail(ErrorCode::contract_mismatch, entry.path,

@@ -12,11 +12,20 @@ TEST_F(ScriptedGraph, AChangedConstantNamesItsMethodAndCanBeAccepted) {
   save(tracking(saved));
   const auto module = network(layer("x * self.weight + 1.25"));
   EXPECT_ERROR(tracking(module).restore(), contract_mismatch,
-               "contract: model.graph.inner.forward was", "accept_changes");
+               "contract: the code of the method model.graph.inner.forward has changed. ",
+               "accept_changes");
   EXPECT_FALSE(weight_of(module).equal(weight_of(saved)));
   settings.accept_changes = {"model.graph.inner"};
   tracking(module).restore();
   EXPECT_TRUE(weight_of(module).equal(weight_of(saved)));
+}
+
+TEST_F(ScriptedGraph, AnAddedMethodIsNamed) {
+  save(tracking(layer()));
+  auto extended = layer();
+  extended.define("def twice(self, x):\n  return x * 2\n");
+  EXPECT_ERROR(tracking(extended).restore(), contract_mismatch,
+               "the method model.graph.twice is new");
 }
 
 TEST_F(ScriptedGraph, AnotherOperatorOrMethodIsAChange) {
