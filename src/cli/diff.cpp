@@ -58,6 +58,19 @@ void add_fields(const Comparison& comparison, Report& report) {
   report.page.table("<<<<", std::move(rows));
 }
 
+/// Names the first field that differs, and counts the others. There must be one.
+std::string summary_of(const std::vector<Comparison::Field>& fields) {
+  // A changed setting tells more than the counters and the files that follow from it.
+  const auto is_telling = [](const Comparison::Field& field) { return field.item != "progress"; };
+  const auto found = std::ranges::find_if(fields, is_telling);
+  const auto& [kind, item, difference] = found != fields.end() ? *found : fields.front();
+  const auto& [name, left, right] = difference;
+  const auto others = fields.size() - 1;
+  return cat(kind == "value" ? "" : kind + ' ', name, name.empty() ? "" : " ", "is ", left,
+             " on the left and ", right, " on the right",
+             others > 0 ? cat(", with ", count_of(others, "more difference"), " above") : "");
+}
+
 void add_tensors(const Comparison& comparison, Report& report) {
   array listed;
   std::vector<Row> rows{{"TENSOR", "CHANGED", "NAN ON ONE SIDE", "LARGEST DIFFERENCE"}};
@@ -83,8 +96,14 @@ void add_tensors(const Comparison& comparison, Report& report) {
   report.fine &= listed.empty();
   report.page.table("<>>>", std::move(rows));
   report.page.paragraph();
-  report.page.line(report.fine ? "equal: " : "different: ", listed.size(), " of ",
-                   count_of(comparison.tensors.size(), "tensor"), " changed", summary);
+  const auto tensors = count_of(comparison.tensors.size(), "tensor");
+  if (listed.empty() && !report.fine) {
+    report.page.line("no element has changed in the ", tensors, " compared");
+  } else {
+    report.page.line(report.fine ? "equal: " : "different: ", listed.size(), " of ", tensors,
+                     " changed", summary);
+  }
+  if (!comparison.fields.empty()) report.page.line("different: ", summary_of(comparison.fields));
   auto& json = report.json.get_object();
   json["tensors"] = std::move(listed);
   json["tensors_compared"] = comparison.tensors.size();

@@ -115,5 +115,15 @@ TEST_F(Diff, ComparesTwoCheckpointsOfARunAndTellsDamageFromDifference) {
   EXPECT_EQ(json_of({"diff", "10", "latest", "--in", "run"}, 1).at("error"), "checksum_mismatch");
 }
 
+TEST_F(Diff, EndsWithTheValueThatDiffers) {
+  a.optimizer.value = parse_json(R"({"groups": [{"lr": 0.5}]})", "a");
+  b.optimizer.value = parse_json(R"({"groups": [{"lr": 0.25}]})", "b");
+  compare(1);
+  EXPECT_THAT(stepkeep({"diff", "a", "b"}).out,
+              AllOf(::testing::EndsWith("different: optimizer.groups[0].lr is 0.5 on the left and "
+                                        "0.25 on the right\n"),
+                    Not(HasSubstr("0 of 2"))));
+}
+
 }  // namespace
 }  // namespace stepkeep::test
