@@ -10,6 +10,7 @@
 
 #include "base/fail.hpp"
 #include "cli/commands.hpp"
+#include "cli/completion.hpp"
 #include "format/json.hpp"
 #include "stepkeep/error.hpp"
 
@@ -50,6 +51,7 @@ Exit status: 0 if all is fine, 1 for damage, a difference or a failure, 2 for wr
     add_writers();
     add_rehearse();
     app_.add_subcommand("migrate", "Convert the checkpoints of another tool; needs Python");
+    add_completion();
   }
 
   int run(int argc, const char* const* argv) {
@@ -64,6 +66,10 @@ Exit status: 0 if all is fine, 1 for damage, a difference or a failure, 2 for wr
       std::fputs(cat(printable(error.what()), "\nSee `stepkeep ", command, "--help`.\n").c_str(),
                  stderr);
       return exit_wrong_use;
+    }
+    if (!shell_.empty()) {
+      print(shell_ == "bash" ? bash_completion(app_) : zsh_completion(app_));
+      return exit_fine;
     }
     if (chosen_ != nullptr) return run_chosen();
     std::fputs(app_.help().c_str(), stderr);
@@ -87,8 +93,9 @@ Exit status: 0 if all is fine, 1 for damage, a difference or a failure, 2 for wr
   }
 
   void add_readers() {
-    add_run(add(ls, "ls", "List a run's checkpoints, oldest first", R"(
-  stepkeep ls runs/lm
+    add_run(add(ls, "ls", "List a run's checkpoints, or a folder's runs", R"(
+  stepkeep ls runs/lm                    its checkpoints, and what saving has cost
+  stepkeep ls runs                       a line for each run
   stepkeep ls runs/lm --json
   stepkeep ls s3://bucket/runs/lm)"));
 
@@ -137,9 +144,12 @@ Each flag overrides one recorded rule; the value `none` turns it off.)");
 
     auto& roller = add(rollback, "rollback", "Go back to a checkpoint; set newer ones aside", R"(
   stepkeep rollback runs/lm --to 1000
-  stepkeep rollback runs/lm --to best)");
+  stepkeep rollback runs/lm --to best --dry-run
+  stepkeep rollback runs/lm --undo       bring back what the last rollback set aside)");
     add_run(roller);
-    roller.add_option("--to", arguments_.which, which_help)->required()->type_name("WHICH");
+    auto* target = roller.add_option("--to", arguments_.which, which_help)->type_name("WHICH");
+    roller.add_flag("--undo", arguments_.undo, "Undo the last rollback")->excludes(target);
+    roller.add_flag("--dry-run", arguments_.dry_run, "Say what would happen, and change nothing");
 
     auto& exporter = add(export_copy, "export", "Copy a checkpoint's weights by themselves", R"(
   stepkeep export runs/lm                the latest, into runs/lm/exports/
@@ -149,10 +159,15 @@ Each flag overrides one recorded rule; the value `none` turns it off.)");
     add_export_options(exporter);
 
     auto& averager = add(average, "average", "Export the mean of several checkpoints' weights", R"(
+  stepkeep average runs/lm --last 3 --to averaged
   stepkeep average runs/lm 8000 9000 latest --to averaged
   stepkeep average runs/lm best latest --dtype bf16 --to release)");
     add_run(averager);
-    averager.add_option("WHICH", arguments_.several, which_help)->required()->type_name("");
+    auto* named = averager.add_option("WHICH", arguments_.several, which_help)->type_name("");
+    averager.add_option("--last", arguments_.last, "Take the newest N healthy checkpoints")
+        ->type_name("N")
+        ->check(CLI::Range(1, 1'000'000).description(""))
+        ->excludes(named);
     add_export_options(averager)->required();
   }
 
@@ -171,6 +186,17 @@ Exit status: 0 if exact, 1 if not, 2 if nothing could be compared.)");
     app.add_option("CMD", arguments_.several, "The program and its arguments, after --")
         ->required()
         ->type_name("");
+  }
+
+  void add_completion() {
+    auto& app = *app_.add_subcommand("completion", "Print a script that completes this command");
+    app.formatter(std::make_shared<HelpFormatter>(R"sh(
+  eval "$(stepkeep completion bash)"     in ~/.bashrc
+  eval "$(stepkeep completion zsh)"      in ~/.zshrc, after compinit)sh"));
+    app.add_option("SHELL", shell_, "bash or zsh")
+        ->required()
+        ->type_name("bash|zsh")
+        ->check(CLI::IsMember({"bash", "zsh"}).description(""));
   }
 
   /// Returns the option `--to`.
@@ -231,6 +257,7 @@ Exit status: 0 if exact, 1 if not, 2 if nothing could be compared.)");
 
   CLI::App app_{"Looks after the checkpoints of training runs.", "stepkeep"};
   Arguments arguments_;
+  std::string shell_;
   Command chosen_ = nullptr;
 };
 

@@ -21,7 +21,9 @@ struct Arguments {
   std::string module;
   std::string destination;
   std::map<std::string, std::string> settings;  ///< The flags that are read as settings, by key.
+  std::size_t last = 0;  ///< How many checkpoints to average, in place of `several`.
   bool set_aside = false;
+  bool undo = false;
   bool dry_run = false;
   bool json = false;
 };

@@ -1,6 +1,7 @@
 #include "run/export.hpp"
 
 #include "base/fail.hpp"
+#include "cli/progress_bar.hpp"
 #include "cli/target.hpp"
 #include "format/names.hpp"
 #include "run/average.hpp"
@@ -38,7 +39,9 @@ Report export_from(const Entry& source, const Arguments& arguments,
 
   boost::json::array warnings;
   bool written = false;
+  std::optional<ProgressBar> bar;
   const Listener listener = [&](const Event& event) {
+    bar.reset();  // Events come between the stages.
     written |= event.kind == Event::Kind::exported;
     if (event.kind != Event::Kind::warning) return;
     print_event(event);
@@ -49,6 +52,9 @@ Report export_from(const Entry& source, const Arguments& arguments,
                 .dtype = settings.export_as,
                 .manifest = source.manifest,
                 .destination = destination};
+  job.begin_stage = [&](const std::string& stage, std::uint64_t bytes) {
+    return bar.emplace(bytes, stage).listener();
+  };
   read_for_export(job, Environment().disk, source, listener);
   change(job);
   const auto folder = export_weights(std::move(job), settings, {}, listener);
@@ -64,13 +70,14 @@ Report export_from(const Entry& source, const Arguments& arguments,
   return report;
 }
 
-}  // namespace
-
-Report export_copy(const Arguments& arguments) {
-  return export_from(find(arguments.path, arguments.which), arguments, [](ExportJob&) {});
-}
-
-Report average(const Arguments& arguments) {
+/// Oldest first.
+History sources_to_average(const Arguments& arguments) {
+  if (arguments.last > 0) {
+    RunReader reader(arguments.path);
+    return last_with_weights(view_run(reader).catalog().history, arguments.last);
+  }
+  if (arguments.several.empty())
+    fail(ErrorCode::invalid_use, "name the checkpoints to average, or give --last N");
   History sources;
   for (const auto& which : arguments.several) {
     auto entry = find(arguments.path, which);
@@ -80,6 +87,17 @@ Report average(const Arguments& arguments) {
     sources.push_back(std::move(entry));
   }
   std::ranges::sort(sources, is_older);
+  return sources;
+}
+
+}  // namespace
+
+Report export_copy(const Arguments& arguments) {
+  return export_from(find(arguments.path, arguments.which), arguments, [](ExportJob&) {});
+}
+
+Report average(const Arguments& arguments) {
+  const auto sources = sources_to_average(arguments);
   auto report = export_from(sources.back(), arguments,
                             [&](ExportJob& job) { average_weights(job, sources); });
   auto& steps = report.json.get_object()["steps"].emplace_array();

@@ -1,22 +1,8 @@
-#include <array>
-#include <ctime>
-
+#include "cli/list_runs.hpp"
 #include "cli/target.hpp"
 
 namespace stepkeep::cli {
 namespace {
-
-/// In the largest unit that fits, such as "5m".
-std::string age_of(const std::string& created_at) {
-  std::tm utc{};
-  if (::strptime(created_at.c_str(), "%FT%T", &utc) == nullptr) return "";
-  const auto seconds = std::time(nullptr) - ::timegm(&utc);
-  constexpr std::array units{std::pair(86'400, 'd'), std::pair(3'600, 'h'), std::pair(60, 'm')};
-  for (const auto& [length, letter] : units) {
-    if (seconds >= length) return cat(seconds / length, letter);
-  }
-  return cat(std::max<std::time_t>(seconds, 0), 's');  // The writer's clock may be ahead.
-}
 
 std::string notes_on(const CheckpointInfo& info, bool is_export) {
   std::vector<std::string> notes;
@@ -30,6 +16,24 @@ std::string notes_on(const CheckpointInfo& info, bool is_export) {
   return join(notes);
 }
 
+std::string format_seconds(double seconds) {
+  return cat(format_number(seconds, seconds < 999 ? 3 : 6), " s");
+}
+
+void add_cost(const Catalog& catalog, Page& page) {
+  const auto* last = newest(catalog.history);
+  const auto cost = last != nullptr ? cost_of(catalog, last->manifest.run_id) : SavingCost();
+  if (cost.saves == 0) return;
+  const auto in_all_and_each = [&](double seconds) {
+    return cat(format_seconds(seconds), " (",
+               format_seconds(seconds / static_cast<double>(cost.saves)), " a save)");
+  };
+  page.facts(
+      {{"saved so far", cat(count_of(cost.saves, "checkpoint"), ", ", format_bytes(cost.bytes))},
+       {"training waited", in_all_and_each(cost.waited_seconds)},
+       {"until durable", in_all_and_each(cost.durable_seconds)}});
+}
+
 }  // namespace
 
 Report ls(const Arguments& arguments) {
@@ -37,16 +41,25 @@ Report ls(const Arguments& arguments) {
   const auto& dir = reader.path();
   const auto run = view_run(reader);
   const auto& catalog = run.catalog();
+  if (catalog.is_empty()) {
+    if (auto runs = list_runs(reader, catalog.others)) return std::move(*runs);
+  }
+  std::map<Path, SavingCost> costs;
+  for (const auto* group : {&catalog.history, &catalog.abandoned, &catalog.set_aside}) {
+    for (const auto& entry : *group) costs[entry.path] = entry.manifest.cost;
+  }
   Report report{.json = boost::json::array()};
   std::vector<Row> rows{{"NAME", "STEP", "AGE", "SIZE", "METRICS", "NOTES"}};
   const auto add_row = [&](const CheckpointInfo& info, bool is_export) {
     report.fine &= info.damage.empty() || info.set_aside;
     rows.push_back({info.path.lexically_relative(dir), format_step(info.step),
-                    age_of(info.created_at), info.damage.empty() ? format_bytes(info.bytes) : "",
+                    format_age(info.created_at),
+                    info.damage.empty() ? format_bytes(info.bytes) : "",
                     format_metrics(info.metrics), notes_on(info, is_export)});
   };
   for (const auto& info : run.describe()) {
-    report.json.get_array().push_back(to_json(info));
+    auto& json = report.json.get_array().emplace_back(to_json(info));
+    json.get_object()["cost"] = encode_cost(costs.at(info.path));
     add_row(info, false);
   }
   // Scripts take each element of the JSON array for a checkpoint.
@@ -55,6 +68,7 @@ Report ls(const Arguments& arguments) {
       add_row(describe(entry), true);
   }
   report.page.table("<>>><<", std::move(rows));
+  add_cost(catalog, report.page);
   if (catalog.is_empty()) report.page.line(dir, " holds no stepkeep checkpoint");
   return report;
 }

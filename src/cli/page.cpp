@@ -1,6 +1,10 @@
 #include "cli/page.hpp"
 
 #include <algorithm>
+#include <array>
+#include <ctime>
+
+#include "format/manifest.hpp"
 
 namespace stepkeep::cli {
 namespace {
@@ -57,6 +61,17 @@ std::string format_metrics(const Metrics& metrics) {
   for (const auto& [name, value] : metrics)
     parts.push_back(cat(name, '=', format_number(value, 5)));
   return join(parts, " ");
+}
+
+std::string format_age(const std::string& created_at) {
+  const auto created = seconds_of(created_at);
+  if (!created) return "";
+  const auto seconds = std::time(nullptr) - static_cast<std::time_t>(*created);
+  constexpr std::array units{std::pair(86'400, 'd'), std::pair(3'600, 'h'), std::pair(60, 'm')};
+  for (const auto& [length, letter] : units) {
+    if (seconds >= length) return cat(seconds / length, letter);
+  }
+  return cat(std::max<std::time_t>(seconds, 0), 's');  // The writer's clock may be ahead.
 }
 
 std::string format_step(Step step) { return step < 0 ? "?" : cat(step); }

@@ -38,6 +38,8 @@ class Page {
 
 /// Such as "accuracy=0.91 loss=0.2534".
 std::string format_metrics(const Metrics& metrics);
+/// Since a manifest's `created_at`, in the largest unit that fits, such as "5m". Empty if unknown.
+std::string format_age(const std::string& created_at);
 /// A step, or "?" where it is unknown.
 std::string format_step(Step step);
 

@@ -11,7 +11,8 @@
 
 namespace stepkeep::cli {
 
-ProgressBar::ProgressBar(std::uint64_t total_bytes) : total_bytes_(total_bytes) {}
+ProgressBar::ProgressBar(std::uint64_t total_bytes, std::string label)
+    : total_bytes_(total_bytes), label_(std::move(label)) {}
 
 ProgressBar::~ProgressBar() {
   if (drawn_width_ > 0) std::fprintf(stderr, "\r%*s\r", static_cast<int>(drawn_width_), "");
@@ -31,7 +32,7 @@ void ProgressBar::advance(std::uint64_t bytes) {
   percent_ = percent;
   auto bar = std::string(percent * cells / 100, '#');
   bar.resize(cells, '.');
-  const auto line = cat("verifying [", bar, "] ", percent, "% of ", format_bytes(total_bytes_));
+  const auto line = cat(label_, " [", bar, "] ", percent, "% of ", format_bytes(total_bytes_));
   std::fprintf(stderr, "\r%s", line.c_str());
   drawn_width_ = line.size();
 }

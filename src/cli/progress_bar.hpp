@@ -7,21 +7,22 @@
 
 namespace stepkeep::cli {
 
-/// Shows how far verifying has come, if stderr is a terminal. It erases itself at the end.
+/// Shows how far some work has come, if stderr is a terminal. It erases itself at the end.
 class ProgressBar {
  public:
-  explicit ProgressBar(std::uint64_t total_bytes);
+  explicit ProgressBar(std::uint64_t total_bytes, std::string label = "verifying");
   ~ProgressBar();
   ProgressBar(const ProgressBar&) = delete;
   ProgressBar& operator=(const ProgressBar&) = delete;
 
-  /// What to give `CheckpointReader::verify`.
+  /// What to give the work. It is empty if there is nothing to show.
   Progress listener();
 
  private:
   void advance(std::uint64_t bytes);
 
   std::uint64_t total_bytes_;
+  std::string label_;
   std::mutex mutex_;
   std::uint64_t done_bytes_ = 0;
   std::uint64_t percent_ = 0;

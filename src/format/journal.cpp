@@ -9,11 +9,17 @@ namespace stepkeep {
 
 namespace {
 
-std::set<std::string> optional_strings(const JsonReader& list) {
+template <class Strings = std::set<std::string>>
+Strings optional_strings(const JsonReader& list) {
   if (list.is_null()) return {};
-  std::set<std::string> strings;
-  for (const auto& each : list.elements()) strings.insert(each.string());
+  Strings strings;
+  for (const auto& each : list.elements()) strings.insert(strings.end(), each.string());
   return strings;
+}
+
+void add_unless_empty(Json& object, std::string_view key, const auto& strings) {
+  if (!strings.empty())
+    object.get_object()[key] = boost::json::array(strings.begin(), strings.end());
 }
 
 }  // namespace
@@ -26,6 +32,8 @@ std::string encode_journal(const Journal& journal) {
                      {"from_step", fork.from_step},
                      {"runs", boost::json::array(fork.runs.begin(), fork.runs.end())},
                      {"target", or_null(fork.target)}});
+    add_unless_empty(forks.back(), "set_aside", fork.set_aside);
+    add_unless_empty(forks.back(), "restored", fork.restored);
   }
   boost::json::object late_metrics;
   for (const auto& [id, metrics] : journal.late_metrics) late_metrics[id] = encode_metrics(metrics);
@@ -33,6 +41,7 @@ std::string encode_journal(const Journal& journal) {
       {"forks", std::move(forks)},
       {"late_metrics", std::move(late_metrics)},
       {"passed_over", boost::json::array(journal.passed_over.begin(), journal.passed_over.end())}};
+  add_unless_empty(content, "returning", journal.returning);
   if (const auto& local = journal.local) {
     content.get_object()["local"] = {{"id", local->id},
                                      {"run_id", local->run_id},
@@ -51,12 +60,16 @@ Journal parse_journal(std::string_view text, std::string_view source) {
   }
   Journal journal;
   for (const auto& fork : content["forks"].elements()) {
-    journal.forks.push_back({.generation = fork["generation"].counter(),
-                             .from_generation = fork["from_generation"].count(),
-                             .from_step = fork["from_step"].count(),
-                             .runs = optional_strings(fork["runs"]),
-                             .target = fork["target"].optional_string()});
+    journal.forks.push_back(
+        {.generation = fork["generation"].counter(),
+         .from_generation = fork["from_generation"].count(),
+         .from_step = fork["from_step"].count(),
+         .runs = optional_strings(fork["runs"]),
+         .target = fork["target"].optional_string(),
+         .set_aside = optional_strings<std::vector<std::string>>(fork["set_aside"]),
+         .restored = optional_strings<std::vector<std::string>>(fork["restored"])});
   }
+  journal.returning = optional_strings(content["returning"]);
   journal.passed_over = optional_strings(content["passed_over"]);
   if (const auto local = content["local"]; !local.is_null()) {
     journal.local = {local["id"].string(), local["run_id"].string(), local["generation"].counter(),

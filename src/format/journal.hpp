@@ -26,6 +26,10 @@ struct Fork {
   /// The id of the checkpoint that it went back to, which no earlier rollback abandons. May be
   /// empty.
   std::string target{};
+  /// The ids of the checkpoints that it took out of the history, oldest first, for an undo.
+  std::vector<std::string> set_aside{};
+  /// For the undo of a rollback: that one's `set_aside`. No earlier rollback abandons those either.
+  std::vector<std::string> restored{};
 
   auto operator<=>(const Fork&) const = default;
 };
@@ -47,6 +51,8 @@ struct Journal {
   /// A bucket's checkpoints that a resume has passed over, which cannot be moved: "FOLDER ID".
   std::set<std::string> passed_over{};
   std::optional<LocalSeries> local{};
+  /// The ids of checkpoints that an undo has made live, until they have left set-aside/.
+  std::set<std::string> returning{};
 };
 
 std::string encode_journal(const Journal& journal);

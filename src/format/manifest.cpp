@@ -56,6 +56,14 @@ Retention parse_retention(const JsonReader& rules) {
           .keep_every_seconds = optional_span(rules["keep_every_seconds"])};
 }
 
+SavingCost parse_cost(const JsonReader& cost) {
+  if (cost.is_null()) return {};
+  return {.saves = cost["saves"].counter(),
+          .bytes = static_cast<std::uint64_t>(cost["bytes"].counter()),
+          .waited_seconds = cost["waited_seconds"].number(),
+          .durable_seconds = cost["durable_seconds"].number()};
+}
+
 Object encode_part(const ItemPart& part, std::size_t number) {
   Object record;
   if (std::cmp_not_equal(part.rank, number)) record["rank"] = part.rank;
@@ -222,6 +230,7 @@ std::string encode_manifest(const Manifest& manifest) {
        {"retention", encode_retention(manifest.retention)},
        {"pointer", or_null(manifest.pointer)},
        {"mirror", or_null(manifest.mirror)},
+       {"cost", encode_cost(manifest.cost)},
        {"items", std::move(items)},
        {"files", std::move(files)}});
 }
@@ -252,7 +261,8 @@ Manifest parse_manifest(std::string_view text, std::string_view source) {
                     .metrics = parse_metrics(root["metrics"]),
                     .retention = parse_retention(root["retention"]),
                     .pointer = optional_entry_name(root["pointer"]),
-                    .mirror = root["mirror"].optional_string()};
+                    .mirror = root["mirror"].optional_string(),
+                    .cost = parse_cost(root["cost"])};
   for (const auto& name : root["skipped"].elements()) manifest.skipped.push_back(name.string());
   const auto files = root["files"];
   for (const auto& file : files.object()) {
@@ -267,6 +277,15 @@ Manifest parse_manifest(std::string_view text, std::string_view source) {
   manifest.is_export =
       root["export"].is_null() ? is_unmarked_export(manifest) : root["export"].flag();
   return manifest;
+}
+
+Json encode_cost(const SavingCost& cost) {
+  if (cost.saves == 0) return nullptr;
+  const auto to_microseconds = [](double seconds) { return std::round(seconds * 1e6) / 1e6; };
+  return {{"saves", std::min(cost.saves, limits::counter)},
+          {"bytes", std::min<std::uint64_t>(cost.bytes, limits::counter)},
+          {"waited_seconds", to_microseconds(cost.waited_seconds)},
+          {"durable_seconds", to_microseconds(cost.durable_seconds)}};
 }
 
 Json encode_metrics(const Metrics& metrics) {

@@ -29,6 +29,15 @@ struct Retention {
   std::optional<double> keep_every_seconds{};
 };
 
+/// What a run's saves to its home have cost so far. Each checkpoint carries the totals on, so they
+/// outlast pruning and restarts.
+struct SavingCost {
+  std::int64_t saves = 0;  ///< 0 if nothing is recorded.
+  std::uint64_t bytes = 0;
+  double waited_seconds = 0;   ///< For which the main rank's training stood still.
+  double durable_seconds = 0;  ///< From each save's start until its files were on stable storage.
+};
+
 /// The files of an item, or of as much of it as one rank has.
 struct ItemPart {
   std::int64_t owner = 0;  ///< A rank or a position, as the item's sharing says.
@@ -78,6 +87,7 @@ struct Manifest {
   Retention retention{};
   std::string pointer{};
   std::string mirror{};  ///< A digest of the run's `mirror` setting, or empty.
+  SavingCost cost{};     ///< With this save.
   std::map<std::string, ItemRecord> items{};
   std::map<std::string, std::uint64_t, std::less<>> files{};  ///< From path to size.
 
@@ -96,6 +106,9 @@ bool looks_like_manifest(std::string_view text);
 
 /// Throws Error{malformed} or Error{newer_format}.
 Manifest parse_manifest(std::string_view text, std::string_view source);
+
+/// Null if nothing is recorded.
+Json encode_cost(const SavingCost& cost);
 
 Json encode_metrics(const Metrics& metrics);
 Metrics parse_metrics(const JsonReader& object);

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -58,6 +59,8 @@ class FileSystem {
   /// Opens an emptied file for writing, and holds a lock on it for as long as it is open in this
   /// process; a forked child does not share it. EWOULDBLOCK means that another has it.
   virtual std::unique_ptr<File> lock(const Path& path) = 0;
+  /// Whether anyone holds that lock, or empty where it cannot tell. It takes no lock to find out.
+  virtual std::optional<bool> is_locked(const Path& /*path*/) { return std::nullopt; }
 
   virtual FileKind kind(const Path& path, Links links) = 0;
   virtual std::vector<std::string> list(const Path& folder) = 0;

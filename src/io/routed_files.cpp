@@ -39,6 +39,10 @@ class RoutedFiles final : public FileSystem {
     return mounted_.lock(path);
   }
 
+  std::optional<bool> is_locked(const Path& path) override {
+    return is_address(path) ? std::nullopt : mounted_.is_locked(path);
+  }
+
   FileKind kind(const Path& path, Links links) override {
     if (!is_address(path)) return mounted_.kind(path, links);
     const auto [clients, key] = locate(path);

@@ -96,8 +96,18 @@ class DirectFile final : public PosixFile {
   bool direct_;
 };
 
+struct flock whole_file(decltype(flock::l_type) type) {
+  struct flock range{};
+  range.l_type = type;
+  range.l_whence = SEEK_SET;
+  return range;
+}
+
 /// A flock belongs to the open file, which fork shares. Children therefore close their copies, or a
 /// data-loader worker would keep the run folder locked after its parent's death.
+///
+/// The only test for a flock is to take it, which could make a starting job fail. So the file also
+/// gets a range lock, which others can ask about. Nothing depends on that one for exclusion.
 class LockedFile final : public PosixFile {
  public:
   static std::unique_ptr<File> acquire(const Path& path) {
@@ -108,6 +118,7 @@ class LockedFile final : public PosixFile {
       registry().files.insert(file.get());
     }
     checked(::flock(file->descriptor(), LOCK_EX | LOCK_NB));
+    file->set_range_lock(F_WRLCK);
     checked(::ftruncate(file->descriptor(), 0));
     return file;
   }
@@ -117,11 +128,17 @@ class LockedFile final : public PosixFile {
     const std::scoped_lock guard(registry().mutex);
     registry().files.erase(this);
     // A child that has not run yet still has its copy, so closing alone might not unlock.
+    set_range_lock(F_UNLCK);
     ::flock(descriptor(), LOCK_UN);
     drop();
   }
 
  private:
+  void set_range_lock(decltype(flock::l_type) type) {
+    auto range = whole_file(type);
+    ::fcntl(descriptor(), F_OFD_SETLK, &range);
+  }
+
   struct Registry {
     std::mutex mutex;
     std::set<LockedFile*> files;
@@ -160,6 +177,13 @@ class SystemFiles final : public FileSystem {
   }
 
   std::unique_ptr<File> lock(const Path& path) override { return LockedFile::acquire(path); }
+
+  std::optional<bool> is_locked(const Path& path) override {
+    const PosixFile file(path, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY);
+    auto range = whole_file(F_RDLCK);
+    if (::fcntl(file.descriptor(), F_OFD_GETLK, &range) != 0) return std::nullopt;
+    return range.l_type != F_UNLCK;
+  }
 
   FileKind kind(const Path& path, Links links) override { return folders::kind(path, links); }
   std::vector<std::string> list(const Path& folder) override { return folders::list(folder); }

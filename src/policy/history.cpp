@@ -27,10 +27,15 @@ bool is_older(const Entry& left, const Entry& right) {
 
 bool is_ahead(const Entry& entry, const Entry& point) { return position(entry) > position(point); }
 
+bool is_restored(const Entry& entry, const Fork& fork) {
+  return std::ranges::find(fork.restored, entry.manifest.id) != fork.restored.end();
+}
+
 bool is_abandoned(const Entry& entry, std::span<const Fork> forks) {
   std::int64_t returned_to = 0;
   for (const auto& fork : forks) {
-    if (fork.target == entry.manifest.id) returned_to = std::max(returned_to, fork.generation);
+    if (fork.target == entry.manifest.id || is_restored(entry, fork))
+      returned_to = std::max(returned_to, fork.generation);
   }
   return std::ranges::any_of(forks, [&](const Fork& fork) {
     return fork.generation > returned_to &&

@@ -45,6 +45,8 @@ bool is_older(const Entry& left, const Entry& right);
 bool is_ahead(const Entry& entry, const Entry& point);
 
 bool is_abandoned(const Entry& entry, std::span<const Fork> forks);
+/// Whether `fork` is an undo that has brought `entry` back.
+bool is_restored(const Entry& entry, const Fork& fork);
 
 bool contains(const History& history, const Entry& entry);  ///< By its id.
 

@@ -1,5 +1,7 @@
 #include "run/average.hpp"
 
+#include <ranges>
+
 #include "base/fail.hpp"
 #include "format/dtype.hpp"
 #include "format/names.hpp"
@@ -77,11 +79,32 @@ Json outline(const std::map<std::string, Tensor>& tensors, const Entry& entry) {
 
 }  // namespace
 
+History last_with_weights(const History& history, std::size_t count) {
+  History found;
+  const auto has_weights = [](const auto& item) { return item.second.weights; };
+  for (const auto& entry : std::views::reverse(history)) {
+    if (entry.problem) throw Error(*entry.problem);  // It may be one of the last.
+    if (found.size() < count && entry.is_healthy() &&
+        entry.manifest.run_id == history.back().manifest.run_id &&
+        std::ranges::any_of(entry.manifest.items, has_weights) &&
+        (found.empty() || found.back().step() != entry.step())) {
+      found.push_back(entry);
+    }
+  }
+  if (found.size() < count) {
+    fail(ErrorCode::not_found, "cannot average the last ", count, ": the run has only ",
+         count_of(found.size(), "healthy checkpoint"),
+         " with weights; keep_last decides how many stay");
+  }
+  std::ranges::reverse(found);
+  return found;
+}
+
 void average_weights(ExportJob& job, const History& sources) {
   const auto newest = tensors_of(job.items, job.module);
   std::map<std::string, std::vector<Tensor>> terms;
   for (const auto& source : std::span(sources).first(sources.size() - 1)) {
-    ExportJob earlier{.module = job.module};
+    ExportJob earlier{.module = job.module, .begin_stage = job.begin_stage};
     read_for_export(earlier, Environment().disk, source, [](const Event&) {});
     auto tensors = tensors_of(earlier.items, job.module);
     for (const auto& [name, own, other] :

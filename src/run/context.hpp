@@ -2,6 +2,7 @@
 
 #include "base/interrupt.hpp"
 #include "base/parallel.hpp"
+#include "base/stopwatch.hpp"
 #include "io/environment.hpp"
 #include "ranks/coordinator.hpp"
 #include "run/loop_state.hpp"
@@ -35,6 +36,7 @@ struct RunContext {
   Coordinator ranks{settings, interrupt.check};
   std::atomic<bool> save_requested = false;
   std::atomic<bool> replicas_agree = false;  ///< A save has compared them.
+  Stopwatch waiting;                         ///< Runs while training waits for a save.
 
   Rehearsal rehearsal;
   Items items;

@@ -22,6 +22,7 @@
 #include "transfer/complete.hpp"
 #include "transfer/convert.hpp"
 #include "transfer/copy.hpp"
+#include "transfer/watch_reads.hpp"
 
 namespace stepkeep {
 namespace {
@@ -102,7 +103,16 @@ std::string index_for_config(const ExportJob& job) {
   return safetensors::encode_index(weight_map, total_bytes(item.state.tensors));
 }
 
+void begin_writing(ExportJob& job) {
+  std::uint64_t bytes = 0;
+  for (const auto& item : job.items) bytes += distinct_bytes(item.state.tensors);
+  const auto progress = job.begin_stage("writing", bytes);
+  if (!progress) return;
+  for (auto& item : job.items) watch_reads(item.state.tensors, progress);
+}
+
 Entry write_and_publish(ExportJob job, Settings settings, Disk disk) {
+  begin_writing(job);
   const auto index = index_for_config(job);
   if (!index.empty() || job.items[0].name == adapter_item) {  // Each names a single file.
     settings.max_shard_bytes = std::numeric_limits<std::int64_t>::max();
@@ -198,15 +208,24 @@ void rename_to_adapter(ExportJob& job, Disk disk) {
   job.items = {adapter_of(std::move(tensors))};
 }
 
-CapturedItem read_item(Disk disk, const Entry& entry, const std::string& name,
+void verify_files(const ExportJob& job, CheckpointFiles& files, std::vector<std::string> names) {
+  const auto& manifest = files.entry().manifest;
+  std::uint64_t bytes = 0;
+  for (const auto& name : names) bytes += manifest.files.at(name);
+  files.verify(std::move(names), thread_count(),
+               job.begin_stage(cat("verifying step ", manifest.step), bytes));
+}
+
+CapturedItem read_item(const ExportJob& job, Disk disk, const Entry& entry, const std::string& name,
                        const Listener& report) {
   const auto& record = entry.manifest.items.at(name);
   if (record.owners().size() > 1) {
     fail(ErrorCode::unsupported, "cannot export ", item_label(name), " of ", entry.path,
          ": it is saved ", to_string(record.sharing), ", and only slices say how parts are joined");
   }
-  auto state =
-      CheckpointReader(disk, entry).verified_item(name, thread_count(), record.parts[0].owner);
+  CheckpointReader reader(disk, entry);
+  auto state = reader.item(name, record.parts[0].owner);
+  verify_files(job, reader.files(), reader.files().take_used());
   // Files record no roles. This one marks the item as weights in the export too.
   for (auto& tensor : state.tensors) tensor.role = record.weights ? Role::parameter : Role::other;
   if (record.trainable_only) {
@@ -235,10 +254,11 @@ void read_for_export(ExportJob& job, Disk disk, const Entry& entry, const Listen
     reader.files().verify({source.lexically_relative(entry.path)}, 1);
   job.items.clear();
   if (adapter) {
+    verify_files(job, reader.files(), {*adapter});
     job.items.push_back(adapter_of(reader.verified_tensors(*adapter, thread_count())));
     return;
   }
-  for (const auto& name : items) job.items.push_back(read_item(disk, entry, name, report));
+  for (const auto& name : items) job.items.push_back(read_item(job, disk, entry, name, report));
   rename_to_adapter(job, disk);
 }
 

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "base/interrupt.hpp"
 #include "format/layout.hpp"
 #include "io/environment.hpp"
 #include "policy/history.hpp"
@@ -29,6 +30,10 @@ struct ExportJob {
   ExportType dtype = ExportType::none;
   Manifest manifest{};  ///< Of the state exported. `folder` is its checkpoint's name.
   Path destination{};   ///< Empty means a name of its own under `dir`/exports.
+  /// Hears that a stage such as "writing" begins. What it returns, if anything, hears how that
+  /// goes.
+  std::function<Progress(const std::string& stage, std::uint64_t bytes)> begin_stage =
+      [](const std::string&, std::uint64_t) { return Progress(); };
 };
 
 /// Sets the job's items to the verified ones that its `module` means, with slices joined, and its

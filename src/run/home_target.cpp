@@ -15,7 +15,7 @@ void HomeTarget::leave(const Path& staged) {
 
 SaveTarget::Place HomeTarget::stage(const Manifest& manifest) {
   staged_ = std::make_unique<HistoryWriter::StagedSave>(history_.stage(manifest));
-  const auto& [entry, mode, folder] = *staged_;
+  const auto& [entry, mode, folder, began] = *staged_;
   return {.staged = folder.filename(),
           .destination = entry.path.filename(),
           .is_skipped = mode == PublishMode::skip,
@@ -23,7 +23,7 @@ SaveTarget::Place HomeTarget::stage(const Manifest& manifest) {
 }
 
 Manifest HomeTarget::publish(std::vector<Contribution> written, SliceIndexes& indexes) {
-  auto manifest = history_.publish(*staged_, std::move(written), indexes);
+  auto manifest = history_.publish(*staged_, std::move(written), indexes, run_.waiting.take());
   is_published_ = true;
   run_.reporter.attempt(manifest.step, run_.settings.dir,
                         [&] { repository_.update_pointer(run_.settings.pointer); });

@@ -28,7 +28,9 @@ void SaveEngine::warm_up(std::vector<CapturedItem> items) {
 }
 
 void SaveEngine::end_overlap() {
-  if (overlapping_) std::exchange(overlapping_, nullptr)->pipeline()->end_overlap();
+  if (!overlapping_) return;
+  const auto waiting = run_.waiting.run();
+  std::exchange(overlapping_, nullptr)->pipeline()->end_overlap();
 }
 
 void SaveEngine::end_overlap_if_copied() {
@@ -45,6 +47,7 @@ void SaveEngine::spoil_overlap() {
 }
 
 void SaveEngine::wait_for(Background& jobs) {
+  const auto waiting = run_.waiting.run();
   warming_.request_stop();
   end_overlap();
   while (!jobs.is_idle(Interrupt::interval)) run_.interrupt.check();

@@ -95,6 +95,7 @@ void StepSaver::settle_origin() {
 }
 
 std::optional<Path> StepSaver::save(Step step, const SaveOptions& options, Occasion occasion) try {
+  const auto waiting = run_.waiting.run();
   keep_changed_weights(run_.scope(options.skip, options.trainable_only));
   // Nothing is set aside for a save that is going to be refused.
   if (run_.state.position().unsettled) {
@@ -113,6 +114,7 @@ std::optional<Path> StepSaver::save(Step step, const SaveOptions& options, Occas
 }
 
 void StepSaver::save_locally(Occasion occasion) {
+  const auto waiting = run_.waiting.run();
   const auto step = run_.state.step();
   keep_changed_weights(run_.scope());
   engine_.save_locally([&] { return prepare(step, {}, occasion); });

@@ -148,6 +148,13 @@ void BucketHome::set_aside(const std::string& name, const std::string& reason) {
   contents_.set_aside.push_back(std::move(entry));
 }
 
+void BucketHome::restore_set_aside(const Fork& undo) {
+  auto journal = contents_.journal;
+  journal.forks.push_back(undo);
+  write_journal(std::move(journal));
+  contents_ = known();
+}
+
 void BucketHome::write_journal(Journal journal) {
   // A live job must not train on past a rollback.
   if (owner_id_.empty() && journal.forks != contents_.journal.forks) take_over();

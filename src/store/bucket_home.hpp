@@ -50,6 +50,7 @@ class BucketHome final : public HomeTier {
   void abandon(const Path& staged) noexcept override;
   void remove_replaced(const std::string& name) override;
   void set_aside(const std::string& name, const std::string& reason) override;
+  void restore_set_aside(const Fork& undo) override;
   void write_pointer(const std::string& pointer, const Entry& latest) override;
 
  private:

@@ -83,7 +83,10 @@ void BucketTier::refresh() {
   changing([&] { files_.refresh(); });
   const std::scoped_lock guard(listing_mutex_);
   needs_listing_ = false;
-  for (const auto& entry : catalog().history) known_ids_.insert(entry.manifest.id);
+  const auto found = catalog();
+  for (const auto* group : {&found.history, &found.abandoned}) {  // An undo may bring those back.
+    for (const auto& entry : *group) known_ids_.insert(entry.manifest.id);
+  }
 }
 
 void BucketTier::read_part(const Path& file, std::uint64_t offset, std::span<std::byte> out) {

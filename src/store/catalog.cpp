@@ -54,6 +54,27 @@ Journal read_journal(Disk disk, const Path& dir) {
   }
 }
 
+/// In set-aside/, a name that was taken has got a number.
+std::string name_while_live(const Entry& entry) {
+  const auto numbered = entry.manifest.folder + '.';
+  const bool has_number =
+      entry.name.starts_with(numbered) && parse_digits(entry.name.substr(numbered.size()));
+  return has_number ? entry.manifest.folder : entry.name;
+}
+
+/// An undo is committed by the journal, before any folder has moved.
+void count_returning_as_live(Catalog& catalog) {
+  if (catalog.journal.returning.empty()) return;
+  const auto returning = find_set_aside(catalog, catalog.journal.returning);
+  for (auto* group : {&catalog.abandoned, &catalog.set_aside}) {
+    std::erase_if(*group, [&](const Entry& entry) {
+      return std::ranges::count(returning, entry.path, &Entry::path) > 0;
+    });
+  }
+  apply_journal(returning, catalog);
+  std::ranges::sort(catalog.history, is_older);
+}
+
 }  // namespace
 
 void apply_journal(History found, Catalog& catalog) {
@@ -81,7 +102,26 @@ Catalog read_catalog(Disk disk, const Path& dir) {
     std::vector<std::string> others;
     catalog.set_aside = read_history(disk, dir / names::set_aside, others);
   }
+  count_returning_as_live(catalog);
   return catalog;
+}
+
+History find_set_aside(const Catalog& catalog, const std::set<std::string>& ids) {
+  // Of two copies, the one with the higher number was set aside last. The other may be damaged.
+  auto candidates = catalog.set_aside;
+  std::ranges::sort(candidates, std::greater(),
+                    [](const Entry& entry) { return std::pair(entry.name.size(), entry.name); });
+  candidates.insert(candidates.begin(), catalog.abandoned.begin(), catalog.abandoned.end());
+  std::set<std::pair<std::string, std::string>> seen;
+  for (const auto& entry : catalog.history) seen.emplace(entry.manifest.id, entry.name);
+  History found;
+  for (auto& entry : candidates) {
+    if (entry.problem || !ids.contains(entry.manifest.id)) continue;
+    entry.name = name_while_live(entry);
+    if (seen.emplace(entry.manifest.id, entry.name).second) found.push_back(std::move(entry));
+  }
+  std::ranges::sort(found, is_older);
+  return found;
 }
 
 History read_exports(Disk disk, const Path& dir, const Catalog& catalog) {
@@ -89,6 +129,17 @@ History read_exports(Disk disk, const Path& dir, const Catalog& catalog) {
   std::vector<std::string> others;
   std::ranges::move(read_history(disk, dir / names::exports, others), std::back_inserter(exports));
   return exports;
+}
+
+SavingCost cost_of(const Catalog& catalog, const std::string& run_id) {
+  SavingCost last;
+  for (const auto* group : {&catalog.history, &catalog.abandoned, &catalog.set_aside}) {
+    for (const auto& entry : *group) {
+      if (entry.manifest.run_id == run_id && entry.manifest.cost.saves > last.saves)
+        last = entry.manifest.cost;
+    }
+  }
+  return last;
 }
 
 CheckpointInfo describe(const Entry& entry) {

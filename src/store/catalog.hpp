@@ -33,6 +33,13 @@ History read_exports(Disk disk, const Path& dir, const Catalog& catalog);
 /// Adds `found` to the live or the abandoned ones, as the catalog's journal says.
 void apply_journal(History found, Catalog& catalog);
 
+/// Those of the catalog's set-aside and abandoned checkpoints that have one of `ids`, oldest first.
+/// Each has the name that it had while it was live. Copies of what is live are left out.
+History find_set_aside(const Catalog& catalog, const std::set<std::string>& ids);
+
+/// The totals of the last save of the run `run_id`, which may have been set aside since.
+SavingCost cost_of(const Catalog& catalog, const std::string& run_id);
+
 CheckpointInfo describe(const Entry& entry);
 
 }  // namespace stepkeep

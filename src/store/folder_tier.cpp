@@ -20,6 +20,13 @@ bool is_out_of_space(const Error& error) {
 /// Follows the holder's name in the lock file.
 constexpr std::string_view final_mark = "\nfinished with ";
 
+/// `name` in `folder`, with a number after it if that is taken.
+Path free_place(Disk disk, const Path& folder, const std::string& name) {
+  auto place = folder / name;
+  for (int copy = 2; disk.exists(place); ++copy) place = folder / cat(name, '.', copy);
+  return place;
+}
+
 class IncomingFolderFile final : public IncomingFile {
  public:
   IncomingFolderFile(Disk disk, Path path) : disk_(disk), path_(std::move(path)) {}
@@ -82,6 +89,8 @@ std::string FolderTier::final_id() {
   return mark == std::string::npos ? "" : note.substr(mark + final_mark.size());
 }
 
+std::optional<bool> FolderTier::has_writer() { return has_live_writer(disk_, address()); }
+
 void FolderTier::mark_final(const std::string& id) {
   // Only readers that follow the run depend on it, so a full disk is no error.
   best_effort([&] {
@@ -115,6 +124,7 @@ void FolderTier::read_folder() {
   for (auto& entry : std::exchange(contents_.abandoned, {})) {
     move_aside(std::move(entry), "it was abandoned by an earlier rollback or fallback");
   }
+  if (!contents_.journal.returning.empty()) move_back_returning();
 }
 
 void FolderTier::prepare_to_write() {
@@ -191,13 +201,37 @@ void FolderTier::move_aside(Entry entry, const std::string& reason) {
       fail(ErrorCode::already_exists, aside, " is a link, where stepkeep needs a folder; move it");
     }
     disk_.ensure_folder(aside);
-    auto place = aside / entry.name;
-    for (int copy = 2; disk_.exists(place); ++copy) place = aside / cat(entry.name, '.', copy);
+    const auto place = free_place(disk_, aside, entry.name);
     commit_->move(entry.path, place);
     report_({Event::Kind::set_aside, entry.step(), place, reason});
     entry.path = place;
     contents_.set_aside.push_back(std::move(entry));
   });
+}
+
+void FolderTier::restore_set_aside(const Fork& undo) {
+  if (mode_ == CommitMode::rename) {  // On a full disk, `lock` has only guessed that.
+    mode_ = probe_commit_mode(disk_, address(), CommitMode::automatic);
+    commit_ = make_commit(disk_, mode_);
+  }
+  auto journal = contents_.journal;
+  journal.forks.push_back(undo);
+  journal.returning = {undo.restored.begin(), undo.restored.end()};
+  write_journal(std::move(journal));
+  changing([&] { read_folder(); });
+}
+
+void FolderTier::move_back_returning() {
+  for (auto& entry : contents_.history) {
+    if (entry.path.parent_path() != address() / names::set_aside) continue;
+    const auto place = free_place(disk_, address(), entry.name);
+    commit_->move(entry.path, place);
+    entry.path = place;
+    entry.name = place.filename();
+  }
+  auto journal = contents_.journal;
+  journal.returning.clear();
+  write_journal(std::move(journal));
 }
 
 void FolderTier::remove(const History& entries) {

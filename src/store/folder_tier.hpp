@@ -16,6 +16,7 @@ class FolderTier final : public HomeTier {
   Disk files() override { return disk_; }
   Catalog catalog() override { return read_catalog(disk_, address()); }
   std::string final_id() override;
+  std::optional<bool> has_writer() override;
   void read_part(const Path& file, std::uint64_t offset, std::span<std::byte> out) override;
 
   void prepare_to_write() override;
@@ -43,6 +44,7 @@ class FolderTier final : public HomeTier {
   void remove_replaced(const std::string& name) override;
   /// Moves it into set-aside/.
   void set_aside(const std::string& name, const std::string& reason) override;
+  void restore_set_aside(const Fork& undo) override;
   void write_pointer(const std::string& pointer, const Entry& latest) override;
 
   /// Publishes what `write` puts into a new folder as `destination`, which is no part of a run's
@@ -57,6 +59,7 @@ class FolderTier final : public HomeTier {
   void read_folder();
   [[nodiscard]] bool owns(const Entry& entry) const;
   void move_aside(Entry entry, const std::string& reason);
+  void move_back_returning();
 
   Disk disk_;
   Listener report_;

@@ -9,6 +9,7 @@
 #include "policy/retention.hpp"
 #include "settings/validate.hpp"
 #include "store/merge.hpp"
+#include "store/undo.hpp"
 #include "transfer/checkpoint_reader.hpp"
 
 namespace stepkeep {
@@ -24,6 +25,15 @@ std::string reason_to_set_aside(const Entry& entry, const Origin& origin,
   if (reason != origin.passed_over.end() && (is_newer || !entry.manifest.partial))
     return reason->second;
   return is_newer ? if_ahead : "";
+}
+
+/// The run's totals, with the count and the bytes of one more save.
+SavingCost cost_with(const Manifest& save, const SliceIndexes& indexes, const Catalog& run) {
+  auto cost = cost_of(run, save.run_id);
+  ++cost.saves;
+  cost.bytes += save.bytes();
+  for (const auto& [item, index] : indexes) cost.bytes += index.size();
+  return cost;
 }
 
 }  // namespace
@@ -146,11 +156,8 @@ void HistoryWriter::continue_from_elsewhere(const Entry& origin, const Catalog& 
   follow(lineage.run_id == origin.manifest.run_id ? lineage : new_lineage(rest));
 }
 
-void HistoryWriter::roll_back(const Origin& origin) {
-  const auto& target = origin.entry;
-  const auto fork = fork_at(repository_.lock_and_view().catalog(), target);
-  auto& folder = repository_.home();
-  if (!contains(folder.history(), target)) {
+History plan_rollback(const History& history, const Entry& target) {
+  if (!contains(history, target)) {
     fail(ErrorCode::invalid_use, "cannot roll back to ", target.path,
          ": it is not one of this run's live checkpoints");
   }
@@ -158,6 +165,19 @@ void HistoryWriter::roll_back(const Origin& origin) {
     fail(ErrorCode::unhealthy, "cannot roll back to ", target.path, ": there is ",
          target.manifest.unhealthy);
   }
+  History leaving;
+  const Origin origin{.entry = target};
+  for (const auto& entry : std::views::reverse(history)) {
+    if (!reason_to_set_aside(entry, origin, "it is ahead").empty()) leaving.push_back(entry);
+  }
+  return leaving;
+}
+
+void HistoryWriter::roll_back(const Origin& origin) {
+  const auto& target = origin.entry;
+  const auto fork = undoable_fork_at(repository_.lock_and_view().catalog(), target);
+  auto& folder = repository_.home();
+  std::ignore = plan_rollback(folder.history(), target);
   // Also if nothing here is ahead: the mirror may hold more than this process knows of.
   auto journal = folder.contents().journal;
   journal.forks.push_back(fork);
@@ -166,6 +186,13 @@ void HistoryWriter::roll_back(const Origin& origin) {
     return reason_to_set_aside(entry, origin, cat("rolled back to step ", target.step()));
   });
   follow({target.manifest.run_id, fork.generation});
+}
+
+void HistoryWriter::undo_rollback() {
+  auto& folder = repository_.lock(HomeTier::Purpose::tidy);
+  const auto undo = plan_undo(folder.contents(), settings_.dir);
+  folder.restore_set_aside(undo.fork);
+  follow({undo.restored.back().manifest.run_id, undo.fork.generation});
 }
 
 void HistoryWriter::label(Manifest& manifest) const {
@@ -208,12 +235,15 @@ HistoryWriter::StagedSave HistoryWriter::stage(Manifest manifest) {
 }
 
 Manifest HistoryWriter::publish(const StagedSave& save, std::vector<Contribution> contributions,
-                                SliceIndexes& indexes) {
+                                SliceIndexes& indexes, double waited_seconds) {
   auto& folder = repository_.home();
   auto entry = save.entry;
   add_contributions(entry, std::move(contributions), indexes);
   if (folder.is_mounted())
     adopt_files(repository_.disk(), save.folder, entry, thread_count(settings_.threads));
+  entry.manifest.cost = cost_with(entry.manifest, indexes, folder.contents());
+  entry.manifest.cost.waited_seconds += waited_seconds;
+  entry.manifest.cost.durable_seconds += steady_seconds() - save.began;
   entry =
       complete_checkpoint(repository_.disk(), save.folder, std::move(entry), indexes, settings_);
   auto manifest = entry.manifest;

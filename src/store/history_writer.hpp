@@ -1,9 +1,14 @@
 #pragma once
 
+#include "base/clock.hpp"
 #include "store/repository.hpp"
 #include "transfer/complete.hpp"
 
 namespace stepkeep {
+
+/// Those of the live `history` that a rollback to `target` sets aside, newest first. Throws unless
+/// `target` is a healthy one of them.
+History plan_rollback(const History& history, const Entry& target);
 
 /// Adds one process's saves to a repository, on the main rank. It decides which run and generation
 /// they belong to, and what must give way for them. One thread at a time may use it.
@@ -14,6 +19,7 @@ class HistoryWriter {
     Entry entry;  ///< If `mode` is `skip`, the checkpoint that stands in for the save.
     PublishMode mode = PublishMode::add;
     Path folder{};
+    double began = steady_seconds();
   };
 
   HistoryWriter(Repository& repository, const Settings& settings, Listener report)
@@ -31,6 +37,8 @@ class HistoryWriter {
   void continue_from(Origin origin);
   /// Sets aside everything ahead of `origin`, which must be a healthy checkpoint of this run.
   void roll_back(const Origin& origin);
+  /// Does what `plan_undo` says of the home. A mirror follows at the next start.
+  void undo_rollback();
 
   /// The local saves that carry this run on, if any may. Each call above ends the series, unless it
   /// goes on from one of them.
@@ -43,9 +51,9 @@ class HistoryWriter {
   void label(Manifest& manifest) const;
   StagedSave stage(Manifest manifest);
   /// Commits what the ranks have written, and returns the manifest. If this throws, the folder must
-  /// be abandoned.
+  /// be abandoned. Training has waited for `waited_seconds` since the last call.
   Manifest publish(const StagedSave& save, std::vector<Contribution> contributions,
-                   SliceIndexes& indexes);
+                   SliceIndexes& indexes, double waited_seconds);
   /// Deletes what a published save has replaced, and prunes.
   void clean_up_after(const StagedSave& save);
   void prune(const std::string& spared_id = "");

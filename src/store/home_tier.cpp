@@ -18,12 +18,14 @@ bool HomeTier::add_metrics(const std::string& run_id, Step step, const Metrics& 
   }
   if (updates.empty()) return found;
 
-  // Only live checkpoints' metrics are carried over, so that the journal does not grow for ever.
+  // Deleted checkpoints' metrics are dropped, so that the journal does not grow for ever.
   auto journal = contents_.journal;
   journal.late_metrics.clear();
-  for (const auto& entry : history()) {
-    const auto late = contents_.journal.late_metrics.find(entry.manifest.id);
-    if (late != contents_.journal.late_metrics.end()) journal.late_metrics.insert(*late);
+  for (const auto* group : {&contents_.history, &contents_.set_aside}) {
+    for (const auto& entry : *group) {
+      const auto late = contents_.journal.late_metrics.find(entry.manifest.id);
+      if (late != contents_.journal.late_metrics.end()) journal.late_metrics.insert(*late);
+    }
   }
   for (const auto& [entry, merged] : updates) journal.late_metrics[entry->manifest.id] = merged;
   write_journal(std::move(journal));

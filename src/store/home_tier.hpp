@@ -40,6 +40,9 @@ class HomeTier : public Tier {
   virtual void remove_replaced(const std::string& name) = 0;
   /// Takes a live checkpoint, if there is one of that name, out of the run's history.
   virtual void set_aside(const std::string& name, const std::string& reason) = 0;
+  /// Records the undo of a rollback, after which the history has the checkpoints that it restores,
+  /// and lacks those that it abandons. A crash leaves all of that done, or none.
+  virtual void restore_set_aside(const Fork& undo) = 0;
   /// Makes the file `pointer` name `latest`, unless it already does.
   virtual void write_pointer(const std::string& pointer, const Entry& latest) = 0;
   /// Adds metrics to the checkpoints of `step` in the run `run_id`. False if there is none.

@@ -32,6 +32,19 @@ Catalog merge_under(Journal journal, Catalog both, const Catalog& mirror) {
   return both;
 }
 
+/// The mirror's own journal may not know yet that a rollback has been undone.
+void revive_restored(Catalog& mirror, const Journal& folder) {
+  for (auto& entry : std::exchange(mirror.abandoned, {})) {
+    const bool is_back =
+        std::ranges::any_of(folder.forks,
+                            [&](const Fork& fork) { return is_restored(entry, fork); }) &&
+        !is_abandoned(entry, folder.forks) &&
+        !mirror.journal.passed_over.contains(passed_over_key(entry));
+    (is_back ? mirror.history : mirror.abandoned).push_back(std::move(entry));
+  }
+  std::ranges::sort(mirror.history, is_older);
+}
+
 /// Earlier releases recorded a fallback as they did a rollback, with no `target`. Such a fork does
 /// not hold against a mirror that has come further on another host, unless this one has gone on.
 bool is_stale_fallback(const Fork& fork, const Catalog& folder, const Catalog& mirror) {
@@ -45,6 +58,7 @@ bool is_stale_fallback(const Fork& fork, const Catalog& folder, const Catalog& m
 }  // namespace
 
 Catalog merge(const Catalog& folder, Catalog mirror) {
+  revive_restored(mirror, folder.journal);
   move_passed_over(mirror, folder.journal.passed_over);
   auto journal = folder.journal;
   std::erase_if(journal.forks,

@@ -47,6 +47,8 @@ class Tier {
   virtual Catalog catalog() = 0;
   /// The id of the checkpoint with which the run has finished, or an empty string.
   virtual std::string final_id() = 0;
+  /// Whether a process is its writer now, or empty if that cannot be known, as in a bucket.
+  virtual std::optional<bool> has_writer() { return std::nullopt; }
   /// Safe from any thread.
   virtual void read_part(const Path& file, std::uint64_t offset, std::span<std::byte> out) = 0;
   /// While this is on, calls that wait for a server fail within about a second.

@@ -11,10 +11,13 @@
 namespace stepkeep {
 namespace {
 
-std::string this_process() {
+/// Follows the holder's name. The locks of earlier releases do not show to `FileSystem::is_locked`.
+constexpr std::string_view visible_mark = "\nreaders can see this lock";
+
+std::string on_this_host() {
   std::array<char, 256> host{};
   ::gethostname(host.data(), host.size() - 1);
-  return cat("process ", ::getpid(), " on host ", host.data());
+  return cat(" on host ", host.data());
 }
 
 bool has_no_locks(const Error& error) {
@@ -42,7 +45,7 @@ std::optional<OutputFile> lock_run_folder(Disk disk, const Path& dir, const List
     auto lock = disk.lock(path);
     // The note is a courtesy. On a full disk, pruning must still get the lock.
     best_effort([&] {
-      lock.write(this_process());
+      lock.write(cat("process ", ::getpid(), on_this_host(), visible_mark));
       lock.sync();  // NFS would keep it from other hosts.
     });
     if (disk.habits(dir).locks_one_host_only) {
@@ -60,6 +63,20 @@ std::optional<OutputFile> lock_run_folder(Disk disk, const Path& dir, const List
             .message = cat(error.what(), "; nothing keeps a second writer out")});
     return std::nullopt;
   }
+}
+
+std::optional<bool> has_live_writer(Disk disk, const Path& dir) try {
+  const auto path = dir / names::lock;
+  const auto note = disk.try_read_text(path, limits::typed_bytes);
+  const bool hides_other_hosts = disk.habits(dir).locks_one_host_only;
+  if (!note) return hides_other_hosts ? std::nullopt : std::optional(false);
+  const auto is_locked = disk.file_system().is_locked(path);
+  if (is_locked != false) return is_locked;
+  const bool would_show =
+      note->find(cat(hides_other_hosts ? on_this_host() : "", visible_mark)) != std::string::npos;
+  return would_show ? is_locked : std::nullopt;
+} catch (const std::runtime_error&) {
+  return std::nullopt;  // The lock file is not ours to read.
 }
 
 std::optional<OutputFile> lock_staged_folder(Disk disk, const Path& staged) try {

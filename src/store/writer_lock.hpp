@@ -12,6 +12,10 @@ namespace stepkeep {
 /// it reports a warning and returns nothing. It also warns where they hold for one host only.
 std::optional<OutputFile> lock_run_folder(Disk disk, const Path& dir, const Listener& report);
 
+/// Whether a process holds that lock, or empty if that cannot be known from here. It takes no lock
+/// and writes nothing.
+std::optional<bool> has_live_writer(Disk disk, const Path& dir);
+
 /// For an export, which runs beside the run's writer: tells that writer's recovery that `staged` is
 /// no leftover. The lock is on the folder's `names::unfinished`, which it creates.
 std::optional<OutputFile> lock_staged_folder(Disk disk, const Path& staged);

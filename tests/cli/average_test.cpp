@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "cli/command.hpp"
 #include "stepkeep/reader.hpp"
 
@@ -56,6 +58,25 @@ TEST_F(Average, RefusesWhatWouldGiveAWrongMean) {
   flip_a_bit(folder(30) / "model.safetensors");
   EXPECT_TRUE(refused(average("30"), 1, {"model.safetensors"}));
   EXPECT_FALSE(fs::exists(root / "mean"));
+}
+
+TEST_F(Average, TakesTheLastHealthyStepsEachOnce) {
+  {
+    Job job({.dir = dir, .every_steps = 10});
+    job.begin();
+    job.train_to(40).checkpoints.save(40, {.tag = "again"});
+    job.weight() = NAN;
+    job.train_to(50).checkpoints.wait();
+  }
+  EXPECT_EQ(dump_json(json_of({"average", "run", "--last", "3", "--to", "mean"}).at("steps")),
+            "[20,30,40]");
+  Job job({.dir = root / "other"});
+  job.checkpoints.load_weights(root / "mean");
+  EXPECT_EQ(job.weight(), 30);
+  EXPECT_TRUE(refused(stepkeep({"average", "run", "--last=5", "--to=x"}), 2, {"only 4 healthy"}));
+  EXPECT_TRUE(refused(stepkeep({"average", "run", "--last=0", "--to=x"}), 2, {"--last"}));
+  EXPECT_TRUE(refused(stepkeep({"average", "run", "10", "--last=2", "--to=x"}), 2, {"--last"}));
+  EXPECT_TRUE(refused(stepkeep({"average", "run", "--to=x"}), 2, {"--last"}));
 }
 
 }  // namespace

@@ -5,6 +5,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <array>
+
 namespace stepkeep::test {
 
 ::testing::AssertionResult refused(const Outcome& outcome, int status, const Words& words) {
@@ -17,6 +19,16 @@ std::vector<Step> steps_of(const Json& array) {
   std::vector<Step> steps;
   for (const auto& element : array.as_array()) steps.push_back(element.at("step").as_int64());
   return steps;
+}
+
+std::string drain(int descriptor) {
+  std::string text;
+  std::array<char, 4096> block{};
+  for (ssize_t count = 0; (count = read(descriptor, block.data(), block.size())) > 0;) {
+    text.append(block.data(), count);
+  }
+  close(descriptor);
+  return text;
 }
 
 Outcome Command::stepkeep(const Words& words, const fs::path& out, const fs::path& err) const {

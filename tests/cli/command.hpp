@@ -28,6 +28,9 @@ struct Outcome {
 /// The `step` of each object in an array.
 std::vector<Step> steps_of(const Json& array);
 
+/// All that can be read from a descriptor whose other end is closed.
+std::string drain(int descriptor);
+
 class Command : public InScratchFolder {
  protected:
   /// Runs in `root`. `out` and `err` name what to open in place of files that are read back.

@@ -1,4 +1,9 @@
+#include <fcntl.h>
+#include <sys/file.h>
+#include <unistd.h>
+
 #include <cmath>
+#include <thread>
 
 #include "cli/command.hpp"
 
@@ -43,6 +48,80 @@ TEST_F(Ls, AnUnreadableManifestIsDamage) {
 TEST_F(Ls, AnEmptyFolderIsAnEmptyList) {
   fs::create_directory(dir);
   EXPECT_EQ(json_of({"ls", "run"}), boost::json::array());
+}
+
+TEST_F(Ls, TotalsTheCostOfSavesThatWerePrunedRolledBackOrMadeByEarlierJobs) {
+  const Settings settings{.dir = dir, .every_steps = 1, .keep_last = 2};
+  for (const Step last : {3, 5}) {
+    Job job(settings);
+    job.checkpoints.track_writer("slow", [](const fs::path&) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    });
+    job.run_to(last);
+  }
+  json_of({"rollback", "run", "--to", "4"});
+  Job(settings).run_to(5);
+
+  const auto latest = json_of({"ls", "run"}).at(1);
+  const auto& cost = latest.at("cost");
+  EXPECT_EQ(cost.at("saves"), 6);
+  EXPECT_EQ(cost.at("bytes"), 6 * latest.at("bytes").as_int64());
+  EXPECT_GE(cost.at("waited_seconds").as_double(), 0.1);
+  EXPECT_GE(cost.at("durable_seconds").as_double(), 0.1);
+  EXPECT_THAT(stepkeep({"ls", "run"}).out,
+              ContainsRegex("saved so far +6 checkpoints, [0-9.]+ k?B\n"
+                            "training waited +[0-9.]+ s \\([0-9.]+ s a save\\)\nuntil durable"));
+}
+
+TEST_F(Ls, TrainingBetweenSavesIsNoCost) {
+  Job job({.dir = dir, .every_steps = 1});
+  job.begin();
+  job.train_to(1);
+  const auto began = std::chrono::steady_clock::now();
+  std::this_thread::sleep_for(std::chrono::seconds(1));
+  const std::chrono::duration<double> trained = std::chrono::steady_clock::now() - began;
+  job.train_to(2).checkpoints.wait();
+  EXPECT_LT(json_of({"ls", "run"}).at_pointer("/1/cost/waited_seconds").as_double(),
+            trained.count());
+}
+
+TEST_F(Ls, AFolderOfRunsHasALineForEachAndIsNotWritten) {
+  dir = root / "runs/done";
+  train();
+  dir = root / "runs";
+  write_file(dir / "logs/train.txt", "no run");
+  Job writing({.dir = dir / "live\x1b", .every_steps = 5});
+  writing.begin();
+  writing.train_to(5).checkpoints.wait();
+  Job starting({.dir = dir / "new"});
+  starting.begin();
+
+  const auto before = fingerprint();
+  EXPECT_THAT(
+      stepkeep({"ls", "runs"}).out,
+      AllOf(ContainsRegex("done +40 +[0-9]+s +[0-9.]+ k?B +loss=0.25 at 20 +no +finished\n"),
+            ContainsRegex("live\\\\x1b +5 .* yes\n"), ContainsRegex("new +yes +no checkpoint"),
+            Not(HasSubstr("logs"))));
+  const auto runs = json_of({"ls", "runs"});
+  EXPECT_EQ(runs.as_array().size(), 3);
+  EXPECT_EQ(dump_json(runs.at(0).at("best")), R"({"step":20,"metric":"loss","value":0.25})");
+  EXPECT_EQ(runs.at(0).at("writing"), false);
+  EXPECT_EQ(runs.at(1).at("writing"), true);
+  EXPECT_EQ(fingerprint(), before);
+}
+
+TEST_F(Ls, AWriterOfAnEarlierReleaseIsUnknownAndADamagedRunHidesNoOther) {
+  train();
+  write_file(dir / ".stepkeep-lock", "process 7 on host old");
+  const int lock = open((dir / ".stepkeep-lock").c_str(), O_RDWR | O_CLOEXEC);
+  ASSERT_EQ(flock(lock, LOCK_EX), 0);
+  Job({.dir = root / "broken"}).run_to(1);
+  write_file(root / "broken/.stepkeep-journal.json", "{");
+  const auto runs = json_of({"ls", "."}, 1);
+  close(lock);
+  EXPECT_THAT(runs.at(0).at("damage").as_string().c_str(), HasSubstr("journal"));
+  EXPECT_EQ(runs.at(1).at("step"), 40);
+  EXPECT_EQ(runs.at(1).at("writing"), nullptr);
 }
 
 }  // namespace

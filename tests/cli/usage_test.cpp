@@ -44,6 +44,7 @@ TEST_F(Usage, AMalformedCommandLineIsWrongUse) {
   EXPECT_TRUE(refused(stepkeep({"ls", "run", "--long"}), 2, {"--long"}));
   EXPECT_TRUE(refused(stepkeep({"diff", "run"}), 2, {"RIGHT"}));
   EXPECT_TRUE(refused(stepkeep({"rollback", "run"}), 2, {"--to"}));
+  EXPECT_TRUE(refused(stepkeep({"completion", "fish"}), 2, {"fish", "bash"}));
 }
 
 TEST_F(Usage, AMistypedPathIsNamedAndNeverCreated) {

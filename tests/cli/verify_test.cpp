@@ -10,17 +10,6 @@ namespace {
 
 using Verify = Command;
 
-/// All that can be read from a descriptor whose other end is closed.
-std::string drain(int descriptor) {
-  std::string text;
-  std::array<char, 4096> block{};
-  for (ssize_t count = 0; (count = read(descriptor, block.data(), block.size())) > 0;) {
-    text.append(block.data(), count);
-  }
-  close(descriptor);
-  return text;
-}
-
 TEST_F(Verify, ChecksAWholeRunAndGoesOnPastDamage) {
   train();
   EXPECT_THAT(stepkeep({"verify", "run"}).out, HasSubstr("4 of 4 checkpoints intact"));

@@ -52,7 +52,9 @@ def test_every_component_and_the_command_work_from_a_moved_package(prefix, tmp_p
     assert [run(build / "count", cwd=tmp_path) for _ in range(2)] == ["1\n", "2\n"]
     listing = json.loads(run(build / "list", cwd=tmp_path))
     assert [info["step"] for info in listing] == [1, 2]
-    assert json.loads(run(prefix / "bin/stepkeep", "ls", "--json", tmp_path / "run")) == listing
+    listed = json.loads(run(prefix / "bin/stepkeep", "ls", "--json", tmp_path / "run"))
+    assert [each.pop("cost")["saves"] for each in listed] == [1, 2]
+    assert listed == listing
     if list(BUILD.glob("lib/libstepkeep_libtorch.*")):
         run(build / "sample")
     if list(BUILD.glob("lib/libstepkeep_torchscript.*")):

@@ -50,6 +50,15 @@ void require_promised(const Found& found, const World& world) {
   require(std::ranges::includes(found.live, ledger.leaving) ||
               std::ranges::includes(found.set_aside, ledger.leaving),
           "what was to be set aside is lost, or only half of it is");
+  if (!ledger.returning.empty()) {
+    const bool is_undone = std::ranges::includes(found.live, ledger.returning);
+    for (const auto& stamp : is_undone ? ledger.leaving : ledger.returning) {
+      require(found.set_aside.contains(stamp) && !found.live.contains(stamp),
+              "an undo is half done, at step ", stamp.step);
+    }
+    require(is_undone || std::ranges::includes(found.live, ledger.leaving),
+            "an undo has set checkpoints aside, and brought none back");
+  }
   require(!ledger.best || found.best == ledger.best, "the best checkpoint is forgotten");
 }
 

@@ -37,6 +37,14 @@ std::vector<Scenario> all_scenarios() {
       {.name = "Rollback", .earlier_steps = 3, .act = in_training([](Process& process) {
                                                  process.roll_back_to(1);
                                                })},
+      {.name = "UndoRollback",
+       .settings = {.pointer = ""},
+       .earlier_steps = 3,
+       .before = in_training([](Process& process) {
+         process.roll_back_to(1);
+         process.step();  // It takes a name that the undo needs.
+       }),
+       .act = [](Process& process) { process.undo_rollback(); }},
       {.name = "LateMetric",
        .settings = {.keep_last = 1, .keep_best = 1, .best_metric = "loss", .pointer = ""},
        .earlier_steps = 1,
@@ -65,6 +73,11 @@ World Scenario::prepare() const {
   }
   if (!damaged_file.empty()) earlier.damage(damaged_file);
   auto world = earlier.world();
+  if (before) {
+    Process second(world);
+    before(second);
+    world = second.world();
+  }
   world.disk = world.disk.only_synced();
   return world;
 }
@@ -74,6 +87,8 @@ std::vector<Scenario> scenarios_on(std::initializer_list<Mount> mounts) {
   for (const auto mount : mounts) {
     for (auto& scenario : all_scenarios()) {
       if (mount == Mount::bucket && scenario.settings.on_existing == OnExisting::replace) continue;
+      // Without renames, each checkpoint that an undo moves adds some forty crash points.
+      if (mount != Mount::local && scenario.before) scenario.earlier_steps = 2;
       scenario.mount = mount;
       chosen.push_back(std::move(scenario));
     }

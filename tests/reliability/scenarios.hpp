@@ -12,8 +12,9 @@ struct Scenario {
   std::string name;
   Settings settings{};
   bool tracks_files = false;
-  Step earlier_steps = 0;      ///< Saved by an earlier process.
-  std::string damaged_file{};  ///< In the last of those.
+  Step earlier_steps = 0;                  ///< Saved by an earlier process.
+  std::string damaged_file{};              ///< In the last of those.
+  std::function<void(Process&)> before{};  ///< What a second earlier process has done.
   std::function<void(Process&)> act = carry_on;
   Mount mount = Mount::local;
 

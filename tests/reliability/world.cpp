@@ -1,5 +1,7 @@
 #include "reliability/world.hpp"
 
+#include "store/undo_rollback.hpp"
+
 namespace stepkeep::test {
 namespace {
 
@@ -9,6 +11,11 @@ Settings completed(Settings settings) {
   settings.mode = Mode::sync;  // So that the ledger changes only while the disk is at rest.
   settings.threads = 1;
   return settings;
+}
+
+void settle_undo(Ledger& ledger, bool is_done) {
+  (is_done ? ledger.live : ledger.set_aside).merge(std::exchange(ledger.returning, {}));
+  (is_done ? ledger.set_aside : ledger.live).merge(std::exchange(ledger.leaving, {}));
 }
 
 }  // namespace
@@ -36,6 +43,7 @@ void Process::record(const Event& event) {
   }
   if (event.kind == Event::Kind::restored) {
     const auto resumed = stamp_from(job.model.value);
+    if (!ledger.returning.empty()) settle_undo(ledger, ledger.returning.contains(resumed));
     ledger.live.insert(resumed);
     if (ledger.leaving.contains(resumed)) ledger.live.merge(std::exchange(ledger.leaving, {}));
     if (!ledger.leaving.empty() && resumed.step < ledger.leaving.begin()->step) {
@@ -73,6 +81,16 @@ void Process::roll_back_to(Step target) {
     ledger.leaving.insert(ledger.live.extract(*ledger.live.rbegin()));
   }
   job.step = job.checkpoints.rollback(target).step;
+}
+
+void Process::undo_rollback() {
+  auto& ledger = world_.ledger;
+  ledger.returning = std::exchange(ledger.set_aside, {});
+  while (ledger.live.rbegin()->step >= ledger.returning.begin()->step) {
+    ledger.leaving.insert(ledger.live.extract(*ledger.live.rbegin()));
+  }
+  test::undo_rollback(run_folder, files.environment());
+  settle_undo(ledger, true);
 }
 
 void Process::end() {

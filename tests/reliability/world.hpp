@@ -30,6 +30,7 @@ struct Ledger {
   std::set<Stamp> live;     ///< Reported as committed, or resumed from.
   std::set<Stamp> leaving;  ///< Damaged or being rolled back: either all live or all set aside.
   std::set<Stamp> set_aside;
+  std::set<Stamp> returning;  ///< Being brought back: all live exactly if `leaving` is set aside.
   std::optional<Stamp> damaged;  ///< By the test.
   std::optional<Step> best;
   std::set<Path> exports;
@@ -61,6 +62,8 @@ class Process {
   void save_again();
   void report_best_metric();
   void roll_back_to(Step target);
+  /// As the command does it, in a process that is not training.
+  void undo_rollback();
   void end();
   /// Flips a bit in a file of the checkpoint that this process saved last.
   void damage(const std::string& file);

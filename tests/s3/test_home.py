@@ -39,12 +39,26 @@ def test_a_run_lives_in_the_bucket_and_every_command_works_there(mirror, tmp_pat
         f"{address}/exports/"
     )
     succeeds("export", address, "--module", "model", "--to", tmp_path / "copy")
+    succeeds("rollback", address, "--to", "1")
+    assert succeeds("rollback", address, "--undo")["step"] == 4
     assert len(succeeds("rollback", address, "--to", "3")["set_aside"]) == 1
     assert len(succeeds("prune", address, "--keep-last", "2", "--set-aside")["pruned"]) == 2
     assert [each["status"] for each in succeeds("verify", address)] == ["ok"] * 3
     assert mirror.folders() == {"step-00000002", "step-00000003", "exports"}
     with Run(tmp_path / "next", None, THREE_PARTS, init_from=address) as run:
         assert run.resume() == 3
+
+
+def test_a_prefix_of_runs_is_listed_without_a_guess_at_who_writes(mirror):
+    for name, step in [("a", 1), ("b", 2)]:
+        with Run(f"{mirror.address}/{name}", None) as run:
+            run.resume()
+            run.train(step)
+    runs = json.loads(command("ls", mirror.address, "--json").stdout)
+    assert [(each["run"], each["step"], each["writing"]) for each in runs] == [
+        ("a", 1, None),
+        ("b", 2, None),
+    ]
 
 
 def test_an_export_is_mirrored(mirror):

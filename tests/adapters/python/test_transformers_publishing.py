@@ -66,6 +66,22 @@ def test_an_average_of_adapters_is_an_adapter(tmp_path):
         torch.testing.assert_close(value, (first[name] + second[name]) / 2)
 
 
+@pytest.mark.parametrize("make", [gpt2, lora, p_tuning])
+def test_the_average_of_the_last_checkpoints_opens_as_an_export_does(tmp_path, make):
+    train(tmp_path / "run", {"every_steps": 2}, model=make)
+    mean = command("average", tmp_path / "run", "--last", "3", "--to", tmp_path / "mean")
+
+    def opened(folder):
+        if make is gpt2:
+            return hf.AutoModelForCausalLM.from_pretrained(folder)
+        return peft.PeftModel.from_pretrained(base_model(), folder)
+
+    last = [opened(each).state_dict() for each in sorted((tmp_path / "run").glob("step-*"))[-3:]]
+    for name, value in opened(mean).state_dict().items():
+        torch.testing.assert_close(value, sum(each[name] for each in last) / 3)
+    assert hf.AutoTokenizer.from_pretrained(mean).get_vocab() == TOKENIZER.get_vocab()
+
+
 @pytest.mark.parametrize("name", ["model", "policy"])
 @pytest.mark.parametrize("make", [gpt2, lora])
 def test_an_export_from_a_loop_of_ones_own_opens(tmp_path, make, name):

@@ -1,0 +1,64 @@
+#include "store/undo.hpp"
+
+#include <algorithm>
+
+#include "store/merge.hpp"
+
+namespace stepkeep {
+namespace {
+
+/// The rollbacks that still hold, oldest first. One that only repeats the one before is left out.
+std::vector<const Fork*> standing_rollbacks(const std::vector<Fork>& forks) {
+  std::vector<const Fork*> standing;
+  const Fork* before = nullptr;
+  for (const auto& fork : forks) {
+    if (!fork.restored.empty()) {
+      std::erase_if(standing, [&](const Fork* each) { return each->set_aside == fork.restored; });
+    } else if (!fork.set_aside.empty() || before == nullptr || before->target != fork.target) {
+      standing.push_back(&fork);
+    }
+    before = &fork;
+  }
+  return standing;
+}
+
+}  // namespace
+
+Fork undoable_fork_at(const Catalog& run, const Entry& target) {
+  auto fork = fork_at(run, target);
+  for (const auto& entry : run.history) {
+    if (!entry.problem && is_ahead(entry, target)) fork.set_aside.push_back(entry.manifest.id);
+  }
+  return fork;
+}
+
+Undo plan_undo(const Catalog& run, const Path& dir) {
+  const auto standing = standing_rollbacks(run.journal.forks);
+  if (standing.empty()) fail(ErrorCode::not_found, dir, " has no rollback to undo");
+  const auto& rollback = *standing.back();
+  const auto& ids = rollback.set_aside;
+  const auto refusal =
+      cat("cannot undo the rollback of ", dir, " to step ", rollback.from_step, ": ");
+  if (ids.empty()) {
+    fail(ErrorCode::not_found, refusal,
+         "it set nothing aside, or an earlier release of stepkeep made it");
+  }
+  auto restored = find_set_aside(run, {ids.begin(), ids.end()});
+  if (restored.empty() || restored.back().manifest.id != ids.back()) {
+    const auto* last = newest(run.history);
+    fail(ErrorCode::not_found, refusal, "the newest checkpoint that it set aside has been pruned, ",
+         "moved or damaged. `stepkeep ls ", dir, "` lists what is left",
+         last != nullptr && !last->manifest.mirror.empty()
+             ? ". If the run's mirror has it, undo the rollback at the mirror's address"
+             : "");
+  }
+  Undo undo{
+      .fork = fork_at(run, restored.back()), .restored = std::move(restored), .set_aside = {}};
+  undo.fork.restored = ids;
+  std::ranges::copy_if(run.history, std::back_inserter(undo.set_aside), [&](const Entry& entry) {
+    return is_abandoned(entry, std::span(&undo.fork, 1));
+  });
+  return undo;
+}
+
+}  // namespace stepkeep
