@@ -65,7 +65,8 @@ void require_positions(const Entry& entry, const std::string& item,
   fail(ErrorCode::world_mismatch, entry.path, " holds ", item_label(item), " for ",
        count_of(record.owners().size(), "model-parallel position"), ", and this run has ",
        live.size(), live.size() == record.owners().size() ? " with other numbers" : "",
-       ". Only slices can be divided anew");
+       ". Start with the saved positions: only tensors that are saved as slices, such as ",
+       "DTensors, can be resharded");
 }
 
 void require_a_rank_for_each(const Entry& entry,

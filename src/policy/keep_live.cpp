@@ -65,8 +65,8 @@ void require_known_keys(const std::map<std::string, ItemOptions>& items,
   for (const auto& [name, options] : items) {
     for (const auto& option : options.values) known.push_back(key_of(name, option.key()));
   }
-  fail(ErrorCode::invalid_setting, "keep_live names ", quote(*unknown), ", but its keys here are ",
-       join(known, ", ", 100));
+  fail(ErrorCode::invalid_setting, "keep_live names ", quote(*unknown),
+       ", but the keys for the tracked items are ", join(known, ", ", 100));
 }
 
 ResumedOptions resume_options(const std::string& item, const Json& saved,

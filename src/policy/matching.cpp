@@ -25,7 +25,8 @@ struct Faults {
     matched.reserve(match.copies.size());
     for (const auto& [source, target] : match.copies) matched.push_back(source->name);
     fail(ErrorCode::state_mismatch, join(parts, "; "),
-         ". Nothing was changed. Skip the item, or use load_weights and exclude those tensors",
+         ". Nothing was changed. To resume with layers added or removed, set keep_live=params. ",
+         "Otherwise skip the item, or use load_weights and exclude those tensors",
          advise(missing, unused, std::move(matched)));
   }
 };

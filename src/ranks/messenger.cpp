@@ -104,7 +104,8 @@ void Messenger::await(const Wait& wait, const std::function<bool()>& is_done,
     }
     if (waited >= timeout_seconds_ && wait.channel != Channel::mirror) {
       fail(ErrorCode::rank_failed, absent(), " did not answer within ",
-           format_number(timeout_seconds_, 6), " s (timeout_seconds), in ", wait.call);
+           format_number(timeout_seconds_, 6), " s (timeout_seconds), in ", wait.call,
+           ". Check that every rank is running and makes this call, or raise timeout_seconds");
     }
     if (Seconds(waited) >= Interrupt::interval) wait.interrupt();
     sleep_for(pause);

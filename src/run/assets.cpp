@@ -26,7 +26,8 @@ std::pair<Path, Tree> survey(Disk disk, const Path& source) {
 FileWriter asset_copier(Disk disk, const std::string& name, const Path& source, const Path& dir) {
   const auto origin = source.empty() ? source : absolute(source);
   if (!names::is_address(dir) && holds(origin, dir)) {
-    fail(ErrorCode::invalid_use, "cannot track ", origin, ": the run folder lies inside it");
+    fail(ErrorCode::invalid_use, "cannot track ", origin, ": the run folder lies inside it, ",
+         "so each save would copy the earlier ones. Track a smaller folder, or move dir");
   }
   survey(disk, origin);
   return [disk, name, origin](const Path& checkpoint) {

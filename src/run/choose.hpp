@@ -24,6 +24,7 @@ Origin choose(RunContext& run, Repository& repository, const Lookup& lookup,
               const Demands& demands);
 
 inline constexpr std::string_view way_around_lacking =
-    "To do without, name the item in skip, or set trainable_only";
+    "To go on without an item, name it in skip: as an option of restore for one resume, or as "
+    "a setting for later saves too. To go on without frozen parameters, set trainable_only";
 
 }  // namespace stepkeep

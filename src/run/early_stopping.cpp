@@ -69,8 +69,8 @@ class EarlyStopping::Record final : public Stateful {
 
 EarlyStopping::EarlyStopping(EarlyStoppingOptions options) {
   if (options.metric.empty() || options.patience < 1 || !(options.min_delta >= 0)) {
-    fail(ErrorCode::invalid_use, "early stopping needs a metric, a patience from 1 up and a ",
-         "min_delta from 0 up");
+    fail(ErrorCode::invalid_use, "early stopping needs a metric, a patience of at least 1 and a ",
+         "min_delta of at least 0");
   }
   record_ = std::make_shared<Record>(std::move(options));
 }

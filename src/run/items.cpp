@@ -23,7 +23,9 @@ void require_reachable(const Tensor& tensor) {
   if (tensor.access || tensor.bytes() == 0) return;
   if (tensor.data == nullptr) refuse(ErrorCode::invalid_use, "it has no data");
   if (is_on_accelerator(tensor) && can_copy_cuda()) {
-    if (!is_packed(tensor)) refuse(ErrorCode::unsupported, "it has gaps, and no TensorAccess");
+    if (!is_packed(tensor))
+      refuse(ErrorCode::unsupported,
+             "it is a CUDA tensor with gaps, and has no TensorAccess. Make it contiguous");
   } else if (tensor.device.kind != Device::Kind::cpu) {
     refuse(ErrorCode::unsupported, "it is not in host memory, and has no TensorAccess");
   }
@@ -113,13 +115,13 @@ std::string Items::list_names() const {
   std::vector<std::string> all;
   all.reserve(items_.size());
   for (const auto& item : items_) all.push_back(item.name);
-  return all.empty() ? "nothing is tracked" : cat("tracked are ", join(all));
+  return all.empty() ? "nothing is tracked" : cat("the tracked items are ", join(all));
 }
 
 Stateful& Items::at(const std::string& name) const {
   const auto* item = find(name);
   if (item == nullptr || !item->state) {
-    fail(ErrorCode::invalid_use, quote(name), " is no tracked state; ", list_names());
+    fail(ErrorCode::invalid_use, quote(name), " is not a tracked item; ", list_names());
   }
   return *item->state;
 }

@@ -39,7 +39,8 @@ void Load::check(Part& part, const Allowances& allowances) {
   for (const auto& [first, second] : part.match.must_be_equal) {
     if (have_equal_bytes(*first, *second)) continue;
     fail(ErrorCode::state_mismatch, quote(first->name), " and ", quote(second->name),
-         " are tied in the live model, but were saved with different values");
+         " are tied in the live model, but were saved with different values. Untie them, ",
+         "or use load_weights and exclude one");
   }
   for (auto& [source, target] : part.match.copies) {
     if (target->slice || is_joined_on_demand(*source))

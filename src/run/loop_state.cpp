@@ -112,11 +112,16 @@ void LoopState::require_savable(Step step, const Items& items) const {
   require_all_restored(items);
   if (step < 0) refuse("steps count from 0");
   if (is_half_restored_) refuse("a restore failed half-way, and one must succeed first");
-  if (is(Lifecycle::training) && step < at_.step) refuse("the run is at step ", at_.step);
+  if (is(Lifecycle::training) && step < at_.step)
+    refuse("the run is at step ", at_.step, " already. To go back, call rollback");
   if (step != at_.step) return;
-  if (is(LiveWeights::invalid)) refuse("training failed, or other weights were loaded, since then");
+  if (is(LiveWeights::invalid)) {
+    refuse("training failed, or other weights were loaded, since then. The state is no longer ",
+           "that step's, so restore a checkpoint or train a step first");
+  }
   if (is(Phase::updating)) {
-    refuse("on_before_optimizer_step has begun the next update, and on_step_end has not ended it");
+    refuse("on_before_optimizer_step has begun the next update, and on_step_end has not ended it. ",
+           "Save after on_step_end, or call request_save");
   }
 }
 

@@ -42,7 +42,8 @@ void SaveEngine::spoil_overlap() {
   overlapping_->pipeline()->abort(std::make_exception_ptr(
       Error(ErrorCode::invalid_use,
             cat("step ", overlapping_->step(), " was not saved: mode=overlap needs ",
-                "on_before_optimizer_step before every update, and the next one came without"))));
+                "on_before_optimizer_step before every update, and the next one came without. ",
+                "Call that hook, or use mode=async"))));
   end_overlap();
 }
 

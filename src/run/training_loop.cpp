@@ -353,7 +353,8 @@ void TrainingLoop::close(std::string_view reason) {
   release(reason);
   if (signals_ && signals_->received() && !seen_.stop) {
     run_.reporter.post(
-        {.message = "a signal to stop was caught, but no later hook could answer it"});
+        {.message = "a signal to stop was caught, but no later hook could answer it. To stop in "
+                    "time, call on_step_end after each step, and poll in long pauses"});
   }
   signals_.reset();
   state_.training_ended();

@@ -82,7 +82,7 @@ void require_agreement(const Settings& settings) {
   require(keyword_of(settings.resume) != Keyword::best || !settings.best_metric.empty(),
           "resume=best needs best_metric, the name of the metric to rank by");
   require(keyword_of(settings.resume) != Keyword::latest || settings.init_from.empty(),
-          "init_from is for a run without checkpoints, and resume=latest demands one; "
+          "init_from is for a run without checkpoints, and resume=latest needs a checkpoint; "
           "use resume=auto");
   require(settings.commit != CommitMode::marker || settings.on_existing != OnExisting::replace,
           "on_existing=replace needs to rename folders, which commit=marker does not do");

@@ -159,11 +159,12 @@ void HistoryWriter::continue_from_elsewhere(const Entry& origin, const Catalog& 
 History plan_rollback(const History& history, const Entry& target) {
   if (!contains(history, target)) {
     fail(ErrorCode::invalid_use, "cannot roll back to ", target.path,
-         ": it is not one of this run's live checkpoints");
+         ": it is not one of this run's live checkpoints, but set aside or from another run. ",
+         "To train on from it, give it as init_from to a new dir");
   }
   if (!target.is_healthy()) {
     fail(ErrorCode::unhealthy, "cannot roll back to ", target.path, ": there is ",
-         target.manifest.unhealthy);
+         target.manifest.unhealthy, ". Choose an earlier checkpoint");
   }
   History leaving;
   const Origin origin{.entry = target};
@@ -278,7 +279,8 @@ void HistoryWriter::add_metrics(Step step, const Metrics& metrics) {
     report_({.kind = Event::Kind::skipped,
              .step = step,
              .message = "its metric is among the best, but the step has no checkpoint "
-                        "and its state is gone or in mid-update"});
+                        "and its state is gone or in mid-update. Report a step's metrics "
+                        "before the next update begins"});
   }
 }
 

@@ -158,9 +158,10 @@ Lookup RunView::find(const std::string& which) const {
   if (keyword == Keyword::best) {
     if (const auto* entry = best()) return with_copies({*entry}, false);
     if (rules_.best_metric.empty())
-      fail(ErrorCode::not_found, dir_, " has no best_metric to rank by");
+      fail(ErrorCode::not_found, dir_, " has no best_metric to rank by. Set best_metric, ",
+           "or name a step or 'latest'");
     fail(ErrorCode::not_found, "no healthy checkpoint in ", dir_, " has the metric ",
-         quote(rules_.best_metric));
+         quote(rules_.best_metric), ". Check that best_metric is a name that the run reports");
   }
   if (const auto* entry = find_step_or_name(which)) return with_copies({*entry}, false);
   if (is_typed_address(which)) return find_at(environment_, which);

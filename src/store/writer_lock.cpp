@@ -60,7 +60,8 @@ std::optional<OutputFile> lock_run_folder(Disk disk, const Path& dir, const List
     if (!has_no_locks(error)) throw;
     report({.kind = Event::Kind::warning,
             .path = dir,
-            .message = cat(error.what(), "; nothing keeps a second writer out")});
+            .message = cat(error.what(),
+                           "; nothing keeps a second writer out, so run one job at a time")});
     return std::nullopt;
   }
 }

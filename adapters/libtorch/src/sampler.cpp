@@ -68,7 +68,9 @@ std::int64_t Sampler::batches_per_epoch() const {
 
 at::Tensor Sampler::next() {
   if (pass_ != nullptr) {
-    refuse(ErrorCode::invalid_use, "Sampler::next was called inside a loop over Sampler::batches");
+    refuse(ErrorCode::invalid_use,
+           "Sampler::next was called inside a loop over Sampler::batches; take batches from only ",
+           "one of them");
   }
   if (consumed_ == batches_per_epoch()) {
     ++epoch_;
@@ -131,7 +133,9 @@ void Sampler::check_loader(std::size_t batch_size, bool enforce_ordering) const 
 
 Sampler::Pass::Pass(Sampler& sampler, std::int64_t epoch) : sampler_(&sampler) {
   if (sampler.pass_ != nullptr) {
-    refuse(ErrorCode::invalid_use, "an earlier range from Sampler::batches is still alive");
+    refuse(ErrorCode::invalid_use,
+           "an earlier range from Sampler::batches is still alive; end that loop before you ",
+           "start another");
   }
   if (epoch < sampler.epoch_) {
     refuse(ErrorCode::invalid_use, "the loop asks for epoch ", epoch,

@@ -90,7 +90,9 @@ class Replayable final : public Stateful {
   RestorePlan check(const State& saved) override {
     if (!is_kept_) return counters_->check(saved);
     if (!first_.tensors.empty()) {
-      refuse(ErrorCode::unsupported, "keep_live cannot replay a scheduler that holds tensors");
+      refuse(ErrorCode::unsupported,
+             "keep_live cannot replay a scheduler that holds tensors; leave the key out, and ",
+             "change the scheduler after on_train_begin");
     }
     count_of(saved);
     RestorePlan plan;

@@ -54,7 +54,8 @@ class WeightAverage::Average final : public Stateful {
     auto all = live();
     if (!std::ranges::equal(all, tensors, {}, &Source::name, &NamedTensors::value_type::first)) {
       refuse(ErrorCode::invalid_use,
-             "the model has gained or lost tensors since its WeightAverage was made");
+             "the model has gained or lost tensors since its WeightAverage was made; make it ",
+             "once the model is complete");
     }
     return all;
   }
@@ -128,7 +129,7 @@ WeightAverage::WeightAverage(TensorSource parameters, TensorSource buffers,
   const bool is_in_range = decay >= 0 && decay < 1 && options.every_steps >= 1;
   if (!parameters || !is_in_range) {
     refuse(ErrorCode::invalid_use, "a weight average needs parameters, a decay from 0 to below 1, ",
-           "and every_steps from 1 up");
+           "and every_steps of at least 1");
   }
   average_ =
       std::make_shared<Average>(std::move(parameters), std::move(buffers), std::move(options));

@@ -25,8 +25,8 @@ def require_names(package: str, holder: object, names: Iterable[str]) -> None:
             attrgetter(name)(holder)
         except AttributeError:
             raise InvalidUseError(
-                f"stepkeep cannot follow {package}, which lacks `{name}`. The manual names the "
-                "versions that it has been run with"
+                f"stepkeep does not work with {package}, which lacks `{name}`. Install one of the "
+                "versions that the manual lists, or upgrade stepkeep"
             ) from None
 
 

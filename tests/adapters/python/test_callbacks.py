@@ -103,7 +103,7 @@ def test_a_list_needs_no_checkpointer_and_every_member_hears_of_a_failed_hook():
         callbacks.on_step_end(1)
     assert callbacks.on_step_end(2).stop
     assert (first.updates, second.updates) == (1, 2)
-    with pytest.raises(stepkeep.InvalidUseError, match="is no stepkeep.Callback"):
+    with pytest.raises(stepkeep.InvalidUseError, match="is not a stepkeep.Callback"):
         callbacks.add(print)
 
 

@@ -136,8 +136,8 @@ def test_a_bad_setting_is_refused_by_name(tmp_path, settings, cause):
         (lambda each: each.add_listener(None), "callable"),
         (lambda each: each.save(1, tag="../up"), "cannot name"),
         (lambda each: each.save(1, skip="state"), "skip"),
-        (lambda each: each.on_evaluation(1, {"loss": np.ones(2)}), "'loss' is no single number"),
-        (lambda each: each.on_evaluation(1, {"loss": 10**400}), "'loss' is no single number"),
+        (lambda each: each.on_evaluation(1, {"loss": np.ones(2)}), "'loss' is not a single number"),
+        (lambda each: each.on_evaluation(1, {"loss": 10**400}), "'loss' is not a single number"),
         (lambda each: each.on_evaluation(1, 0.5), "must be a dict"),
     ],
 )

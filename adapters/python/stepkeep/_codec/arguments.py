@@ -70,6 +70,8 @@ def metrics(values: Mapping[str, Any]) -> dict[bytes, float]:
         try:
             number = float(value.item() if hasattr(value, "item") else value)
         except (TypeError, ValueError, OverflowError, RuntimeError):
-            raise InvalidUseError(f"the metric {name!r} is no single number: {value!r}") from None
+            raise InvalidUseError(
+                f"the metric {name!r} is not a single number: {value!r}"
+            ) from None
         numbers[text(name, "a metric's name")] = number
     return numbers

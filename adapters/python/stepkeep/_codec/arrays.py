@@ -57,7 +57,7 @@ def describe(array: Any) -> View:
     try:
         capsule = array.__dlpack__(stream=stream)
     except BufferError as error:
-        raise Unstorable(f"does not lend its memory: {error}") from error
+        raise Unstorable(f"cannot be read through DLPack ({error}); track a NumPy copy") from error
     layout = abi.DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
     spec_of(layout)
     return View(layout, layout.data or 0, capsule, stream)

@@ -237,7 +237,9 @@ def _all_classes() -> Iterator[type]:
 def _enum(kind: Any, names: Any) -> Callable[[], Any]:
     wanted = names if isinstance(names, list) else [names]
     if absent := [name for name in wanted if name not in kind.__members__]:
-        raise StateMismatchError(f"{kind.__name__} has no member {absent[0]!r} any more")
+        raise StateMismatchError(
+            f"{kind.__name__} has no member {absent[0]!r} any more; add it back, or skip this item"
+        )
     members = [kind.__members__[name] for name in wanted]
     return lambda: reduce(operator.or_, members) if members else kind(0)
 
@@ -245,7 +247,10 @@ def _enum(kind: Any, names: Any) -> Callable[[], Any]:
 def _named_tuple(kind: Any, members: dict[str, Any]) -> Callable[[], Any]:
     members = getattr(kind, "_field_defaults", {}) | members
     if members.keys() != set(kind._fields):
-        raise StateMismatchError(f"{kind.__name__} was saved with the fields {list(members)}")
+        raise StateMismatchError(
+            f"{kind.__name__} was saved with the fields {list(members)}, and now has "
+            f"{list(kind._fields)}; give new fields a default, or skip this item"
+        )
     return lambda: tuple.__new__(kind, [members[name] for name in kind._fields])
 
 
@@ -254,7 +259,10 @@ def _record(kind: Any, members: dict[str, Any]) -> Callable[[], Any]:
         if field.name not in members and field.default is not MISSING:
             members = members | {field.name: field.default}
         elif field.name not in members and field.init:
-            raise StateMismatchError(f"{kind.__name__} was saved without its field {field.name!r}")
+            raise StateMismatchError(
+                f"{kind.__name__} was saved without its field {field.name!r}; give the field a "
+                "default value, or skip this item"
+            )
 
     def build() -> Any:
         record = kind.__new__(kind)
@@ -277,13 +285,19 @@ def _names_of(node: Any, children: list[Any]) -> list[str]:
 def _pytree(name: str, live: Any, children: dict[str, Any]) -> Callable[[], Any]:
     flat = None if live is None else _flatten(live)
     if flat is None or _names_of(live, flat[0]) != list(children):
-        raise StateMismatchError(f"a {name} was saved, and none with such children is live")
+        raise StateMismatchError(
+            f"a {name} was saved, and the tracked state has none with such children in its place; "
+            "build it with the saved structure before the restore"
+        )
     return lambda: flat[1].unflatten(list(children.values()))
 
 
 def _stateful(name: str, live: Any, state: Any) -> Callable[[], Any]:
     if live is None:
-        raise StateMismatchError(f"a {name} was saved, and none is live in its place")
+        raise StateMismatchError(
+            f"a {name} was saved, and the tracked state has none in its place to load it into; "
+            "create one there before the restore"
+        )
 
     def load() -> Any:
         live.load_state_dict(state)

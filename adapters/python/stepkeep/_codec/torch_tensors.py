@@ -94,7 +94,10 @@ def _require_strided(tensor: torch.Tensor) -> None:
     if tensor.layout != torch.strided:
         raise Unstorable(f"has the layout {tensor.layout}; keep it in a dict, and track that")
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        raise Unstorable(f"is a {type(tensor).__name__}, which has no plain memory of its own")
+        raise Unstorable(
+            f"is a {type(tensor).__name__}, which has no plain memory of its own; "
+            "track the plain tensors inside it"
+        )
 
 
 def spec(tensor: torch.Tensor) -> Spec:

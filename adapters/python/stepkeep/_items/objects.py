@@ -76,7 +76,9 @@ class TreeItem(Item):
 
 def require_dict(tree: Any) -> None:
     if not isinstance(tree, dict):
-        raise StateMismatchError(f"a dict is live, but a {type(tree).__name__} was saved")
+        raise StateMismatchError(
+            f"a dict is tracked, but a {type(tree).__name__} was saved under that name"
+        )
 
 
 class ArrayItem(Item):
@@ -109,5 +111,7 @@ def stateful_item(value: Any) -> Item:
     if isinstance(value, type) or not (
         hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
     ):
-        raise InvalidUseError(f"a {type(value).__name__} is no item; {_way_out(value)}")
+        raise InvalidUseError(
+            f"an object of type {type(value).__name__} cannot be restored in place; {_way_out(value)}"
+        )
     return TreeItem(value.state_dict, value.load_state_dict)

@@ -73,7 +73,9 @@ class CallbackList(Callback):
             InvalidUseError: It is not a `Callback`, or the name of its state is taken.
         """
         if not isinstance(callback, Callback):
-            raise InvalidUseError(f"{callback!r} is no stepkeep.Callback")
+            raise InvalidUseError(
+                f"{callback!r} is not a stepkeep.Callback; pass an instance of a subclass"
+            )
         self._members.append(_Member(callback))
         try:
             self._connect()

@@ -81,8 +81,8 @@ class Checkpointer(Callback):
     loader's worker, cannot use its parent's Checkpointer.
 
     **Several ranks.** Every rank of `group` must make the same calls in the same order, except for
-    `poll`, `request_save`, `wait`, `list` and `verify`. Those calls can also raise
-    `RankFailedError` and `RanksDisagreeError`.
+    `poll`, `request_save`, `wait`, `list` and `verify`. If they do not, or a rank dies, you get
+    `RanksDisagreeError` or `RankFailedError`.
 
     Args:
         dir: The run folder, or `s3://bucket/prefix`. The first call that writes creates and locks

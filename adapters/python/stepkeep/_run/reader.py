@@ -111,7 +111,7 @@ class Checkpoint:
         saved = c_void_p()
         with self._lock:
             if not self._close.alive:
-                raise InvalidUseError("the Checkpoint is closed")
+                raise InvalidUseError("the Checkpoint is closed; read inside its `with` block")
             given = (self._handle, arguments.text(item, "the item"), options, byref(saved))
             self._bridge.call(abi.checkpoint_read, given, [])
             new = NewArrays(SavedItem(saved.value or 0, self._bridge), framework)

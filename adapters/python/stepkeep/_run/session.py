@@ -22,6 +22,8 @@ from .._items.state import Descriptions, Item, RankChange, Saved, State
 from .notices import Waiting
 from .world import World
 
+_CLOSED = "the Checkpointer is closed; call it inside its `with` block, or make a new one"
+
 _READING = set(
     map(id, [abi.on_train_begin, abi.restore, abi.rollback, abi.load_weights, abi.verify])
 )
@@ -110,7 +112,7 @@ class Session:
         self._require_idle()
         with self._lock:
             if not self._handle:
-                raise InvalidUseError("the Checkpointer is closed")
+                raise InvalidUseError(_CLOSED)
             self._weights_only = function is abi.load_weights
             self.waiting.begin(
                 "reading a checkpoint" if id(function) in _READING else "waiting for a save"
@@ -166,7 +168,7 @@ class Session:
 
     def request_save(self) -> None:
         if not self._handle:
-            raise InvalidUseError("the Checkpointer is closed")
+            raise InvalidUseError(_CLOSED)
         raise_if(abi.request_save(self._handle))  # It keeps the GIL, so `close` cannot cut in.
 
     def close(self) -> None:
@@ -178,8 +180,8 @@ class Session:
     def _require_idle(self) -> None:
         if self._lock.locked():
             raise InvalidUseError(
-                "the Checkpointer is in use, by another thread or around this callback; "
-                "only request_save may be called now"
+                "the Checkpointer is in use, by another thread or by the call that runs this "
+                "listener or writer; only request_save may be called now"
             )
 
     def callback(self, function: Callable[[int], object]) -> int | None:

@@ -141,7 +141,9 @@ def _saved_extras(
     else:
         value = {} if saved.value is None else saved.value
         if not isinstance(value, dict):
-            raise StateMismatchError("a module is live, but something else was saved")
+            raise StateMismatchError(
+                "a module is tracked, but something else was saved under that name"
+            )
         value = {
             name: entry
             for name, entry in value.items()
@@ -149,7 +151,10 @@ def _saved_extras(
         }
         for side, names in (("live", extras.keys() - value), ("saved", value.keys() - extras)):
             if names:
-                raise StateMismatchError(f"only the {side} module has {', '.join(sorted(names))}")
+                raise StateMismatchError(
+                    f"only the {side} module has {', '.join(sorted(names))}; build the model as "
+                    "it was saved, or take only its weights with load_weights"
+                )
     encoder = Encoder("state_dict()", taken=tensors)
     encoder.encode({name: live for name, (_, live) in extras.items()})
     chosen = Targets(saved, targets, encoder.arrays, fill_live=False)

@@ -92,7 +92,10 @@ class OptimizerItem(Item):
         loads = [self._outer.check(saved, saved.value, chosen, Builder(encoder.objects), kept)]
         for name, value in saved.value.get(_INNER, {}).items():
             if name not in self._inner:
-                raise StateMismatchError(f"only the saved optimizer holds another as {name!r}")
+                raise StateMismatchError(
+                    f"the saved optimizer had an inner optimizer as its attribute {name!r}, and "
+                    "this one has none; skip this item to start the optimizer afresh"
+                )
             inner = self._inner[name]
             loads.append(inner.check(saved, value, chosen, Builder(encoder.objects), kept))
         return lambda: [load() for load in loads]

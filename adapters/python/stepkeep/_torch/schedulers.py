@@ -32,7 +32,10 @@ def scheduler_item(scheduler: Any, schedule: Schedule) -> Item:
         require_dict(saved)
         # LibTorch's other schedulers have no contract that would tell.
         if is_plateau and "best" not in saved:
-            raise StateMismatchError("a plateau scheduler is live, but another kind was saved")
+            raise StateMismatchError(
+                "a plateau scheduler is tracked, but another kind was saved; skip this item to "
+                "start the schedule afresh"
+            )
         if "scheduler" in item.kept:
             schedule.check(scheduler, saved)
 

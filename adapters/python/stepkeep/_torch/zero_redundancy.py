@@ -14,7 +14,9 @@ class ZeroRedundancyItem(OptimizerItem):
 
     def __init__(self, outer: Any, items: Mapping[str, Item]) -> None:
         if outer._overlap_with_ddp:
-            raise UnsupportedError("ZeroRedundancyOptimizer cannot be saved with overlap_with_ddp")
+            raise UnsupportedError(
+                "ZeroRedundancyOptimizer cannot be saved with overlap_with_ddp; turn that off"
+            )
         _copy_options(outer, outer.optim)
         super().__init__(outer.optim, outer.optim, items)
         self._zero = outer

@@ -65,7 +65,8 @@ class TrainerState:
         trainer = self._trainer
         if trainer.optimizers != self._optimizers:
             raise InvalidUseError(
-                "the trainer's optimizers were replaced during `fit`, which a resume cannot repeat"
+                "the trainer's optimizers were replaced during `fit`, which a resume cannot "
+                "repeat. Return them all from configure_optimizers, and keep them"
             )
         with (
             swapped(trainer.fit_loop, "on_save_checkpoint", dict),  # It gives only the loaders.

@@ -68,7 +68,9 @@ class ResumableLoader(DataLoader[T]):
             )
         super().__init__(**_arguments_of(loader) | changes)
         if self.num_workers > 0 and not getattr(self, "in_order", True):
-            raise InvalidUseError("with in_order=False, the order never repeats and cannot resume")
+            raise InvalidUseError(
+                "with in_order=False, the order never repeats and cannot resume; set in_order=True"
+            )
         self.loader = loader
         self.replay = replay
         self._make_place()

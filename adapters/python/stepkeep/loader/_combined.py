@@ -76,7 +76,10 @@ class CombinedPlace(Place):
 
     def check_state(self, state: Any) -> None:
         if not has_keys(state, "loaders", "counters"):
-            raise StateMismatchError("a CombinedLoader is live, but something else was saved")
+            raise StateMismatchError(
+                "a CombinedLoader is tracked, but something else was saved under that name; "
+                "skip its item to start the epoch afresh"
+            )
         if len(state["loaders"]) == len(self.places):
             for place, own in zip(self.places, state["loaders"], strict=True):
                 place.check_state(own)

@@ -209,7 +209,10 @@ class Cursor(Place):
 
     def check_state(self, state: Any) -> None:
         if not self.is_own(state):
-            raise StateMismatchError("a loader is live, but something else was saved")
+            raise StateMismatchError(
+                "a loader is tracked, but something else was saved under that name; skip its "
+                "item to start the epoch afresh"
+            )
         if self._wrapper is None or state["position"] is None:
             return
         live, saved = self._layout(), state["layout"]

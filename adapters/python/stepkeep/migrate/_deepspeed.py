@@ -51,7 +51,8 @@ def read_deepspeed(folder: Path) -> Old:
     first, ranks = models[0], models[0].need("dp_world_size", int)
     if first.need("mp_world_size", int) > 1 or first.get("num_experts"):
         raise UnsupportedError(
-            f"{folder} has model-parallel parts or experts, which ZeRO alone does not"
+            f"{folder} has model-parallel parts or experts, and only a plain ZeRO checkpoint "
+            "can be converted"
         )
     stems = [f"zero_pp_rank_{rank}_mp_rank_00" for rank in range(ranks)]
     models += [

@@ -159,7 +159,7 @@ class StepkeepTrainer(Trainer):
         settings, stock = settings_for(self, given), self._stepkeep_start
         if is_address(dir) and self.args.push_to_hub and self.args.hub_strategy != "end":
             raise InvalidUseError(
-                "the hub is sent checkpoints from a folder, and dir is in a bucket. Set "
+                "push_to_hub uploads checkpoints from a folder, and dir is in a bucket. Set "
                 'hub_strategy="end", or make dir a folder and the bucket its mirror'
             )
         if stock and is_address(stock):
