@@ -10,16 +10,29 @@
 namespace stepkeep {
 
 struct EarlyStoppingOptions {
-  std::string metric{};  ///< Evaluations without it do not count.
+  /// The name of the metric to watch. Evaluations that lack it are not counted.
+  std::string metric{};
   BestMode mode = BestMode::min;
-  std::int64_t patience = 3;  ///< Stops at this many evaluations in a row without improvement.
-  double min_delta = 0;       ///< An improvement must be larger than this. NaN never is one.
-  std::string name = "early_stopping";  ///< Of its item. Two in one list need different names.
+  /// Stops after this many evaluations in a row without an improvement.
+  std::int64_t patience = 3;
+  /// An improvement must beat the best value by more than this. NaN is never an improvement.
+  double min_delta = 0;
+  /// The name under which its state is saved. Two in one list need different names.
+  std::string name = "early_stopping";
 };
 
-/// Stops training when a metric no longer improves. Its answer waits for the end of the evaluated
-/// step, so that the step can be saved. A run that has stopped answers "stop" again when it is
-/// resumed, from the first `poll` on, unless it is given more patience.
+/// Stops training when a metric no longer improves.
+///
+///     stepkeep::EarlyStopping early_stopping({.metric = "val_loss", .patience = 5});
+///     callbacks.add(checkpoints);
+///     callbacks.add(early_stopping);
+///
+/// It answers "stop" only once the evaluated step has had its `on_step_end`, so that the step can
+/// be saved. Its counts resume exactly, whether a step's metrics come just before its save or just
+/// after it. `metric` and `mode` are part of the contract.
+///
+/// If you resume a run that it has stopped, it answers "stop" again at the first `poll` or
+/// `on_step_end`. To train on, raise `patience`.
 class EarlyStopping final : public Callback {
  public:
   /// Throws Error{invalid_use} for an option out of range.
@@ -27,7 +40,7 @@ class EarlyStopping final : public Callback {
   EarlyStopping(const EarlyStopping&) = delete;
   EarlyStopping& operator=(const EarlyStopping&) = delete;
 
-  /// Empty until the metric has been a number.
+  /// The best value so far. Empty until the metric has had a value other than NaN.
   [[nodiscard]] std::optional<double> best() const;
 
   Control on_step_end(Step step) override;

@@ -11,13 +11,13 @@ namespace stepkeep {
 enum class ErrorCode : std::uint8_t {
   invalid_setting = 1,     ///< An unknown key, a bad value, or settings that contradict each other.
   invalid_use = 2,         ///< A bad argument, or a call at the wrong moment.
-  unsupported = 3,         ///< State that the format cannot hold.
+  unsupported = 3,         ///< Some state cannot be stored, such as a sparse tensor.
   io = 4,                  ///< A system call failed; `Error::cause` says how.
   locked = 5,              ///< Another writer holds the run folder.
   not_found = 6,           ///< No such checkpoint.
   already_exists = 7,      ///< Going on would overwrite something.
-  behind = 8,              ///< Going on would abandon newer checkpoints without a rollback.
-  contract_mismatch = 9,   ///< The checkpoint was saved under another contract.
+  behind = 8,              ///< The run has newer checkpoints. To go back, use `rollback`.
+  contract_mismatch = 9,   ///< A value of the contract differs from the saved one.
   state_mismatch = 10,     ///< Items, names, shapes or dtypes differ from the live ones.
   checksum_mismatch = 11,  ///< Damage: a file's bytes are not those that were saved.
   file_list_mismatch = 12,  ///< Damage: a file is missing, or the lists of files disagree.
@@ -26,9 +26,9 @@ enum class ErrorCode : std::uint8_t {
   unhealthy = 15,           ///< The state holds NaN or infinity.
   none_usable = 16,         ///< The run has checkpoints, but none to resume from.
   callback_failed = 17,     ///< The caller's own code threw.
-  rank_failed = 18,     ///< Another rank has gone silent or left, or the ranks' store has failed.
-  ranks_disagree = 19,  ///< Their calls, steps, settings, contracts, items or folders differ.
-  world_mismatch = 20,  ///< The checkpoint was saved by another count of ranks or positions.
+  rank_failed = 18,         ///< A rank has exited or timed out, or the ranks' store has failed.
+  ranks_disagree = 19,      ///< The ranks' calls, steps, settings, items or folders differ.
+  world_mismatch = 20,      ///< The checkpoint was saved by another count of ranks or positions.
 };
 
 /// The code as it is spelled above.

@@ -10,23 +10,24 @@
 
 namespace stepkeep {
 
-/// Something that the caller should be able to know.
+/// Something that has happened, as a Listener gets it. Unless `quiet` is set, each event but
+/// `started` and `saved_locally` is also printed to stderr.
 struct Event {
   enum class Kind : std::uint8_t {
-    started,    ///< A save began.
-    committed,  ///< A checkpoint is on stable storage. Has `bytes` and `seconds`.
-    skipped,    ///< A save was not made.
-    failed,     ///< A save, or the tidying after it, failed. The error is also thrown.
-    pruned,     ///< Retention deleted a checkpoint.
-    fell_back,  ///< A restore passed over this checkpoint.
-    set_aside,  ///< A checkpoint was moved to `path`, out of the run's way.
-    restored,   ///< The live state now comes from this checkpoint.
-    exported,   ///< An export is on stable storage. Has `bytes` and `seconds`.
-    warning,
+    started,        ///< A save began.
+    committed,      ///< A checkpoint is on stable storage. Has `bytes` and `seconds`.
+    skipped,        ///< A save or an export was not made. `message` says why.
+    failed,         ///< A save, or the clean-up after it, failed. The error is also thrown.
+    pruned,         ///< Retention deleted a checkpoint.
+    fell_back,      ///< A restore could not use this checkpoint, and tries an older one.
+    set_aside,      ///< A checkpoint was moved out of the run, to `path`.
+    restored,       ///< The live state now comes from this checkpoint.
+    exported,       ///< An export is on stable storage. Has `bytes` and `seconds`.
+    warning,        ///< Something else needs attention. See `message`.
     uploaded,       ///< The mirror has this checkpoint. Has `bytes` and `seconds`.
     upload_failed,  ///< The mirror is behind, until a later upload succeeds. Nothing is thrown.
     downloaded,     ///< A checkpoint has come from the mirror. Has `bytes` and `seconds`.
-    saved_locally,  ///< The nodes have a save in `local_dir`. Has `bytes` and `seconds`.
+    saved_locally,  ///< A save to `local_dir` is complete. Has `bytes` and `seconds`.
   };
 
   Kind kind = Kind::warning;
@@ -42,8 +43,8 @@ std::string_view to_string(Event::Kind kind);
 /// The line that the default listener prints. Safe for a terminal.
 std::string to_string(const Event& event);
 
-/// Called in order of events, inside a call to the Checkpointer and on that call's thread.
-/// It must not call the Checkpointer, except for `request_save`.
+/// Called with each event in order, inside your next call to the Checkpointer and on that call's
+/// thread, so it needs no locks. It must not call the Checkpointer, except for `request_save`.
 using Listener = std::function<void(const Event&)>;
 
 }  // namespace stepkeep

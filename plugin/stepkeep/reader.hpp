@@ -1,8 +1,8 @@
 #pragma once
 
 // Reads checkpoints with no model. It takes no lock, writes nothing, and verifies what it returns,
-// so it may run beside a trainer. One thread at a time may use a Reader with its Followers, and one
-// each Checkpoint.
+// so it may run beside a trainer. A Reader and its Followers are for one thread at a time. So is
+// each Checkpoint, but that may be another thread.
 
 #include <functional>
 #include <memory>
@@ -18,19 +18,23 @@ namespace stepkeep {
 struct ReadOptions {
   /// The tensors to return, in this order. Without it, all of them.
   std::optional<std::vector<std::string>> names{};
-  /// Which part of an item that is saved per rank or per position. Without it, that is rank 0's,
-  /// but weights and items per position that have several parts are refused.
+  /// Whose part to read of an item that is saved per rank or per position. Unset means rank 0's. It
+  /// is required if there are several parts and the item is a model or is saved per position.
   std::optional<std::int64_t> rank{};
 };
 
-/// An open checkpoint. One in a folder stays readable if it is pruned meanwhile.
+/// An open checkpoint. One in a folder stays readable if the trainer prunes it meanwhile. That
+/// holds for as many files as a quarter of `ulimit -n`, and not on NFS if another host prunes.
 class Checkpoint {
  public:
   [[nodiscard]] const CheckpointInfo& info() const;
 
-  /// An item's state, with slices joined. `Tensor::read` gives a tensor's values, for as long as
-  /// that Tensor lives. Both verify what they return, and throw if it is damaged. Tied tensors have
-  /// the same `access`. Throws Error{not_found} for an unknown item or name.
+  /// Returns an item's JSON value and tensors. Sharded tensors are whole, whatever number of ranks
+  /// saved them. Get a tensor's bytes with `Tensor::read`, in any ranges, so that it need not fit
+  /// into memory. That works for as long as the Tensor lives. Tied tensors have the same `access`.
+  ///
+  /// Both calls verify what they return, and throw if it is damaged. Throws Error{not_found} for an
+  /// unknown item or name.
   State read(const std::string& item, const ReadOptions& options = {});
 
  private:
@@ -42,15 +46,22 @@ class Checkpoint {
 };
 
 struct FollowOptions {
-  /// Also return the checkpoints of later steps than this that are there already.
+  /// Start with the existing checkpoints whose step is greater than this, as a restarted evaluator
+  /// would. Unset gives only those that are committed after the call.
   std::optional<Step> after{};
-  /// How long to wait for each checkpoint. Without it, there is no limit.
+  /// How long to wait for each checkpoint. Unset means no limit. Set it if the trainer calls no
+  /// hooks, or its file system has no locks, as the end of the run is then not recorded.
   std::optional<double> timeout_seconds{};
 };
 
 class RunReader;
 
-/// A run, for reading.
+/// Reads a run's checkpoints, for evaluation, analysis or conversion.
+///
+///     const stepkeep::Reader run("runs/lm");
+///     auto bias = run.open("best").read("model", {.names = {{"fc.bias"}}}).tensors[0];
+///     std::vector<std::byte> bytes(bias.bytes());
+///     bias.read(0, bytes);
 class Reader {
  public:
   /// Waits for the next checkpoint. Empty once the run has finished, or the wait has timed out.
@@ -65,13 +76,16 @@ class Reader {
 
   /// As `Checkpointer::list`.
   [[nodiscard]] std::vector<CheckpointInfo> list() const;
-  /// Never falls back to another checkpoint than the one that is meant.
+  /// Opens one checkpoint. Unlike a resume, it never falls back past a damaged one. Throws
+  /// Error{not_found} if there is no such checkpoint.
   [[nodiscard]] Checkpoint open(const Which& which = "latest") const;
   /// Gives each checkpoint that is committed from now on, oldest first, unless it is pruned before
-  /// its turn. A run has finished once `on_train_end` has come, other than after a signal or the
-  /// deadline.
+  /// its turn. From a mirror that has fallen behind, the steps may come out of order.
   ///
   ///     for (auto next = reader.follow(); auto checkpoint = next();) evaluate(*checkpoint);
+  ///
+  /// It ends when the trainer reaches `on_train_end`, unless a signal or `stop_after_seconds`
+  /// stopped it. So it waits through a preemption or a crash.
   [[nodiscard]] Follower follow(const FollowOptions& options = {}) const;
 
  private:

@@ -27,7 +27,7 @@ enum class Verify : std::uint8_t { fast, sha256 };
 struct Settings {
   std::filesystem::path dir{};  ///< A folder, or "s3://bucket/prefix".
 
-  // When to save. Any trigger may fire.
+  // When to save: whenever any of these says so.
   std::optional<Step> every_steps{};
   std::optional<std::int64_t> every_epochs{};
   std::optional<double> every_seconds{};
@@ -73,20 +73,21 @@ struct Settings {
   double timeout_seconds = 600;
   bool quiet = false;
 
-  /// Saved options that yield to the program's, such as "optimizer.lr" or "scheduler".
+  /// Options for which a resume uses the program's value and not the saved one, such as
+  /// "optimizer.lr" or "scheduler".
   std::vector<std::string> keep_live{};
   /// What a restore checks: the chunk digests, or each file's SHA-256.
   Verify verify = Verify::fast;
 
-  // The fast tier: saves to each node's own disk or memory, with a copy on another node.
+  // Local saves: to each node's own disk or memory, with a copy on another node.
   std::filesystem::path local_dir{};
   std::optional<Step> local_every_steps{};
   std::optional<double> local_every_seconds{};
   std::optional<std::int64_t> local_copies{};
 
-  /// Save as often as this share of the time allows, such as 0.02.
+  /// Save as often as possible while saving takes at most this share of the time, such as 0.02.
   std::optional<double> max_overhead{};
-  /// Keep the first checkpoint of each such span.
+  /// Keep the first checkpoint of each period of this length. 3600 keeps one for each hour.
   std::optional<double> keep_every_seconds{};
 
   // Each of these changes only the keys it is given, and throws Error{invalid_setting} for an
@@ -100,11 +101,11 @@ struct Settings {
   void read(const std::filesystem::path& file);
 };
 
-/// The members of a file that `Settings::read` takes. Throws as that does.
+/// Returns the keys of a settings file as a JSON object. Throws as `Settings::read` does.
 Json read_settings(const std::filesystem::path& file);
 
-/// What a Checkpointer would go by, as an object with every key: `settings`, overridden by the
-/// environment variable STEPKEEP_SET, and checked. Throws Error{invalid_setting}.
+/// The settings that a Checkpointer would use, as an object with every key: `settings`, overridden
+/// by the environment variable STEPKEEP_SET, and checked. Throws Error{invalid_setting}.
 Json effective_settings(Settings settings);
 
 }  // namespace stepkeep

@@ -17,37 +17,43 @@ struct State {
   Json value{};
 };
 
-/// Which ranks have the same state for an item, apart from any tensors that are slices.
+/// Which ranks have the same state for an item. Tensors with a `Slice` may differ in any case.
 enum class Sharing : std::uint8_t {
-  replicated,    ///< All of them. It is saved once.
-  per_rank,      ///< None, as with generators. Each rank gets its own back.
-  per_position,  ///< Those with the same `World::position`. The first of them saves it.
-  /// Each has some of the tensors, as pipeline stages do, and gets those back by their names. The
-  /// ranks' values are merged: objects by member, and arrays that differ end to end.
+  /// All ranks have the same. It is saved once.
+  replicated,
+  /// Each rank has its own, as with random generators, and gets its own back.
+  per_rank,
+  /// Ranks with the same `World::position` have the same. The first of them saves it.
+  per_position,
+  /// Each rank has some of the tensors, as a pipeline stage does, and gets those back by name. The
+  /// ranks' JSON values are merged: objects key by key, and arrays that differ are concatenated.
   partitioned,
 };
 
 /// Where an item wants its saved tensors to go.
 struct RestorePlan {
-  /// Live tensors, or new ones that `apply` will put in place. The core matches them with the saved
-  /// ones by name, and refuses any difference in names, shapes or dtypes.
+  /// The live tensors, or new ones that `apply` will put in their place. stepkeep matches them with
+  /// the saved ones by name, and refuses any difference in names, shapes or dtypes.
   std::vector<Tensor> targets{};
-  /// Saved tensors that have no use here. The caller is told of them.
+  /// The names of saved tensors that the item does not need. They are reported as left out.
   std::vector<std::string> ignored{};
 };
 
-/// What a `per_rank` item learns of a checkpoint that another count of ranks has saved.
+/// What a `per_rank` item is told when the checkpoint was saved by another number of ranks.
 struct Resharding {
   std::int64_t saved_ranks = 0;
-  /// Differs by rank, item and saved state, and is the same in every such resume.
+  /// A seed for a generator. It differs by rank, item and checkpoint, and is the same if that
+  /// resume is repeated.
   std::uint64_t seed = 0;
 };
 
-/// What the program has chosen for an item, and a restore replaces unless `keep_live` names it.
+/// An item's hyperparameters as the program has set them, such as a learning rate. A restore
+/// replaces them with the saved ones, except those that the setting `keep_live` names.
 struct ItemOptions {
-  /// By name, such as "lr". A schedule's are together under "scheduler".
+  /// The options by name, such as "lr". A scheduler puts all of its own under "scheduler".
   boost::json::object values{};
-  /// The same for an optimizer and its schedulers, whose "lr" and "scheduler" are kept together.
+  /// Give an optimizer and its schedulers the same pointer. `keep_live` then keeps both "lr" and
+  /// "scheduler" if it names either.
   const void* optimizer = nullptr;
 };
 
@@ -62,7 +68,9 @@ struct NamedItem {
 /// The moments of a run at which an item may warn.
 enum class Stage : std::uint8_t { start, first_step, second_step, end };
 
-/// A part of the training state. Every call comes on the thread that called the Checkpointer.
+/// A part of the training state. Derive from it to track a type of your own. `capture` is enough
+/// for tensors of fixed shapes, which a restore fills in place. For a JSON value that changes,
+/// override `apply` too. Every call comes on the thread that called the Checkpointer.
 class Stateful {
  public:
   virtual ~Stateful() = default;
@@ -70,41 +78,43 @@ class Stateful {
   /// Describes the live state. Called afresh for every save; must not change anything.
   virtual State capture() = 0;
 
-  /// What must be equal on resume for this item's state to make sense. It is compared as part of
-  /// the contract, under the item's name, unless either side is null.
+  /// Values that must be the same on resume for this item's state to make sense, such as an
+  /// optimizer's type. They are compared as part of the contract, under the item's name, unless the
+  /// saved or the live one is null.
   virtual Json contract() { return nullptr; }
 
-  /// Asked once, when the item is tracked.
+  /// Which ranks have the same state. Called once, when the item is tracked.
   virtual Sharing sharing() { return Sharing::replicated; }
 
-  /// The first phase of a restore: throws if `saved` does not fit, and changes nothing live.
-  /// The saved tensors are verified, and `Tensor::read` gives their values. Saved slices appear
-  /// joined, and a target that is a slice gets its block.
+  /// The first phase of a restore. It says which tensors to fill, throws if `saved` does not fit,
+  /// and must change nothing. The saved tensors are verified, and `Tensor::read` gives their
+  /// values. One that was saved in slices appears whole, and a target that is a slice gets its
+  /// block of it.
   virtual RestorePlan check(const State& /*saved*/) { return {.targets = capture().tensors}; }
 
-  /// The second phase, once every item has passed and the targets are filled: takes over the rest.
-  /// An item whose value changes must override this, which only throws if the values differ.
+  /// The second phase, once every item has passed `check` and the targets are filled. Load
+  /// `saved.value` here. The default loads nothing, and throws if that differs from the live value.
   virtual void apply(const State& saved);
 
-  /// In place of `check` and `apply`, for an item that has no saved state of its own because the
-  /// count of ranks has changed. `first` is what rank 0 has saved. Returns whether it goes on from
-  /// there; if not, it is listed as left behind. A generator takes the seed, and returns false.
+  /// Called in place of `check` and `apply` for a per-rank item, if the number of ranks has
+  /// changed. `first` is what rank 0 saved. Return true if the item has restored itself from that.
+  /// Otherwise it is listed in `Start::left_behind`, as a generator is, which only takes the new
+  /// seed.
   virtual bool reshard(const State& /*first*/, const Resharding& /*resharding*/) { return false; }
 
-  /// Asked once, when the item is tracked.
+  /// The hyperparameters that `keep_live` may name. Called once, when the item is tracked.
   virtual ItemOptions options() { return {}; }
 
-  /// Before `check`: the options that this restore must leave as the program has them. "params"
-  /// allows for parameters that were added or removed since the save.
+  /// Called before `check`, with the options that this restore must not change. If "params" is
+  /// among them, accept parameters that were added or removed since the save.
   virtual void keep_live(const std::set<std::string>& /*options*/) {}
 
-  /// State that comes along with this item, as a framework's generators do with its models. Asked
-  /// once, when the item is tracked. Each gives way to anything else that is tracked under its
-  /// name, and a checkpoint may lack it.
+  /// Further items to track along with this one, as a model brings the default random generators.
+  /// Called once, when the item is tracked. An item that the user tracks under the same name takes
+  /// a companion's place, and a checkpoint that lacks a companion can still be restored.
   virtual std::vector<NamedItem> companion_items() { return {}; }
 
-  /// What the user should be warned of, such as a reason that a resume will not be exact. May be
-  /// empty.
+  /// A warning for the user, such as a reason that a resume will not be exact. Empty for none.
   virtual std::string warning_at(Stage /*stage*/) { return {}; }
 };
 

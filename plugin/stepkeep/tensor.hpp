@@ -42,13 +42,13 @@ std::size_t element_size(DType dtype);
 
 using Shape = std::vector<std::int64_t>;
 
-/// What a tensor is to training. `on_nan`, `trainable_only` and exports go by it.
+/// What a tensor is used for. That decides how `on_nan`, `trainable_only` and exports treat it.
 enum class Role : std::uint8_t {
-  other,             ///< Never inspected.
-  parameter,         ///< Unhealthy with NaN or infinity.
+  other,             ///< Never checked for NaN.
+  parameter,         ///< NaN or infinity in it makes the checkpoint unhealthy.
   frozen_parameter,  ///< The same, and left out by `trainable_only`.
-  buffer,            ///< Unhealthy with NaN.
-  optimizer_state,   ///< Unhealthy with NaN.
+  buffer,            ///< NaN in it makes the checkpoint unhealthy.
+  optimizer_state,   ///< NaN in it makes the checkpoint unhealthy.
 };
 
 struct Device {
@@ -58,12 +58,16 @@ struct Device {
   void* stream = nullptr;  ///< The stream on which the trainer changes the tensor.
 };
 
-/// Whether the core can copy CUDA tensors itself: it was built for that, and there is a driver.
-/// Such a tensor must have no gaps and name its stream. Any other device's needs a TensorAccess.
+/// Whether stepkeep can copy CUDA tensors itself: it was built with CUDA, and there is a driver.
+/// Such a tensor must have no gaps between its elements, and must name its stream. A tensor on any
+/// other device needs a TensorAccess.
 bool can_copy_cuda();
 
-/// Says that a tensor is a block of a larger one, whose other blocks other ranks have. A tensor
-/// of one axis, with one offset, may also be a run of any whole's elements in row-major order.
+/// Says that a tensor is one rank's shard of a larger tensor. For example, rows 4 to 7 of an 8 x 3
+/// matrix have the shape {4, 3}, and the slice {.whole = {8, 3}, .offset = {4, 0}}.
+///
+/// A shard may also be a range of the flattened tensor, as in ZeRO. It then has one axis and one
+/// offset: elements 10 to 14 of that matrix have the shape {5}, and the offset {10}.
 struct Slice {
   Shape whole{};   ///< The shape of the whole tensor.
   Shape offset{};  ///< Where this block starts in it.
@@ -71,9 +75,9 @@ struct Slice {
   auto operator<=>(const Slice&) const = default;
 };
 
-/// Reaches bytes that the core cannot address, such as those on an accelerator.
-/// Offsets count bytes in row-major order and fall between elements. Calls come on any thread;
-/// reads may run side by side, writes to one tensor never do.
+/// Reads and writes bytes that stepkeep cannot address, such as those on an accelerator. Offsets
+/// count bytes in row-major order, and never split an element. Calls come on any thread. Reads may
+/// run in parallel, but writes to one tensor never do.
 class TensorAccess {
  public:
   virtual ~TensorAccess() = default;
@@ -81,7 +85,7 @@ class TensorAccess {
   virtual void write(std::size_t offset, std::span<const std::byte> in) const = 0;
 };
 
-/// A view of a tensor. Two views of the same elements at the same `data` are tied.
+/// A view of a tensor. Two views of the same elements at the same `data` are tied weights.
 struct Tensor {
   std::string name{};
   DType dtype = DType::f32;
@@ -92,9 +96,11 @@ struct Tensor {
   Device device{};
   std::optional<Slice> slice{};
   std::shared_ptr<const TensorAccess> access{};  ///< If set, used in place of `data`.
-  /// Held for as long as the view is in use. `mode=overlap` defers only tensors that have one.
+  /// Keeps the memory alive for as long as the view is in use. With `mode=overlap`, only tensors
+  /// that have an owner are copied during the next step. The others are copied at once.
   std::shared_ptr<const void> owner{};
-  /// Whether the values are known to have changed since this view was made. May be empty.
+  /// Says whether the values have changed since this view was made, so that `mode=overlap` can
+  /// refuse such a save. May be empty.
   std::function<bool()> has_changed{};
 
   [[nodiscard]] std::size_t bytes() const;

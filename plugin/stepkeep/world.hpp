@@ -35,12 +35,12 @@ class Transport {
 };
 
 struct World {
-  int rank = 0;  ///< Rank 0 is the main one: it holds the run folder, and publishes.
+  int rank = 0;  ///< Rank 0 locks the run folder, and commits each checkpoint.
   int size = 1;
   /// Which part of a model-parallel model this rank holds. Replicas of a part share a position.
   int position = 0;
   std::shared_ptr<KeyValueStore> store{};  ///< Not needed if `size` is 1.
-  std::shared_ptr<Transport> transport{};  ///< Without it, a local save has one copy.
+  std::shared_ptr<Transport> transport{};  ///< Without it, local saves stay on their own node.
 };
 
 }  // namespace stepkeep

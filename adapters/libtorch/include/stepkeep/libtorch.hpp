@@ -14,7 +14,14 @@
 
 namespace stepkeep::libtorch {
 
-/// Tracks `model` as "model", and torch's default generators as "rng".
+/// Tracks `model` as "model", and torch's default generators as "rng". For more models or other
+/// names, pass the result of `module_state` and its like to `Checkpointer::track`:
+///
+///     checkpoints.track("critic", module_state(critic));
+///     checkpoints.track("critic_optimizer", optimizer_state(adam, parameters_of(critic)));
+///
+/// With several ranks, "rng" is each rank's own, and the other items are replicated. For model
+/// parallelism, track each item yourself, with `Sharing::per_position`.
 inline void track(Checkpointer& checkpoints, const ModuleRef& model) {
   checkpoints.track("model", module_state(model));
   checkpoints.track("rng", generator_state());
@@ -35,9 +42,10 @@ void track(Checkpointer& checkpoints, const ModuleRef& model, torch::optim::Opti
   checkpoints.track("scheduler", scheduler_state(scheduler));
 }
 
-/// Goes on from files that `torch::save` wrote, after `step` updates and `epoch` epochs. If the run
-/// has no checkpoint yet, calls `load`, which must fill what is tracked, and saves that as the
-/// first. Call it after `track`, and before `on_train_begin`.
+/// Moves a run that was saved with `torch::save` over to stepkeep. If the run has no checkpoint
+/// yet, it calls `load`, which must load your old files into the tracked objects, and saves the
+/// result as `step`, with `epoch` completed epochs. Otherwise it does nothing, so it can stay in
+/// the program. Call it after `track`, and before `on_train_begin`.
 inline void take_over(Checkpointer& checkpoints, Step step, std::int64_t epoch,
                       const std::function<void()>& load) {
   if (!checkpoints.list().empty()) return;

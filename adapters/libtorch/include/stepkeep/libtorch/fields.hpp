@@ -17,13 +17,17 @@
 
 namespace stepkeep::libtorch {
 
-/// Visits the variables that make up an object's state, so that one list serves both to save and
-/// to restore:
+/// Lists the variables that make up an object's state. The same function then saves and restores
+/// them:
 ///
 ///     void visit(Fields& fields, LionState& state) {
-///       fields("step", state.step);
-///       fields("exp_avg", state.exp_avg);
+///       fields("step", state.step);                 // any value that Boost.JSON converts
+///       fields("exp_avg", state.exp_avg);           // a tensor of a known shape
+///       fields.optional("maximum", state.maximum);  // may be absent or undefined
+///       fields.any_shape("history", state.history); // takes its shape from the checkpoint
 ///     }
+///
+/// Use it with `register_optimizer`, `scheduler_state` and `fields_state`.
 class Fields {
  public:
   virtual ~Fields() = default;
@@ -37,10 +41,11 @@ class Fields {
                   if (assign) field = std::move(value);
                 });
   }
-  /// A tensor with the shape and dtype of its parameter or, outside an optimizer, those it has now.
+  /// A tensor, which must be defined. In an optimizer's state, the saved one must have the shape
+  /// and dtype of its parameter. Elsewhere it must have those that `field` has now.
   void operator()(std::string_view name, at::Tensor& field);
 
-  /// A value that a checkpoint may lack. It then stays as it is.
+  /// A value that older checkpoints may lack. A restore from one of those leaves it as it is.
   template <class T>
   void optional(std::string_view name, T& field) {
     if (is_present(name, true)) (*this)(name, field);
@@ -71,8 +76,10 @@ class Fields {
   virtual void visit_list(std::string_view name, std::optional<std::vector<at::Tensor>>& field) = 0;
 };
 
-/// An item made of the fields that `visit` names. A restore calls it several times, and changes
-/// the fields only in the last call.
+/// An item made of the variables that `visit` names. `contract` is what must be the same on resume.
+/// A restore calls `visit` several times, and changes the variables only in the last call.
+///
+///     checkpoints.track("queue", fields_state([&](Fields& fields) { fields("keys", keys); }));
 std::shared_ptr<Stateful> fields_state(std::function<void(Fields&)> visit, Json contract = nullptr);
 
 }  // namespace stepkeep::libtorch

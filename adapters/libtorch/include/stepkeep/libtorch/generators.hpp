@@ -10,12 +10,15 @@
 
 namespace stepkeep::libtorch {
 
-/// The default generators of the CPU and of each accelerator device in use: "cpu", "cuda:0" and so
-/// on. A restore gives them to as many devices in use, or else to those with the saved names. A
-/// machine without an accelerator ignores those of devices.
+/// torch's default random generators: that of the CPU, and that of each accelerator device in use,
+/// under the names "cpu", "cuda:0" and so on. Each rank saves its own.
+///
+/// If as many devices are in use at the restore, they get the saved states, even if their numbers
+/// differ. Otherwise each state goes to the device with its saved name. A machine without an
+/// accelerator restores only the CPU's.
 std::shared_ptr<Stateful> generator_state();
 
-/// Generators of your own, by name.
+/// Generators of your own, by name, as in `generator_state({{"noise", generator}})`.
 std::shared_ptr<Stateful> generator_state(std::map<std::string, at::Generator> generators);
 
 }  // namespace stepkeep::libtorch

@@ -15,8 +15,9 @@
 
 namespace stepkeep::libtorch {
 
-/// A module, however it is held. It shares the ownership of a holder or a shared_ptr; a module
-/// given by reference must outlive every later save and restore.
+/// Lets the functions here take a module holder, a shared_ptr or a reference. It shares the
+/// ownership of the first two. A module given by reference must outlive every later save and
+/// restore.
 class ModuleRef {
  public:
   ModuleRef(torch::nn::Module& module) : module_(&module, [](const torch::nn::Module*) {}) {}
@@ -41,7 +42,8 @@ inline TensorSource parameters_of(const ModuleRef& module) {
   return [module] { return module->named_parameters().pairs(); };
 }
 
-/// The parameters of several modules, as "<name>.<parameter>", for an optimizer that spans them.
+/// The parameters of several modules, as "<name>.<parameter>", for one optimizer that trains them
+/// all: `parameters_of({{"encoder", encoder}, {"head", head}})`.
 inline TensorSource parameters_of(std::vector<std::pair<std::string, ModuleRef>> modules) {
   return [modules = std::move(modules)] {
     NamedTensors parameters;
@@ -54,12 +56,17 @@ inline TensorSource parameters_of(std::vector<std::pair<std::string, ModuleRef>>
   };
 }
 
-/// The buffers of `module`, likewise.
+/// The buffers of `module`, under the names that `module_state` gives them.
 inline TensorSource buffers_of(const ModuleRef& module) {
   return [module] { return module->named_buffers().pairs(); };
 }
 
-/// The registered parameters and buffers of `module` and its children.
+/// An item that holds the registered parameters and buffers of `module` and its children. A restore
+/// fills them in place, so tied weights and optimizers keep working. Gradients and the train or
+/// eval mode are not saved. The default generators come along as "rng".
+///
+/// Tracking it throws Error{unsupported} for a sparse, quantized, nested, meta, complex32 or
+/// complex128 tensor.
 inline std::shared_ptr<Stateful> module_state(const ModuleRef& module) {
   return weights_state(parameters_of(module), buffers_of(module));
 }

@@ -14,8 +14,15 @@
 
 namespace stepkeep::libtorch {
 
-/// The group options and the state of `optimizer`, keyed by the names that `parameters` gives.
-/// A tied parameter goes by its first name. `optimizer` must outlive every later save and restore.
+/// An item that holds the group options and the state of `optimizer`, keyed by the names that
+/// `parameters` gives. A tied parameter goes by its first name. `optimizer` must outlive every
+/// later save and restore.
+///
+/// - A restore replaces the learning rates and other options with the saved ones, except those that
+///   `keep_live` names. It drops state that the checkpoint lacks.
+/// - Groups are matched by their parameters' names, so their order does not matter. LBFGS is the
+///   exception: its state is one flat vector, so another order is refused.
+/// - The optimizer's type is part of the contract.
 ///
 /// Throws Error{unsupported} unless it is SGD, Adam, AdamW, Adagrad, RMSprop, LBFGS or a registered
 /// type, or derives from one.
@@ -69,9 +76,17 @@ OptimizerFormat make_format(std::string_view type, void (*options)(Fields&, Opti
 
 }  // namespace detail
 
-/// Teaches `optimizer_state` and `track` an optimizer of your own, for the rest of the process.
-/// `type` names it in the contract. `options` visits one group's options, and `state` one
-/// parameter's entry in `Optimizer::state()`. Safe from any thread; the last registration wins.
+/// Lets `optimizer_state` and `track` save an optimizer of your own. Call it once, before them.
+/// `type` is its name in the contract. `options` lists the fields of one group's options, and
+/// `state` those of one parameter's entry in `Optimizer::state()`:
+///
+///     void lion_options(Fields& fields, LionOptions& options) { fields("lr", options.lr()); }
+///     void lion_state(Fields& fields, LionParamState& state) { fields("avg", state.avg()); }
+///
+///     register_optimizer<Lion>("Lion", lion_options, lion_state);
+///
+/// Members of the optimizer class itself are not saved: track those with `fields_state`. This is
+/// safe from any thread, and holds for the rest of the process. A later registration replaces it.
 template <class Optimizer, class Options, class ParamState>
 void register_optimizer(std::string_view type, void (*options)(Fields&, Options&),
                         void (*state)(Fields&, ParamState&),

@@ -15,21 +15,32 @@
 
 namespace stepkeep::libtorch {
 
-/// All but `rank` and `ranks` is the sampler's contract.
+/// `size`, `batch_size`, `seed` and `drop_last` are part of the contract, so they must be the same
+/// on resume. `rank` and `ranks` may change.
 struct SamplerOptions {
-  std::int64_t size = 0;        ///< The count of examples.
-  std::int64_t batch_size = 1;  ///< Of all ranks together.
+  std::int64_t size = 0;  ///< The count of examples.
+  /// The examples in one batch of all ranks together. Give a data loader the same number.
+  std::int64_t batch_size = 1;
   std::uint64_t seed = 0;
   bool drop_last = false;  ///< Leaves out an epoch's last batch if it is short.
-  /// In data parallelism, which replica this is, and of how many. Each takes an even share of every
-  /// batch, so the state is the same on all, and resumes on any count of them.
+  /// For data parallelism: which replica this is, and how many there are.
   int rank = 0;
   int ranks = 1;
 };
 
-/// Shuffles a data set afresh for each epoch, and resumes in the middle of one. The order depends
-/// only on the size, the seed and the epoch, on every platform, and draws on no torch generator.
-/// One thread at a time may use it.
+/// Shuffles a data set for each epoch, and resumes in the middle of one. Track it, and use it in
+/// place of torch's RandomSampler, whose order cannot be saved. The order depends only on the size,
+/// the seed and the epoch, on every platform, and uses no torch generator. One thread at a time may
+/// use it.
+///
+///     Sampler sampler({.size = data.size(0), .batch_size = 32});
+///     checkpoints.track("sampler", sampler);
+///     const auto batch = data.index_select(0, sampler.next());
+///
+/// On several ranks, set `rank` and `ranks`. Each rank gets an even share of every batch: with
+/// `batch_size` 256 on 4 ranks, that is 64 examples. So a run sees the same batches on any number
+/// of ranks, and can resume on another. If an epoch's last batch has fewer examples than there are
+/// ranks, some are repeated; `drop_last` avoids that.
 class Sampler final : public Stateful {
  public:
   class Feed;
@@ -40,14 +51,23 @@ class Sampler final : public Stateful {
   Sampler(const Sampler&) = delete;
   Sampler& operator=(const Sampler&) = delete;
 
-  /// This rank's share of the next batch, as int64 indices on the CPU. One epoch follows another by
-  /// itself.
+  /// This rank's share of the next batch, as int64 indices on the CPU. After an epoch's last batch,
+  /// it starts the next epoch.
   at::Tensor next();
 
   /// The sampler to give to `torch::data::make_data_loader`.
   Feed feed();
-  /// The batches of `epoch` that no loop has had yet, from a loader that was made with `feed()`.
-  /// A batch counts once the loop's body has it, however far the workers have fetched ahead.
+  /// The remaining batches of `epoch`, from a loader that was made with `feed()`:
+  ///
+  ///     auto loader = torch::data::make_data_loader(dataset, sampler.feed(), options);
+  ///     for (auto epoch = start.epoch; epoch < 10; ++epoch) {
+  ///       for (auto& batch : sampler.batches(*loader, epoch)) { /* train, and on_step_end */ }
+  ///       checkpoints.on_epoch_end();
+  ///     }
+  ///
+  /// A batch counts as used once the loop's body has it, however far the workers have fetched
+  /// ahead. So `break` after training on a batch, not before. Throws Error{invalid_use} if the
+  /// loader has another batch size, or `enforce_ordering(false)`.
   template <class Loader>
   Batches<Loader> batches(Loader& loader, std::int64_t epoch) {
     const auto& options = loader.options();
@@ -75,7 +95,7 @@ class Sampler final : public Stateful {
 
     /// Throws unless the loader's `begin` reached this sampler's feed.
     void check_fed() const;
-    /// Throws if a restore has overtaken this loop.
+    /// Throws if the sampler was restored during this loop.
     void check_open() const;
     void count_batch() { ++sampler_->consumed_; }
     /// The feed gives no more batches.
@@ -143,7 +163,7 @@ class Sampler::Batches {
   Batches(const Batches&) = delete;
   Batches& operator=(const Batches&) = delete;
 
-  /// Takes what the workers have fetched ahead: until then, the loader refuses to begin again.
+  /// Discards what the workers have fetched ahead, or the loader would refuse to begin again.
   ~Batches() {
     pass_.close();
     for (;;) {

@@ -19,15 +19,20 @@ std::shared_ptr<Stateful> replayable(torch::optim::LRScheduler& scheduler,
                                      std::shared_ptr<Stateful> counters);
 }  // namespace detail
 
-/// The step count of any LRScheduler. A class of your own draws a warning at the start, as it may
-/// have more state. `scheduler` must outlive every later save and restore.
+/// An item that holds the step count of any LRScheduler. `scheduler` must outlive every later save
+/// and restore. A class of your own gives a warning at the start, as it may have more state: give
+/// it `checkpoint_fields`, as below, which may be empty.
+///
+/// The constructor's arguments are not saved. If you change them, they apply to the saved learning
+/// rate from the resume on. To get the new schedule's own rates, set `keep_live=scheduler`.
 std::shared_ptr<Stateful> scheduler_state(torch::optim::LRScheduler& scheduler);
 
 /// The best metric so far, and the counts of bad epochs and of the cooldown.
 std::shared_ptr<Stateful> scheduler_state(torch::optim::ReduceLROnPlateauScheduler& scheduler);
 
-/// A scheduler of your own, which names its state in a public `void checkpoint_fields(Fields&)`.
-/// If it is an LRScheduler, its step count comes along.
+/// A scheduler of your own, which lists its state in a public `void checkpoint_fields(Fields&)`. If
+/// it is an LRScheduler, its step count is saved too. `keep_live` cannot name one that holds
+/// tensors.
 template <class Scheduler>
   requires requires(Scheduler& scheduler, Fields& fields) { scheduler.checkpoint_fields(fields); }
 std::shared_ptr<Stateful> scheduler_state(Scheduler& scheduler) {

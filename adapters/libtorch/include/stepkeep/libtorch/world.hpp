@@ -1,6 +1,7 @@
 #pragma once
 
-// Worlds for `Checkpointer::join`. Their stores may be used from several threads at once.
+// Each of these gives a World for `Checkpointer::join`.
+// Their stores may be used from several threads at once.
 
 #include <c10/util/intrusive_ptr.h>
 
@@ -12,8 +13,9 @@ class Store;
 
 namespace stepkeep::libtorch {
 
-/// Ranks that share `store`. From torch 2.8 on it takes a connection of its own, so that a trainer
-/// that waits in the store does not hold up a save.
+/// The world of ranks that share a `store` that you have already. From torch 2.8 on, it opens a
+/// connection of its own, so that a trainer that waits in the store does not hold up a save. With
+/// an older torch, pass a client in which nothing else waits.
 World make_world(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size);
 
 /// The ranks that RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT describe, as torchrun sets them.
