@@ -23,7 +23,7 @@ enum class Mode : std::uint8_t { async, sync, overlap };
 enum class CommitMode : std::uint8_t { automatic, rename, marker };
 enum class Verify : std::uint8_t { fast, sha256 };
 
-/// Everything that steers a Checkpointer. docs/settings.md explains each key.
+/// Everything that steers a Checkpointer. docs/reference/settings.md explains each key.
 struct Settings {
   std::filesystem::path dir{};  ///< A folder, or "s3://bucket/prefix".
 

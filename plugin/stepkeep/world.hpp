@@ -1,6 +1,7 @@
 #pragma once
 
-// What a Checkpointer needs to know when several processes train together. See docs/ranks.md.
+// What a Checkpointer needs to know when several processes train together. See
+// docs/tasks/cluster.md.
 
 #include <memory>
 #include <optional>

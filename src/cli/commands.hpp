@@ -10,7 +10,7 @@
 
 namespace stepkeep::cli {
 
-/// The command line, as typed. docs/command.md explains each part.
+/// The command line, as typed. docs/reference/command.md explains each part.
 struct Arguments {
   std::string path;
   std::string which;                 ///< A checkpoint of the run `path`. See `Which`.

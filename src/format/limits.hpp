@@ -1,6 +1,7 @@
 #pragma once
 
-// What stepkeep refuses to read, and therefore refuses to write. docs/format.md lists them.
+// What stepkeep refuses to read, and therefore refuses to write. docs/reference/format.md lists
+// them.
 
 #include <cstddef>
 #include <cstdint>

@@ -1,6 +1,6 @@
 #pragma once
 
-// manifest.json. docs/format.md describes each field.
+// manifest.json. docs/reference/format.md describes each field.
 
 #include <cstdint>
 #include <map>

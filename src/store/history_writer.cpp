@@ -160,7 +160,8 @@ History plan_rollback(const History& history, const Entry& target) {
   if (!contains(history, target)) {
     fail(ErrorCode::invalid_use, "cannot roll back to ", target.path,
          ": it is not one of this run's live checkpoints, but set aside or from another run. ",
-         "To train on from it, give it as init_from to a new dir");
+         "If a rollback set it aside, run `stepkeep rollback DIR --undo` first. Otherwise give it "
+         "as init_from to a new dir");
   }
   if (!target.is_healthy()) {
     fail(ErrorCode::unhealthy, "cannot roll back to ", target.path, ": there is ",

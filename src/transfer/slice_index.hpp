@@ -1,7 +1,7 @@
 #pragma once
 
 // The index of an item's slices, which says which part holds which block of each tensor. It spares
-// a rank the other ranks' files. docs/format.md describes it.
+// a rank the other ranks' files. docs/reference/format.md describes it.
 
 #include <functional>
 #include <optional>

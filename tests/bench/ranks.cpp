@@ -1,5 +1,5 @@
 // What coordination costs. The ranks are threads with next to no state, and each has a TCPStore
-// client of its own on loopback. docs/ranks.md explains the rows.
+// client of its own on loopback. docs/explanation/performance.md explains the rows.
 
 #include <sys/resource.h>
 #include <unistd.h>

@@ -1,4 +1,5 @@
-// These count calls. They also print times, which docs/reliability.md quotes from a long run.
+// These count calls. They also print times, which docs/explanation/performance.md quotes from a
+// long run.
 
 #include <cstring>
 #include <ctime>

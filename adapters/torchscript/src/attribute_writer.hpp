@@ -12,7 +12,7 @@ namespace stepkeep::torchscript {
 /// Whether AttributeWriter and AttributeReader know this type, leaving aside the types inside it.
 bool is_storable(const c10::Type& type);
 
-/// Turns attributes into JSON and tensors, in the forms that docs/torchscript.md lists.
+/// Turns attributes into JSON and tensors, in the forms that docs/reference/format.md lists.
 class AttributeWriter {
  public:
   /// An attribute that is one of the `weights`, or a view of one, is written as a reference to it.

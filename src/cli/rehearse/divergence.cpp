@@ -8,8 +8,7 @@
 namespace stepkeep::cli {
 namespace {
 
-/// Goes by the field's name, such as "log_history[2].eval_runtime". docs/rehearse.md lists the
-/// words.
+/// Goes by the field's name, such as "log_history[2].eval_runtime".
 bool is_wall_clock(const Difference& difference, std::size_t item_length) {
   constexpr std::size_t longest = 200;
   static const std::regex telling(

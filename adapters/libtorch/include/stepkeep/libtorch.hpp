@@ -1,6 +1,6 @@
 #pragma once
 
-// The LibTorch adapter. docs/libtorch.md is its manual.
+// The LibTorch adapter. docs/start/libtorch.md is its manual.
 
 #include "stepkeep/checkpointer.hpp"
 #include "stepkeep/early_stopping.hpp"

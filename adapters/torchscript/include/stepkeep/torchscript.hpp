@@ -1,6 +1,6 @@
 #pragma once
 
-// The TorchScript adapter. docs/torchscript.md is its manual.
+// The TorchScript adapter. docs/start/torchscript.md is its manual.
 //
 // A torch::jit::Module is a handle. Everything here shares the ownership of the module behind it.
 
