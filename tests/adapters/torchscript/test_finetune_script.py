@@ -111,7 +111,8 @@ def test_the_deployed_archive_is_no_change_either(command, finished, run):
 def test_a_changed_constant_is_named_and_can_be_accepted(command, run, tmp_path, old, new, methods):
     import_classifier(tmp_path, old, new).write(tmp_path / "changed.pt")
     changed = command(run, module=tmp_path / "changed.pt")
-    assert re.findall(r"model\.graph\.(\S+) was", attempt(changed).stderr) == methods
+    refusal = attempt(changed).stderr
+    assert re.findall(r"method model\.graph\.(\S+) has changed", refusal) == methods
     assert first_step(finish([*changed, "--set", "accept_changes=model.graph"]).stdout) == STEPS
 
 
