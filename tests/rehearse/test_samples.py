@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from support.rehearsal import PROGRAMS, TWO_RANKS, findings
+from support.tiny_model import save_tiny_model
 
 ROOT = Path(__file__).parents[2]
 TEXT = ROOT / "docs/explanation/reliability.md"
@@ -80,24 +81,13 @@ def test_train_fabric():
     require_exact(program, "17")
 
 
-def save_tiny_model():
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
-
-    words = Tokenizer(models.WordLevel({"?": 0, "the": 1, "a": 2, "is": 3}, unk_token="?"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained("tiny")
-    config = GPT2Config(vocab_size=4, n_embd=8, n_layer=1, n_head=1)
-    GPT2LMHeadModel(config).save_pretrained("tiny")
-
-
 def test_train_sharded():
-    save_tiny_model()
+    save_tiny_model("tiny")
     program = [*TWO_RANKS, script("train_sharded/train.py"), "--model", "tiny"]
     require_exact([*program, "--data", TEXT, "--dir", "real"])
 
 
 def test_train_transformers():
-    save_tiny_model()
+    save_tiny_model("tiny")
     program = [sys.executable, script("train_transformers/train.py"), "--model", "tiny"]
     require_exact([*program, "--data", TEXT, "--dir", "real"])
