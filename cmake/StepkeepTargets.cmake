@@ -9,6 +9,18 @@ function(stepkeep_warnings target)
   set_target_properties(${target} PROPERTIES COMPILE_WARNING_AS_ERROR ${STEPKEEP_WERROR})
 endfunction()
 
+# Under CMAKE_UNITY_BUILD, a folder's sources are one unit, so only their local names must differ.
+function(stepkeep_unity_by_folder target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD_MODE GROUP)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source IN LISTS sources)
+    cmake_path(ABSOLUTE_PATH source NORMALIZE)
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME group)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+  endforeach()
+endfunction()
+
 # A library that users link as stepkeep::<name>. It is static, unless the sources follow SHARED.
 function(stepkeep_library name)
   if(NOT ARGV1 STREQUAL "SHARED")
@@ -21,11 +33,13 @@ function(stepkeep_library name)
   add_library(stepkeep::${name} ALIAS stepkeep_${name})
   set_target_properties(stepkeep_${name} PROPERTIES EXPORT_NAME ${name})
   stepkeep_warnings(stepkeep_${name})
+  stepkeep_unity_by_folder(stepkeep_${name})
 endfunction()
 
 function(stepkeep_program name)
   add_executable(${name} ${ARGN})
   stepkeep_warnings(${name})
+  stepkeep_unity_by_folder(${name})
 endfunction()
 
 # For what ships by itself, as in the wheel. Its own folders.cpp takes the place of the core's, so it

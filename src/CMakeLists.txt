@@ -11,6 +11,8 @@ target_compile_options(stepkeep_core PRIVATE $<$<CONFIG:>:-O3>)
 target_link_libraries(stepkeep_core PUBLIC Boost::headers PRIVATE OpenSSL::Crypto Threads::Threads)
 target_precompile_headers(stepkeep_core PRIVATE
   <algorithm> <boost/json/value.hpp> <filesystem> <functional> <map> <mutex> <set> <thread>)
+# The linker takes these two from the library only if a program brings no copy of its own.
+set_source_files_properties(format/boost_json.cpp io/folders.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 if(STEPKEEP_CUDA)
   find_path(CUDA_DRIVER_INCLUDE_DIR cuda.h HINTS ${CUDAToolkit_ROOT} ENV CUDA_PATH ENV CUDA_HOME
     PATHS /usr/local/cuda /opt/cuda PATH_SUFFIXES include)

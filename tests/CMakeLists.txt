@@ -34,7 +34,8 @@ function(stepkeep_python_test name file program)
   endforeach()
   add_test(NAME ${name} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}/tests COMMAND ${Python3_EXECUTABLE} -B
     -m pytest --quiet -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/${file})
-  set_tests_properties(${name} PROPERTIES ENVIRONMENT PROGRAM=${program} TIMEOUT 600)
+  # These are the long tests. Their cost starts them first, so that no core idles at the end.
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT PROGRAM=${program} TIMEOUT 1200 COST 1)
 endfunction()
 
 file(GLOB core_tests CONFIGURE_DEPENDS format/*.cpp mirror/*.cpp policy/*.cpp ranks/*.cpp run/*.cpp

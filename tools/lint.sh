@@ -15,18 +15,18 @@ on_files() {
 }
 
 tidy() {
-  rm -rf build/lint && mkdir build/lint
-  python -B tools/lint_database.py build/lint "$@"
+  rm -rf build/lint/tidy && mkdir build/lint/tidy
+  python -B tools/lint_database.py build/lint/tidy "$@"
   # Files that this build leaves out, such as the CUDA part without a toolkit, cannot be checked.
   local file built=()
   for file; do
-    if grep -qF "/$file\"" build/lint/compile_commands.json; then
+    if grep -qF "/$file\"" build/lint/tidy/compile_commands.json; then
       built+=("$file")
     else
       echo "lint: clang-tidy passes over $file, which is not in this build"
     fi
   done
-  printf '%s\0' "${built[@]}" | xargs -0 -r -n 1 -P "$(nproc)" clang-tidy-22 --quiet -p build/lint
+  printf '%s\0' "${built[@]}" | xargs -0 -r -n 1 -P "$(nproc)" clang-tidy-22 --quiet -p build/lint/tidy
 }
 
 python -B tools/check_layers.py

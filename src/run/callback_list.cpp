@@ -12,7 +12,7 @@ namespace stepkeep {
 namespace {
 
 /// Lets every call run, and keeps the first failure for afterwards.
-class Failures {
+class FirstFailure {
  public:
   /// Returns whether `work` has succeeded.
   template <class Work>
@@ -107,7 +107,7 @@ Control CallbackList::dispatch(const Hook& hook) {
     if (checkpoints == nullptr) others.push_back(member->callback);
   }
 
-  Failures failures;
+  FirstFailure failures;
   for (auto* checkpoints : checkpointers) {
     failures.attempt([&] {
       checkpoints->hold_saves();
@@ -169,7 +169,7 @@ Control CallbackList::poll() {
 }
 
 void CallbackList::on_train_end() {
-  Failures failures;
+  FirstFailure failures;
   auto members = all_members();
   std::ranges::stable_partition(members,
                                 [](const auto& each) { return each->state.item == nullptr; });

@@ -27,15 +27,15 @@ void assign_lanes(ChunkMap& map, std::size_t count) {
 }
 
 /// Lanes take turns, so the oldest chunk in the ring is always one that its lane can write next.
-void cut_chunks(ChunkMap& map, std::size_t chunk_bytes) {
+void cut_chunks(ChunkMap& map, std::size_t most_bytes) {
   using Turn = std::pair<std::size_t, ChunkMap::Chunk>;
   std::vector<Turn> turns;
   for (const auto& lane : map.lanes) {
     std::size_t turn = 0;
     for (const auto file : lane) {
       const auto end = map.files[file].starts.back();
-      for (std::uint64_t begin = 0; begin < end; begin += chunk_bytes) {
-        const auto size = std::min<std::uint64_t>(chunk_bytes, end - begin);
+      for (std::uint64_t begin = 0; begin < end; begin += most_bytes) {
+        const auto size = std::min<std::uint64_t>(most_bytes, end - begin);
         turns.emplace_back(turn++, ChunkMap::Chunk{.file = file, .begin = begin, .size = size});
       }
     }

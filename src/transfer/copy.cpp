@@ -12,7 +12,7 @@
 namespace stepkeep {
 namespace {
 
-constexpr std::size_t block_bytes = std::size_t{4} << 20U;
+constexpr std::size_t copied_bytes = std::size_t{4} << 20U;
 
 struct Range {
   const Tensor* from;
@@ -28,8 +28,8 @@ void copy_to_host(const Range& range) {
     return;
   }
   std::vector<std::byte> block;
-  for (auto offset = begin; offset < end; offset += block_bytes) {
-    block.resize(std::min(block_bytes, end - offset));
+  for (auto offset = begin; offset < end; offset += copied_bytes) {
+    block.resize(std::min(copied_bytes, end - offset));
     from->read(offset, block);
     to->write(offset, block);
   }
@@ -40,12 +40,12 @@ void copy_to_devices(const std::vector<Range>& ranges, std::size_t lanes, Stagin
   DeviceCopies copies;
   for (const auto& range : ranges) copies.follow(*range.to);
   if (copies.is_empty()) return;
-  const auto blocks = buffer.reserve(lanes * block_bytes);
+  const auto blocks = buffer.reserve(lanes * copied_bytes);
   buffer.pin(copies.any_device());
   parallel_for(lanes, lanes, [&](std::size_t lane) {
     for (auto index = lane; index < ranges.size(); index += lanes) {
       const auto& [from, to, begin, end] = ranges[index];
-      const auto block = blocks.subspan(lane * block_bytes, end - begin);
+      const auto block = blocks.subspan(lane * copied_bytes, end - begin);
       from->read(begin, block);
       copies.copy_in(*to, begin, block);
       DeviceCopies::wait(copies.mark());
@@ -61,7 +61,7 @@ void copy_tensors(std::span<const TensorPair> pairs, std::size_t threads, Stagin
   for (const auto& [from, to] : pairs) {
     const auto bytes = to->bytes();
     // A TensorAccess is promised that its writes never run side by side.
-    const auto stride = to->access ? bytes : block_bytes;
+    const auto stride = to->access ? bytes : copied_bytes;
     for (std::size_t begin = 0; begin < bytes; begin += stride) {
       (is_on_accelerator(*to) ? to_devices : to_host)
           .push_back({from, to, begin, std::min(begin + stride, bytes)});
@@ -74,8 +74,8 @@ void copy_tensors(std::span<const TensorPair> pairs, std::size_t threads, Stagin
 void for_each_block(const Tensor& left, const Tensor& right, const BlockVisitor& visit) {
   std::vector<std::byte> lefts;
   std::vector<std::byte> rights;
-  for (std::size_t offset = 0; offset < left.bytes(); offset += block_bytes) {
-    lefts.resize(std::min(block_bytes, left.bytes() - offset));
+  for (std::size_t offset = 0; offset < left.bytes(); offset += copied_bytes) {
+    lefts.resize(std::min(copied_bytes, left.bytes() - offset));
     rights.resize(lefts.size());
     left.read(offset, lefts);
     right.read(offset, rights);

@@ -9,13 +9,13 @@ namespace stepkeep {
 namespace {
 
 constexpr std::size_t requests_at_once = 16;
-constexpr std::size_t range_bytes = 8 << 20;
+constexpr std::size_t request_bytes = 8 << 20;
 
 class FileInMemory final : public File {
  public:
   explicit FileInMemory(std::size_t size) {
-    if (size < range_bytes) small_.resize(size);
-    bytes = size < range_bytes ? std::span(small_) : large_.reserve(size);
+    if (size < request_bytes) small_.resize(size);
+    bytes = size < request_bytes ? std::span(small_) : large_.reserve(size);
   }
 
   std::size_t read(std::uint64_t offset, std::span<std::byte> out) override {
@@ -50,8 +50,8 @@ std::vector<SharedFile> download(const std::vector<SharedFile>& files, const Pro
   std::vector<Range> ranges;
   for (const auto& file : files) {
     auto copy = std::make_unique<FileInMemory>(file->size());
-    for (std::size_t offset = 0; offset < file->size(); offset += range_bytes) {
-      const auto bytes = std::min(range_bytes, file->size() - offset);
+    for (std::size_t offset = 0; offset < file->size(); offset += request_bytes) {
+      const auto bytes = std::min(request_bytes, file->size() - offset);
       ranges.push_back({file.get(), offset, copy->bytes.subspan(offset, bytes)});
     }
     copies.push_back(std::make_shared<const InputFile>(file->path(), std::move(copy)));

@@ -90,7 +90,7 @@ object encode_owner(const std::vector<Tensor>& wholes) {
 
 // Reading.
 
-struct Layout {
+struct SliceLayout {
   Tensor whole;
   std::vector<Series> blocks;
 };
@@ -104,11 +104,11 @@ Block parse_numbers(const JsonReader& list) {
   return numbers;
 }
 
-std::shared_ptr<const Layout> parse_layout(const JsonReader& json, std::size_t parts) {
+std::shared_ptr<const SliceLayout> parse_layout(const JsonReader& json, std::size_t parts) {
   const auto dtype = parse_dtype(json["dtype"].string());
   const auto shape = parse_numbers(json["shape"]);
   if (!dtype || !checked_bytes(*dtype, shape)) json.refuse("a possible dtype and shape");
-  Layout layout{.whole = {.dtype = *dtype, .shape = shape}, .blocks = {}};
+  SliceLayout layout{.whole = {.dtype = *dtype, .shape = shape}, .blocks = {}};
   auto blocks_left = static_cast<std::int64_t>(parts);
   for (const auto& each : json["blocks"].elements()) {
     Series series{parse_numbers(each["first"]), parse_numbers(each["step"]), each["count"].count()};
@@ -119,7 +119,7 @@ std::shared_ptr<const Layout> parse_layout(const JsonReader& json, std::size_t p
     blocks_left -= series.count;
     layout.blocks.push_back(std::move(series));
   }
-  return std::make_shared<const Layout>(std::move(layout));
+  return std::make_shared<const SliceLayout>(std::move(layout));
 }
 
 bool may_overlap(const Series& series, std::int64_t block, const Tensor& target) {
@@ -141,7 +141,7 @@ class Parts {
   Parts(std::size_t count, ReadPart read) : count_(count), read_(std::move(read)) {}
 
   /// The index only says where to look. The parts' own headers say what is there.
-  std::vector<Tensor> find(const std::string& name, const Layout& layout, const Tensor& target) {
+  std::vector<Tensor> find(const std::string& name, const SliceLayout& layout, const Tensor& target) {
     const std::scoped_lock guard(mutex_);
     std::vector<Tensor> found;
     for (const auto& series : layout.blocks) {
@@ -204,7 +204,7 @@ std::optional<State> read_slice_index(const Json& index, std::int64_t owner, std
                                       ReadPart read_part, const std::string& source) {
   const auto section = JsonReader(index, source)[cat(owner)];
   if (section.is_null()) return std::nullopt;
-  std::vector<std::shared_ptr<const Layout>> layouts;
+  std::vector<std::shared_ptr<const SliceLayout>> layouts;
   for (const auto& each : section["layouts"].elements())
     layouts.push_back(parse_layout(each, parts));
 

@@ -94,22 +94,22 @@ TEST_F(Devices, OverlapMakesTheStreamWaitAndNotTheHost) {
 }
 
 TEST_F(Devices, OverlapQueuesFewCopiesAndHoldsNoKernelBackBeforeTheUpdate) {
-  constexpr std::size_t chunk_bytes = 8 << 20;
-  model["weight"].resize(model.part("weight").shape[0] = 5 * chunk_bytes / sizeof(float));
+  constexpr std::size_t copy_bytes = 8 << 20;
+  model["weight"].resize(model.part("weight").shape[0] = 5 * copy_bytes / sizeof(float));
   auto checkpoints = open({.at_steps = {1}, .save_final = false, .mode = Mode::overlap});
   checkpoints.on_train_begin();
   checkpoints.on_before_optimizer_step();
   queue_update(1);
   cuda.workers_stalled = true;
   checkpoints.on_step_end(1);
-  while (cuda.bytes_asked_for <= chunk_bytes) std::this_thread::yield();
+  while (cuda.bytes_asked_for <= copy_bytes) std::this_thread::yield();
   for (int poll = 0; poll < 20; ++poll) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
     checkpoints.poll();
   }
-  EXPECT_LT(cuda.bytes_asked_for, 3 * chunk_bytes);
+  EXPECT_LT(cuda.bytes_asked_for, 3 * copy_bytes);
   checkpoints.on_before_optimizer_step();
-  EXPECT_GT(cuda.bytes_asked_for, 5 * chunk_bytes);
+  EXPECT_GT(cuda.bytes_asked_for, 5 * copy_bytes);
   queue_update(2);
   synchronize();
   cuda.workers_stalled = false;
