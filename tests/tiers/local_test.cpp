@@ -29,6 +29,7 @@ struct NodeJob : RankJob {
   }
   void train_until(Step last) {
     while (step < last) {
+      checkpoints.on_before_optimizer_step();  // An overlapping save may still read the rows.
       shard["rows"] = rows_at(step + 1);
       train_to(step + 1);
     }
