@@ -2,6 +2,8 @@
 #include "cli/comparison.hpp"
 #include "cli/target.hpp"
 #include "format/json.hpp"
+#include "format/model_files.hpp"
+#include "format/names.hpp"
 #include "run/warm_start.hpp"
 #include "transfer/convert.hpp"
 
@@ -11,9 +13,16 @@ namespace {
 using boost::json::array;
 using boost::json::object;
 
+/// A PEFT adapter stands in for the model, where there is none.
 Side read_one_item(const Entry& entry, const std::string& item) {
-  require_item(entry, item);
   CheckpointReader reader(Environment().disk, entry);
+  const auto adapter = names::tensor_file(adapter_item);
+  if (item == LoadOptions().item && !entry.manifest.items.contains(item) &&
+      entry.manifest.files.contains(adapter)) {
+    return {.source = entry.path / adapter,
+            .items = {{item, {.tensors = reader.verified_tensors(adapter, thread_count())}}}};
+  }
+  require_item(entry, item);
   Side side{.source = entry.path, .items = read_parts(reader, item)};
   reader.files().verify(reader.files().take_used(), thread_count());
   return side;
@@ -26,7 +35,11 @@ std::vector<Side> read_sides(const Arguments& arguments) {
   const auto item = arguments.item.empty() ? LoadOptions().item : arguments.item;
   std::vector<std::optional<Weights>> files(words.size());
   for (std::size_t i = 0; i < files.size() && !in_run; ++i) {
-    files[i] = read_weight_files(Environment().disk, resolve(words[i]), item, thread_count());
+    const auto read = [&](const std::string& name) {
+      return read_weight_files(Environment().disk, resolve(words[i]), name, thread_count());
+    };
+    files[i] = read(item);
+    if (!files[i] && item == LoadOptions().item) files[i] = read(adapter_item);
   }
   const bool only_tensors = files.front() || files.back();
 
@@ -98,7 +111,8 @@ void add_tensors(const Comparison& comparison, Report& report) {
   report.page.paragraph();
   const auto tensors = count_of(comparison.tensors.size(), "tensor");
   if (listed.empty() && !report.fine) {
-    report.page.line("no element has changed in the ", tensors, " compared");
+    if (!comparison.tensors.empty())
+      report.page.line("no element has changed in the ", tensors, " compared");
   } else {
     report.page.line(report.fine ? "equal: " : "different: ", listed.size(), " of ", tensors,
                      " changed", summary);

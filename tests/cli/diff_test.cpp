@@ -108,6 +108,28 @@ TEST_F(Diff, ComparesOneItemOrAPlainFile) {
   EXPECT_EQ(json_of({"diff", "a", "plain.safetensors"}, 1).at("error"), "malformed");
 }
 
+TEST_F(Diff, TakesAPeftAdapterForTheModel) {
+  compare(0);
+  fs::create_directory(root / "final");
+  const auto adapter = root / "final/adapter_model.safetensors";
+  fs::copy_file(root / "a/step-00000001/model.safetensors", adapter);
+  write_file(root / "final/adapter_config.json", "{}");
+  Checkpointer lora({.dir = root / "lora", .quiet = true});
+  b.weight() = 7;
+  lora.track("trainable", b.model);
+  lora.track_writer("adapter", [&](const fs::path& to) { fs::copy(root / "final", to); });
+  lora.save(1);
+  lora.wait();
+  json_of({"export", "lora", "latest", "--to", "export"});
+
+  for (const auto& words : {Words{"diff", "lora", "final"},
+                            {"diff", "export", "final/adapter_model.safetensors"},
+                            {"diff", "lora", "export", "--item", "model"}}) {
+    EXPECT_EQ(json_of(words).at("tensors_compared"), 1);
+  }
+  EXPECT_THAT(stepkeep({"diff", "lora", "export"}).out, Not(HasSubstr("0 tensors")));
+}
+
 TEST_F(Diff, ComparesTwoCheckpointsOfARunAndTellsDamageFromDifference) {
   train();
   EXPECT_EQ(json_of({"diff", "10", "latest", "--in", "run"}, 1).at("largest_difference"), 30.0);
