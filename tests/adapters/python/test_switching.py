@@ -75,6 +75,16 @@ def test_the_trainer_goes_on_beside_a_stock_checkpoint(tmp_path, options, step):
     assert same_weights(again.model, stock.model)
 
 
+def test_train_loss_is_the_mean_since_the_switch_also_after_a_resume(tmp_path):
+    make(tmp_path, kind=hf.Trainer, save_steps=4, max_steps=4, logging_steps=1).train()
+    for last in (6, 9):
+        trainer = make(tmp_path, max_steps=last, logging_steps=1)
+        output = trainer.train()
+        losses = [line["loss"] for line in trainer.state.log_history if "loss" in line]
+        mean = sum(losses[4 - last :]) / (last - 4)
+        assert output.training_loss == output.metrics["train_loss"] == pytest.approx(mean, 1e-4)
+
+
 def test_resume_from_checkpoint_holds_until_the_run_has_a_checkpoint(tmp_path):
     make(tmp_path / "old", kind=hf.Trainer, save_steps=2, max_steps=4).train()
     for last, trained in ((5, 3), (6, 1)):

@@ -179,7 +179,8 @@ class StepkeepTrainer(Trainer):
             self._stepkeep = Run(self, checkpoints, settings, cleanup, stock)
             loop = hook_into_loop(self, self._stepkeep, cleanup)
             kwargs["resume_from_checkpoint"] = loop.resume_from
-            return super()._inner_training_loop(*args, **kwargs)
+            output = super()._inner_training_loop(*args, **kwargs)
+            return output._replace(training_loss=output.metrics["train_loss"])
 
     @property
     def _stepkeep_run(self) -> Run:

@@ -64,6 +64,7 @@ class Run(TrainerCallback):
         trainer.add_callback(self)
         cleanup.callback(trainer.remove_callback, self)
         cleanup.enter_context(wrapped(trainer.callback_handler, "on_save", _without_on_save))
+        cleanup.enter_context(wrapped(trainer, "log", self._log))
         if overrides_default_interval(trainer.args, self._settings):
             trainer.state.save_steps = 0
 
@@ -83,7 +84,7 @@ class Run(TrainerCallback):
         if self.is_resumed and (step >= max_steps or self._has_stopped_early()):
             self._warn(
                 f"the run had finished at step {step}, so `train` only restores {start.path or self._stock}. "
-                "For a new run, choose another folder"
+                "To train longer, raise max_steps or num_train_epochs. For a new run, choose another folder"
             )
             return int(trainer.state.num_train_epochs)
         self.batches.resume(step, max_steps, steps_per_epoch)
@@ -107,6 +108,11 @@ class Run(TrainerCallback):
         yield
         if stock and is_in_mid_epoch:
             _stock.load_generators(self._trainer, stock)
+
+    def _log(self, log: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
+        if "train_runtime" in logs:  # The summary, which `train` also returns.
+            logs["train_loss"] = self._totals.mean_loss()
+        return log(logs, *args, **kwargs)
 
     def _warn(self, message: str) -> None:
         if self._trainer.is_world_process_zero():

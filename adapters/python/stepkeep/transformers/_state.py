@@ -84,16 +84,25 @@ class RunningTotals:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._saved: dict[str, Any] = {}
+        self._first_step = 0
 
     def state_dict(self) -> dict[str, Any]:
         names = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "current_flos")
-        return {name: value for name, value in vars(self._trainer).items() if name in names}
+        state = {name: value for name, value in vars(self._trainer).items() if name in names}
+        return state | {"first_step": self._first_step}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._saved = state
 
     def resume(self) -> None:
         """To be called after the Trainer has zeroed them."""
-        if self._saved:
-            vars(self._trainer).update(self._saved)
-            self._trainer._tr_loss = self._trainer._tr_loss.to(self._trainer.args.device)
+        trainer, saved = self._trainer, dict(self._saved)
+        self._first_step = saved.pop("first_step", 0 if saved else trainer.state.global_step)
+        vars(trainer).update(saved)
+        trainer._tr_loss = trainer._tr_loss.to(trainer.args.device)
+
+    def mean_loss(self) -> float:
+        """Over the steps that the sum covers. The Trainer divides by all steps or by those of this
+        call, depending on its version."""
+        steps = self._trainer.state.global_step - self._first_step
+        return float(self._trainer._total_loss_scalar / max(steps, 1))
