@@ -655,6 +655,7 @@ class Checkpointer(Callback):
 
         Do not leave a fixed `rollback(1000)` in a script that is restarted, or it goes back at
         every start. For a single time, run `stepkeep rollback DIR --to 1000` instead.
+        `stepkeep rollback DIR --undo` reverses either.
 
         Args:
             which: The checkpoint, named as in `restore`.
