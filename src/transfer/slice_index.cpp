@@ -141,7 +141,8 @@ class Parts {
   Parts(std::size_t count, ReadPart read) : count_(count), read_(std::move(read)) {}
 
   /// The index only says where to look. The parts' own headers say what is there.
-  std::vector<Tensor> find(const std::string& name, const SliceLayout& layout, const Tensor& target) {
+  std::vector<Tensor> find(const std::string& name, const SliceLayout& layout,
+                           const Tensor& target) {
     const std::scoped_lock guard(mutex_);
     std::vector<Tensor> found;
     for (const auto& series : layout.blocks) {

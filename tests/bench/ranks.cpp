@@ -86,10 +86,8 @@ class Meter {
     std::printf("| --- | --- | --- | --- | --- |\n");
     for (auto& [name, spans] : spans_) {
       std::ranges::sort(spans, {}, &Span::seconds);
-      const auto most = [&](long Span::* count) {
-        long highest = 0;
-        for (const auto& span : spans) highest = std::max(highest, span.*count);
-        return highest;
+      const auto most = [&all = spans](long Span::* count) {
+        return std::ranges::max(all, {}, count).*count;
       };
       std::printf("| %s | %.2f (%.2f to %.2f) | %ld | %ld | %ld |\n", name.c_str(),
                   spans[spans.size() / 2].seconds, spans.front().seconds, spans.back().seconds,
