@@ -13,6 +13,8 @@ std::optional<DType> parse_dtype(std::string_view name);
 /// The size of such a tensor, unless a dimension is negative or a limit is broken.
 std::optional<std::size_t> checked_bytes(DType dtype, const Shape& shape);
 
+inline bool is_float(DType dtype) { return dtype >= DType::f16; }
+
 inline bool is_parameter(Role role) {
   return role == Role::parameter || role == Role::frozen_parameter;
 }

@@ -87,8 +87,13 @@ ItemPart plan_part(const std::string& stem, CapturedItem item, std::uint64_t lan
     const auto bytes = total_bytes(tensors);
     const auto even_part =
         bytes / std::max<std::uint64_t>((bytes + lane_bytes - 1) / lane_bytes, 1) + 1;
+    const auto first_file = files.size();
     part.tensors =
         plan_shards(stem, cut_shards(std::move(tensors), even_part, max_shard_bytes), files);
+    for (auto& file : std::span(files).subspan(first_file)) {
+      file.is_model = item.is_model();
+      file.non_finite_at_start = item.non_finite_at_start;
+    }
   }
   return part;
 }
@@ -135,7 +140,20 @@ void keep_own_part(CapturedItem& item, CheckpointPlan& plan) {
       outline_of(item.state.tensors, merges_values ? item.state.value : Json());
 }
 
+std::set<std::string> names_with_nan(const NonFiniteByName& counts) {
+  std::set<std::string> names;
+  for (const auto& [name, count] : counts) {
+    if (count.nans > 0) names.insert(name);
+  }
+  return names;
+}
+
 }  // namespace
+
+bool CapturedItem::is_weights() const {
+  return is_model() ? !state.tensors.empty()
+                    : std::ranges::any_of(state.tensors, is_parameter, &Tensor::role);
+}
 
 bool has_slices(const std::vector<Tensor>& tensors) {
   return std::ranges::any_of(tensors, [](const Tensor& each) { return each.slice.has_value(); });
@@ -155,14 +173,14 @@ CheckpointPlan plan_files(std::vector<CapturedItem> items, const FileLayout& lay
   std::vector<CapturedItem> own;
   for (auto& item : items) {
     if (item.is_common() ? layout.rank == 0 : item.assignment.part.has_value()) {
-      plan.items[item.name] = {
-          .sharing = item.sharing,
-          .sliced = has_slices(item.state.tensors),
-          .weights = std::ranges::any_of(item.state.tensors, is_parameter, &Tensor::role),
-          .trainable_only = item.trainable_only,
-          .frozen_weights = std::move(item.frozen_weights),
-          .contract = std::move(item.contract),
-          .options = std::move(item.options)};
+      plan.items[item.name] = {.sharing = item.sharing,
+                               .sliced = has_slices(item.state.tensors),
+                               .weights = item.is_weights(),
+                               .trainable_only = item.trainable_only,
+                               .frozen_weights = std::move(item.frozen_weights),
+                               .contract = std::move(item.contract),
+                               .options = std::move(item.options),
+                               .nan_at_start = names_with_nan(item.non_finite_at_start)};
     }
     if (!item.is_common()) {
       keep_own_part(item, plan);

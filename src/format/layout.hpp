@@ -25,6 +25,20 @@ struct Assignment {
   bool operator==(const Assignment&) const = default;
 };
 
+/// Counts of a tensor's elements.
+struct NonFinite {
+  std::uint64_t nans = 0;
+  std::uint64_t infinities = 0;
+
+  NonFinite& operator+=(const NonFinite& more) {
+    nans += more.nans;
+    infinities += more.infinities;
+    return *this;
+  }
+};
+/// Only the tensors that have any.
+using NonFiniteByName = std::map<std::string, NonFinite>;
+
 /// An item's state, ready to be saved.
 struct CapturedItem {
   std::string name;
@@ -35,7 +49,11 @@ struct CapturedItem {
   std::map<std::string, std::string> frozen_weights{};  ///< As in `ItemRecord`.
   Sharing sharing = Sharing::replicated;
   Assignment assignment{};
+  NonFiniteByName non_finite_at_start{};  ///< So much is no divergence.
 
+  [[nodiscard]] bool is_model() const { return name == "model"; }
+  /// Whether exports and averages take it.
+  [[nodiscard]] bool is_weights() const;
   /// Whether every rank has all of it, so that any can write any of its files.
   [[nodiscard]] bool is_common() const {
     return sharing == Sharing::replicated && !has_slices(state.tensors);
@@ -53,6 +71,9 @@ struct FilePlan {
   std::string name;
   std::string head;
   std::vector<Tensor> tensors{};
+  // As in the CapturedItem, for the NaN guard.
+  bool is_model = false;
+  NonFiniteByName non_finite_at_start{};
 
   [[nodiscard]] std::uint64_t bytes() const;
 };

@@ -85,6 +85,8 @@ Json encode_item(const ItemRecord& item) {
   if (!item.frozen_weights.empty()) {
     record["frozen_weights"] = boost::json::value_from(item.frozen_weights);
   }
+  if (!item.nan_at_start.empty())
+    record["nan_at_start"] = boost::json::value_from(item.nan_at_start);
   if (!item.contract.is_null()) record["contract"] = item.contract;
   if (!item.options.is_null()) record["options"] = item.options;
   return record;
@@ -123,6 +125,9 @@ ItemRecord parse_item(const JsonReader& item, const Manifest& manifest) {
     for (const auto& each : fingerprints.object()) {
       record.frozen_weights.emplace(each.key(), fingerprints[each.key()].string());
     }
+  }
+  if (const auto tensors = item["nan_at_start"]; !tensors.is_null()) {
+    for (const auto& name : tensors.elements()) record.nan_at_start.insert(name.string());
   }
   // Each part has a rank and files of its own, so a forged list cannot multiply the reading.
   std::set<std::string> tensor_files;

@@ -51,13 +51,15 @@ struct ItemRecord {
   std::vector<ItemPart> parts{};  ///< Several with one owner hold slices of the same tensors.
   Sharing sharing = Sharing::replicated;
   bool sliced = false;          ///< Some of its tensors are slices.
-  bool weights = false;         ///< It has parameters, so an export takes it.
+  bool weights = false;         ///< It is the model or has parameters, so an export takes it.
   bool trainable_only = false;  ///< Frozen parameters were left out.
   /// Their fingerprints, by how a rank held them. Empty if none was recorded.
   std::map<std::string, std::string> frozen_weights{};
   Json contract{};
   Json options{};             ///< The `ItemOptions::values` that the run goes by.
   std::string slice_index{};  ///< Its file, or empty.
+  /// Tensors whose bits read as NaN before any training, as 4-bit weights packed into floats do.
+  std::set<std::string> nan_at_start{};
 
   [[nodiscard]] std::set<std::int64_t> owners() const;
 };

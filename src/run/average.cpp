@@ -48,7 +48,7 @@ std::shared_ptr<const TensorAccess> mean_of(std::vector<Tensor> terms) {
     return std::make_shared<Converter>(mean, last.dtype);
   }
   const auto is_as_last = [&](const Tensor& term) { return have_equal_bytes(term, last); };
-  if (last.dtype <= DType::i64 || std::ranges::all_of(terms, is_as_last)) return last.access;
+  if (!is_float(last.dtype) || std::ranges::all_of(terms, is_as_last)) return last.access;
   fail(ErrorCode::unsupported, "cannot average ", quote(last.name), ", which is ",
        to_string(last.dtype));
 }

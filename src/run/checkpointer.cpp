@@ -110,6 +110,7 @@ void Checkpointer::track(const std::string& name, std::shared_ptr<Stateful> item
                          std::optional<Sharing> sharing) {
   run_->items.add(name, std::move(item), sharing);
   // For a program that calls no hook. One that does may still load its weights before the start.
+  run_->items.note_non_finite(name, run_->threads());
   if (run_->settings.trainable_only) run_->items.note_starting_weights(name, run_->threads());
 }
 

@@ -8,6 +8,7 @@
 #include "format/names.hpp"
 #include "format/safetensors.hpp"
 #include "io/accelerator.hpp"
+#include "transfer/health.hpp"
 #include "transfer/tensor_bytes.hpp"
 
 namespace stepkeep {
@@ -149,7 +150,8 @@ std::vector<CapturedItem> Items::capture(const Scope& scope, const RankInfo& ran
                                            .state = capture_one(name, *tracked.state),
                                            .contract = contract_of_one(name, *tracked.state),
                                            .options = tracked.options_in_effect,
-                                           .sharing = tracked.sharing});
+                                           .sharing = tracked.sharing,
+                                           .non_finite_at_start = tracked.non_finite_at_start});
     if (!scope.trainable_only || !frozen_.contains(name)) continue;
     auto left_out = frozen_.at(name).leave_out(item.state.tensors);
     item.trainable_only = !left_out.empty();
@@ -158,6 +160,13 @@ std::vector<CapturedItem> Items::capture(const Scope& scope, const RankInfo& ran
     if (!digest.empty()) item.frozen_weights.emplace(std::move(layout), std::move(digest));
   }
   return captured;
+}
+
+void Items::note_non_finite(const std::string& name, std::size_t threads) {
+  const CapturedItem item{.name = name, .state = capture_one(name, at(name))};
+  std::ranges::find(items_, name, &Item::name)->non_finite_at_start =
+      with_context(item_label(name), ErrorCode::callback_failed,
+                   [&] { return stepkeep::note_non_finite(item, threads); });
 }
 
 void Items::note_starting_weights(const std::string& name, std::size_t threads) {

@@ -52,6 +52,9 @@ class Items {
   /// Later saves record `values`, which a restore has put in place of the program's.
   void note_restored_options(const std::string& name, Json values);
 
+  /// Takes what is not finite in the item's weights now for no divergence.
+  void note_non_finite(const std::string& name, std::size_t threads);
+
   // For `trainable_only`. See `FrozenWeights`.
 
   using WeightNames = std::set<std::array<std::string, 2>>;  ///< An item's, and its tensor's.
@@ -74,6 +77,7 @@ class Items {
     bool is_companion = false;  ///< See `Stateful::companion_items`.
     ItemOptions options{};
     Json options_in_effect{};
+    NonFiniteByName non_finite_at_start{};
   };
 
   void insert(Item item);

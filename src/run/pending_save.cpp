@@ -13,7 +13,7 @@ BOOST_DESCRIBE_ENUM(Sharing, replicated, per_rank, per_position, partitioned)
 BOOST_DESCRIBE_STRUCT(ItemPart, (), (owner, tensors, value, rank))
 BOOST_DESCRIBE_STRUCT(ItemRecord, (),
                       (parts, sharing, sliced, weights, trainable_only, frozen_weights, contract,
-                       options, slice_index))
+                       options, slice_index, nan_at_start))
 BOOST_DESCRIBE_STRUCT(Contribution, (), (items, files, checksums, unhealthy, outlines))
 
 const SaveOrders& PendingSave::begin(const std::function<SaveJob()>& prepare, bool is_periodic) {

@@ -59,6 +59,7 @@ Start Restorer::resume() {
                            [&] { return (lookup = look_for_a_start()).has_value(); })) {
     return load(lookup.value_or(Lookup{}), run_.scope(), settle);
   }
+  for (const auto& name : run_.items.names({})) run_.items.note_non_finite(name, run_.threads());
   engine_.start_over();
   run_.state.started_afresh(run_.environment.now());
   return {};
@@ -180,6 +181,9 @@ Start Restorer::load(const Lookup& lookup, const Scope& scope, const Settle& set
   run_.state.settled();
   apply(checked);
   note_options(entry, saved, kept);
+  for (const auto& [name, item] : saved) {
+    if (entry.is_healthy()) items.note_non_finite(name, run_.threads());
+  }
   start.left_behind = checked.left_behind();
 
   LoopState::Position position{.step = start.step, .epoch = start.epoch};
@@ -349,6 +353,7 @@ LoadReport Restorer::load_weights(const std::string& source, const LoadOptions& 
   run_.rehearsal.loaded_weights();
   if (run_.state.step() > 0) run_.state.weights_invalidated();
   apply(checked);
+  run_.items.note_non_finite(options.item, run_.threads());
   if (run_.settings.trainable_only) note_starting_weights();
   return report;
 }

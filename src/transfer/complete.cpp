@@ -21,6 +21,7 @@ void add(Entry& entry, Contribution share) {
     place->second.weights |= record.weights;
     place->second.trainable_only |= record.trainable_only;
     place->second.frozen_weights.merge(record.frozen_weights);
+    place->second.nan_at_start.merge(record.nan_at_start);
   }
   manifest.files.merge(share.files);
   entry.checksums.merge(share.checksums);

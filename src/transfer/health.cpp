@@ -2,59 +2,120 @@
 
 #include <algorithm>
 #include <cstring>
+#include <mutex>
 
+#include "base/text.hpp"
 #include "format/dtype.hpp"
+#include "transfer/tensor_bytes.hpp"
 
 namespace stepkeep {
 namespace {
 
-/// Whether any element's bits, without the sign, are at least `lowest`. Adding the distance from
-/// `lowest` to the sign bit carries into that bit, which leaves a loop that vectorises anywhere.
+/// Calls `take` for each element, with the sign bit if its other bits are at least `lowest`, and
+/// otherwise with 0. Adding the distance from `lowest` to the sign bit carries into that bit, which
+/// leaves a loop that vectorises anywhere.
 template <class Bits>
-bool any_magnitude_from(Bits lowest, std::span<const std::byte> bytes) {
+void compare_magnitudes(Bits lowest, std::span<const std::byte> bytes, const auto& take) {
   constexpr Bits sign = Bits{1} << (8 * sizeof(Bits) - 1);
   const Bits distance = sign - lowest;
-  Bits carried = 0;
   for (std::size_t i = 0; i < bytes.size() / sizeof(Bits); ++i) {
     Bits bits = 0;
     std::memcpy(&bits, bytes.data() + i * sizeof(Bits), sizeof(Bits));
-    carried |= static_cast<Bits>((bits & (sign - 1)) + distance);
+    take(static_cast<Bits>(((bits & (sign - 1)) + distance) & sign));
   }
-  return (carried & sign) != 0;
 }
 
-bool contains(std::span<const std::byte> bytes, std::uint8_t value) {
-  return std::ranges::find(bytes, std::byte{value}) != bytes.end();
+template <class Bits>
+std::uint64_t count_magnitudes_from(Bits lowest, std::span<const std::byte> bytes) {
+  Bits any = 0;  // Most data has none, and looking for one is faster than counting.
+  compare_magnitudes(lowest, bytes, [&](Bits reached) { any |= reached; });
+  std::uint64_t count = 0;
+  if (any != 0) compare_magnitudes(lowest, bytes, [&](Bits reached) { count += reached != 0; });
+  return count;
+}
+
+/// In IEEE formats, every magnitude above infinity's is a NaN.
+template <class Bits>
+NonFinite count_ieee(Bits infinity, std::span<const std::byte> bytes) {
+  const auto all = count_magnitudes_from(infinity, bytes);
+  const auto nans = all == 0 ? 0 : count_magnitudes_from<Bits>(infinity + 1, bytes);
+  return {.nans = nans, .infinities = all - nans};
+}
+
+NonFinite count_nan_byte(std::uint8_t nan, std::span<const std::byte> bytes) {
+  return {.nans = static_cast<std::uint64_t>(std::ranges::count(bytes, std::byte{nan}))};
+}
+
+/// A model's tensors are weights, also where their framework gives them no role.
+Role judged_role(const Tensor& tensor, bool is_model) {
+  return is_model && tensor.role == Role::other ? Role::parameter : tensor.role;
 }
 
 }  // namespace
 
-bool is_unhealthy(DType dtype, Role role, std::span<const std::byte> bytes) {
-  if (role == Role::other) return false;
-  // In IEEE formats, every magnitude above infinity's is a NaN. Masks in buffers hold -inf.
-  const unsigned above = is_parameter(role) ? 0 : 1;
+NonFinite count_non_finite(DType dtype, std::span<const std::byte> bytes) {
   switch (dtype) {
     case DType::f16:
-      return any_magnitude_from<std::uint16_t>(0x7c00 + above, bytes);
+      return count_ieee<std::uint16_t>(0x7c00, bytes);
     case DType::bf16:
-      return any_magnitude_from<std::uint16_t>(0x7f80 + above, bytes);
+      return count_ieee<std::uint16_t>(0x7f80, bytes);
     case DType::f32:
     case DType::c64:
-      return any_magnitude_from<std::uint32_t>(0x7f80'0000 + above, bytes);
+      return count_ieee<std::uint32_t>(0x7f80'0000, bytes);
     case DType::f64:
-      return any_magnitude_from<std::uint64_t>(0x7ff0'0000'0000'0000 + above, bytes);
+      return count_ieee<std::uint64_t>(0x7ff0'0000'0000'0000, bytes);
     case DType::f8_e5m2:
-      return any_magnitude_from<std::uint8_t>(0x7c + above, bytes);
+      return count_ieee<std::uint8_t>(0x7c, bytes);
     case DType::f8_e4m3:
-      return any_magnitude_from<std::uint8_t>(0x7f, bytes);
+      return {.nans = count_magnitudes_from<std::uint8_t>(0x7f, bytes)};
     case DType::f8_e4m3fnuz:
     case DType::f8_e5m2fnuz:
-      return contains(bytes, 0x80);
+      return count_nan_byte(0x80, bytes);
     case DType::f8_e8m0:
-      return contains(bytes, 0xff);
+      return count_nan_byte(0xff, bytes);
     default:
-      return false;
+      return {};
   }
+}
+
+NonFiniteByName note_non_finite(const CapturedItem& item, std::size_t threads) {
+  auto weights = item.state.tensors;
+  std::erase_if(weights, [&](const Tensor& tensor) {
+    const auto role = judged_role(tensor, item.is_model());
+    return !is_float(tensor.dtype) || role == Role::other || role == Role::optimizer_state;
+  });
+  std::vector<NonFinite> counts(weights.size());
+  std::mutex mutex;
+  for_each_block(weights, threads, [&](std::size_t tensor, std::size_t, auto bytes) {
+    const auto found = count_non_finite(weights[tensor].dtype, bytes);
+    const std::scoped_lock guard(mutex);
+    counts[tensor] += found;
+  });
+
+  NonFiniteByName noted;
+  for (std::size_t i = 0; i < weights.size(); ++i) {
+    const auto& tensor = weights[i];
+    const bool is_all_nan = counts[i].nans * element_size(tensor.dtype) >= tensor.bytes();
+    if (tensor.role == Role::parameter || (is_all_nan && tensor.role != Role::buffer))
+      counts[i].nans = 0;
+    if (counts[i].nans + counts[i].infinities > 0) noted.emplace(tensor.name, counts[i]);
+  }
+  return noted;
+}
+
+void HealthCheck::add(const Tensor& tensor, std::span<const std::byte> bytes) {
+  const auto role = judged_role(tensor, file_.is_model);
+  if (role == Role::other || !unhealthy_.empty()) return;
+  if (std::exchange(current_, &tensor) != &tensor) found_ = {};
+  found_ += count_non_finite(tensor.dtype, bytes);
+  if (found_.nans + found_.infinities == 0) return;
+  const auto noted = file_.non_finite_at_start.find(tensor.name);
+  const auto at_start = noted == file_.non_finite_at_start.end() ? NonFinite{} : noted->second;
+  const bool has_new_nan = found_.nans > at_start.nans;
+  // Buffers and optimizers use infinity as a value, as for a running minimum.
+  if (has_new_nan || (is_parameter(role) && found_.infinities > at_start.infinities))
+    unhealthy_ =
+        cat(has_new_nan ? "NaN" : "infinity", " in ", quote(tensor.name), " of ", file_.name);
 }
 
 }  // namespace stepkeep

@@ -274,6 +274,7 @@ std::vector<Pipeline::Written> Pipeline::inspect(const ChunkMap::File& file, Dis
       options_.digest_chunks && !file.plan.tensors.empty() && result.bytes > block_bytes;
   Sha256 hash;
   ChunkHasher chunk_hasher;
+  HealthCheck health(file.plan);
   consume(file, [&](const ChunkMap::Chunk& chunk) {
     // Each block comes from memory once, and from the core's cache after that.
     for (std::size_t done = 0; done < chunk.size; done += block_bytes) {
@@ -281,28 +282,19 @@ std::vector<Pipeline::Written> Pipeline::inspect(const ChunkMap::File& file, Dis
                                   std::min(block_bytes, chunk.size - done), chunk.place + done};
       hash.update(memory_of(block));
       if (digests_chunks) chunk_hasher.update(memory_of(block));
-      if (options_.check_health && result.unhealthy.empty())
-        result.unhealthy = find_unhealthy(block);
+      if (!options_.check_health) continue;
+      map_.for_each_piece(block, [&](const Tensor& tensor, auto, auto place, auto bytes) {
+        health.add(tensor, memory_of(block).subspan(place, bytes));
+      });
     }
   });
   result.sha256 = hash.finish();
+  result.unhealthy = health.unhealthy();
   if (!digests_chunks) return {result};
   const auto name = names::digests_file(result.name);
   const auto text = chunk_hasher.finish(result.sha256);
   disk.write_file(folder / name, text);
   return {result, {.name = name, .bytes = text.size(), .sha256 = sha256(text)}};
-}
-
-std::string Pipeline::find_unhealthy(const ChunkMap::Chunk& chunk) const {
-  std::string found;
-  map_.for_each_piece(chunk, [&](const Tensor& tensor, auto, auto place, auto bytes) {
-    const auto values = memory_of(chunk).subspan(place, bytes);
-    if (!found.empty() || !is_unhealthy(tensor.dtype, tensor.role, values)) return;
-    const bool has_nan = is_unhealthy(tensor.dtype, Role::buffer, values);
-    found = cat(has_nan ? "NaN" : "infinity", " in ", quote(tensor.name), " of ",
-                map_.files[chunk.file].plan.name);
-  });
-  return found;
 }
 
 void Pipeline::release(std::size_t index) {

@@ -95,7 +95,6 @@ class Pipeline {
   void write_file(const ChunkMap::File& output, Disk disk, const Path& folder);
   /// Returns the file's record, and that of its chunk digests if it writes those.
   std::vector<Written> inspect(const ChunkMap::File& file, Disk disk, const Path& folder);
-  [[nodiscard]] std::string find_unhealthy(const ChunkMap::Chunk& chunk) const;
   void release(std::size_t index);
 
   Options options_;

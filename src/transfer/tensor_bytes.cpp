@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/fail.hpp"
+#include "base/parallel.hpp"
 #include "transfer/device_copies.hpp"
 
 namespace stepkeep {
@@ -142,6 +143,29 @@ bool is_packed(const Tensor& tensor) {
   if (tensor.strides.empty()) return true;
   const Layout layout(tensor);
   return layout.sizes.size() == 1 && std::cmp_equal(layout.strides[0], element_size(tensor.dtype));
+}
+
+void for_each_block(
+    std::span<const Tensor> tensors, std::size_t threads,
+    const std::function<void(std::size_t, std::size_t, std::span<const std::byte>)>& visit) {
+  std::vector<std::pair<std::size_t, std::size_t>> blocks;
+  for (std::size_t tensor = 0; tensor < tensors.size(); ++tensor) {
+    for (std::size_t block = 0; block * tensor_block_bytes < tensors[tensor].bytes(); ++block)
+      blocks.emplace_back(tensor, block);
+  }
+  parallel_for(blocks.size(), threads, [&](std::size_t index) {
+    const auto [number, block] = blocks[index];
+    const auto& tensor = tensors[number];
+    const auto offset = block * tensor_block_bytes;
+    const auto size = std::min(tensor_block_bytes, tensor.bytes() - offset);
+    if (tensor.device.kind == Device::Kind::cpu && !tensor.access && is_packed(tensor)) {
+      visit(number, block, {static_cast<const std::byte*>(tensor.data) + offset, size});
+      return;
+    }
+    std::vector<std::byte> copy(size);
+    tensor.read(offset, copy);
+    visit(number, block, copy);
+  });
 }
 
 }  // namespace stepkeep

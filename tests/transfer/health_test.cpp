@@ -50,7 +50,7 @@ TEST_F(Health, RefusedStateDoesNotStandInTheWayOfARestore) {
   EXPECT_THAT(job.steps_of(Kind::failed), ElementsAre(3));
 }
 
-TEST(HealthOfBits, EveryFloatTypeInEveryRole) {
+TEST(HealthOfBits, EveryFloatTypeIsCounted) {
   struct Case {
     DType dtype;
     std::uint64_t lowest_finite;
@@ -69,16 +69,15 @@ TEST(HealthOfBits, EveryFloatTypeInEveryRole) {
            {DType::f8_e5m2fnuz, 0xff, 0, 0x80},
            {DType::f8_e8m0, 0xfe, 0, 0xff}}) {
     SCOPED_TRACE(to_string(dtype));
-    const auto unhealthy = [type = dtype](Role role, std::uint64_t bits) {
+    const auto count = [type = dtype](std::uint64_t bits) {
       std::vector<std::uint64_t> words(37);
-      words.back() = bits;
-      return is_unhealthy(type, role, std::as_bytes(std::span(words)));
+      words[5] = words.back() = bits;
+      const auto found = count_non_finite(type, std::as_bytes(std::span(words)));
+      return std::pair(found.nans, found.infinities);
     };
-    EXPECT_FALSE(unhealthy(Role::parameter, finite));
-    EXPECT_EQ(unhealthy(Role::frozen_parameter, infinite), infinite != 0);
-    EXPECT_FALSE(unhealthy(Role::buffer, infinite));
-    EXPECT_TRUE(unhealthy(Role::optimizer_state, nan));
-    EXPECT_FALSE(unhealthy(Role::other, nan));
+    EXPECT_THAT(count(finite), ::testing::Pair(0, 0));
+    EXPECT_THAT(count(infinite), ::testing::Pair(0, infinite != 0 ? 2 : 0));
+    EXPECT_THAT(count(nan), ::testing::Pair(2, 0));
   }
 }
 
