@@ -84,8 +84,10 @@ Exit status: 0 if all is fine, 1 for damage, a difference or a failure, 2 for wr
   using Command = Report (*)(const Arguments&);
 
   /// Only Python can read the other tools' files. Returns only if it cannot be started.
+  /// A wheel's launcher starts its own Python and never gets here. -P keeps the working folder's
+  /// modules from being imported.
   static int migrate(std::vector<const char*> words) {
-    words.insert(words.begin(), {"python3", "-m", "stepkeep.migrate"});
+    words.insert(words.begin(), {"python3", "-P", "-m", "stepkeep.migrate"});
     words.push_back(nullptr);
     ::execvp(words[0], const_cast<char* const*>(words.data()));  // NOLINT(*-const-cast)
     complain("migrate needs python3 on the PATH, with the packages stepkeep and torch");

@@ -105,6 +105,12 @@ def test_the_command_ends_quietly_when_its_reader_has_gone(installed):
     assert int(installed("python", "-c", code)) == -signal.SIGPIPE
 
 
+def test_migrate_runs_under_the_python_that_has_the_wheel(installed, tmp_path):
+    (tmp_path / "python3").symlink_to(shutil.which("false"))
+    command = installed("python", "-c", "import shutil; print(shutil.which('stepkeep'))").strip()
+    assert "--epoch" in installed(command, "migrate", "--help", PATH=str(tmp_path))
+
+
 def test_the_sample_resumes_exactly_without_torch_and_the_command_reads_its_run(installed):
     def train(folder, steps):
         return installed("python", "train.py", "--dir", folder, "--steps", str(steps))
