@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, KeysView
+from itertools import chain
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from .._codec.structures import Builder
 from .._codec.torch_tensors import spec
 from .._codec.tree import Json, decode
 from .._items.state import Saved
+from .recorded_names import live_names_for
 
 PARAMETER_TYPES = "parameter_types"
 """The dtype and shape of each parameter whose state does not show them, as Adafactor's does not."""
@@ -71,7 +73,8 @@ def _some(names: Collection[str]) -> str:
 
 
 class SavedOptimizer:
-    """The saved groups in the live order, and the saved state under the live names."""
+    """The saved groups in the live order, and the saved state under the live names. `labels` are
+    the live groups' `param_names`."""
 
     def __init__(
         self,
@@ -82,6 +85,7 @@ class SavedOptimizer:
         *,
         keep_order: bool,
         may_differ: bool,
+        labels: list[list[str]] | None = None,
     ) -> None:
         self._saved = saved
         self._keep_order = keep_order
@@ -99,7 +103,11 @@ class SavedOptimizer:
         listed = [[_plain(name) for name in group] for group in listed]
         self._entries = {_plain(name): entry for name, entry in self._entries.items()}
         self._by_position = any(type(key) is int for keys in listed for key in keys)
-        if may_differ and not (self._by_position or keep_order):
+        is_named = not self._by_position
+        recorded = [group.get("param_names") for group in self._groups]
+        if self._by_position and all(isinstance(each, list) for each in recorded):
+            listed, is_named = self._name(listed, recorded, names, labels), True
+        if may_differ and is_named and not keep_order:
             self._match_loosely(listed, names)
             return
         if len(groups) != len(names):
@@ -107,9 +115,29 @@ class SavedOptimizer:
                 f"the count of parameter groups is {len(groups)} in the checkpoint "
                 f"and {len(names)} in the live optimizer"
             )
-        (self._bind if self._by_position else self._match)(listed, names)
+        (self._match if is_named else self._bind)(listed, names)
         if strays := self._entries.keys() - {name for group in names for name in group}:
             raise _mismatch(f"there is saved state for {_some(set(map(str, strays)))}, in no group")
+
+    def _name(
+        self,
+        listed: list[list[Any]],
+        recorded: list[Any],
+        names: list[list[str]],
+        labels: list[list[str]] | None,
+    ) -> list[list[str]]:
+        """Goes by the names that torch has recorded beside the positions."""
+        found = live_names_for(recorded, names, labels)
+        if found is None:
+            saved = [name for group in recorded for name in group]
+            if len(set(saved)) < len(saved) or set(saved).isdisjoint(chain(*names)):
+                raise _mismatch(
+                    f"the saved optimizer names its parameters {_some(set(saved))}, which do not "
+                    "tell the live ones apart. Build it with the names that the old program gave"
+                )
+            found = recorded  # Some parameters have been added or removed.
+        self._bind(listed, found)
+        return found
 
     def _bind(self, listed: list[list[Any]], names: list[list[str]]) -> None:
         name_of: dict[Any, str] = {}

@@ -3,7 +3,8 @@
     {"param_groups": [{"lr": 0.1, "params": ["fc.weight"]}],
      "state": {"fc.weight": {"exp_avg": {"$tensor": "fc.weight.exp_avg"}}}}
 
-A state dict that was saved with its positions is bound to the live names when it is restored.
+A state dict that was saved with its positions is bound to the live names when it is restored: by its
+`param_names` if it has them, and otherwise in order.
 """
 
 from collections import defaultdict
@@ -151,11 +152,13 @@ class _Optimizer:
         live = self._tracked.state_dict()["param_groups"]
         positions = count(1 + max((each for group in live for each in group["params"]), default=-1))
         live += [{"params": list(islice(positions, len(group["params"])))} for group in added]
+        labels = [group["param_names"] for group in groups if "param_names" in group]
         found = SavedOptimizer(
             saved,
             value,
             names,
             builder,
+            labels=labels if len(labels) == len(groups) else None,
             keep_order=_is_flat(self._optimizer),
             may_differ="params" in kept,
         )
