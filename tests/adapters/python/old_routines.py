@@ -87,6 +87,15 @@ def write(path, content):
         path.write_text(content if isinstance(content, str) else json.dumps(content))
 
 
+def save_as_older(state, path, modules):
+    """In torch's older format, and with the names that `modules` had before."""
+    torch.save(state, path, _use_new_zipfile_serialization=False)
+    data = path.read_bytes()
+    for now, before in modules.items():
+        data = data.replace(f"c{now}".encode(), f"c{before}".encode())  # Pickle's GLOBAL.
+    path.write_bytes(data)
+
+
 def interval(run, root):
     index = run.step - 1  # Its loop counts from 0.
     folder = root / str(index)

@@ -289,12 +289,6 @@ def test_a_config_may_hold_versions_dates_and_any_numpy_number(source, new, migr
     }
 
 
-def test_an_array_that_is_not_allowed_is_named_and_not_called_damage(source, migrate):
-    file = saved_by(old.interval, source, [2]) / "metadata.pt"
-    edit(file, lambda state: state.update(config=np.array([None])))
-    assert "would run numpy.dtypes.ObjectDType" in migrate(source, status=1)
-
-
 def test_a_save_without_optimizer_and_frozen_parameters_resumes_with_those_skipped(
     source, new, migrate
 ):
@@ -309,6 +303,16 @@ def test_a_save_without_optimizer_and_frozen_parameters_resumes_with_those_skipp
         checkpoints.track(**run.items)
         assert checkpoints.restore(skip=["optimizer"], trainable_only=True).step == 2
     assert run.bits()["head.weight"] == Run(old.model_parallel).train_to(2).bits()["head.weight"]
+
+
+def test_older_checkpoints_keep_their_distance_from_the_users_epoch(source, new, migrate):
+    saved_by(old.model_parallel, source)
+    for step in (2, 4):
+        file = source / f"{step}/mp_rank_00_model_states.pt"
+        edit(file, lambda state, epoch=step // 2 - 1: state.update(epoch=epoch))
+    assert "--epoch: 2 if" in migrate(source, status=2)
+    migrate(source, "--epoch", 2)
+    assert [manifest["epoch"] for manifest in manifests(new)] == [1, 2]
 
 
 def test_the_user_says_the_step_where_the_optimizer_has_no_count(source, new, migrate):
@@ -427,12 +431,6 @@ def test_damage_names_its_file_and_leaves_no_run(routine, name, damage, message,
     assert str(file) in output and message in output
 
 
-def test_a_config_that_holds_itself_is_refused(source, migrate):
-    file = saved_by(old.interval, source) / "metadata.pt"
-    edit(file, lambda state: state.update(config=state))
-    assert "nested deeper" in migrate(source, status=1)
-
-
 def test_nan_in_the_newest_is_reported_and_a_mask_of_infinities_is_not(source, new, migrate):
     saved_by(old.model_parallel, source)
     for step, number in ((2, -torch.inf), (4, torch.nan)):
@@ -474,6 +472,35 @@ def test_a_destination_in_the_source_or_in_use_is_refused(source, new, migrate, 
     before = contents(new)
     assert "not empty" in migrate(source, status=2)
     assert contents(new) == before
+
+
+def test_the_environment_of_a_training_job_has_no_say(source, new, migrate, tmp_path, monkeypatch):
+    saved_by(old.pretrained, source)
+    migrate(source, to=(other := tmp_path / "runs/other"))
+    before, overrides = contents(other), f"dir={other};keep_last=1;skip=optimizer"
+    monkeypatch.setenv("STEPKEEP_SET", overrides)
+    monkeypatch.setenv("STEPKEEP_REHEARSAL", f"1:{other}")
+    migrate(source)
+    assert contents(other) == before and steps_in(new) == [2, 4]
+    assert "optimizer" in stepkeep.Reader(new).open().info.items
+    assert os.environ["STEPKEEP_SET"] == overrides
+
+
+def test_an_address_is_never_taken_for_a_folders_name(source, tmp_path, monkeypatch, capsys):
+    saved_by(old.pretrained, source)
+    monkeypatch.chdir(tmp_path)
+    assert main([str(source), "gs://bucket/run"]) == main(["s3://bucket/old.pt", "new"]) == 2
+    assert "download it" in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == [source]
+
+
+def test_the_printed_skip_resumes_without_the_further_items(source, new, migrate):
+    file = saved_by(old.model_parallel, source, [2]) / "mp_rank_00_model_states.pt"
+    edit(file, lambda state: state.update(ema=torch.ones(1)))
+    skip = json.loads(migrate(source).rpartition("skip=")[2])
+    items = stepkeep.Reader(new).open().info.items
+    assert set(items) == {"model", "optimizer", "scheduler", "rng", *skip}
+    assert resume(old.model_parallel, new, skip=skip).step == 2
 
 
 def test_what_is_no_old_run_is_refused(source, migrate):

@@ -14,8 +14,9 @@ import torch.distributed.checkpoint as dcp
 import transformers as hf
 from engines import FP16, Fsdp2, Plain, Zero1, Zero2, Zero3, zero
 from launch import assert_same, on_ranks, under_torchrun
+from lightning.fabric.utilities.data import AttributeDict
 from lightning.pytorch.callbacks import ModelCheckpoint
-from old_routines import write
+from old_routines import save_as_older, write
 from test_lightning import PlainLoader, make_trainer
 from test_shards import COMMAND
 from test_transformers import MASKING, Scripted, bert, gpt2, lora, make, train
@@ -73,6 +74,36 @@ def test_the_trainer_goes_on_beside_a_stock_checkpoint(tmp_path, options, step):
         tmp_path / "next", {"init_from": checkpoints(tmp_path / "run")[0].path}, **options
     )
     assert same_weights(again.model, stock.model)
+
+
+def test_the_trainer_goes_on_from_the_files_of_older_libraries(tmp_path):
+    make(tmp_path, kind=hf.Trainer, save_steps=4, max_steps=4).train()
+    source = tmp_path / "checkpoint-4"
+    stock = make(tmp_path / "stock", kind=hf.Trainer, init=1)
+    stock.train(str(source))
+    for name in ("rng_state.pth", "optimizer.pt"):
+        state = torch.load(source / name, weights_only=False)
+        save_as_older(state, source / name, {"numpy._core": "numpy.core"})
+    state = json.loads((source / "trainer_state.json").read_text())
+    del state["best_global_step"], state["stateful_callbacks"]
+    write(source / "trainer_state.json", state | {"since_removed": 1})
+    assert same_weights(train(tmp_path, {}, init=1).model, stock.model)
+
+
+class Projector:
+    pass
+
+
+def test_an_object_in_a_stock_checkpoint_needs_the_programs_word(tmp_path):
+    make(tmp_path, kind=hf.Trainer, max_steps=2).train()
+    state = torch.load(file := tmp_path / "checkpoint-2/optimizer.pt")
+    state["state"][0]["projector"] = Projector()
+    torch.save(state, file)
+    with pytest.raises(stepkeep.UnsupportedError, match="Projector.*add_safe_globals"):
+        train(tmp_path, {})
+    with torch.serialization.safe_globals([Projector]):
+        optimizer = train(tmp_path, {"skip": ["optimizer"]}).optimizer
+    assert any(type(each.get("projector")) is Projector for each in optimizer.state.values())
 
 
 def test_train_loss_is_the_mean_since_the_switch_also_after_a_resume(tmp_path):
@@ -191,6 +222,34 @@ def test_a_lightning_file(tmp_path, when):
     ours = fit(StepkeepCheckpoint(tmp_path / "run"), 1)
     assert same_weights(ours, stock) and ours.global_step == stock.global_step
     assert ours.losses == stock.losses
+    converted, *_, last = checkpoints(tmp_path / "run")
+    assert set(converted.items) == set(last.items)
+    epochs = [
+        json.loads((each.path / "manifest.json").read_text())["epoch"] for each in (converted, last)
+    ]
+    assert epochs == [converted.step // (last.step // 3), 3]
+
+
+def test_a_file_of_an_older_lightning_is_upgraded(tmp_path):
+    def fit(saver, epochs, **options):
+        torch.manual_seed(0)
+        random.seed(0)
+        module = PlainLoader()
+        make_trainer([saver], max_epochs=epochs).fit(module, **options)
+        return module
+
+    fit(saver := ModelCheckpoint(tmp_path / "old"), 1)
+    stock = fit(ModelCheckpoint(tmp_path / "stock"), 2, ckpt_path=saver.best_model_path)
+    state = torch.load(saver.best_model_path)
+    del state["loops"]
+    state |= {"pytorch-lightning_version": "1.4.9", "epoch": 1}
+    state["callbacks"] = {ModelCheckpoint: {"best_model_score": None}}
+    state |= {"hyper_parameters": AttributeDict(width=3), "hparams_type": AttributeDict}
+    state["added_by_a_hook"] = Projector()
+    torch.save(state, tmp_path / "old.ckpt")
+    assert migrate(tmp_path / "old.ckpt", tmp_path / "run") == 0
+    ours = fit(StepkeepCheckpoint(tmp_path / "run"), 2)
+    assert same_weights(ours, stock) and ours.global_step == stock.global_step
 
 
 def test_a_dcp_folder_of_two_ranks(tmp_path):
@@ -283,11 +342,12 @@ def test_a_dictionary_with_the_usual_keys_through_the_command(tmp_path):
     more = {"iter_num": 1, "epoch": 7, "best_val_loss": 0.25, "rng_state": generators}
     torch.save(state | more, tmp_path / "ckpt.pt")
     trained = steps(run, 2).state()
-    subprocess.run([COMMAND, "migrate", tmp_path / "ckpt.pt", tmp_path / "run"], check=True)
+    command = [COMMAND, "migrate", tmp_path / "ckpt.pt", tmp_path / "run", "--epoch", "8"]
+    subprocess.run(command, check=True)
     assert_same(steps(resumed(tmp_path / "run", Plain(1)), 2).state(), trained)
     [found] = checkpoints(tmp_path / "run")
     assert found.metrics == {"best_val_loss": 0.25}
-    assert json.loads((found.path / "manifest.json").read_text())["epoch"] == 7
+    assert json.loads((found.path / "manifest.json").read_text())["epoch"] == 8
 
 
 def test_unusual_keys_are_listed_and_can_be_named(tmp_path, capsys):

@@ -1,14 +1,17 @@
 """Converts another tool's checkpoints: `stepkeep migrate OLD NEW`, or `python -m stepkeep.migrate`.
 
-`OLD` is a checkpoint, or a folder whose checkpoints are folders. `NEW` must be absent or empty, and
-appears whole or not at all. A killed migration leaves `.stepkeep-migrating-*` beside it, which you
-can delete. It needs torch and safetensors. Resume with the items `model`, `optimizer`, `scheduler`
-and `scaler`.
+`OLD` is a checkpoint, or a folder whose checkpoints are folders. `NEW` is a folder or an `s3://` address,
+and must be absent or empty. It needs torch and safetensors, and ignores `STEPKEEP_SET`. At the end it
+lists the items to track, and the `skip` for those that you may not need.
+
+A folder appears whole or not at all. A killed migration leaves `.stepkeep-migrating-*` beside it,
+which you can delete. For a bucket, the whole run is converted in `TMPDIR`, and then uploaded with the
+newest checkpoint first.
 
 | Flag | Meaning |
 | --- | --- |
 | `--step N` | The completed updates in the newest checkpoint, if the files leave that open |
-| `--epoch N` | Its completed epochs |
+| `--epoch N` | Its completed epochs, if the files leave that open |
 | `--key ROLE=KEY` | Which key of a dictionary holds what, such as `model=generator` |
 | `--trainable-only` | The files lack frozen parameters. Resume with `trainable_only=True`. |
 | `--allow-incomplete` | Go on, though something that may be training state cannot be carried over |
@@ -18,7 +21,8 @@ and `scaler`.
 - A dictionary from `torch.save`. The usual keys are recognised, such as `state_dict`,
   `lr_scheduler`, `global_step` and `rng_state`; otherwise the error lists the keys. The step is the
   optimizer's own count if none is recorded, or if that count is one higher.
-- A Lightning `.ckpt`, with its monitored metric. It has no generators.
+- A Lightning `.ckpt`, with its monitored metric. One from before Lightning 2 is
+  upgraded. It has no generators.
 - A folder of `torch.distributed.checkpoint`. It needs room for a second copy beside `NEW`.
 - DeepSpeed ZeRO 1 to 3, with the loss scale and the client state. Any engine resumes it. It has no
   generators, and model-parallel parts and experts are refused.
@@ -40,13 +44,20 @@ becomes metadata, and the new run has the routine's pointer file.
 
 **Rules**
 
-- Pickles are checked by their CRCs and loaded with `weights_only=True`. An object of another class
-  is read as plain data, and reported.
-- Files are mapped and not read into memory, except those of torch before 1.6, and models that
-  transformers must convert.
+- Pickles are checked by their CRCs. Nothing that they name is imported or run, so the libraries that
+  wrote them need not be installed. Both formats of `torch.save` are read, and `pickle.dump`.
+- Subclasses of containers and numbers become plain ones. A module, optimizer or scheduler that was
+  saved whole gives its state dict. Any other object is read as plain data, and reported; within
+  an optimizer's or a scheduler's state, it needs `--allow-incomplete`.
+- Files are mapped and not read into memory, except those of torch before 1.6, plain pickles, and
+  models that transformers must convert.
+- A recorded `epoch`, or one in a checkpoint's name, may count from 0 or from 1, so it needs
+  `--epoch`. Older checkpoints keep their distance from the newest. Lightning's files need no flag,
+  nor does a field that says what it counts, such as `epochs_done` or `completed_epochs`.
+- An optimizer's state goes by its `param_names` if it has them, and otherwise by position.
 - The prefixes `module.` and `_orig_mod.` are removed, and tied tensors stay tied.
-- An unknown field becomes an item if it holds tensors, or a scheduler's or scaler's state. Others
-  go into `progress`, and floats are metrics too.
+- An unknown field becomes an item if it holds tensors, or a scheduler's or scaler's state. A list
+  becomes a dict with that one key. Other fields go into `progress`, and floats are metrics too.
 - A folder name that you chose becomes a tag, unless it only spells the step. A reserved one gets a
   prefix: `best` becomes `old-best`.
 - In a folder with a pointer file, checkpoints ahead of it and other damaged ones are left out and

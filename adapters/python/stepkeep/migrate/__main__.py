@@ -2,9 +2,8 @@
 
 import argparse
 import sys
-from pathlib import Path
 
-from .. import AlreadyExistsError, Error, InvalidUseError, NotFoundError
+from .. import AlreadyExistsError, Error, InvalidSettingError, InvalidUseError, NotFoundError
 
 
 def _printable(text: str) -> str:
@@ -15,17 +14,13 @@ def _say(line: str) -> None:
     print(_printable(line), flush=True)
 
 
-def _path(text: str) -> Path:
-    return Path(text).expanduser()
-
-
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
-        prog="python -m stepkeep.migrate",
+        prog="stepkeep migrate",
         description="Converts the checkpoints of another tool or a hand-written routine into a run that resumes.",
     )
-    parser.add_argument("old", metavar="OLD", type=_path, help="a checkpoint or a run folder")
-    parser.add_argument("new", metavar="NEW", type=_path, help="the run folder to make")
+    parser.add_argument("old", metavar="OLD", help="a checkpoint or a run folder")
+    parser.add_argument("new", metavar="NEW", help="the run folder to make, or its s3:// address")
     parser.add_argument(
         "--step", type=int, help="the count of updates in the newest, where its files leave it open"
     )
@@ -60,7 +55,8 @@ def main(argv: list[str] | None = None) -> int:
         migrate(arguments.old, arguments.new, request, _say)
     except (Error, OSError) as error:
         print(f"stepkeep.migrate: {_printable(str(error))}", file=sys.stderr)
-        return 2 if isinstance(error, AlreadyExistsError | InvalidUseError | NotFoundError) else 1
+        wrong_uses = AlreadyExistsError, InvalidSettingError, InvalidUseError, NotFoundError
+        return 2 if isinstance(error, wrong_uses) else 1
     return 0
 
 

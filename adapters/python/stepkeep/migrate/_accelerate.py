@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from .. import per_rank
-from .._old_files import read_pickle, read_weights
+from .._old_files.pickles import read_pickle
+from .._old_files.weights import read_weights
 from ._items import Weights, as_optimizer
 from ._old import Old, generators_in, others_in, updates_counted_by
 

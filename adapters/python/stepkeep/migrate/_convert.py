@@ -1,10 +1,9 @@
 """Saves old checkpoints as new ones, through the Checkpointer."""
 
+import json
 import math
-import os
 import re
 import shutil
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,13 +21,20 @@ from .. import (
     UnsupportedError,
     per_position,
 )
-from .._old_files import Inert
+from .._binding.paths import is_address
+from .._items.sharing import Shared
+from .._old_files.objects import as_json, as_state_dict, drop_objects, without_code
+from .._old_files.stand_ins import classes_in, has_stand_ins, leaves
+from ._destination import Staging, staging_for
 from ._dictionaries import Keys
+from ._epochs import settle_epochs
 from ._history import Say, history
-from ._items import Weights, as_json, as_optimizer, generators_item, leaves
+from ._items import Weights, as_optimizer, generators_item
 from ._old import Old
 
 _WORDS_FOR_STEP = "(|step|global[-_]?step|iter|iteration|update|checkpoint|ckpt)"
+_USUAL_ITEMS = ("model", "optimizer", "scheduler")
+_UPLOAD_SECONDS = 86400  # The default timeout would give up on a large run.
 
 
 @dataclass(frozen=True)
@@ -40,30 +46,25 @@ class Request:
     allow_incomplete: bool
 
 
-def migrate(source: Path, destination: Path, request: Request, say: Say) -> None:
-    """Makes `destination` whole or not at all: part of a run would resume from too far back."""
-    run = destination.resolve()
-    if run.is_relative_to(source.resolve()):
-        raise InvalidUseError(f"{destination} lies inside {source}, which is never changed")
-    if run.exists() and (not run.is_dir() or any(run.iterdir())):
-        raise AlreadyExistsError(f"{destination} is not empty; name a new folder")
-    if run.is_mount():
-        raise InvalidUseError(f"{destination} is a mount point; name a new folder in it")
-    run.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".stepkeep-migrating-", dir=run.parent) as scratch:
-        olds = history(source.resolve(), request.step, request.keys, Path(scratch), say)
-        if request.epoch is not None:
-            olds[-1][1].epoch = request.epoch
-        staged = Path(scratch, "run")
+def migrate(source: str, destination: str, request: Request, say: Say) -> None:
+    if is_address(source):
+        raise InvalidUseError(f"{source} is in a bucket; download it, and name the copy")
+    old_run = Path(source).expanduser()
+    with staging_for(destination, old_run) as staging:
+        olds = history(old_run.resolve(), request.step, request.keys, staging.scratch, say)
+        settle_epochs(olds, request.epoch)
         while olds:
             step, old = olds.pop(0)
-            name = _save(old, step, staged, request, say)
-            say(f"{old.folder} -> {destination / name}")
+            name = _save(old, step, staging if not olds else Staging(staging.scratch), request, say)
+            say(f"{old.folder} -> {destination.rstrip('/')}/{name}")
             for note in old.notes:
                 say(f"  {note}")
-        staged.rename(run)
-    _sync(run.parent)
-    say(f"{destination} is ready, with step {step} as its newest")
+    say(f"{destination} is ready, with step {step} as its newest, and {old.epoch} epochs complete")
+    if not old.is_for_trainer:
+        items = list(dict.fromkeys(["model", *_items_of(old, None)]))
+        say(f"To resume, track {', '.join(items)}")
+        if further := [name for name in items if name not in _USUAL_ITEMS]:
+            say(f"  or name those that you do not need, as in skip={json.dumps(further)}")
 
 
 def _unread(old: Old) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
@@ -80,14 +81,14 @@ def _unread(old: Old) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
             )
             if not has_tensors and not is_state:
                 values[key] = as_json(value)
-            elif (
-                isinstance(value, dict | torch.Tensor)
-                and re.fullmatch(r"\w+", key, re.ASCII)
-                and not any(isinstance(each, Inert) for each in found)
-            ):
-                items[key] = as_optimizer(dict(value)) if isinstance(value, dict) else value
-            else:
+                continue
+            state = {key: value} if isinstance(value, list | tuple) else as_state_dict(value)
+            if not (isinstance(state, dict | torch.Tensor) and re.fullmatch(r"\w+", key, re.ASCII)):
                 lost.append(f"{key!r} of {record.path}")
+                continue
+            if has_stand_ins(without_code(state)):
+                state = as_json(state, keep_tensors=True)
+            items[key] = as_optimizer(dict(state)) if isinstance(state, dict) else state
     return items, values, lost
 
 
@@ -101,26 +102,37 @@ def _items_of(old: Old, weights: Weights | None) -> dict[str, Any]:
     return _unread(old)[0] | {name: each for name, each in usual.items() if each} | old.items
 
 
+def _drop_objects_from_state(old: Old) -> list[str]:
+    """As plain data, they would replace the live objects of an optimizer or a scheduler."""
+    lost = []
+    for part in (old, *old.other_ranks):
+        states = {"optimizer": part.optimizer, "scheduler": part.scheduler} | part.items
+        for name, state in states.items():
+            keys = drop_objects(without_code(state.value if isinstance(state, Shared) else state))
+            lost += [f"the object {key!r} in {name!r}" for key in keys]
+    return list(dict.fromkeys(lost))
+
+
 def _account_for(old: Old, request: Request) -> None:
     """Notes what comes along and what does not."""
+    classes = classes_in([old.metadata, *(record.unread() for record in old.records)])
     items, values, lost = _unread(old)
-    lost += old.state_files()
+    lost += _drop_objects_from_state(old) + old.state_files()
     if lost and not request.allow_incomplete:
         raise UnsupportedError(
             f"training may need {', '.join(lost)}, which cannot be carried over. "
             "To go on without, add --allow-incomplete"
         )
-    read = (old.metadata, *(record.fields for record in old.records))
-    classes = {each.class_name for each in leaves(read) if isinstance(each, Inert)}
     have = _items_of(old, None).keys()
     lists = {
         "not carried over": dict.fromkeys([*lost, *(path.name for path in old.other_files)]),
         "further items": items,
         "in `progress`" if old.progress is None else "in `metadata`": values,
-        "read as plain data, without their classes": sorted(classes),
+        "read as plain data, without their classes": classes,
     }
     old.notes += [f"{title}: {', '.join(names)}" for title, names in lists.items() if names]
-    old.notes += [f"it has no {name}" for name in ("optimizer", "scheduler") if name not in have]
+    expected = ("optimizer",) if old.is_for_trainer else ("optimizer", "scheduler")
+    old.notes += [f"it has no {name}" for name in expected if name not in have]
     if absent := [kind for kind in ("python", "numpy", "torch") if kind not in old.generators]:
         old.notes.append(f"it has no generators of {', '.join(absent)}")
     if old.other_ranks:
@@ -136,7 +148,7 @@ def _account_for(old: Old, request: Request) -> None:
     }
 
 
-def _save(old: Old, step: int, run: Path, request: Request, say: Say) -> str:
+def _save(old: Old, step: int, staging: Staging, request: Request, say: Say) -> str:
     """As the old ranks would have, with a thread for each. Returns the name of the new folder."""
     parts, store = [old, *old.other_ranks], torch.distributed.HashStore()  # type: ignore[attr-defined]
     models = {
@@ -146,8 +158,12 @@ def _save(old: Old, step: int, run: Path, request: Request, say: Say) -> str:
     _account_for(old, request)
     metadata = as_json(old.metadata) | {"migrated_from": old.folder.name}
 
+    upload: dict[str, Any] = {}
+    if staging.bucket:
+        upload = {"mirror": staging.bucket, "timeout_seconds": _UPLOAD_SECONDS}
+
     def pass_on_warning(event: Event) -> None:
-        if event.kind == "warning":
+        if event.kind in ("warning", "upload_failed"):
             say(f"{old.folder}: {event.message}")
 
     def save_as(rank: int, part: Old) -> str:
@@ -157,21 +173,24 @@ def _save(old: Old, step: int, run: Path, request: Request, say: Say) -> str:
         if old.is_by_position:
             items = {name: per_position(each) for name, each in items.items()}
         with Checkpointer(
-            run,
+            staging.run,
             contract=old.contract,
             metadata=metadata,
             group=torch.distributed.ProcessGroup(store, rank, len(parts)),
             position=rank if old.is_by_position else 0,
             trainable_only=request.trainable_only,
             pointer=old.pointer,
+            on_nan="flag",
             mode="sync",
             quiet=True,
+            **upload,
         ) as checkpoints:
             if rank == 0:
                 checkpoints.add_listener(pass_on_warning)
             checkpoints.set_progress(old.progress)
             checkpoints.track(**items)
-            checkpoints.track_writer("old_files", lambda folder: _copy(old.files, folder))
+            if old.files:
+                checkpoints.track_writer("old_files", lambda folder: _copy(old.files, folder))
             save = partial(checkpoints.save, step, epoch=old.epoch, metrics=old.metrics)
             *preferred, last_resort = _tags_for(old, step)
             for tag in preferred:
@@ -203,11 +222,3 @@ def _copy(files: dict[str, Path], checkpoint: Path) -> None:
         else:
             (checkpoint / place).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, checkpoint / place)
-
-
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

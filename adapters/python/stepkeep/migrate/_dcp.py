@@ -1,7 +1,6 @@
 """A folder of `torch.distributed.checkpoint`, read by its own library without unrestricted pickle."""
 
 import io
-import pickle
 import warnings
 from pathlib import Path
 from tempfile import NamedTemporaryFile
@@ -15,39 +14,18 @@ from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.distributed.checkpoint.state_dict_loader import load
 
-from .. import UnsupportedError
-from .._old_files import Record, allowed_classes, check_size, inside, reading
+from .._old_files.dcp_metadata import load_metadata
+from .._old_files.files import Record, check_size, inside, reading
+from .._old_files.pickles import load as load_pickle
 from ._dictionaries import Keys, from_dictionary
 from ._old import Old
-
-_METADATA_CLASSES = {
-    "torch.distributed.checkpoint.metadata": {
-        *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
-        *("TensorStorageMetadata", "BytesStorageMetadata", "ChunkStorageMetadata"),
-    },
-    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
-    "torch.serialization": {"_get_layout"},
-    "torch": {
-        "Size",
-        *(name for name, each in vars(torch).items() if isinstance(each, torch.dtype)),
-    },
-    "pathlib": {"PosixPath"},
-    "pathlib._local": {"PosixPath"},
-}
-
-
-class _MetadataUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if name not in _METADATA_CLASSES.get(module, ()):
-            raise UnsupportedError(f".metadata was not loaded, as it would run {module}.{name}")
-        return super().find_class(module, name)
 
 
 class _Reader(FileSystemReader):
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
         with reading(folder / ".metadata"), (folder / ".metadata").open("rb") as file:
-            self.metadata: Any = _MetadataUnpickler(file).load()
+            self.metadata: Any = load_metadata(file)
 
     def read_metadata(self, *_: Any, **__: Any) -> Any:
         return self.metadata
@@ -59,8 +37,8 @@ class _Planner(DefaultLoadPlanner):
         self._values = values
 
     def load_bytes(self, read_item: Any, value: io.BytesIO) -> None:
-        with allowed_classes():
-            self._values[read_item.dest_index.fqn] = torch.load(value, weights_only=True)
+        name = read_item.dest_index.fqn
+        self._values[name] = load_pickle(value, name)
 
 
 def read_dcp(folder: Path, keys: Keys, scratch: Path) -> Old:

@@ -11,7 +11,8 @@ from .. import MalformedError, UnsupportedError
 from .._binding.abi import Role
 from .._codec.tree import Json, encode_value
 from .._items.state import Item, Saved, State
-from .._old_files import Record, read_pickle
+from .._old_files.files import Record
+from .._old_files.pickles import read_pickle
 from .._torch.flat import Piece
 from .._torch.optimizer_checks import ENGINE, PARTITIONED
 from .._torch.options import neutral_options

@@ -1,4 +1,4 @@
-"""A dictionary of state dicts, as most scripts give to `torch.save`, and Lightning's."""
+"""A dictionary of state dicts, as most scripts give to `torch.save`."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from .. import InvalidUseError, per_rank
-from .._codec.tree import encode_value
-from .._old_files import Record, read_pickle
-from ._items import as_json, as_optimizer
+from .. import InvalidUseError
+from .._old_files.files import Record
+from .._old_files.lightning_files import VERSION
+from .._old_files.pickles import read_pickle
+from ._lightning import read_lightning
 from ._old import Old, updates_counted_by
 
 Keys = Mapping[str, str]
@@ -28,7 +29,7 @@ USUAL_KEYS = {
     ],
     "scaler": [stem + end for stem in ("scaler", "grad_scaler", "amp_scaler") for end in _ENDINGS],
     "step": ["step", "steps", "global_step", "iter", "iter_num", "iteration"],
-    "epoch": ["epoch", "epochs_done"],
+    "epoch": ["epoch"],
     "python": ["python_rng", "python_rng_state", "random_state", "random_rng_state"],
     "numpy": ["numpy_rng", "numpy_rng_state", "np_rng_state"],
     "torch": ["rng_state", "torch_rng", "torch_rng_state", "cpu_rng_state"],
@@ -38,8 +39,8 @@ USUAL_KEYS = {
 
 def read_file(path: Path, keys: Keys) -> Old:
     record = read_pickle(path)
-    if "pytorch-lightning_version" in record.fields:
-        return _lightning(record)
+    if VERSION in record.fields:
+        return read_lightning(record)
     if record.fields and all(isinstance(each, torch.Tensor) for each in record.fields.values()):
         record = Record(path, {"model": record.fields})
     return from_dictionary(record, keys)
@@ -72,49 +73,11 @@ def from_dictionary(record: Record, keys: Keys) -> Old:
         record.path,
         steps=() if step is None else (step,),
         is_step_a_guess=True,
-        epoch=int(epoch or 0),
+        epoch_fields={keys.get("epoch", "epoch"): epoch},
         weights=lambda: weights,
         optimizer=optimizer,
         scheduler=take("scheduler", dict),
         generators={kind: state for kind, state in generators.items() if state is not None},
         items={"scaler": scaler} if scaler is not None else {},
         records=[record],
-        notes=[f"its epoch is {epoch}; if one more was complete, say so with --epoch"]
-        * (epoch is not None),
-    )
-
-
-def _lightning(record: Record) -> Old:
-    """With the items of StepkeepCheckpoint, which leaves the loops' state to Lightning."""
-    weights, optimizers = (
-        record.need("state_dict", dict),
-        record.get("optimizer_states", list) or [],
-    )
-    trainer: dict[str, Any] = record.unread() | {"from_lightning": True}
-    for key in trainer.keys() & {"hyper_parameters", "datamodule_hyper_parameters"}:
-        trainer[key] = {
-            name: encode_value(each, name) for name, each in as_json(trainer[key]).items()
-        }
-    for key in ("hparams_type", "datamodule_hparams_type"):
-        trainer.pop(key, None)
-    callbacks = trainer["callbacks"] = dict(trainer.get("callbacks", {}))
-    savers = [callbacks.pop(key) for key in list(callbacks) if "best_model_score" in callbacks[key]]
-    scored = [
-        each for each in savers if each.get("monitor") and each.get("current_score") is not None
-    ]
-    items = {
-        "trainer": trainer,
-        "loader": per_rank({}),
-        "logged": per_rank({"last": {}, "sums": {}}),
-    }
-    items |= {f"optimizer_{n}": as_optimizer(each) for n, each in enumerate(optimizers[1:], 1)}
-    return Old(
-        record.path,
-        steps=(record.need("global_step", int),),
-        epoch=record.need("epoch", int),
-        weights=lambda: weights,
-        optimizer=next(iter(optimizers), None),
-        scheduler=next(iter(trainer.get("lr_schedulers", ())), None),
-        metrics={each["monitor"]: float(each["current_score"]) for each in scored},
-        items=items,
     )

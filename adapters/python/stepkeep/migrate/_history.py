@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from .. import Error, InvalidUseError, NotFoundError
-from .._old_files import Record, read_json, read_text
+from .._old_files.files import Record, read_json, read_text
 from ._dictionaries import Keys, read_file
 from ._layouts import Layouts
 from ._old import Old, updates_counted_by

@@ -1,21 +1,16 @@
 """Old state in the forms that a Checkpointer tracks."""
 
-import argparse
 import re
-from collections.abc import Iterator
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
 
 from .. import MalformedError, UnsupportedError
 from .._items.generators import DefaultGenerators, GeneratorStates
-from .._old_files import Inert
+from .._old_files.objects import without_code
+from .._old_files.stand_ins import classes_in
 from .._torch.options import neutral_options
-
-_DEEPEST_CONFIG = 64
 
 
 class Weights(torch.nn.Module):
@@ -25,6 +20,11 @@ class Weights(torch.nn.Module):
         super().__init__()
         if not weights or not all(isinstance(name, str) for name in weights):
             raise MalformedError(f"the model in {source} is no state dict")
+        if classes := classes_in(without_code(weights)):
+            raise UnsupportedError(
+                f"the model in {source} holds objects of {', '.join(classes)}, whose code is not "
+                "run. If you trust the file, load it in your own program, and save it with stepkeep"
+            )
         weights = {re.sub(r"(?<![^.])_orig_mod\.", "", name): w for name, w in weights.items()}
         while all(name.startswith("module.") for name in weights):
             weights = {name.removeprefix("module."): w for name, w in weights.items()}
@@ -50,26 +50,13 @@ def _seems_trained(value: object) -> bool:
 
 
 def as_optimizer(state_dict: dict[str, Any]) -> dict[str, Any]:
-    """In the form that LibTorch reads too."""
+    """In the form that LibTorch reads too. A restore goes by `param_names`, where there are any."""
     state, groups = state_dict.get("state"), state_dict.get("param_groups")
     if not (isinstance(state, dict) and isinstance(groups, list)):
         return state_dict
     entries = {str(key): entry for key, entry in state.items()}
-    return {**state_dict, "state": entries, "param_groups": list(map(neutral_options, groups))}
-
-
-def leaves(value: Any, depth: int = 0) -> Iterator[Any]:
-    """An Inert is one, and so are those of its data."""
-    if depth > _DEEPEST_CONFIG:
-        raise UnsupportedError(f"the old config is nested deeper than {_DEEPEST_CONFIG} levels")
-    if isinstance(value, Inert):
-        yield value
-        value = value.arguments, value.state
-    if not isinstance(value, dict | list | tuple):
-        yield value
-        return
-    for member in value.values() if isinstance(value, dict) else value:
-        yield from leaves(member, depth + 1)
+    groups = [group | neutral_options(group) for group in groups]
+    return {**state_dict, "state": entries, "param_groups": groups}
 
 
 def generators_item(states: dict[str, Any]) -> DefaultGenerators:
@@ -79,25 +66,3 @@ def generators_item(states: dict[str, Any]) -> DefaultGenerators:
     by_device |= {f"cuda:{index}": state for index, state in enumerate(devices)}
     saved = GeneratorStates(states.get("python"), states.get("numpy"), by_device)
     return DefaultGenerators(lambda: saved)
-
-
-def as_json(value: Any, depth: int = 0) -> Any:
-    """A config as metadata. What JSON has no form for, such as a path or a dtype, becomes text."""
-    if depth > _DEEPEST_CONFIG:
-        raise UnsupportedError(f"the old config is nested deeper than {_DEEPEST_CONFIG} levels")
-    match value:
-        case argparse.Namespace() | SimpleNamespace():
-            return as_json(vars(value), depth)
-        case Inert(state=None, arguments=[only]):  # Such as an enum's value.
-            return as_json(only, depth + 1)
-        case Inert():
-            return as_json(value.arguments if value.state is None else value.state, depth + 1)
-        case dict():
-            return {key: as_json(member, depth + 1) for key, member in value.items()}
-        case list() | tuple():
-            return [as_json(member, depth + 1) for member in value]
-        case torch.Tensor() | np.ndarray() | np.generic():
-            return as_json(value.tolist(), depth + 1)
-        case None | int() | float():
-            return value
-    return str(value)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .._old_files import Record
+from .._old_files.files import Record
 
 _STATE_FILES = {".pt", ".pth", ".bin", ".pkl", ".ckpt", ".safetensors", ".distcp"}
 
@@ -27,13 +27,15 @@ class Old:
     # Their unread fields become items, or progress.
     records: list[Record] = field(default_factory=list)
     named_by_caller: bool = False
-    epoch: int = 0
+    epoch: int | None = None  # The count of completed ones, if the layout tells it.
+    epoch_fields: dict[str, Any] = field(default_factory=dict)  # Read, but open to two readings.
     metrics: dict[str, float] = field(default_factory=dict)
     items: dict[str, Any] = field(default_factory=dict)  # Further ones, or in place of those above.
     other_ranks: list["Old"] = field(default_factory=list)  # Only their state is used.
     is_by_position: bool = False  # Each rank has a part of the model under the same names.
     other_files: list[Path] = field(default_factory=list)  # Those that nothing has read.
     is_step_a_guess: bool = False
+    is_for_trainer: bool = False  # Its items are those that a trainer's adapter tracks.
     pointer: str = "none"  # As the settings that replace its routine have it.
 
     def state_files(self) -> list[str]:

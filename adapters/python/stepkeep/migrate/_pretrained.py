@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
-from .._old_files import Record, read_json, read_weights
+from .._old_files.files import Record, read_json
+from .._old_files.pickles import in_place_of_torch_load
+from .._old_files.weights import read_weights
 
 
 def read_pretrained(file: Path) -> dict[str, Any]:
@@ -24,4 +26,5 @@ def read_pretrained(file: Path) -> dict[str, Any]:
         live = kind(kind.config_class.from_pretrained(file.parent)).state_dict()
     if weights.keys() <= live.keys():
         return weights
-    return dict(kind.from_pretrained(file.parent, dtype="auto", weights_only=True).state_dict())
+    with in_place_of_torch_load():
+        return dict(kind.from_pretrained(file.parent, dtype="auto", weights_only=True).state_dict())

@@ -6,15 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from .. import FileListMismatchError, MalformedError
-from .._old_files import (
-    Record,
-    check_sha256,
-    check_size,
-    inside,
-    read_json,
-    read_pickle,
-    read_weights,
-)
+from .._old_files.files import Record, check_sha256, check_size, inside, read_json
+from .._old_files.pickles import read_pickle
+from .._old_files.weights import read_weights
 from ._old import Old, generators_in, others_in
 from ._pretrained import read_pretrained
 

@@ -2,19 +2,18 @@
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import Trainer, TrainerState
 
 from .. import FileListMismatchError
-from .._old_files import check_archive, read_json, reading
-from ..loader._patching import swapped
+from .._old_files.dcp_metadata import in_place_of_dcp_pickle
+from .._old_files.files import Record, check_archive, read_json, reading
+from .._old_files.pickles import Makers, in_place_of_torch_load
+from .._old_files.unpickler import by_name
 from ._state import SharedState
 
 _WAY_OUT = 'Name an earlier one as resume_from_checkpoint, or set resume="never" for a new run'
@@ -35,18 +34,19 @@ def is_ours(folder: Path) -> bool:
 def take_over(trainer: Any, folder: Path, shared: SharedState) -> None:
     """Loads all but the generators, and changes no file."""
     _require_whole(trainer, folder)
-    if trainer.is_deepspeed_enabled:
-        integration = import_module("transformers.integrations.deepspeed")
-        with _restricted_pickle():
+    classes = _deepspeed_classes() if trainer.is_deepspeed_enabled else None
+    with in_place_of_torch_load(classes), in_place_of_dcp_pickle():
+        if trainer.is_deepspeed_enabled:
+            integration = import_module("transformers.integrations.deepspeed")
             is_strict = not hasattr(trainer.model, "peft_config")
             integration.deepspeed_load_checkpoint(trainer.model_wrapped, str(folder), is_strict)
-    else:
-        trainer._load_from_checkpoint(
-            str(folder), trainer.model_wrapped if trainer.is_fsdp_enabled else None
-        )
-    Trainer._load_optimizer_and_scheduler(trainer, str(folder))
-    trainer._load_scaler(str(folder))
-    state = TrainerState.load_from_json(str(folder / "trainer_state.json"))
+        else:
+            trainer._load_from_checkpoint(
+                str(folder), trainer.model_wrapped if trainer.is_fsdp_enabled else None
+            )
+        Trainer._load_optimizer_and_scheduler(trainer, str(folder))
+        trainer._load_scaler(str(folder))
+    state = _read_state(folder / "trainer_state.json")
     shared.load_state_dict(asdict(state))
     if step := state.best_global_step:
         shared.stock_best = {
@@ -56,7 +56,19 @@ def take_over(trainer: Any, folder: Path, shared: SharedState) -> None:
 
 
 def load_generators(trainer: Any, folder: Path) -> None:
-    Trainer._load_rng_state(trainer, str(folder))
+    with in_place_of_torch_load():
+        Trainer._load_rng_state(trainer, str(folder))
+
+
+def _read_state(path: Path) -> TrainerState:
+    """Other versions have other fields. Older ones name the best checkpoint only by its path."""
+    saved = Record(path, read_json(path)).fields
+    state = TrainerState(
+        **{each.name: saved[each.name] for each in fields(TrainerState) if each.name in saved}
+    )
+    if best := re.search(r"checkpoint-(\d+)/?$", state.best_model_checkpoint or ""):
+        state.best_global_step = state.best_global_step or int(best[1])
+    return state
 
 
 def _require_whole(trainer: Any, folder: Path) -> None:
@@ -69,7 +81,7 @@ def _require_whole(trainer: Any, folder: Path) -> None:
             raise FileListMismatchError(
                 f"{folder / name} is missing, so it cannot be resumed. {_WAY_OUT}"
             )
-    read_json(folder / "trainer_state.json")
+    _read_state(folder / "trainer_state.json")
     ranks, rank = trainer.args.world_size, trainer.args.process_index
     for number, path in enumerate(sorted(folder.rglob("*"))):
         if path.suffix == ".safetensors":
@@ -80,24 +92,17 @@ def _require_whole(trainer: Any, folder: Path) -> None:
                 check_archive(path)
 
 
-@contextmanager
-def _restricted_pickle() -> Iterator[None]:
-    """DeepSpeed asks torch for unrestricted pickle."""
+def _deepspeed_classes() -> Makers:
+    """Those whose objects its engine takes from a checkpoint as they are."""
     names = {
         "runtime.fp16.loss_scaler": ("LossScaler", "DynamicLossScaler"),
         "runtime.zero.config": ("ZeroStageEnum",),
         "utils.tensor_fragment": ("fragment_address",),
     }
-    classes = [
-        getattr(import_module(f"deepspeed.{module}"), name)
-        for module in names
-        for name in names[module]
-    ]
-    load = torch.load
-    with (
-        torch.serialization.safe_globals(classes),
-        swapped(
-            torch, "load", lambda *args, **kwargs: load(*args, **kwargs | {"weights_only": True})
-        ),
-    ):
-        yield
+    return by_name(
+        *(
+            getattr(import_module(f"deepspeed.{module}"), name)
+            for module in names
+            for name in names[module]
+        )
+    )
