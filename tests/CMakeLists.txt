@@ -5,12 +5,21 @@ add_library(stepkeep_test_support INTERFACE)
 target_include_directories(stepkeep_test_support INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(stepkeep_test_support INTERFACE stepkeep::core GTest::gmock GTest::gtest_main)
 
+# A test's ctest label is the name of its folder. The core's tests, which span several, have "core".
+function(stepkeep_subject result)
+  cmake_path(GET CMAKE_CURRENT_SOURCE_DIR FILENAME folder)
+  string(REGEX REPLACE "^tests$" core folder ${folder})
+  set(${result} ${folder} PARENT_SCOPE)
+endfunction()
+
 # A GoogleTest program. Test code is not optimised, which more than halves its build time.
 function(stepkeep_tests name)
   stepkeep_program(${name} ${ARGN})
   target_compile_options(${name} PRIVATE -O0)
   target_link_libraries(${name} PRIVATE stepkeep_test_support)
-  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 600)
+  stepkeep_subject(subject)
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
+    PROPERTIES TIMEOUT 600 LABELS ${subject})
 endfunction()
 
 # The Python modules that are importable, of those that tests use.
@@ -34,8 +43,10 @@ function(stepkeep_python_test name file program)
   endforeach()
   add_test(NAME ${name} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}/tests COMMAND ${Python3_EXECUTABLE} -B
     -m pytest --quiet -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/${file})
+  stepkeep_subject(subject)
   # These are the long tests. Their cost starts them first, so that no core idles at the end.
-  set_tests_properties(${name} PROPERTIES ENVIRONMENT PROGRAM=${program} TIMEOUT 1200 COST 1)
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT PROGRAM=${program} TIMEOUT 1200 COST 1
+    LABELS ${subject})
 endfunction()
 
 file(GLOB core_tests CONFIGURE_DEPENDS format/*.cpp mirror/*.cpp policy/*.cpp ranks/*.cpp run/*.cpp

@@ -14,6 +14,7 @@ target_compile_options(bench_ranks PRIVATE -O0)
 target_include_directories(bench_ranks PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(bench_ranks PRIVATE stepkeep::libtorch)
 add_test(NAME RanksBenchmarkRuns COMMAND bench_ranks ${CMAKE_CURRENT_BINARY_DIR} 3)
+set_property(TEST RanksBenchmarkRuns PROPERTY LABELS bench)
 set_tests_properties(RanksBenchmarkRuns PROPERTIES TIMEOUT 600
   PASS_REGULAR_EXPRESSION "Resume.*\n9 files.*\n0 keys left")
 

@@ -1,7 +1,9 @@
-# One test for each file. All need torch, and those of a trainer need its modules too.
+# One test for each file. All need torch, and those of a trainer need its modules too. The larger
+# subjects have a label of their own, beside "python".
 set(needs_of_test_data accelerate datasets lightning pytorch_lightning torchdata transformers)
 set(needs_of_test_engines accelerate deepspeed lightning peft transformers)
 set(needs_of_test_switching ${needs_of_test_engines})
+set(needs_of_test_exits accelerate lightning transformers)
 set(needs_of_test_lightning jsonargparse lightning pytorch_lightning)
 set(needs_of_test_transformers transformers accelerate optuna peft)
 
@@ -12,6 +14,9 @@ foreach(file IN LISTS files)
   cmake_path(GET file STEM name)
   stepkeep_python_test(Python.${name} ${file} ""
     numpy safetensors torch ${needs_of_${subject}})
+  if(subject MATCHES "^test_(data|engines|lightning|migrate|transformers)$")
+    set_property(TEST Python.${name} APPEND PROPERTY LABELS ${CMAKE_MATCH_1})
+  endif()
 endforeach()
 
 # A test whose other half is a C++ program on the given adapter.
