@@ -142,24 +142,44 @@ Matches match_groups(const std::vector<Names>& live, const boost::json::array& s
   return matches;
 }
 
-/// A migrated optimizer lists its parameters by position, and gets the live names in that order.
-Json with_names(Json saved, const std::vector<Names>& live) {
+/// The `param_names` that torch has recorded in a group, if they are all live ones.
+std::optional<Names> recorded_names(const Json& group, const Parameters& parameters) {
+  const auto* recorded = group.get_object().if_contains("param_names");
+  if (recorded == nullptr || !recorded->is_array()) return std::nullopt;
+  Names names;
+  for (const auto& each : recorded->get_array()) {
+    std::string_view name = each.is_string() ? std::string_view(each.get_string()) : "";
+    // What Python's wrappers put before a name.
+    while (!parameters.by_name.contains(name) &&
+           (name.starts_with("module.") || name.starts_with("_orig_mod."))) {
+      name.remove_prefix(name.find('.') + 1);
+    }
+    if (!parameters.by_name.contains(name)) return std::nullopt;
+    names.emplace_back(name);
+  }
+  return names;
+}
+
+/// A migrated optimizer lists its parameters by position. They get their recorded names, or else
+/// the live ones in that order.
+Json with_names(Json saved, const Parameters& parameters) {
+  const auto& live = parameters.groups;
   auto groups = member(saved, "param_groups", boost::json::kind::array).get_array();
   const auto& entries = member(saved, "state", boost::json::kind::object).get_object();
   boost::json::object named;
   for (std::size_t i = 0; i < std::min(groups.size(), live.size()); ++i) {
     const auto positions = member(groups[i], "params", boost::json::kind::array).get_array();
     if (std::ranges::any_of(positions, &Json::is_string)) return saved;
-    if (positions.size() != live[i].size()) {
+    const auto names = recorded_names(groups[i], parameters).value_or(live[i]);
+    if (positions.size() != names.size()) {
       refuse(ErrorCode::state_mismatch, "group ", i, " has ", positions.size(),
-             " parameters in the checkpoint and ", live[i].size(), " in the live optimizer",
-             way_out);
+             " parameters in the checkpoint and ", names.size(), " in the live optimizer", way_out);
     }
     for (std::size_t j = 0; j < positions.size(); ++j) {
       if (const auto* entry = entries.if_contains(dump_json(positions[j])))
-        named[live[i][j]] = *entry;
+        named[names[j]] = *entry;
     }
-    groups[i].get_object()["params"] = boost::json::array(live[i].begin(), live[i].end());
+    groups[i].get_object()["params"] = boost::json::array(names.begin(), names.end());
   }
   return boost::json::object{{"param_groups", std::move(groups)}, {"state", std::move(named)}};
 }
@@ -219,7 +239,7 @@ class OptimizerState final : public Stateful {
   RestorePlan check(const State& stored) override {
     pending_.reset();
     const auto parameters = name_parameters(*optimizer_, source_());
-    const State saved{.value = with_names(stored.value, parameters.groups)};
+    const State saved{.value = with_names(stored.value, parameters)};
     NamedTensors live;
     write(parameters, live);
 

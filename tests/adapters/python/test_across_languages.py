@@ -110,6 +110,8 @@ def test_a_migrated_run_with_a_positional_optimizer_goes_on_in_cpp(tmp_path, run
         run = Run(name, **options)
         run.train(tmp_path / "earlier" / name, CHANGE)
         state = {key: each.state_dict() for key, each in vars(run).items()}
+        if not name.startswith("LBFGS"):  # As if built from named_parameters(), in another order.
+            state["optimizer"]["param_groups"][0] |= {"params": [1, 0], "param_names": ["b", "a"]}
         torch.save(
             state | {"step": CHANGE, "rng_state": torch.get_rng_state()}, tmp_path / "old.pt"
         )
