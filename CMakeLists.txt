@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(stepkeep VERSION 0.1.0 DESCRIPTION "Safe, fast checkpoints for training loops" LANGUAGES CXX)
+project(stepkeep VERSION 0.2.0 DESCRIPTION "Safe, fast checkpoints for training loops" LANGUAGES CXX)
 
 option(STEPKEEP_C "Build the C interface, if DLPack is found" ON)
 option(STEPKEEP_CLI "Build the stepkeep command" ${PROJECT_IS_TOP_LEVEL})

@@ -95,6 +95,9 @@ struct LoadOptions {
   /// after `rename`. A pattern that matches nothing gives a warning.
   std::vector<std::string> exclude{};
   bool convert = false;  ///< Converts between f16, bf16, f32 and f64 where the dtypes differ.
+  /// The `Stateful::contract` that the weights were trained under, if their file records none. An
+  /// adapter with other settings than the item's is refused.
+  Json contract{};
 };
 
 /// What `load_weights` did not load.

@@ -40,7 +40,8 @@ using FileWriter = std::function<void(const std::filesystem::path& folder)>;
 /// One thread at a time may call it; only `request_save` is safe from any thread. Failures are
 /// thrown as `Error`. If a save fails in the background, the next `save`, `wait`, `poll`,
 /// `on_step_end`, `on_evaluation` or `on_epoch_end` does its own work and then throws the error.
-/// You may catch it and train on.
+/// You may catch it and train on. Error{unhealthy} comes in the same way, after a save that holds
+/// NaN.
 class Checkpointer final : public Callback {
  public:
   /// Checks the settings and touches nothing on disk. The run folder is created and locked by the
@@ -99,16 +100,25 @@ class Checkpointer final : public Callback {
   /// about every 50 ms while a call waits for a save or for other ranks, or verifies a checkpoint.
   /// If it throws, so does that call, and the save goes on in the background.
   void set_interrupt(std::function<void()> check);
+  /// For a language's runtime or a trainer, before `on_train_begin`: says that the handler of
+  /// `signal`, SIGTERM or SIGINT, is its own and not the program's. That handler then runs only
+  /// once the step is saved, as the default action would.
+  void set_runtime_handler(int signal);
 
   // The hooks.
 
   /// Locks the run folder, and loads the newest good checkpoint, or the one that `resume` or
   /// `init_from` names. A run without checkpoints starts at step 0. If you have called `restore` or
-  /// `rollback` before, it goes on from there and loads nothing.
+  /// `rollback` before, it goes on from there and loads nothing. It refuses a checkpoint that lacks
+  /// a tracked item, or holds one that is not tracked, unless `skip` names that item.
+  ///
+  /// From here on, SIGTERM and Ctrl-C wait for the next hook, which saves the step and then lets
+  /// them act. That is not so if `signals` is set, or the program has a handler of its own.
   Start on_train_begin() override;
   /// With `mode=overlap`, waits until a save has copied what the optimizer is about to change.
   void on_before_optimizer_step() override;
   /// Saves `step` if a save is due. If it answers "stop", the step is already on stable storage.
+  /// Leave the loop then: reporting a later step throws Error{invalid_use}.
   Control on_step_end(Step step) override;
   /// Records the metrics of `step`, and saves that step if `keep_best` would keep it.
   Control on_evaluation(Step step, const Metrics& metrics) override;

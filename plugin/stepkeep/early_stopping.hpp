@@ -12,7 +12,8 @@ namespace stepkeep {
 struct EarlyStoppingOptions {
   /// The name of the metric to watch. Evaluations that lack it are not counted.
   std::string metric{};
-  BestMode mode = BestMode::min;
+  /// Which end is best. Needed unless the metric's name has "loss" in it.
+  std::optional<BestMode> mode{};
   /// Stops after this many evaluations in a row without an improvement.
   std::int64_t patience = 3;
   /// An improvement must beat the best value by more than this. NaN is never an improvement.
@@ -35,7 +36,7 @@ struct EarlyStoppingOptions {
 /// `on_step_end`. To train on, raise `patience`.
 class EarlyStopping final : public Callback {
  public:
-  /// Throws Error{invalid_use} for an option out of range.
+  /// Throws Error{invalid_use} for an option that is missing or out of range.
   explicit EarlyStopping(EarlyStoppingOptions options);
   EarlyStopping(const EarlyStopping&) = delete;
   EarlyStopping& operator=(const EarlyStopping&) = delete;

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <limits>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -16,18 +17,21 @@ using Step = std::int64_t;
 
 enum class BestMode : std::uint8_t { min, max };
 enum class OnExisting : std::uint8_t { refuse, skip, replace };
-enum class OnNan : std::uint8_t { flag, refuse, ignore };
+enum class OnNan : std::uint8_t { flag, refuse, ignore, stop };
 enum class OnWorldChange : std::uint8_t { refuse, reshard };
 enum class ExportType : std::uint8_t { none, bf16, f16 };
 enum class Mode : std::uint8_t { async, sync, overlap };
 enum class CommitMode : std::uint8_t { automatic, rename, marker };
 enum class Verify : std::uint8_t { fast, sha256 };
 
+/// For `every_seconds`: no timed saves, also where no other trigger is named.
+inline constexpr double off = std::numeric_limits<double>::infinity();
+
 /// Everything that steers a Checkpointer. docs/reference/settings.md explains each key.
 struct Settings {
   std::filesystem::path dir{};  ///< A folder, or "s3://bucket/prefix".
 
-  // When to save: whenever any of these says so.
+  // When to save: whenever any of these says so. If none is set, every 15 minutes.
   std::optional<Step> every_steps{};
   std::optional<std::int64_t> every_epochs{};
   std::optional<double> every_seconds{};
@@ -35,7 +39,7 @@ struct Settings {
   std::optional<Step> total_steps{};
   bool save_final = true;
 
-  // When to save and stop.
+  // When to save and stop. Without `signals`, SIGTERM and Ctrl-C save, and then act as usual.
   std::vector<std::string> signals{};
   std::optional<double> stop_after_seconds{};
 
@@ -44,10 +48,10 @@ struct Settings {
   std::optional<std::int64_t> keep_best{};
   std::optional<Step> keep_every_steps{};
   std::string best_metric{};
-  BestMode best_mode = BestMode::min;
+  std::optional<BestMode> best_mode{};  ///< Needed unless the metric's name has "loss" in it.
 
   OnExisting on_existing = OnExisting::refuse;
-  OnNan on_nan = OnNan::flag;
+  OnNan on_nan = OnNan::stop;
 
   // Where to start.
   std::string resume = "auto";
@@ -107,5 +111,10 @@ Json read_settings(const std::filesystem::path& file);
 /// The settings that a Checkpointer would use, as an object with every key: `settings`, overridden
 /// by the environment variable STEPKEEP_SET, and checked. Throws Error{invalid_setting}.
 Json effective_settings(Settings settings);
+
+/// For a trainer's adapter, which fills in its trainer's defaults. Of `settings` as STEPKEEP_SET
+/// overrides them, it gives {"has_trigger": whether they say when to save, "prunes": whether a rule
+/// limits what is kept, "best_metric": the name or ""}. They need not be complete.
+Json inspect_settings(Settings settings);
 
 }  // namespace stepkeep

@@ -14,6 +14,7 @@ struct RunSummary {
   SavingCost cost{};
   std::optional<bool> has_writer{};
   bool has_finished = false;
+  std::string unhealthy{};  ///< What is wrong with the newest checkpoint's values.
   std::string damage{};
 };
 
@@ -39,7 +40,9 @@ std::optional<RunSummary> summarize(const Path& dir) try {
   if (const auto* best = run.best()) summary.best = *best;
   summary.best_metric = run.rules().best_metric;
   summary.cost = cost_of(catalog, catalog.history.back().manifest.run_id);
-  summary.has_finished = tier.final_id() == last_id(catalog.history);
+  if (const auto* last = newest(catalog.history); last != nullptr && !last->is_healthy())
+    summary.unhealthy = cat(last->manifest.unhealthy, ", at step ", last->step());
+  summary.has_finished = summary.unhealthy.empty() && tier.final_id() == last_id(catalog.history);
   return summary;
 } catch (const Error& error) {
   return RunSummary{.damage = error.what()};  // The other runs are still listed.
@@ -64,13 +67,16 @@ Json json_of(const Path& dir, const RunSummary& run) {
           {"best", best},
           {"writing", or_null(run.has_writer)},
           {"finished", run.has_finished},
+          {"unhealthy", or_null(run.unhealthy)},
           {"cost", encode_cost(run.cost)},
           {"damage", or_null(run.damage)}};
 }
 
 std::string notes_on(const RunSummary& run) {
   if (!run.damage.empty()) return cat("unreadable: ", run.damage);
-  if (!run.latest) return run.checkpoints == 0 ? "no checkpoint" : "no healthy checkpoint";
+  if (!run.unhealthy.empty())
+    return cat(run.latest ? "" : "no healthy checkpoint; ", "unhealthy: ", run.unhealthy);
+  if (!run.latest) return "no checkpoint";
   return run.has_finished ? "finished" : "";
 }
 

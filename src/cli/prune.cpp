@@ -1,7 +1,6 @@
 #include "base/fail.hpp"
 #include "cli/progress_bar.hpp"
 #include "cli/target.hpp"
-#include "policy/retention.hpp"
 #include "settings/validate.hpp"
 
 namespace stepkeep::cli {
@@ -11,16 +10,17 @@ namespace {
 Settings settings_for(const Path& dir, const RunView& run, const Arguments& arguments) {
   if (arguments.set_aside && arguments.settings.empty()) return {.dir = dir};
   const auto& recorded = run.rules();
+  const auto mode = recorded.best_metric.empty() ? std::nullopt : std::optional(recorded.best_mode);
   auto settings = with_flags({.dir = dir,
                               .keep_last = recorded.keep_last,
                               .keep_best = recorded.keep_best,
                               .keep_every_steps = recorded.keep_every_steps,
                               .best_metric = recorded.best_metric,
-                              .best_mode = recorded.best_mode,
+                              .best_mode = mode,
                               .keep_every_seconds = recorded.keep_every_seconds},
                              arguments);
   const auto rules = retention_of(settings);
-  if (!prunes(rules) && !arguments.set_aside) {
+  if (!rules.prunes() && !arguments.set_aside) {
     fail(ErrorCode::invalid_use, "there is no rule to prune ", dir, " by; give --keep-last, ",
          "--keep-best, --keep-every-steps, --keep-every-seconds or --set-aside");
   }

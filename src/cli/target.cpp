@@ -11,8 +11,9 @@ namespace stepkeep::cli {
 Path resolve(const std::string& path) { return RunReader(path).path(); }
 
 Settings with_flags(Settings base, const Arguments& arguments) {
-  for (const auto& [key, value] : arguments.settings) base.set(cat(key, '=', value));
-  return validated(std::move(base));
+  boost::json::object changes;
+  for (const auto& [key, value] : arguments.settings) changes[key] = value;
+  return validated(overridden(std::move(base), changes));
 }
 
 RunView view_run(RunReader& reader) {

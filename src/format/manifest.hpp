@@ -27,6 +27,11 @@ struct Retention {
   std::string best_metric{};
   BestMode best_mode = BestMode::min;
   std::optional<double> keep_every_seconds{};
+
+  /// Whether any rule limits what is kept.
+  [[nodiscard]] bool prunes() const {
+    return keep_last || keep_best || keep_every_steps || keep_every_seconds;
+  }
 };
 
 /// What a run's saves to its home have cost so far. Each checkpoint carries the totals on, so they
@@ -80,6 +85,7 @@ struct Manifest {
   std::int64_t world_size = 1;
   bool partial = false;                ///< It lacks something that the run which saved it needs.
   bool is_export = false;              ///< Weights alone, and no part of any run's history.
+  bool is_automatic = false;           ///< No setting or call of the program asked for it.
   std::vector<std::string> skipped{};  ///< The names that this save was told to leave out.
   std::string unhealthy{};
   Json contract{};

@@ -269,6 +269,12 @@ void Disk::ensure_folder(const Path& folder) const {
   sync_folder(parent);
 }
 
+void Disk::ensure_private_folder(const Path& folder) const {
+  ensure_folder(folder.parent_path());
+  attempt("create the private folder", folder, [&] { files_->make_private_folder(folder); });
+  ensure_folder(folder);
+}
+
 void Disk::sync_folder(const Path& folder) const {
   // Some network file systems commit folder entries at once, and refuse this call.
   succeeds([&] { attempt("sync", folder, [&] { files_->sync_folder(folder); }, Retries::none); },

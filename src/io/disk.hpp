@@ -112,6 +112,8 @@ class Disk {
   void make_folder(const Path& folder) const;
   /// Creates the folder and its parents where they are absent, durably.
   void ensure_folder(const Path& folder) const;
+  /// As `ensure_folder`, for one that only this user may enter. Refuses another user's.
+  void ensure_private_folder(const Path& folder) const;
   void sync_folder(const Path& folder) const;
   /// Never replaces `to`.
   void rename(const Path& from, const Path& to) const;

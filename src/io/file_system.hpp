@@ -65,6 +65,10 @@ class FileSystem {
   virtual FileKind kind(const Path& path, Links links) = 0;
   virtual std::vector<std::string> list(const Path& folder) = 0;
   virtual void make_folder(const Path& folder) = 0;
+  /// Creates a folder that only this user can enter, or makes one of this user's so.
+  virtual void make_private_folder(const Path& folder) {
+    if (kind(folder, Links::keep) == FileKind::absent) make_folder(folder);
+  }
   /// Makes the folder's entries durable.
   virtual void sync_folder(const Path& folder) = 0;
   virtual void rename(const Path& from, const Path& to, IfTaken if_taken) = 0;

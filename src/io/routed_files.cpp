@@ -67,6 +67,10 @@ class RoutedFiles final : public FileSystem {
     if (!is_address(folder)) mounted_.make_folder(folder);
   }
 
+  void make_private_folder(const Path& folder) override {
+    if (!is_address(folder)) mounted_.make_private_folder(folder);
+  }
+
   void sync_folder(const Path& folder) override {
     if (!is_address(folder)) mounted_.sync_folder(folder);
   }

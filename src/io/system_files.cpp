@@ -189,6 +189,16 @@ class SystemFiles final : public FileSystem {
   std::vector<std::string> list(const Path& folder) override { return folders::list(folder); }
   void make_folder(const Path& folder) override { folders::make(folder); }
 
+  void make_private_folder(const Path& folder) override {
+    if (::mkdir(folder.c_str(), S_IRWXU) == 0) return;
+    if (errno != EEXIST) checked(-1);
+    struct stat found{};
+    checked(::lstat(folder.c_str(), &found));
+    if (!S_ISDIR(found.st_mode) || found.st_uid != ::geteuid())
+      throw std::system_error(std::make_error_code(std::errc::operation_not_permitted));
+    if ((found.st_mode & (S_IRWXG | S_IRWXO)) != 0) checked(::chmod(folder.c_str(), S_IRWXU));
+  }
+
   void sync_folder(const Path& folder) override {
     PosixFile(folder, O_RDONLY | O_DIRECTORY).sync();
   }

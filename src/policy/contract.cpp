@@ -103,6 +103,31 @@ std::vector<Difference> differences(const Contract& left, const Contract& right)
   return found;
 }
 
+std::vector<Difference> adapter_differences(const Json& saved, const Json& live,
+                                            const std::string& item) {
+  const auto adapters_in = [](const Json& contract) {
+    const auto* adapters =
+        contract.is_object() ? contract.get_object().if_contains("adapters") : nullptr;
+    return adapters != nullptr && adapters->is_object() ? adapters->get_object()
+                                                        : boost::json::object();
+  };
+  const auto live_adapters = adapters_in(live);
+  std::vector<Difference> found;
+  if (live_adapters.empty()) return found;
+  for (const auto& adapter : adapters_in(saved)) {
+    const auto compare_with = [&](const auto& other) {
+      return differences(adapter.value(), other.value(), cat(item, ".adapters.", adapter.key()));
+    };
+    const auto* counterpart = live_adapters.find(adapter.key());
+    if (counterpart == live_adapters.end()) {  // It may have been renamed.
+      counterpart = std::ranges::min_element(
+          live_adapters, {}, [&](const auto& other) { return compare_with(other).size(); });
+    }
+    std::ranges::move(compare_with(*counterpart), std::back_inserter(found));
+  }
+  return found;
+}
+
 std::vector<std::string> require_contract(const Entry& entry, const Contract& live,
                                           const std::vector<std::string>& accepted) {
   return require_accepted(entry, differences(contract_of(entry.manifest), live), accepted);

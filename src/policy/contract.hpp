@@ -43,4 +43,9 @@ std::vector<std::string> require_accepted(const Entry& entry, const std::vector<
 /// The warning for what those two have returned.
 std::string describe_accepted(const std::vector<std::string>& changes);
 
+/// Of two contracts of `item`, those that make the same weights compute something else: the
+/// settings of each adapter under "adapters".
+std::vector<Difference> adapter_differences(const Json& saved, const Json& live,
+                                            const std::string& item);
+
 }  // namespace stepkeep

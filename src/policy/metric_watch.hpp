@@ -33,7 +33,8 @@ class MetricWatch {
     const std::vector<std::string> names(reported_.begin(), reported_.end());
     auto warning =
         cat("best_metric ", quote(awaited_), " has not been reported, and no new checkpoint ",
-            "ranks until it is. Reported so far: ", names.empty() ? "nothing" : join(names));
+            "ranks until it is. Those that ranked before are kept. Reported so far: ",
+            names.empty() ? "nothing" : join(names));
     awaited_.clear();
     return warning;
   }

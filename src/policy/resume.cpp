@@ -27,10 +27,17 @@ std::string lacking(const Manifest& manifest, const Needs& needs) {
   return absent.empty() ? "" : cat("it lacks ", join(absent, " and "));
 }
 
+void require_nothing_dropped(const std::vector<std::string>& dropped) {
+  if (dropped.empty()) return;
+  fail(ErrorCode::state_mismatch, "the run's checkpoint holds ", join(dropped, " and "),
+       ", which the program does not track, so later checkpoints would lose that state. Track it ",
+       "before on_train_begin. To go on without it, name it in the setting skip");
+}
+
 std::string why_unfit(const Entry& entry, const Needs& needs) {
   if (entry.problem) return entry.problem->what();
   if (!entry.is_healthy()) return cat("it is unhealthy: ", entry.manifest.unhealthy);
-  return lacking(entry.manifest, needs);
+  return entry.manifest.partial ? lacking(entry.manifest, needs) : "";
 }
 
 bool goes_behind(const History& history, const Manifest& save) {
@@ -69,9 +76,9 @@ PublishMode decide_publish_mode(const History& history, const Manifest& save, On
     require_no_worse(history, save);
     return PublishMode::replace;
   }
-  if (holder->manifest.partial && !save.partial && holder->step() == save.step) {
-    return PublishMode::supersede;
-  }
+  const bool gives_way = (holder->manifest.partial && !save.partial) ||
+                         (holder->manifest.is_automatic && !save.is_automatic);
+  if (gives_way && holder->step() == save.step) return PublishMode::supersede;
   if (rule == OnExisting::skip) return PublishMode::skip;
   fail(ErrorCode::already_exists, holder->path,
        " already holds a checkpoint; set on_existing to skip or replace, or use another name");

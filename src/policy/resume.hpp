@@ -37,7 +37,12 @@ struct Origin {
 /// What of `needs` the checkpoint lacks, in words, or an empty string.
 std::string lacking(const Manifest& manifest, const Needs& needs);
 
-/// Why an automatic resume passes over `entry` without reading its tensors, or an empty string.
+/// Throws Error{state_mismatch} unless `dropped` is empty. It has the labels of the items that the
+/// run's checkpoint holds, and the program neither tracks nor skips.
+void require_nothing_dropped(const std::vector<std::string>& dropped);
+
+/// Why an automatic resume passes over `entry` without reading its tensors, or an empty string. A
+/// complete save that lacks an item is no such case: it is the program that has changed.
 std::string why_unfit(const Entry& entry, const Needs& needs);
 
 /// What happens to the checkpoint, if any, that already has the name of a new one.
@@ -45,7 +50,7 @@ enum class PublishMode : std::uint8_t {
   add,
   skip,       ///< The checkpoint that has the name stands in for it.
   replace,    ///< The checkpoint that has the name is deleted once this one is committed.
-  supersede,  ///< The name is held by a partial or failed save, which is set aside.
+  supersede,  ///< The name is held by a partial, automatic or failed save, which is set aside.
 };
 
 /// Throws Error{already_exists} or Error{behind} where `rule` forbids the save. `uncommitted_id` is

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <set>
 #include <utility>
 
@@ -37,16 +38,34 @@ void keep_first_of_each_span(const History& history, double span, std::set<const
   }
 }
 
-}  // namespace
-
-bool prunes(const Retention& rules) {
-  return rules.keep_last || rules.keep_best || rules.keep_every_steps || rules.keep_every_seconds;
+/// For a `best_metric` that no checkpoint has, such as a misspelt one.
+void keep_what_ranked_before(const History& history, const Retention& rules,
+                             std::set<const Entry*>& kept) {
+  std::map<std::string, const Retention*> earlier;  // By metric.
+  for (const auto& entry : history) {
+    const auto& recorded = entry.manifest.retention;
+    if (!recorded.best_metric.empty()) earlier[recorded.best_metric] = &recorded;
+  }
+  for (const auto& [metric, recorded] : earlier) {
+    for (const auto* entry : best_kept(history, *recorded)) kept.insert(entry);
+    for (const auto* entry : ranked(history, *recorded)) {
+      if (entry->manifest.retention.best_metric != rules.best_metric) kept.insert(entry);
+    }
+  }
 }
 
+bool is_automatic(const Entry& entry) { return entry.manifest.is_automatic; }
+
+}  // namespace
+
 std::vector<const Entry*> to_prune(const History& history, const Retention& rules, bool replaces) {
-  if (!prunes(rules) && !replaces) return {};
+  constexpr std::int64_t automatic_saves_kept = 2;
+  if (!rules.prunes() && !replaces && std::ranges::none_of(history, is_automatic)) return {};
   const auto best = best_kept(history, rules);
   std::set<const Entry*> kept(best.begin(), best.end());
+  const auto ranking = ranked(history, rules);
+  if (ranking.empty() && !rules.best_metric.empty()) keep_what_ranked_before(history, rules, kept);
+  if (!ranking.empty() && !rules.prunes()) kept.insert(ranking.front());
   const auto keep_newest = [&](std::int64_t count, const auto& qualifies) {
     for (auto entry = history.rbegin(); entry != history.rend() && count > 0; ++entry) {
       if (is_exempt(*entry) || !qualifies(*entry)) continue;
@@ -54,16 +73,21 @@ std::vector<const Entry*> to_prune(const History& history, const Retention& rule
       --count;
     }
   };
-  keep_newest(rules.keep_last.value_or(1), [](const Entry& entry) { return entry.is_healthy(); });
+  keep_newest(rules.keep_last.value_or(1),
+              [](const Entry& entry) { return entry.is_healthy() && !is_automatic(entry); });
+  keep_newest(rules.keep_last.value_or(automatic_saves_kept), [&](const Entry& entry) {
+    return entry.is_healthy() && (rules.keep_last || is_automatic(entry));
+  });
   keep_newest(1, [](const Entry& entry) { return entry.is_healthy() && !entry.manifest.partial; });
   keep_newest(1, [](const Entry& entry) { return !entry.is_healthy(); });
   if (rules.keep_every_seconds) keep_first_of_each_span(history, *rules.keep_every_seconds, kept);
 
   std::vector<const Entry*> dropped;
   for (const auto& entry : history) {
-    const bool milestone =
-        rules.keep_every_steps && entry.is_healthy() && entry.step() % *rules.keep_every_steps == 0;
-    const bool is_kept = !prunes(rules) || milestone || is_exempt(entry) || kept.contains(&entry);
+    const bool milestone = rules.keep_every_steps && entry.is_healthy() && !is_automatic(entry) &&
+                           entry.step() % *rules.keep_every_steps == 0;
+    const bool is_kept = (!rules.prunes() && !is_automatic(entry)) || milestone ||
+                         is_exempt(entry) || kept.contains(&entry);
     if (!is_kept || (replaces && is_replaced(entry, history))) dropped.push_back(&entry);
   }
   return dropped;

@@ -9,12 +9,12 @@
 
 namespace stepkeep {
 
-/// Whether any rule limits what is kept.
-bool prunes(const Retention& rules);
-
 /// The entries that no rule keeps, oldest first. Besides what the rules name, these always stay:
 /// the newest healthy one, the newest healthy one that is not partial, the newest unhealthy one,
 /// tagged ones, those that a user has renamed or copied, and those that cannot be read.
+///
+/// Automatic saves take no other's place. Of them, the newest two stay, or with `keep_last` those
+/// that are among so many newest. While nothing has `best_metric`, what ranked before stays.
 ///
 /// With `replaces`, an entry also goes if a newer one has its name and is no less fit to resume.
 std::vector<const Entry*> to_prune(const History& history, const Retention& rules,

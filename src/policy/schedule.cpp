@@ -3,15 +3,29 @@
 #include <algorithm>
 #include <utility>
 
+#include "settings/validate.hpp"
+
 namespace stepkeep {
 
 Schedule::Schedule(const Settings& settings)
     : every_steps_(settings.every_steps),
       every_epochs_(settings.every_epochs),
-      every_seconds_(settings.every_seconds),
-      listed_steps_(settings.at_steps) {
-  if (settings.total_steps && settings.save_final) listed_steps_.push_back(*settings.total_steps);
-  std::ranges::sort(listed_steps_);
+      every_seconds_(has_trigger(settings) ? timer_seconds(settings) : std::nullopt) {
+  add_steps(settings.at_steps);
+  if (settings.total_steps && settings.save_final) listed_steps_.insert(*settings.total_steps);
+}
+
+Schedule Schedule::local(const Settings& settings) {
+  Schedule schedule;
+  schedule.every_steps_ = settings.local_every_steps;
+  schedule.every_seconds_ = settings.local_every_seconds;
+  return schedule;
+}
+
+Schedule Schedule::automatic(const Settings& settings) {
+  Schedule schedule;
+  if (!has_trigger(settings)) schedule.every_seconds_ = timer_seconds(settings);
+  return schedule;
 }
 
 void Schedule::restart(double now) {
@@ -21,7 +35,7 @@ void Schedule::restart(double now) {
 
 /// A loop that reports only some steps still saves, at the first one past each trigger.
 void Schedule::step_reached(Step before, Step step) {
-  const auto next_listed = std::ranges::upper_bound(listed_steps_, before);
+  const auto next_listed = listed_steps_.upper_bound(before);
   due_ |= std::exchange(is_postponed_, false) ||
           (every_steps_ && step / *every_steps_ > before / *every_steps_) ||
           (next_listed != listed_steps_.end() && *next_listed <= step);

@@ -4,9 +4,10 @@
 
 #include <cstdint>
 #include <optional>
+#include <set>
+#include <utility>
 #include <vector>
 
-#include <utility>
 #include "stepkeep/settings.hpp"
 
 namespace stepkeep {
@@ -15,11 +16,15 @@ namespace stepkeep {
 class Schedule {
  public:
   explicit Schedule(const Settings& settings);
-  /// That of the saves which go to the fast tier only.
-  static Schedule local(const Settings& settings) {
-    return Schedule(
-        {.every_steps = settings.local_every_steps, .every_seconds = settings.local_every_seconds});
+  /// The schedule of the saves that go to the fast tier only.
+  static Schedule local(const Settings& settings);
+  /// The schedule of the saves that the program has not asked for.
+  static Schedule automatic(const Settings& settings);
+
+  void add_steps(const std::vector<Step>& steps) {
+    listed_steps_.insert(steps.begin(), steps.end());
   }
+  [[nodiscard]] bool has_timer() const { return every_seconds_.has_value(); }
 
   /// Forgets what was due.
   void restart(double now);
@@ -35,10 +40,12 @@ class Schedule {
   bool take_due() { return std::exchange(due_, false); }
 
  private:
+  Schedule() = default;
+
   std::optional<Step> every_steps_;
   std::optional<std::int64_t> every_epochs_;
   std::optional<double> every_seconds_;
-  std::vector<Step> listed_steps_;  ///< Sorted, with the final step.
+  std::set<Step> listed_steps_;  ///< With the final step.
   bool due_ = false;
   bool is_postponed_ = false;
   double last_save_ = 0;

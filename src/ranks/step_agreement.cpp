@@ -7,7 +7,7 @@
 
 namespace stepkeep {
 
-BOOST_DESCRIBE_STRUCT(Requests, (), (save, stop, local_save))
+BOOST_DESCRIBE_STRUCT(Requests, (), (save, stop, local_save, automatic_save, save_before_signal))
 
 namespace {
 

@@ -17,10 +17,15 @@ struct Requests {
   bool save = false;
   bool stop = false;
   bool local_save = false;
+  bool automatic_save = false;
+  bool save_before_signal = false;  ///< A rank holds a signal back until the step is durable.
 
-  [[nodiscard]] bool any() const { return save || stop || local_save; }
+  [[nodiscard]] bool any() const {
+    return save || stop || local_save || automatic_save || save_before_signal;
+  }
   Requests operator|(const Requests& other) const {
-    return {save || other.save, stop || other.stop, local_save || other.local_save};
+    return {save || other.save, stop || other.stop, local_save || other.local_save,
+            automatic_save || other.automatic_save, save_before_signal || other.save_before_signal};
   }
 };
 

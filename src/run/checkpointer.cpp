@@ -144,6 +144,8 @@ void Checkpointer::set_interrupt(std::function<void()> check) {
   run_->interrupt.check = std::move(check);
 }
 
+void Checkpointer::set_runtime_handler(int signal) { run_->signal_delay.allow_handler(signal); }
+
 Start Checkpointer::on_train_begin() {
   return reporting<Failures::leave>(*run_, [&] { return run_->loop.train_begin(); });
 }

@@ -32,7 +32,7 @@ class Candidates {
     while (next_ != all.rend() && !next_->problem) {
       const auto& entry = *next_++;
       const auto reason = why_unfit(entry, needs_);
-      if (reason.empty()) return entry;
+      if (reason.empty()) return with_all_needs(entry);
       any_lacking_ |= entry.is_healthy();
       pass_over(entry, reason);
     }
@@ -54,6 +54,14 @@ class Candidates {
   Reasons reasons;
 
  private:
+  /// Falling back from a complete save would set healthy steps aside.
+  [[nodiscard]] const Entry& with_all_needs(const Entry& entry) const {
+    const auto absent = lacking(entry.manifest, needs_);
+    if (absent.empty()) return entry;
+    fail(ErrorCode::none_usable, "cannot resume from ", entry.path, ": ", absent, ". ",
+         way_around_lacking);
+  }
+
   /// Any entry that cannot be read may be the newest.
   void pass_over_unreadable() {
     for (const auto& entry : lookup_.candidates) {

@@ -17,7 +17,7 @@ struct Demands {
 };
 
 /// The main rank proposes each of its `lookup`'s candidates in turn, until all ranks have read one.
-/// Damage, bad health and missing items are reasons to fall back. Anything else, such as another
+/// Damage, bad health and partial saves are reasons to fall back. Anything else, such as another
 /// contract or an error that may pass, is thrown. Nothing on disk changes, apart from what is
 /// downloaded. Only the main rank's result says what was passed over.
 Origin choose(RunContext& run, Repository& repository, const Lookup& lookup,

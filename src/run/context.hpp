@@ -2,6 +2,7 @@
 
 #include "base/interrupt.hpp"
 #include "base/parallel.hpp"
+#include "base/signal_delay.hpp"
 #include "base/stopwatch.hpp"
 #include "io/environment.hpp"
 #include "ranks/coordinator.hpp"
@@ -17,28 +18,30 @@ namespace stepkeep {
 /// group of members.
 struct RunContext {
   RunContext(const Settings& given, Environment outside)
-      : settings(overridden_and_validated(given)),
+      : rehearsal(given.dir),
+        settings(rehearsal.steer(overridden_and_validated(given))),
         routed_files(route_addresses(outside.disk.file_system(), outside.open_bucket,
                                      bucket_patience(settings))),
-        environment{Disk(*routed_files), std::move(outside.now), std::move(outside.open_bucket)},
-        rehearsal(given.dir) {
+        environment{Disk(*routed_files), std::move(outside.now), std::move(outside.open_bucket)} {
+    state.automatic_schedule.add_steps(rehearsal.steps_to_save());
     if (const auto overrides = overrides_from_outside(); !overrides.empty()) {
       reporter.post({.message = cat("STEPKEEP_SET overrides the program's settings: ", overrides)});
     }
   }
 
+  Rehearsal rehearsal;  ///< The trainer's alone. It is first, as it steers the settings.
   const Settings settings;
   const std::unique_ptr<FileSystem> routed_files;
   const Environment environment;
   const Disk disk = environment.disk;
   Reporter reporter{settings.quiet};
   Interrupt interrupt;
+  SignalDelay signal_delay;
   Coordinator ranks{settings, interrupt.check};
   std::atomic<bool> save_requested = false;
   std::atomic<bool> replicas_agree = false;  ///< A save has compared them.
   Stopwatch waiting;                         ///< Runs while training waits for a save.
 
-  Rehearsal rehearsal;
   Items items;
   LoopState state{settings};
   Json contract;

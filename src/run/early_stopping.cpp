@@ -5,13 +5,14 @@
 #include "base/fail.hpp"
 #include "format/json.hpp"
 #include "policy/history.hpp"
+#include "settings/validate.hpp"
 
 namespace stepkeep {
 
 /// What the evaluations so far have shown.
 class EarlyStopping::Record final : public Stateful {
  public:
-  explicit Record(EarlyStoppingOptions given) : options(std::move(given)) {}
+  Record(EarlyStoppingOptions given, BestMode mode) : options(std::move(given)), mode_(mode) {}
 
   struct Counts {
     std::optional<double> best{};
@@ -29,9 +30,9 @@ class EarlyStopping::Record final : public Stateful {
     if (found == metrics.end() || step <= counts.evaluated_step) return;
     counts.evaluated_step = step;
     const auto value = found->second;
-    const auto margin = options.mode == BestMode::min ? options.min_delta : -options.min_delta;
+    const auto margin = mode_ == BestMode::min ? options.min_delta : -options.min_delta;
     const bool improves =
-        counts.best ? is_better(value + margin, *counts.best, options.mode) : !std::isnan(value);
+        counts.best ? is_better(value + margin, *counts.best, mode_) : !std::isnan(value);
     if (improves) counts.best = value;
     counts.bad_evaluations = improves ? 0 : counts.bad_evaluations + 1;
   }
@@ -42,7 +43,7 @@ class EarlyStopping::Record final : public Stateful {
                       {"evaluated_step", or_null(counts.evaluated_step)}}};
   }
   Json contract() override {
-    return {{"metric", options.metric}, {"mode", options.mode == BestMode::min ? "min" : "max"}};
+    return {{"metric", options.metric}, {"mode", mode_ == BestMode::min ? "min" : "max"}};
   }
   RestorePlan check(const State& saved) override {
     read(saved);
@@ -64,6 +65,7 @@ class EarlyStopping::Record final : public Stateful {
     return counts;
   }
 
+  BestMode mode_;
   bool has_seen_other_metrics_ = false;
 };
 
@@ -72,7 +74,12 @@ EarlyStopping::EarlyStopping(EarlyStoppingOptions options) {
     fail(ErrorCode::invalid_use, "early stopping needs a metric, a patience of at least 1 and a ",
          "min_delta of at least 0");
   }
-  record_ = std::make_shared<Record>(std::move(options));
+  const auto mode = best_mode_for(options.metric, options.mode);
+  if (!mode) {
+    fail(ErrorCode::invalid_use, "early stopping on ", quote(options.metric),
+         " needs a mode: max if higher is better, and min if lower is");
+  }
+  record_ = std::make_shared<Record>(std::move(options), *mode);
 }
 
 std::optional<double> EarlyStopping::best() const { return record_->counts.best; }

@@ -127,11 +127,39 @@ Stateful& Items::at(const std::string& name) const {
   return *item->state;
 }
 
-void Items::require_valid(const Scope& scope) const {
+void Items::require_valid(const Scope& scope, const Manifest& source) const {
   for (const auto& name : scope.skip) {
-    if (find(name) != nullptr) continue;
+    if (contains(name) || given_up_.contains(name) || source.items.contains(name) ||
+        std::ranges::count(source.skipped, name) > 0)
+      continue;
     fail(ErrorCode::invalid_setting, "skip names ", quote(name), ", but ", list_names());
   }
+  require_some(scope);
+}
+
+std::vector<std::string> Items::dropped(const Scope& scope, const Manifest& source) const {
+  std::vector<std::string> labels;
+  for (const auto& [name, record] : source.items) {
+    if (!contains(name) && scope.covers(name)) labels.push_back(item_label(name));
+  }
+  return labels;
+}
+
+void Items::give_up_untracked(const Scope& scope) {
+  for (const auto& name : scope.skip) {
+    if (!contains(name)) given_up_.insert(name);
+  }
+}
+
+std::vector<std::string> Items::skipped(const Scope& scope) const {
+  auto names = scope.skip;
+  std::ranges::copy_if(given_up_, std::back_inserter(names), [&](const std::string& name) {
+    return scope.covers(name) && !contains(name);
+  });
+  return names;
+}
+
+void Items::require_some(const Scope& scope) const {
   if (std::ranges::none_of(items_, [&](const Item& item) {
         return !item.is_companion && scope.covers(item.name);
       })) {

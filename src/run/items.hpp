@@ -32,8 +32,17 @@ class Items {
   [[nodiscard]] bool contains(const std::string& name) const { return find(name) != nullptr; }
   /// Throws Error{invalid_use} unless `name` is a tracked Stateful.
   [[nodiscard]] Stateful& at(const std::string& name) const;
-  /// Throws Error{invalid_setting} if `scope` skips a name that is not tracked, or leaves nothing.
-  void require_valid(const Scope& scope) const;
+  /// Throws Error{invalid_use} if `scope` leaves nothing.
+  void require_some(const Scope& scope) const;
+  /// As `require_some`. Also throws Error{invalid_setting} if `scope` skips a name that is neither
+  /// tracked, nor given up, nor known to the checkpoint `source`.
+  void require_valid(const Scope& scope, const Manifest& source = {}) const;
+  /// The labels of the items of `source` that are neither tracked nor skipped.
+  [[nodiscard]] std::vector<std::string> dropped(const Scope& scope, const Manifest& source) const;
+  /// After a restore: the program has given up what `scope` skips and nothing tracks.
+  void give_up_untracked(const Scope& scope);
+  /// What a save records as skipped. It has the given-up names, so that skipping them stays valid.
+  [[nodiscard]] std::vector<std::string> skipped(const Scope& scope) const;
 
   [[nodiscard]] std::vector<CapturedItem> capture(const Scope& scope,
                                                   const RankInfo& rank_info) const;
@@ -85,6 +94,7 @@ class Items {
   [[nodiscard]] std::string list_names() const;
 
   std::vector<Item> items_;
+  std::set<std::string> given_up_;
   std::map<std::string, FrozenWeights> frozen_;  ///< By item.
 };
 

@@ -26,7 +26,14 @@ void Load::add_resharded(const std::string& name, Stateful& item, State first,
 }
 
 void Load::check(Part& part, const Allowances& allowances) {
-  part.plan = part.item->check(part.saved);
+  // An item that hands saved tensors to its framework must not see the excluded ones.
+  if (std::ranges::any_of(part.saved.tensors, allowances.leave_unused)) {
+    auto wanted = part.saved;
+    std::erase_if(wanted.tensors, allowances.leave_unused);
+    part.plan = part.item->check(wanted);
+  } else {
+    part.plan = part.item->check(part.saved);
+  }
   require_usable(part.plan.targets);
   const std::set<std::string_view> ignored(part.plan.ignored.begin(), part.plan.ignored.end());
   const auto leave_unused = [&](const Tensor& tensor) {

@@ -52,6 +52,9 @@ void LocalSaves::give_up(Step step) {
   // Other nodes may hold this save for whole by now, and have deleted the one before.
   if (cancelled_.stop_requested()) return;
   if (error.code() == ErrorCode::rank_failed) throw;
+  // A save to `dir` then finds the same, keeps the evidence, and stops the run.
+  if (error.code() == ErrorCode::unhealthy && run_.settings.on_nan == OnNan::stop)
+    run_.save_requested = true;
   if (!std::exchange(is_failing_, true)) {
     run_.reporter.post({Event::Kind::warning, step, run_.settings.local_dir,
                         cat("the local save has failed, and each later one tries again. ",

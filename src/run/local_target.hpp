@@ -19,7 +19,10 @@ class LocalTarget final : public SaveTarget {
   [[nodiscard]] Event::Kind success() const override { return Event::Kind::saved_locally; }
   [[nodiscard]] Path root() const override { return tier_.folder().path(); }
   [[nodiscard]] bool is_shared_folder() const override { return false; }
-  void enter(const Path& staged) override { run_.disk.ensure_folder(staged); }
+  void enter(const Path& staged) override {
+    tier_.folder().create();
+    run_.disk.ensure_folder(staged);
+  }
   void leave(const Path& staged) override { run_.disk.sync_folder(staged); }
 
   Place stage(const Manifest& manifest) override;

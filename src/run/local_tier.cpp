@@ -141,6 +141,7 @@ void LocalTier::fetch(const Entry& entry, const FileNames& missed) {
 
 void LocalTier::move(const std::vector<Transfer>& transfers, const Path& folder) const {
   if (transfers.empty()) return;
+  best_effort([&] { folder_.create(); });  // A rank that fails here must still take part.
   StoreTransport through_store(run_.ranks.messenger());
   move_files(has_transport_ ? *run_.ranks.transport() : through_store, run_.ranks.rank_info().rank,
              transfers, run_.disk, folder);

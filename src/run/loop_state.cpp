@@ -7,10 +7,13 @@ namespace stepkeep {
 void LoopState::restart_schedules(double now) {
   schedule.restart(now);
   local_schedule.restart(now);
+  automatic_schedule.restart(now);
 }
 
 void LoopState::started_afresh(double now) {
-  at_ = {};
+  Position start;
+  start.metrics.insert(at_.metrics.extract(0));  // A baseline may come before the start.
+  at_ = std::move(start);
   restart_schedules(now);
 }
 
@@ -39,6 +42,7 @@ void LoopState::step_ended(Step step) {
   }
   schedule.step_reached(at_.step, step);
   local_schedule.step_reached(at_.step, step);
+  automatic_schedule.step_reached(at_.step, step);
   if (at_.unfinished_step > at_.step) at_.unfinished_step = step;
   at_.step = step;
   at_.phase = Phase::between_updates;
@@ -62,8 +66,11 @@ void LoopState::evaluated(Step step, const Metrics& metrics) {
 void LoopState::saved(Step step, double now) {
   if (!is(Lifecycle::training)) {
     at_.metrics.erase(at_.metrics.begin(), at_.metrics.lower_bound(step));
-    at_ = Position{
-        .step = step, .epoch = at_.epoch, .metrics = at_.metrics, .untracked = at_.untracked};
+    at_ = Position{.step = step,
+                   .epoch = at_.epoch,
+                   .metrics = at_.metrics,
+                   .untracked = at_.untracked,
+                   .dropped = at_.dropped};
     lifecycle_ = Lifecycle::idle;
     restart_schedules(now);
   } else if (step > at_.step) {
@@ -77,6 +84,11 @@ void LoopState::saved(Step step, double now) {
 
 void LoopState::callback_failed() {
   at_.unfinished_step = at_.step + (is(Phase::between_updates) ? 0 : 1);
+}
+
+void LoopState::weights_loaded() {
+  if (at_.step > 0) weights_invalidated();
+  at_.metrics.erase(0);
 }
 
 void LoopState::training_ended() {

@@ -36,13 +36,19 @@ class LoopState {
     std::map<Step, Metrics> metrics{};     ///< Of `step` and later ones.
     std::optional<Origin> unsettled{};     ///< Restored, and not yet trained on or saved from.
     std::vector<std::string> untracked{};  ///< Saved items that the restore had no place for.
+    std::vector<std::string> dropped{};    ///< See `require_nothing_dropped`.
   };
 
   explicit LoopState(const Settings& settings)
-      : schedule(settings), local_schedule(Schedule::local(settings)) {}
+      : schedule(settings),
+        local_schedule(Schedule::local(settings)),
+        automatic_schedule(Schedule::automatic(settings)) {}
 
   Schedule schedule;
   Schedule local_schedule;
+  Schedule automatic_schedule;
+  /// Whichever of the two for `dir` goes by the clock, if one does.
+  Schedule& timed_schedule() { return schedule.has_timer() ? schedule : automatic_schedule; }
 
   [[nodiscard]] const Position& position() const { return at_; }
   [[nodiscard]] Step step() const { return at_.step; }
@@ -69,6 +75,9 @@ class LoopState {
   void saved(Step step, double now);
   void callback_failed();
   void weights_invalidated() { at_.weights = LiveWeights::invalid; }
+  void weights_loaded();
+  /// The weights that the run starts with have earned a checkpoint.
+  void start_is_worth_saving() { at_.weights = LiveWeights::trained; }
   void training_ended();
   /// Whether a trigger has fired. One that fires in mid-update waits for the update's end.
   bool take_due(Schedule& of) const;

@@ -135,12 +135,13 @@ void PendingSave::plan(StagingBuffer& buffer, bool streams) try {
   failure_ = std::current_exception();
 }
 
-/// This rank's trainer may be stuck in a collective call until another rank's `wait` returns. The
-/// overlap must then be checked without it.
+/// This rank's trainer may be stuck in a collective call until another rank's `wait` returns, or
+/// until a signal ends it. The overlap must then be checked without it.
 void PendingSave::await_trainer() {
   const auto before = seconds();
   while (!pipeline()->await_check(Interrupt::interval)) {
-    if (!run_.ranks.is_alone() && run_.ranks.messenger().is_awaited(step()))
+    if (run_.signal_delay.is_pending() ||
+        (!run_.ranks.is_alone() && run_.ranks.messenger().is_awaited(step())))
       pipeline()->check_overlap();
   }
   if (job_.overlap) idle_seconds_ = seconds() - before;
@@ -165,6 +166,8 @@ Event PendingSave::commit() try {
     if (writer_) pipeline()->abort(std::make_exception_ptr(std::exception()));
     return {Event::Kind::skipped, step(), destination(), std::string(why_put_off)};
   }
+  // All ranks have joined this save, so it will end, and is worth waiting for.
+  const auto delaying = run_.signal_delay.hold();
   // One rank's writer could otherwise change another's files after they were hashed.
   if (orders_.has_writers)
     run_.ranks.on_all(target_->round(cat("the writers of step ", step())), [] {});
@@ -176,6 +179,7 @@ Event PendingSave::commit() try {
       target_->round(cat("the commit of step ", step())), [&] { return write(); }, publish);
   record_.holdings = std::move(request_.holdings);
   record_.orders = orders_;
+  unhealthy_ = unhealthy;
   const auto path = target_->root() / orders_.place.destination;
   if (!unhealthy.empty()) {
     run_.reporter.post(

@@ -70,8 +70,10 @@ class PendingSave {
   /// In the background: writes the snapshot as it arrives, and has it published. Returns the event,
   /// which is `skipped` if the save is put off.
   Event commit();
-  /// After a commit.
+  // After a commit.
   LastSave take_record() { return std::move(record_); }
+  /// Where the checkpoint holds NaN or infinity, or an empty string.
+  [[nodiscard]] const std::string& unhealthy() const { return unhealthy_; }
 
   // After `begin`.
   [[nodiscard]] const SaveJob& job() const { return job_; }
@@ -104,6 +106,7 @@ class PendingSave {
   std::string destination_;  ///< As far as it is known at `begin`.
   std::optional<WrittenFiles> written_files_;
   std::unique_ptr<CheckpointWriter> writer_;
+  std::string unhealthy_;
   std::exception_ptr failure_;  ///< Why there is no writer.
 };
 

@@ -30,10 +30,15 @@ void Reporter::post_failed(Step step, const std::filesystem::path& path) {
         .message = as_error(std::current_exception()).what()});
 }
 
-void Reporter::keep_failure() {
+void Reporter::keep_failure(std::exception_ptr failure) {
   const std::scoped_lock guard(mutex_);
-  if (!failure_) failure_ = std::current_exception();
+  if (!failure_) failure_ = std::move(failure);
   has_news_ = true;
+}
+
+void Reporter::drop_failure(const std::exception_ptr& failure) {
+  const std::scoped_lock guard(mutex_);
+  if (failure_ == failure) failure_ = nullptr;
 }
 
 std::exception_ptr Reporter::take_failure() {

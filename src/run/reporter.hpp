@@ -34,10 +34,15 @@ class Reporter {
       return true;
     } catch (...) {
       post_failed(step, path);
-      keep_failure();
+      keep_failure(std::current_exception());
       return false;
     }
   }
+
+  /// Keeps `failure` for `take_failure`, unless an earlier one is waiting.
+  void keep_failure(std::exception_ptr failure);
+  /// Undoes that, if `failure` is still waiting.
+  void drop_failure(const std::exception_ptr& failure);
 
   /// Whether there is anything to deliver or take. It costs one load.
   [[nodiscard]] bool has_news() const { return has_news_; }
@@ -48,8 +53,6 @@ class Reporter {
   void print_remaining();
 
  private:
-  void keep_failure();
-
   bool quiet_;
   std::vector<Listener> listeners_;
   std::mutex mutex_;

@@ -25,6 +25,15 @@ void Restorer::note_starting_weights() {
     run_.items.note_starting_weights(name, run_.threads());
 }
 
+std::vector<std::string> Restorer::dropped_items(const Entry& entry, const Scope& scope) {
+  auto dropped = run_.items.dropped(scope, entry.manifest);
+  // What another run holds is in no danger from this one's retention.
+  if (!dropped.empty() && entry.tier != Entry::local_tier &&
+      !contains(engine_.view_home().catalog().history, entry))
+    dropped.clear();
+  return dropped;
+}
+
 std::optional<Lookup> Restorer::look_for_a_start() {
   const auto& settings = run_.settings;
   const auto view = engine_.repository().lock_and_view();
@@ -35,6 +44,7 @@ std::optional<Lookup> Restorer::look_for_a_start() {
   if (is_empty && !settings.init_from.empty())
     return RunView::find_at(run_.environment, settings.init_from);
   run_.state.require_untrained();
+  run_.items.require_valid(run_.scope());
   engine_.history().start_afresh();
   return std::nullopt;
 }
@@ -52,7 +62,10 @@ Start Restorer::resume() {
   run_.host_share = run_.ranks.scatter({"on_train_begin"}, this_host, shares_of);
   resumed_local_save_.clear();
   if (run_.state.position().is_chosen_start) return last_restore_;
-  const Settle settle = [&](const Origin& origin) { engine_.history().continue_from(origin); };
+  const Settle settle = [&](const Origin& origin) {
+    require_nothing_dropped(dropped_items(origin.entry, run_.scope()));
+    engine_.history().continue_from(origin);
+  };
   if (auto start = resume_from_nodes(settle)) return std::move(*start);
   std::optional<Lookup> lookup;
   if (run_.ranks.broadcast({"on_train_begin"},
@@ -117,6 +130,7 @@ Origin Restorer::read_checkpoint(const Lookup& lookup, const Scope& scope, Saved
       [&](const auto& all) { positions.insert(all.begin(), all.end()); });
   std::vector<std::string> accepted;
   const auto check_manifest = [&](const Entry& entry) {
+    run_.items.require_valid(scope, entry.manifest);
     require_world(entry, rank_info.size, run_.settings.on_world_change);
     accepted = require_contract(entry, contract, run_.settings.accept_changes);
     if (const auto absent = lacking(entry.manifest, needs); !absent.empty()) {
@@ -148,7 +162,7 @@ Origin Restorer::read_checkpoint(const Lookup& lookup, const Scope& scope, Saved
 Start Restorer::load(const Lookup& lookup, const Scope& scope, const Settle& settle,
                      const Renames& rename) {
   auto& items = run_.items;
-  items.require_valid(scope);
+  items.require_some(scope);
   auto kept = kept_options(items.options(), run_.settings.keep_live);
   SavedItems saved;
   const OnExit close_files([&] {
@@ -173,9 +187,13 @@ Start Restorer::load(const Lookup& lookup, const Scope& scope, const Settle& set
     left_out = std::move(unused.left_out);
     return std::move(unused.for_other_ranks);
   };
-  run_.ranks.gather({"the check of a checkpoint"}, check, [&](const auto& by_rank) {
+  auto dropped = run_.ranks.gather({"the check of a checkpoint"}, check, [&](const auto& by_rank) {
     require_a_rank_for_each(entry, by_rank);
     if (settle) settle(origin);
+    // An item that the setting skips is given up, whatever this one restore skips.
+    auto unwanted = scope;
+    std::ranges::copy(run_.settings.skip, std::back_inserter(unwanted.skip));
+    return dropped_items(entry, unwanted);
   });
   if (settle) engine_.start_over();
   run_.state.settled();
@@ -186,7 +204,11 @@ Start Restorer::load(const Lookup& lookup, const Scope& scope, const Settle& set
   }
   start.left_behind = checked.left_behind();
 
-  LoopState::Position position{.step = start.step, .epoch = start.epoch};
+  items.give_up_untracked(scope);
+  items.give_up_untracked(run_.scope());
+  engine_.forget_divergence();
+  LoopState::Position position{
+      .step = start.step, .epoch = start.epoch, .dropped = std::move(dropped)};
   if (!settle) position.unsettled = origin;
   if (lookup.is_local) position.weights = LiveWeights::trained;  // The home lacks this step.
   for (const auto& [name, item] : manifest.items) {
@@ -341,18 +363,21 @@ LoadReport Restorer::load_weights(const std::string& source, const LoadOptions& 
     report = checked.add(options.item, item,
                          {.tensors = adapt(std::move(weights.tensors), item, options, warn)},
                          allowances, weights.source);
-    if (!record.trainable_only || !options.rename.empty() || !options.exclude.empty()) return;
-    note_starting_weights();
-    auto found = differences(Contract{.items = {{options.item, record.contract}}},
-                             {.items = {{options.item, item.contract()}}});
-    std::ranges::move(compare_frozen_weights(record, options.item, report.missing),
-                      std::back_inserter(found));
-    for (const auto& [field, then, now] : found)
-      warn(cat(field, " was ", then, " when these weights were trained, and is now ", now));
+    auto found = adapter_differences(record.contract.is_null() ? options.contract : record.contract,
+                                     item.contract(), options.item);
+    if (record.trainable_only && options.rename.empty() && options.exclude.empty()) {
+      note_starting_weights();
+      std::ranges::move(compare_frozen_weights(record, options.item, report.missing),
+                        std::back_inserter(found));
+    }
+    const auto accepted =
+        require_accepted({.path = weights.source}, found, run_.settings.accept_changes);
+    if (!accepted.empty()) warn(describe_accepted(accepted));
   });
   run_.rehearsal.loaded_weights();
-  if (run_.state.step() > 0) run_.state.weights_invalidated();
+  run_.state.weights_loaded();
   apply(checked);
+  engine_.forget_divergence();
   run_.items.note_non_finite(options.item, run_.threads());
   if (run_.settings.trainable_only) note_starting_weights();
   return report;

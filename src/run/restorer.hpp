@@ -45,6 +45,8 @@ class Restorer {
   /// Takes the frozen weights for those that a new process starts with, if nothing has changed
   /// them.
   void note_starting_weights();
+  /// For the main rank: the items that going on from `entry` would lose.
+  std::vector<std::string> dropped_items(const Entry& entry, const Scope& scope);
   /// For the main rank. Empty means a fresh start, for which the folder is then ready.
   std::optional<Lookup> look_for_a_start();
   /// Resumes from the fast tier, unless the home is as far or none of the saves there is whole.

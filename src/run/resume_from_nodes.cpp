@@ -94,7 +94,7 @@ Start Restorer::load_local_save(const std::string& name, const Settle& settle) {
     return last != nullptr ? std::min(last->step(), start.step) : 0;
   });
   run_.state.schedule.step_reached(home_step, start.step);
-  if (run_.settings.every_seconds) run_.state.schedule.request();
+  if (timer_seconds(run_.settings)) run_.state.timed_schedule().request();
   return start;
 }
 

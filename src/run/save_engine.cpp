@@ -220,6 +220,7 @@ bool SaveEngine::finish_in_background(PendingSave& save, HomeTarget& target) noe
       run_.reporter.post(outcome);
     } catch (...) {
       unresolved_ = std::current_exception();
+      has_diverged_ = false;
       throw;
     }
   });
@@ -227,11 +228,29 @@ bool SaveEngine::finish_in_background(PendingSave& save, HomeTarget& target) noe
   repository_.pause_pruning(!committed || !save.job().prune);
   if (!committed) return false;
   unresolved_ = nullptr;
+  stop_if_unhealthy(save);
   last_save_ = save.take_record();
   run_.reporter.attempt(save.step(), run_.settings.dir, [&] { target.clean_up(); });
   run_.reporter.attempt(-1, run_.settings.dir, [&] { replicator_.catch_up(); });
   slowest_seconds_ = std::max<double>(slowest_seconds_, save.busy_seconds());
   return true;
+}
+
+void SaveEngine::stop_if_unhealthy(const PendingSave& save) {
+  has_diverged_ = run_.settings.on_nan == OnNan::stop && !save.unhealthy().empty();
+  if (!has_diverged_) return;
+  unresolved_ = std::make_exception_ptr(Error(
+      ErrorCode::unhealthy,
+      cat("training has diverged by step ", save.step(), ": there is ", save.unhealthy(), ". ",
+          save.destination(), " is kept, and flagged. A restart resumes from the last healthy ",
+          "checkpoint. To train on regardless, set on_nan=flag")));
+  run_.reporter.keep_failure(unresolved_);
+}
+
+void SaveEngine::forget_divergence() {
+  wait();
+  if (std::exchange(has_diverged_, false))
+    run_.reporter.drop_failure(std::exchange(unresolved_, nullptr));
 }
 
 void SaveEngine::add_metrics(Step step, Metrics metrics) {

@@ -72,12 +72,18 @@ class SaveEngine {
   [[nodiscard]] double slowest_seconds(double guess) const;
   /// Throws the failure of the last save, if none has been committed since. Only after `wait`.
   void throw_unresolved();
+  [[nodiscard]] bool is_resolved() const { return !unresolved_; }
+  /// Whether `on_nan=stop` has met the last save. Only after `wait`.
+  [[nodiscard]] bool has_diverged() const { return has_diverged_; }
+  /// For a restore, which has replaced the state that diverged.
+  void forget_divergence();
   /// Whether this is a forked copy of one that has threads and a lock, which it must not touch.
   [[nodiscard]] bool is_forked_copy() const { return owner_ && owner_->is_in_child(); }
 
  private:
   /// Returns whether the checkpoint was committed.
   bool finish_in_background(PendingSave& save, HomeTarget& target) noexcept;
+  void stop_if_unhealthy(const PendingSave& save);
   void take_snapshot(const std::shared_ptr<PendingSave>& save);
   void wait_for(Background& jobs);
   void note_saved(Step step);
@@ -89,6 +95,7 @@ class SaveEngine {
   HistoryWriter history_{repository_, run_.settings, run_.reporter.inbox()};
   std::optional<StagingBuffer> buffer_;
   std::exception_ptr unresolved_;
+  bool has_diverged_ = false;
   std::optional<LastSave> last_save_;
 
   Replicator replicator_{run_, repository_};

@@ -51,6 +51,7 @@ Manifest StepSaver::describe_state(Step step) const {
 SaveJob StepSaver::prepare(Step step, const SaveOptions& options, Occasion occasion) const {
   const auto& state = run_.state;
   state.require_savable(step, run_.items);
+  require_nothing_dropped(state.position().dropped);
   const auto scope = run_.scope(options.skip, options.trainable_only);
   run_.items.require_valid(scope);
   SaveJob job{
@@ -67,7 +68,7 @@ SaveJob StepSaver::prepare(Step step, const SaveOptions& options, Occasion occas
   job.manifest.epoch = options.epoch.value_or(job.manifest.epoch);
   for (const auto& [name, value] : options.metrics) job.manifest.metrics[name] = value;
   job.manifest.tag = options.tag;
-  job.manifest.skipped = scope.skip;
+  job.manifest.skipped = run_.items.skipped(scope);
   job.manifest.partial = is_partial(job, run_.items.needs(run_.scope()));
   return job;
 }
@@ -92,7 +93,8 @@ void StepSaver::settle_origin() {
   run_.state.settled();
 }
 
-std::optional<Path> StepSaver::save(Step step, const SaveOptions& options, Occasion occasion) try {
+std::optional<Path> StepSaver::save(Step step, const SaveOptions& options, Occasion occasion,
+                                    bool is_automatic) try {
   const auto waiting = run_.waiting.run();
   keep_changed_weights(run_.scope(options.skip, options.trainable_only));
   // Nothing is set aside for a save that is going to be refused.
@@ -103,7 +105,8 @@ std::optional<Path> StepSaver::save(Step step, const SaveOptions& options, Occas
   const bool is_periodic = occasion == Occasion::periodic || occasion == Occasion::overlapping;
   return engine_.save(step, is_periodic, [&] {
     auto job = prepare(step, options, occasion);
-    if (!job.manifest.partial) run_.state.schedule.save_began(run_.environment.now());
+    job.manifest.is_automatic = is_automatic;
+    if (!job.manifest.partial) run_.state.timed_schedule().save_began(run_.environment.now());
     return job;
   });
 } catch (...) {

@@ -19,7 +19,8 @@ class StepSaver {
   StepSaver(RunContext& run, SaveEngine& engine) : run_(run), engine_(engine) {}
 
   /// Empty if some rank's callback has failed in that step, which is then not saved.
-  std::optional<Path> save(Step step, const SaveOptions& options, Occasion occasion);
+  std::optional<Path> save(Step step, const SaveOptions& options, Occasion occasion,
+                           bool is_automatic = false);
   /// Saves the current step to the fast tier.
   void save_locally(Occasion occasion);
   [[nodiscard]] bool has_unsaved_step() const;

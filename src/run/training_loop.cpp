@@ -7,12 +7,10 @@
 namespace stepkeep {
 namespace {
 
-/// In mid-run, as far as the settings tell.
+/// Whether the settings ask for background saves during training.
 bool takes_snapshots(const Settings& settings) {
   return settings.mode != Mode::sync &&
-         (settings.every_steps || settings.every_epochs || settings.every_seconds ||
-          settings.keep_best || !settings.at_steps.empty() || settings.max_overhead ||
-          !settings.local_dir.empty());
+         (has_trigger(settings) || settings.keep_best || !settings.local_dir.empty());
 }
 
 }  // namespace
@@ -31,15 +29,16 @@ void TrainingLoop::report_warnings(Stage stage) {
 
 Start TrainingLoop::train_begin() {
   state_.require_not_training("on_train_begin was called twice");
-  run_.items.require_valid(run_.scope());
+  run_.items.require_some(run_.scope());
   require_known_keys(run_.items.options(), run_.settings.keep_live);
   run_.rehearsal.began(run_.ranks.is_main());
   seen_ = {};
-  out_of_time_ = false;
+  out_of_time_ = has_reported_signal_ = false;
   try {
     signals_.emplace(settings_.signals);  // First, so that a signal during a long restore counts.
     auto start = restorer_.resume();
     state_.require_all_restored(run_.items);
+    require_nothing_dropped(state_.position().dropped);
     saver_.settle_origin();
     download_best(run_, engine_.repository());
     run_.ranks.broadcast({"on_train_begin"}, [&] {
@@ -58,10 +57,20 @@ Start TrainingLoop::train_begin() {
       engine_.warm_up(run_.items.capture(run_.scope(), run_.ranks.rank_info()));
     report_warnings(Stage::start);
     state_.training_began();
+    if (run_.rehearsal.is_on() && run_.ranks.broadcast({"a rehearsal"}, [&] {
+          return run_.rehearsal.expects_epochs(settings_);
+        }))
+      run_.rehearsal.look_for_an_epoch_end();
+    if (settings_.signals.empty()) run_.signal_delay.begin();
     if (!run_.ranks.is_alone()) {
       agreement_.emplace(
           run_.ranks, [this] { return take_requests(); }, run_.interrupt.check,
           settings_.timeout_seconds);
+    }
+    if (const auto& baseline = state_.position().metrics;
+        start.path.empty() && baseline.contains(0)) {
+      take_metrics(0, baseline.at(0));
+      save_if_due();
     }
     return start;
   } catch (...) {
@@ -99,18 +108,24 @@ void TrainingLoop::prepare_first_save() {
 
 Control TrainingLoop::step_end(Step step) {
   state_.require_training("on_step_end");
-  run_.rehearsal.require_not_over(step);
   state_.require_all_restored(run_.items);
   saver_.settle_origin();
   weights_reach(step);
+  if (seen_.told_to_stop && step > seen_.told_to_stop) {
+    fail(ErrorCode::invalid_use, "on_step_end answered \"stop\" at step ", *seen_.told_to_stop,
+         ", but the loop has trained on. That step is saved, and a restart resumes from it. Leave ",
+         "the loop when `stop` is true");
+  }
+  seen_.is_in_step_end = true;
   state_.step_ended(step);
   if (!state_.is(Phase::between_updates)) return act({});
+  run_.signal_delay.step_ended();
   if (overhead_) overhead_->step_ended(run_.environment.now(), !engine_.is_idle());
   if (seen_.new_steps < 2) {
     report_warnings(++seen_.new_steps == 1 ? Stage::first_step : Stage::second_step);
     if (seen_.new_steps == 1) prepare_first_save();
   }
-  if (seen_.saves_every_step) state_.schedule.request();
+  if (seen_.saves_every_step) state_.automatic_schedule.request();
   // Metrics that came before their step's end.
   if (const auto& early = state_.position().metrics; early.contains(step))
     take_metrics(step, early.at(step));
@@ -119,15 +134,15 @@ Control TrainingLoop::step_end(Step step) {
 
 Path TrainingLoop::save(Step step, const SaveOptions& options) {
   run_.rehearsal.began(run_.ranks.is_main());
-  run_.rehearsal.require_not_over(step);
   weights_reach(step);
   const auto path = saver_.save(step, options, Occasion::plain);
   if (!path)
     fail(ErrorCode::invalid_use, "cannot save step ", step, ": a callback has failed in it");
   state_.saved(step, run_.environment.now());
+  if (options.tag.empty() && options.folder.empty()) seen_.automatic_step.reset();
   if (run_.rehearsal.wants_to_stop(step)) {
     engine_.wait();
-    if (engine_.has_saved(step)) run_.rehearsal.stopped(step, run_.ranks.is_main());
+    if (engine_.has_saved(step)) end_rehearsal();
   }
   return *path;
 }
@@ -142,7 +157,9 @@ Control TrainingLoop::evaluation(Step step, const Metrics& metrics) {
     run_.report_skipped(step, "metrics are not recorded for weights that were loaded in mid-run");
   } else {
     state_.evaluated(step, metrics);
-    if (!is_recorded && (is_past || engine_.has_saved(step))) take_metrics(step, metrics);
+    const bool awaits_start = step == 0 && state_.is(Lifecycle::created);
+    if (!is_recorded && !awaits_start && (is_past || engine_.has_saved(step)))
+      take_metrics(step, metrics);
   }
   return state_.is(Lifecycle::training) ? act({}) : Control{};
 }
@@ -170,9 +187,15 @@ bool TrainingLoop::record_for_saved_step(Step step, const Metrics& metrics) {
 /// The best weights are kept whether their metric comes before their save, after it, or without it.
 void TrainingLoop::take_metrics(Step step, const Metrics& metrics) {
   const bool is_live = state_.is(Lifecycle::training) && step == state_.step() &&
-                       state_.is(LiveWeights::trained) && state_.is(Phase::between_updates);
+                       !state_.is(LiveWeights::invalid) && state_.is(Phase::between_updates);
+  const auto is_saved_start = [&] {
+    return state_.is(LiveWeights::as_started) && engine_.history().has_step(step);
+  };
   const auto earns_a_save = [&] {
-    if (is_live && !engine_.has_saved(step)) return engine_.would_rank(metrics);
+    if (is_live && !has_lasting_save(step) && !is_saved_start()) {
+      if (engine_.would_rank(metrics)) return true;
+      if (!engine_.has_saved(step)) return false;
+    }
     engine_.add_metrics(step, metrics);
     return false;
   };
@@ -180,6 +203,7 @@ void TrainingLoop::take_metrics(Step step, const Metrics& metrics) {
   if (!settings_.keep_best) {
     if (run_.ranks.is_main()) earns_a_save();
   } else if (run_.ranks.broadcast({"on_evaluation", {{"step", step}}}, earns_a_save)) {
+    state_.start_is_worth_saving();
     state_.schedule.request();
   } else {
     engine_.update_mirror();  // Without its metric, the best checkpoint would be pruned from there.
@@ -189,6 +213,7 @@ void TrainingLoop::take_metrics(Step step, const Metrics& metrics) {
 Control TrainingLoop::epoch_end() {
   state_.require_training("on_epoch_end");
   state_.epoch_ended();
+  seen_.ends_first_epoch = run_.rehearsal.is_on() && state_.position().epoch == 1;
   return act({});
 }
 
@@ -204,9 +229,13 @@ Control TrainingLoop::poll() {
 }
 
 Requests TrainingLoop::take_requests() {
-  return {.save = run_.save_requested && run_.save_requested.exchange(false),
-          .stop = wants_to_stop(),
-          .local_save = local_save_requested_ && local_save_requested_.exchange(false)};
+  const auto take = [](std::atomic<bool>& request) { return request && request.exchange(false); };
+  return {
+      .save = take(run_.save_requested),
+      .stop = wants_to_stop(),
+      .local_save = take(local_save_requested_),
+      .automatic_save = take(automatic_save_requested_),
+      .save_before_signal = run_.signal_delay.is_pending() && !has_reported_signal_.exchange(true)};
 }
 
 Control TrainingLoop::release_saves(bool failed, bool stopped) {
@@ -223,51 +252,96 @@ Control TrainingLoop::act(Requests agreed) {
     held_back_ = held_back_.value_or(Requests{}) | agreed;
     return {};
   }
+  const bool is_step_end = std::exchange(seen_.is_in_step_end, false);
   engine_.end_overlap_if_copied();
   if (run_.ranks.is_main()) watch_the_clocks();
   if (run_.ranks.is_alone()) agreed = take_requests();
   if (agreed.save) state_.schedule.request();
   if (agreed.local_save) state_.local_schedule.request();
+  if (agreed.automatic_save) state_.automatic_schedule.request();
   if (overhead_ && (agreed.save || agreed.local_save)) overhead_->answered();
+  if (state_.is(Phase::between_updates) && std::exchange(seen_.ends_first_epoch, false))
+    rehearse_first_epoch_end();
   save_if_due();
   if (!state_.is(Phase::between_updates)) return {};
   watch_the_deadline();
-  if (run_.ranks.is_alone()) agreed.stop = wants_to_stop();  // The save may have taken a while.
-  const bool ends_rehearsal = run_.rehearsal.wants_to_stop(state_.step());
-  if (!seen_.stop && !agreed.stop && !ends_rehearsal) return {};
+  if (run_.ranks.is_alone()) {  // The save may have taken a while.
+    agreed.stop = wants_to_stop();
+    agreed.save_before_signal = run_.signal_delay.is_pending();
+  }
+  if (agreed.save_before_signal) save_and_release_signal();
+  if (run_.rehearsal.wants_to_stop(state_.step())) {
+    if (!saver_.secure_step(Occasion::plain)) return {};
+    end_rehearsal();
+  }
+  if (!seen_.stop && !agreed.stop) return {};
   seen_.stop = saver_.secure_step(Occasion::plain);
-  if (seen_.stop && ends_rehearsal) run_.rehearsal.stopped(state_.step(), run_.ranks.is_main());
+  if (seen_.stop && is_step_end) seen_.told_to_stop = state_.step();
   engine_.wait_for_mirror();
   return {.stop = seen_.stop};
 }
 
+void TrainingLoop::save_and_release_signal() {
+  const auto delaying = run_.signal_delay.hold();
+  const OnExit release([&] {
+    report_before_signal();
+    has_reported_signal_ = false;
+    run_.signal_delay.release();
+  });
+  saver_.secure_step(Occasion::plain);
+  engine_.wait_for_mirror();
+  run_.ranks.on_all({"a save before a signal"}, [] {});
+}
+
+/// A delayed signal may end the process before the call that releases it returns.
+void TrainingLoop::report_before_signal() {
+  if (run_.signal_delay.is_pending()) best_effort([&] { run_.reporter.deliver(); });
+}
+
+void TrainingLoop::rehearse_first_epoch_end() {
+  auto& saves = state_.automatic_schedule;
+  saves.add_steps(run_.rehearsal.first_epoch_ended(state_.step(), run_.ranks.is_main()));
+  if (state_.is(LiveWeights::trained)) saves.request();
+}
+
+void TrainingLoop::end_rehearsal() {
+  run_.ranks.on_all({"the end of a rehearsal"}, [] {});
+  run_.rehearsal.halt(state_.step(), run_.ranks.is_main());
+}
+
 void TrainingLoop::watch_the_clocks() {
-  if (!settings_.every_seconds && !settings_.local_every_seconds && !overhead_) return;
+  auto& timed = state_.timed_schedule();
+  if (!timed.has_timer() && !state_.local_schedule.has_timer() && !overhead_) return;
   const auto now = run_.environment.now();
   if (state_.schedule.is_time(now)) request_save();
+  if (state_.automatic_schedule.is_time(now)) automatic_save_requested_ = true;
   if (state_.local_schedule.is_time(now)) local_save_requested_ = true;
   if (overhead_ && overhead_->is_time(now))
     (settings_.local_dir.empty() ? run_.save_requested : local_save_requested_) = true;
 }
 
 void TrainingLoop::save_if_due() {
-  const bool is_due = state_.take_due(state_.schedule);
+  const bool is_asked_for = state_.take_due(state_.schedule);
+  const bool is_due = state_.take_due(state_.automatic_schedule) || is_asked_for;
   const bool is_due_locally = state_.take_due(state_.local_schedule);
   if (!is_due && (!is_due_locally || engine_.may_have_saved(state_.step()))) return;
   const auto began = run_.environment.now();
   const bool overlaps = settings_.mode == Mode::overlap && seen_.optimizer_hook;
   const auto occasion = overlaps ? Occasion::overlapping : Occasion::periodic;
-  is_due ? save_to_home(occasion) : saver_.save_locally(occasion);
+  is_due ? save_to_home(occasion, !is_asked_for) : saver_.save_locally(occasion);
   if (overhead_) overhead_->stalled(began, run_.environment.now());
 }
 
-void TrainingLoop::save_to_home(Occasion occasion) {
+void TrainingLoop::save_to_home(Occasion occasion, bool is_automatic) {
   const auto step = state_.step();
-  const auto is_saved = [&] { return engine_.has_saved(step); };
+  const auto is_saved = [&] {
+    return is_automatic ? engine_.has_saved(step) : has_lasting_save(step);
+  };
   if (engine_.may_have_saved(step) && run_.ranks.broadcast({"a save", {{"step", step}}}, is_saved))
     return;
-  if (!saver_.save(step, {}, occasion)) {
-    state_.schedule.postpone();
+  seen_.automatic_step = is_automatic ? std::optional(step) : std::nullopt;
+  if (!saver_.save(step, {}, occasion, is_automatic)) {
+    (is_automatic ? state_.automatic_schedule : state_.schedule).postpone();
   } else if (settings_.keep_best && metric_watch_.count_save()) {
     warn_of_missing_metric();
   }
@@ -294,7 +368,9 @@ void TrainingLoop::train_end() {
     // Until all are here, one of them may need this rank's vote.
     seen_.callback_stop = run_.ranks.any(round, [&] { return seen_.callback_stop; });
     agreement_.reset();
+    const auto delaying = run_.signal_delay.hold();
     finish();
+    if (run_.rehearsal.has_begun() && engine_.is_resolved()) end_rehearsal();
     engine_.update_mirror();
     engine_.wait_for_mirror();
     run_.ranks.on_all(round, [] {});
@@ -313,7 +389,15 @@ void TrainingLoop::finish() {
     warn_of_missing_metric();
     report_warnings(Stage::end);
   }
-  if ((settings_.save_final || seen_.callback_stop) && !saver_.secure_step(Occasion::plain)) return;
+  if (settings_.save_final || seen_.callback_stop) {
+    // Retention would take an automatic save, once the run is extended.
+    if (seen_.automatic_step == step && state_.is(LiveWeights::trained) &&
+        state_.is(Phase::between_updates) && !run_.rehearsal.is_on())
+      save_to_home(Occasion::plain, false);
+    if (!saver_.secure_step(Occasion::plain)) return;
+  }
+  engine_.wait();
+  if (engine_.has_diverged()) return;
   // A stop has saved its step too.
   if (state_.is(Lifecycle::training)) engine_.clear_local_saves();
   const bool is_at_total = settings_.total_steps && step >= settings_.total_steps;
@@ -358,6 +442,8 @@ void TrainingLoop::close(std::string_view reason) {
   }
   signals_.reset();
   state_.training_ended();
+  report_before_signal();
+  run_.signal_delay.end();
 }
 
 }  // namespace stepkeep

@@ -36,8 +36,13 @@ class TrainingLoop {
   struct Seen {
     int new_steps = 0;              ///< Counted up to 2.
     bool saves_every_step = false;  ///< In a rehearsal.
+    bool ends_first_epoch = false;  ///< In a rehearsal, until the update under way has ended.
     bool optimizer_hook = false;
-    bool stop = false;  ///< By a signal, the deadline or a rehearsal, with its step saved.
+    bool stop = false;            ///< By a signal or the deadline, with its step saved.
+    bool is_in_step_end = false;  ///< The last hook was `step_end`.
+    /// The step whose `step_end` has answered "stop". Loops may ignore the other hooks' answers.
+    std::optional<Step> told_to_stop{};
+    std::optional<Step> automatic_step{};  ///< Saved last, and only automatically.
     bool callback_stop = false;
   };
 
@@ -55,7 +60,15 @@ class TrainingLoop {
   Control act(Requests agreed);
   void watch_the_clocks();
   void save_if_due();
-  void save_to_home(Occasion occasion);
+  void save_to_home(Occasion occasion, bool is_automatic);
+  /// Whether the program's own triggers can count on a save of `step`.
+  [[nodiscard]] bool has_lasting_save(Step step) const {
+    return engine_.has_saved(step) && seen_.automatic_step != step;
+  }
+  void save_and_release_signal();
+  void report_before_signal();
+  void rehearse_first_epoch_end();
+  [[noreturn]] void end_rehearsal();
   void watch_the_deadline();
   void warn_of_missing_metric();
   void finish();
@@ -80,7 +93,9 @@ class TrainingLoop {
   std::optional<SignalWatch> signals_;
   std::atomic<bool> out_of_time_ = false;
   std::atomic<bool> local_save_requested_ = false;
-  std::optional<StepAgreement> agreement_;  ///< While several ranks train.
+  std::atomic<bool> automatic_save_requested_ = false;
+  std::atomic<bool> has_reported_signal_ = false;  ///< The one that is being delayed.
+  std::optional<StepAgreement> agreement_;         ///< While several ranks train.
 };
 
 }  // namespace stepkeep

@@ -9,7 +9,7 @@ namespace stepkeep {
 class WrittenFiles {
  public:
   WrittenFiles(Disk disk, const Path& parent) : disk_(disk), folder_(parent / names::scratch()) {
-    disk_.ensure_folder(folder_);
+    disk_.ensure_private_folder(folder_);
   }
   WrittenFiles(const WrittenFiles&) = delete;
   WrittenFiles& operator=(const WrittenFiles&) = delete;

@@ -19,7 +19,7 @@ namespace {
 using Words = std::vector<std::string_view>;
 Words names_of(BestMode) { return {"min", "max"}; }
 Words names_of(OnExisting) { return {"refuse", "skip", "replace"}; }
-Words names_of(OnNan) { return {"flag", "refuse", "ignore"}; }
+Words names_of(OnNan) { return {"flag", "refuse", "ignore", "stop"}; }
 Words names_of(OnWorldChange) { return {"refuse", "reshard"}; }
 Words names_of(ExportType) { return {"none", "bf16", "f16"}; }
 Words names_of(Mode) { return {"async", "sync", "overlap"}; }
@@ -79,12 +79,20 @@ Enum one_of(const Json& value) {
   return static_cast<Enum>(values::choice(value, names_of(Enum{})));
 }
 
+/// Alone among the keys, it differs between being left out and being turned off.
+void assign_every_seconds(Settings& settings, const Json& value) {
+  settings.every_seconds = values::is_unset(value) ? off : values::seconds(value);
+  if (values::is_left_out(value)) settings.every_seconds.reset();
+}
+
+Json show_every_seconds(const Settings& settings) { return as_json(timer_seconds(settings)); }
+
 using S = Settings;
 constexpr auto keys = std::to_array<Key>({
     required<&S::dir, values::text>("dir"),
     optional<&S::every_steps, values::count>("every_steps"),
     optional<&S::every_epochs, values::count>("every_epochs"),
-    optional<&S::every_seconds, values::seconds>("every_seconds"),
+    {"every_seconds", assign_every_seconds, show_every_seconds},
     list<&S::at_steps, values::count>("at_steps"),
     optional<&S::total_steps, values::count>("total_steps"),
     required<&S::save_final, values::flag>("save_final"),
@@ -95,7 +103,7 @@ constexpr auto keys = std::to_array<Key>({
     optional<&S::keep_every_steps, values::count>("keep_every_steps"),
     optional<&S::keep_every_seconds, values::seconds>("keep_every_seconds"),
     optional<&S::best_metric, values::text>("best_metric"),
-    required<&S::best_mode, one_of<BestMode>>("best_mode"),
+    optional<&S::best_mode, one_of<BestMode>>("best_mode"),
     required<&S::on_existing, one_of<OnExisting>>("on_existing"),
     required<&S::on_nan, one_of<OnNan>>("on_nan"),
     required<&S::resume, values::text>("resume"),
@@ -138,14 +146,33 @@ std::size_t edit_distance(std::string_view from, std::string_view to) {
   return row.back();
 }
 
+std::string_view nearest_key(std::string_view name) {
+  const auto typed = lowercase(name.substr(0, limits::name_bytes));
+  return std::ranges::min(keys, {},
+                          [&](const Key& each) { return edit_distance(typed, each.name); })
+      .name;
+}
+
+/// A key inside a value, as in "dir=run,keep_last=2", shows that another setting was meant.
+void require_one_assignment(std::string_view assignment) {
+  const auto parts = split(assignment, '=');
+  for (std::size_t i = 1; i + 1 < parts.size(); ++i) {
+    const auto separator = parts[i].find_last_of(",:&| \t\n");
+    if (separator == std::string_view::npos) continue;
+    const auto word = lowercase(parts[i].substr(separator + 1, limits::name_bytes));
+    const auto key = nearest_key(word);
+    if (edit_distance(word, key) > key.size() / 4) continue;
+    fail(ErrorCode::invalid_setting, quote(assignment), " seems to set ", key, " too. Give each ",
+         "setting by itself, with ';' between them in STEPKEEP_SET. If all of it is one value, ",
+         "put that in quotes");
+  }
+}
+
 void assign(Settings& settings, std::string_view name, const Json& value) {
   const auto* key = std::ranges::find(keys, name, &Key::name);
   if (key == keys.end()) {
-    const auto typed = lowercase(name.substr(0, limits::name_bytes));
-    const auto nearest = std::ranges::min(
-        keys, {}, [&](const Key& each) { return edit_distance(typed, each.name); });
     fail(ErrorCode::invalid_setting, "unknown setting ", quote(name), "; did you mean ",
-         quote(nearest.name), "?");
+         quote(nearest_key(name)), "?");
   }
   try {
     key->assign(settings, value);
@@ -172,13 +199,18 @@ Json shared_settings(const Settings& settings) {
   return shared;
 }
 
-void Settings::set(std::string_view assignment) {
+boost::json::object parse_assignment(std::string_view assignment) {
   const auto equals = assignment.find('=');
   if (equals == std::string_view::npos) {
     fail(ErrorCode::invalid_setting, "expected key=value, found ", quote(assignment));
   }
-  merge(boost::json::object{{trim(assignment.substr(0, equals)), assignment.substr(equals + 1)}});
+  const auto typed = trim(assignment.substr(equals + 1));
+  const auto value = values::unquoted(typed);
+  if (value == typed) require_one_assignment(assignment);
+  return {{trim(assignment.substr(0, equals)), value}};
 }
+
+void Settings::set(std::string_view assignment) { merge(parse_assignment(assignment)); }
 
 void Settings::merge(const Json& object) {
   if (!object.is_object()) {

@@ -79,6 +79,9 @@ void require_names(const Settings& settings) {
 void require_agreement(const Settings& settings) {
   require(!settings.keep_best || !settings.best_metric.empty(),
           "keep_best needs best_metric, the name of the metric to rank by");
+  require(settings.best_metric.empty() || settings.best_mode,
+          "best_metric = ", quote(settings.best_metric),
+          " needs best_mode: max if higher is better, and min if lower is");
   require(keyword_of(settings.resume) != Keyword::best || !settings.best_metric.empty(),
           "resume=best needs best_metric, the name of the metric to rank by");
   require(keyword_of(settings.resume) != Keyword::latest || settings.init_from.empty(),
@@ -91,6 +94,19 @@ void require_agreement(const Settings& settings) {
   require(!settings.local_dir.empty() || !(settings.local_every_steps ||
                                            settings.local_every_seconds || settings.local_copies),
           "local_every_steps, local_every_seconds and local_copies need local_dir");
+}
+
+Settings overridden_from_outside(Settings settings) {
+  return with_context("STEPKEEP_SET", ErrorCode::invalid_setting, [&] {
+    const auto overrides = overrides_from_outside();
+    boost::json::object changes;
+    for (const auto assignment : split(overrides, ';')) {
+      if (assignment.empty()) continue;
+      for (const auto& change : parse_assignment(assignment))
+        changes[change.key()] = change.value();
+    }
+    return overridden(std::move(settings), changes);
+  });
 }
 
 }  // namespace
@@ -129,6 +145,7 @@ Settings validated(Settings settings) {
   if (!settings.local_dir.empty()) settings.local_dir = resolved("local_dir", settings.local_dir);
   if (settings.resume.starts_with("~/")) settings.resume = resolved("resume", settings.resume);
   if (!settings.mirror.empty()) settings.mirror = bucket_address("mirror", settings.mirror);
+  settings.best_mode = best_mode_for(settings.best_metric, settings.best_mode);
   require_ranges(settings);
   require_names(settings);
   require_agreement(settings);
@@ -140,16 +157,44 @@ std::string overrides_from_outside() {
   return std::string(trim(text != nullptr ? text : ""));
 }
 
+Settings overridden(Settings settings, const boost::json::object& changes) {
+  const auto metric = settings.best_metric;
+  settings.merge(changes);
+  if (!metric.empty() && settings.best_metric != metric && !changes.contains("best_mode"))
+    settings.best_mode.reset();
+  return settings;
+}
+
 Settings overridden_and_validated(Settings settings) {
-  const auto overrides = overrides_from_outside();
-  if (overrides.empty()) return validated(std::move(settings));
-  with_context("STEPKEEP_SET", ErrorCode::invalid_setting, [&] {
-    for (const auto assignment : split(overrides, ';')) {
-      if (!assignment.empty()) settings.set(assignment);
-    }
-  });
+  if (overrides_from_outside().empty()) return validated(std::move(settings));
+  settings = overridden_from_outside(std::move(settings));
   return with_context("with STEPKEEP_SET applied", ErrorCode::invalid_setting,
                       [&] { return validated(std::move(settings)); });
+}
+
+Json inspect_settings(Settings settings) {
+  settings = overridden_from_outside(std::move(settings));
+  return {{"has_trigger", has_trigger(settings)},
+          {"prunes", retention_of(settings).prunes()},
+          {"best_metric", settings.best_metric}};
+}
+
+bool has_trigger(const Settings& settings) {
+  return settings.every_steps || settings.every_epochs || !settings.at_steps.empty() ||
+         settings.every_seconds.value_or(off) != off ||
+         (settings.max_overhead && settings.local_dir.empty());
+}
+
+std::optional<double> timer_seconds(const Settings& settings) {
+  constexpr double default_seconds = 15 * 60;
+  const auto seconds =
+      settings.every_seconds.value_or(has_trigger(settings) ? off : default_seconds);
+  return seconds == off ? std::nullopt : std::optional(seconds);
+}
+
+std::optional<BestMode> best_mode_for(std::string_view metric, std::optional<BestMode> given) {
+  const bool is_loss = lowercase(metric).find("loss") != std::string::npos;
+  return !given && is_loss ? BestMode::min : given;
 }
 
 Json effective_settings(Settings settings) {
@@ -161,7 +206,7 @@ Retention retention_of(const Settings& settings) {
           .keep_best = settings.keep_best,
           .keep_every_steps = settings.keep_every_steps,
           .best_metric = settings.best_metric,
-          .best_mode = settings.best_mode,
+          .best_mode = settings.best_mode.value_or(BestMode::min),
           .keep_every_seconds = settings.keep_every_seconds};
 }
 

@@ -9,6 +9,12 @@ namespace stepkeep {
 /// or for settings that contradict each other.
 Settings validated(Settings settings);
 
+/// One `key=value` as an object. Throws Error{invalid_setting} if it seems to be several.
+boost::json::object parse_assignment(std::string_view assignment);
+/// `settings` with the changes that a user has made from outside. A `best_mode` belongs to its
+/// metric, so it does not carry over to another.
+Settings overridden(Settings settings, const boost::json::object& changes);
+
 /// The text of the environment variable STEPKEEP_SET, such as "every_steps=2;dir=/tmp/x".
 std::string overrides_from_outside();
 /// `validated`, after those overrides. An error that they have a part in names the variable.
@@ -17,6 +23,13 @@ Settings overridden_and_validated(Settings settings);
 Json to_json(const Settings& settings);
 
 Retention retention_of(const Settings& settings);
+/// Which end of `metric` is best. Empty if neither `given` nor the metric's name says.
+std::optional<BestMode> best_mode_for(std::string_view metric, std::optional<BestMode> given);
+
+/// Whether the settings say when to save to `dir` in mid-run.
+bool has_trigger(const Settings& settings);
+/// The interval of timed saves: `every_seconds`, or the default where no trigger is named.
+std::optional<double> timer_seconds(const Settings& settings);
 
 /// Whether the user means an address in a bucket, in any spelling.
 bool is_typed_address(std::string_view typed);

@@ -91,7 +91,20 @@ std::string_view unwrap(std::string_view text, char opening, char closing) {
 
 bool is_unset(const Json& value) {
   const auto text = word(value);
-  return text.empty() || text == "null" || text == "none" || text == "off" || text == "auto";
+  return is_left_out(value) || text == "null" || text == "none" || text == "off";
+}
+
+bool is_left_out(const Json& value) {
+  const auto text = word(value);
+  return text.empty() || text == "auto";
+}
+
+std::string_view unquoted(std::string_view text) {
+  for (const char mark : {'"', '\''}) {
+    const auto inner = unwrap(text, mark, mark);
+    if (inner != text && inner.find(mark) == std::string_view::npos) return inner;
+  }
+  return text;
 }
 
 std::int64_t count(const Json& value) {
@@ -177,7 +190,7 @@ std::vector<Json> list(const Json& value) {
     if (!elements.empty() && part.starts_with("00") && parse_digits(part)) {
       expected("numbers without a comma for thousands, as in 1000,2000");
     }
-    if (!part.empty()) elements.emplace_back(unwrap(unwrap(part, '"', '"'), '\'', '\''));
+    if (!part.empty()) elements.emplace_back(unquoted(part));
   }
   return elements;
 }

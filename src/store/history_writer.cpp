@@ -285,6 +285,12 @@ void HistoryWriter::add_metrics(Step step, const Metrics& metrics) {
   }
 }
 
+bool HistoryWriter::has_step(Step step) {
+  return lineage_ && std::ranges::any_of(repository_.lock().history(), [&](const Entry& entry) {
+           return entry.step() == step && entry.manifest.run_id == lineage_->run_id;
+         });
+}
+
 bool HistoryWriter::would_rank(const Metrics& metrics) {
   const auto& history = repository_.lock().history();
   const bool is_same_run =

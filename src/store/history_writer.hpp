@@ -60,6 +60,8 @@ class HistoryWriter {
 
   /// Attaches metrics to the checkpoints of `step`.
   void add_metrics(Step step, const Metrics& metrics);
+  /// Whether the run that the saves go on from has a checkpoint of `step`.
+  bool has_step(Step step);
   /// Whether `keep_best` would keep a checkpoint with these metrics.
   bool would_rank(const Metrics& metrics);
   /// A quick test that never says no where `would_rank` says yes. Safe from any thread.

@@ -35,7 +35,7 @@ std::set<std::string> NodeFolder::saves_of(const LocalSeries& series) const {
 
 void NodeFolder::sign_in(const std::string& attempt, int rank) const {
   best_effort([&] {
-    disk_.ensure_folder(path_);
+    create();
     disk_.make_folder(path_ / cat(sign_of(attempt), rank));
   });
 }

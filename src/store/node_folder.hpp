@@ -13,6 +13,8 @@ class NodeFolder {
   NodeFolder(Disk disk, const Path& local_dir, std::string_view run);
 
   [[nodiscard]] const Path& path() const { return path_; }
+  /// Comes before any write. Only its owner can enter the folder, as `local_dir` is often shared.
+  void create() const { disk_.ensure_private_folder(path_); }
 
   /// A new name for a save. Those of one series sort by step.
   static std::string name_for(const LocalSeries& series, Step step);

@@ -20,6 +20,8 @@ std::string on_this_host() {
   return cat(" on host ", host.data());
 }
 
+std::string this_process() { return cat("process ", ::getpid(), on_this_host()); }
+
 bool has_no_locks(const Error& error) {
   return is_unsupported(error) || error.cause() == std::errc::no_lock_available;
 }
@@ -29,6 +31,11 @@ bool has_no_locks(const Error& error) {
   std::string holder;
   best_effort([&] { holder = disk.read_text(path, limits::typed_bytes); });
   holder = holder.substr(0, holder.find('\n'));
+  if (holder == this_process()) {
+    fail(ErrorCode::locked, dir, " is being written by ", holder, ", which is this very process. ",
+         "End or close its other Checkpointer first. If an interrupted notebook cell has left "
+         "that behind, restart the kernel, and use a `with` block, which always closes it");
+  }
   const auto if_dead = disk.habits(dir).keeps_locks_of_dead_hosts
                            ? cat(". NFS can keep the lock of a host that has died; once you are ",
                                  "sure that the run is gone, delete ", path)
@@ -45,7 +52,7 @@ std::optional<OutputFile> lock_run_folder(Disk disk, const Path& dir, const List
     auto lock = disk.lock(path);
     // The note is a courtesy. On a full disk, pruning must still get the lock.
     best_effort([&] {
-      lock.write(cat("process ", ::getpid(), on_this_host(), visible_mark));
+      lock.write(cat(this_process(), visible_mark));
       lock.sync();  // NFS would keep it from other hosts.
     });
     if (disk.habits(dir).locks_one_host_only) {

@@ -110,6 +110,15 @@ TEST_F(Ls, AFolderOfRunsHasALineForEachAndIsNotWritten) {
   EXPECT_EQ(fingerprint(), before);
 }
 
+TEST_F(Ls, ARunThatHasDivergedIsMarkedAndNotFinished) {
+  Job job({.dir = dir, .every_steps = 1, .on_nan = OnNan::flag});
+  job.begin();
+  job.train_to(1).weight() = std::numeric_limits<float>::quiet_NaN();
+  job.train_to(3).checkpoints.on_train_end();
+  EXPECT_THAT(stepkeep({"ls", "."}).out, ContainsRegex("run +1 .* unhealthy: NaN .* at step 3\n"));
+  EXPECT_EQ(json_of({"ls", "."}).at(0).at("finished"), false);
+}
+
 TEST_F(Ls, AWriterOfAnEarlierReleaseIsUnknownAndADamagedRunHidesNoOther) {
   train();
   write_file(dir / ".stepkeep-lock", "process 7 on host old");

@@ -353,7 +353,7 @@ TEST_F(Mirroring, OneRetryIsEnoughAlsoUnderASpareNameAndWithoutTheRightToPrune) 
 
 TEST_F(Mirroring, AnUnhealthySaveReplacesNoHealthyCopy) {
   const auto save_tagged = [&](float weight) {
-    const auto job = start({.on_existing = OnExisting::replace});
+    const auto job = start({.on_existing = OnExisting::replace, .on_nan = OnNan::flag});
     job->update();
     job->weight() = weight;
     job->checkpoints.save(job->step, {.tag = "favourite"});

@@ -174,9 +174,7 @@ TEST_F(Resuming, ItemThatIsTrackedAfterItsCheckpointWasLoadedIsNotTrainedOnOrSav
   late.run_to(3);
 
   Job later(own);
-  later.begin();
-  later.checkpoints.track("average", average);
-  EXPECT_ERROR(later.update(), invalid_use, "'average'");
+  EXPECT_ERROR(later.begin(), state_mismatch, "'average'", "before on_train_begin");
   EXPECT_THAT(later.kept(), ElementsAre(2, 3));
 }
 
@@ -211,7 +209,7 @@ TEST_F(Resuming, FailedApplyRefusesToSaveUntilARestoreSucceeds) {
     }
   } model;
   model.add("weight", {2, 3});
-  Checkpointer checkpoints({.dir = dir, .quiet = true});
+  Checkpointer checkpoints({.dir = dir, .skip = {"optimizer"}, .quiet = true});
   checkpoints.track("model", model);
   EXPECT_ERROR(checkpoints.restore(), callback_failed, "'model'", "out of memory");
   EXPECT_ERROR(checkpoints.save(800), invalid_use, "restore failed half-way");

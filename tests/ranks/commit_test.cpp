@@ -147,8 +147,9 @@ TEST_F(RanksCommit, NanOnOneRankMarksTheCheckpoint) {
     Toy expert;
     expert.add("w", {2}, Role::parameter, rank.is(1) ? not_a_number : 0);
     job.checkpoints.track("expert", expert, Sharing::per_rank);
-    EXPECT_THAT(job.run_to(1).log(), HasSubstr("NaN in 'w' of expert.rank-00001"));
+    EXPECT_ERROR(job.run_to(1), unhealthy, "NaN in 'w' of expert.rank-00001");
   });
+  EXPECT_NE(Checkpointer({.dir = dir}).list().at(0).unhealthy, "");
 }
 
 TEST_F(RanksCommit, RanksThatFailOrLeaveAreNoticedLongBeforeTheTimeOut) {

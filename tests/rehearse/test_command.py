@@ -138,6 +138,60 @@ def test_what_cannot_be_compared_is_exit_2(scratch, program, flags, words):
     assert list(scratch.iterdir()) == []
 
 
+@pytest.mark.parametrize("last", [1000, 8])
+def test_no_code_runs_after_the_last_save(last):
+    handler = "import signal; signal.signal(15, lambda *_: open('handled', 'w'))"
+    program = loop(handler, last=last, then="open('published', 'w')")
+    assert findings(["sh", "-c", '"$@"; touch uploaded', "sh", *program], "--at=2", "--steps=9")[
+        "exact"
+    ]
+    assert os.listdir() == []
+
+
+EPOCHS = """
+state, hidden = {{"w": 0, "step": 0}}, [0]
+with stepkeep.Checkpointer("real", {settings}) as checkpoints:
+    checkpoints.track(model=state)
+    for epoch in range(checkpoints.on_train_begin().epoch, 100):
+        while state["step"] < {length} * (epoch + 1):
+            state["step"] += 1
+            checkpoints.on_step_end(state["step"])
+        {before}
+        checkpoints.on_epoch_end()
+        {after}
+"""
+
+
+def epochs(length, settings="every_epochs=1", before="pass", after="pass"):
+    return python(EPOCHS.format(length=length, settings=settings, before=before, after=after))
+
+
+@pytest.mark.parametrize("length", [4, 25])
+def test_it_finds_a_near_epochs_end_and_resumes_from_the_programs_own_save(length):
+    assert findings(epochs(length, before="state['w'] += 1"))["not_reached"] == []
+    report = findings(epochs(length, after="state['w'] += 1"))
+    assert [each["from_step"] for each in report["resumes"] if not each["exact"]] == [length]
+
+
+def test_it_resumes_from_a_save_for_keep_best():
+    evaluate = "state['w'] += 1; checkpoints.on_evaluation(state['step'], {'loss': -epoch})"
+    program = epochs(5, "keep_best=1, best_metric='loss'", before=evaluate)
+    assert not findings(program, "--at=5")["exact"]
+    assert "a save for keep_best" in findings(program, "--at=2")["not_reached"]
+
+
+def test_it_says_what_it_has_not_reached_or_compared():
+    writer = "checkpoints.track_writer('notes', lambda folder: (folder / 'notes.txt').touch())"
+    program = epochs(500)
+    program[-1] = program[-1].replace("    for epoch", f"    {writer}\n    for epoch")
+    lines = rehearse(program).stdout.splitlines()
+    assert lines[0].endswith("steps 1, 3, 6, the run has the same bits up to step 10")
+    assert lines[2:] == [
+        "  not compared: the file notes.txt",
+        "  not reached: the first epoch's end; give --at its step",
+    ]
+
+
 STRAY = "trap '' TERM; setsid sleep 600 & echo $! > stray; "
 
 
@@ -174,3 +228,19 @@ def test_a_bad_stepkeep_set_is_refused_by_name(monkeypatch, text):
     monkeypatch.setenv("STEPKEEP_SET", text)
     with pytest.raises(stepkeep.InvalidSettingError, match="STEPKEEP_SET"):
         stepkeep.Checkpointer("real")
+
+
+@pytest.mark.parametrize(
+    "text", ["dir=a,keep_last=2", "dir=a keep_last = 2", "dir=a\nquiet=1", "dir=a, kep_last=2"]
+)
+def test_settings_that_run_together_are_refused(monkeypatch, text):
+    monkeypatch.setenv("STEPKEEP_SET", text)
+    with pytest.raises(stepkeep.InvalidSettingError, match="with ';' between them"):
+        stepkeep.Checkpointer("real")
+
+
+@pytest.mark.parametrize("name", ["lr=0.1,batch=32", '"lr=0.1,mode=fast"'])
+def test_a_folder_may_still_be_named_after_its_values(monkeypatch, name):
+    monkeypatch.setenv("STEPKEEP_SET", f"dir={name}")
+    subprocess.run(loop(last=1), check=True)
+    assert os.listdir() == [name.strip('"')]

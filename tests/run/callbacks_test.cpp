@@ -232,7 +232,7 @@ TEST_F(Callbacks, EarlyStoppingCountsAStepOnceAndCanMaximise) {
 
 TEST_F(Callbacks, EarlyStoppingWarnsOfAMetricThatNeverCame) {
   ListJob job({.dir = dir});
-  EarlyStopping early({.metric = "lsos"});
+  EarlyStopping early({.metric = "lsos", .mode = BestMode::min});
   job.list.add(early);
   job.train_to(1).list.on_evaluation(1, {{"loss", 1}});
   job.list.on_train_end();

@@ -64,6 +64,7 @@ TEST_F(Stopping, HandlersAreInstalledOnlyOnRequestAndPutBack) {
   EXPECT_TRUE(second.update().stop);
   EXPECT_FALSE(plain.update().stop);
   second.checkpoints.on_failure();
+  plain.checkpoints.on_failure();
   EXPECT_EQ(std::signal(SIGUSR1, earlier), SIG_IGN);
   EXPECT_EQ(handler_of(SIGTERM), SIG_DFL);
 }
@@ -84,13 +85,15 @@ TEST_F(Stopping, StartingAgainOnTrainedStateWithoutACheckpointIsRefused) {
   EXPECT_ERROR(job.begin(), invalid_use, "trained already");
 }
 
-TEST_F(Stopping, EveryAnswerToStopHasItsStepDurable) {
+TEST_F(Stopping, AStepsAnswerToStopHasItDurableAndMustBeObeyed) {
   Job job(settings);
   job.begin();
   std::raise(SIGTERM);
+  EXPECT_TRUE(job.checkpoints.on_epoch_end().stop);
   EXPECT_TRUE(job.update().stop);
-  EXPECT_TRUE(job.update().stop);
-  EXPECT_THAT(steps_in(job.checkpoints), ElementsAre(1, 2));
+  EXPECT_THAT(steps_in(job.checkpoints), ElementsAre(1));
+  EXPECT_ERROR(job.update(), invalid_use, "at step 1, but the loop has trained on");
+  EXPECT_THAT(job.kept(), ElementsAre(1));
 }
 
 TEST_F(Stopping, SignalAfterTheLastHookAndAnEndInMidAccumulationAreReported) {

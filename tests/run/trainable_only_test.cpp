@@ -117,6 +117,7 @@ TEST_F(TrainableOnly, ASliceThatChangesOnOneRankIsSavedByAllAndTheOthersAreCheck
     });
   });
   settings.on_world_change = OnWorldChange::reshard;
+  settings.skip = {"rng"};
   Job alone(settings);
   for (const auto* name : {"thawed", "base"}) alone.model.add(name, {2}, Role::frozen_parameter);
   EXPECT_THAT(alone.run_to(1).log(), HasSubstr("cannot be checked"));
@@ -134,13 +135,15 @@ TEST_F(TrainableOnly, OneSaveThatAsksForItKeepsWhatHasChangedSinceTheStart) {
   EXPECT_EQ(job->model["base"][0], 2);
 }
 
-TEST_F(TrainableOnly, LoadingItsWeightsOntoAnotherBaseWarns) {
+TEST_F(TrainableOnly, LoadingItsWeightsOntoAnotherBaseMustBeAccepted) {
   job_on(1)->run_to(1);
-  for (const float base : {1.F, 2.F}) {
-    const auto job = job_on(base);
-    job->checkpoints.load_weights("latest");
-    EXPECT_EQ(job->log().find("model.frozen_weights was") != std::string::npos, base != 1);
-  }
+  job_on(1)->checkpoints.load_weights("latest");
+  EXPECT_ERROR(job_on(2)->checkpoints.load_weights("latest"), contract_mismatch,
+               "model.frozen_weights was", "accept_changes");
+  settings.accept_changes = {"model.frozen_weights"};
+  const auto job = job_on(2);
+  job->checkpoints.load_weights("latest");
+  EXPECT_EQ(job->weight(), 1);
 }
 
 }  // namespace

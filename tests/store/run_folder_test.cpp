@@ -60,7 +60,8 @@ TEST_F(RunFolder, SecondWriterIsRefusedAndReadersAreNot) {
   writer.begin();
   writer.train_to(1).checkpoints.wait();
   Job other({.dir = dir});
-  EXPECT_ERROR(other.begin(), locked, "process " + std::to_string(getpid()) + " on host");
+  EXPECT_ERROR(other.begin(), locked, "process " + std::to_string(getpid()) + " on host",
+               "this very process", "close");
   EXPECT_EQ(other.checkpoints.restore().step, 1);
   writer.checkpoints.on_train_end();
   EXPECT_EQ(other.begin(), 1);

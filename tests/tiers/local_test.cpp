@@ -175,7 +175,7 @@ TEST_F(LocalSaves, OutliveAnEndWhoseCheckpointIsUnhealthy) {
     job.train_until(7);
     job.optimizer["weight.moment"][0] = not_a_number;
     job.train_until(8);
-    job.checkpoints.on_train_end();
+    EXPECT_ERROR(job.checkpoints.on_train_end(), unhealthy, "step 8");
   });
   expect_to_resume("ab", 7);
 }

@@ -56,15 +56,16 @@ TEST_F(Devices, CopiesComeAfterQueuedWorkAndBeforeLaterWork) {
   Step step = 0;
   for (const std::int64_t budget : {1'000'000, 100'000'000}) {
     auto checkpoints = open({.max_staging_bytes = budget});
+    cuda.unpinned_copies = 0;  // Those of the look for NaN at the start.
     queue_update(1);
     checkpoints.save(++step);
     queue_update(2);
     synchronize();
     queue_update(3);  // Still queued when the restore begins, and must not land on top of it.
+    EXPECT_EQ(cuda.unpinned_copies, 0);
     checkpoints.restore(step);
     EXPECT_TRUE(holds_only(1));
   }
-  EXPECT_EQ(cuda.unpinned_copies, 0);
 }
 
 TEST_F(Devices, OneBufferIsPinnedForEverySaveAndRestore) {
@@ -77,6 +78,7 @@ TEST_F(Devices, OneBufferIsPinnedForEverySaveAndRestore) {
 TEST_F(Devices, OverlapMakesTheStreamWaitAndNotTheHost) {
   auto checkpoints = open({.at_steps = {1}, .save_final = false, .mode = Mode::overlap});
   checkpoints.on_train_begin();
+  cuda.host_waits.clear();
   checkpoints.on_before_optimizer_step();
   queue_update(1);
   cuda.workers_stalled = true;
@@ -98,6 +100,7 @@ TEST_F(Devices, OverlapQueuesFewCopiesAndHoldsNoKernelBackBeforeTheUpdate) {
   model["weight"].resize(model.part("weight").shape[0] = 5 * copy_bytes / sizeof(float));
   auto checkpoints = open({.at_steps = {1}, .save_final = false, .mode = Mode::overlap});
   checkpoints.on_train_begin();
+  cuda.bytes_asked_for = 0;
   checkpoints.on_before_optimizer_step();
   queue_update(1);
   cuda.workers_stalled = true;

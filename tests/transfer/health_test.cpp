@@ -8,7 +8,7 @@ namespace {
 using Health = InScratchFolder;
 
 TEST_F(Health, UnhealthyCheckpointsNeitherPushOutTheHealthyOneNorPileUp) {
-  const Settings settings{.dir = dir, .every_steps = 100, .keep_last = 3};
+  const Settings settings{.dir = dir, .every_steps = 100, .keep_last = 3, .on_nan = OnNan::flag};
   {
     Job job(settings);
     job.begin();
@@ -25,9 +25,38 @@ TEST_F(Health, UnhealthyCheckpointsNeitherPushOutTheHealthyOneNorPileUp) {
 
 TEST_F(Health, OnlyUnhealthyCheckpointsIsAnError) {
   Job job({.dir = dir});
+  job.begin();
   job.weight() = infinity;
-  job.run_to(1);
+  EXPECT_ERROR(job.train_to(1).checkpoints.on_train_end(), unhealthy, "diverged by step 1");
   EXPECT_ERROR(Job({.dir = dir}).begin(), none_usable, "infinity in 'weight'");
+}
+
+TEST_F(Health, ByDefaultTheNextHookThrowsAndTheRunNeitherFinishesNorExports) {
+  Job job({.dir = dir, .every_steps = 2, .export_as = ExportType::bf16, .mode = Mode::sync});
+  job.begin();
+  job.train_to(2).weight() = not_a_number;
+  EXPECT_ERROR(job.train_to(9), unhealthy, "diverged by step 4", "on_nan=flag");
+  EXPECT_ERROR(job.checkpoints.on_train_end(), unhealthy, "diverged by step 4");
+  EXPECT_FALSE(fs::exists(dir / "exports"));
+  EXPECT_EQ(Job({.dir = dir}).begin(), 2);
+}
+
+TEST_F(Health, ARestoreEndsTheDivergence) {
+  Job job({.dir = dir, .every_steps = 2});
+  job.begin();
+  job.train_to(3).weight() = not_a_number;
+  job.step = job.checkpoints.restore().step;
+  job.train_to(4).checkpoints.on_train_end();
+  EXPECT_EQ(job.weight(), 4);
+}
+
+TEST_F(Health, NanInALocalSaveStopsTheRunToo) {
+  Job job({.dir = dir, .local_dir = root / "local", .local_every_steps = 1});
+  job.begin();
+  job.train_to(2).checkpoints.wait();
+  job.weight() = not_a_number;
+  job.train_to(3).checkpoints.wait();
+  EXPECT_ERROR(job.train_to(4).checkpoints.wait(), unhealthy, "diverged");
 }
 
 TEST_F(Health, RefuseFailsTheSaveAndIgnoreDoesNotLook) {

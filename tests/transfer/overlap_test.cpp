@@ -9,13 +9,14 @@ namespace {
 /// One float whose copy waits until the test lets it through.
 struct Gated : Stateful, TensorAccess {
   mutable float value = 0;
+  mutable std::atomic<int> reads = 0;
   Role role = Role::parameter;
   bool changed = false;
   std::promise<void> gate;
   std::shared_future<void> opened = gate.get_future();
 
   void read(std::size_t, std::span<std::byte> out) const override {
-    opened.wait();
+    if (++reads > 2) opened.wait();  // `track` and `on_train_begin` each look for NaN.
     std::memcpy(out.data(), &value, sizeof value);
   }
   void write(std::size_t, std::span<const std::byte> in) const override {

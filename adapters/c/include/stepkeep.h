@@ -43,10 +43,10 @@ extern "C" {
 #endif
 
 /* Rises with each release that adds to this header. A library serves any header up to its own. */
-#define STEPKEEP_ABI_VERSION 2
+#define STEPKEEP_ABI_VERSION 3
 
 uint32_t stepkeep_abi_version(void);
-/* The release, such as "0.1.0". */
+/* The release, such as "0.2.0". */
 const char* stepkeep_version(void);
 
 /* ---- Errors ---------------------------------------------------------------------------------- */
@@ -272,6 +272,10 @@ stepkeep_error* stepkeep_create(const char* settings_file, const char* settings,
  * next call of this function. */
 stepkeep_error* stepkeep_effective_settings(const char* settings_file, const char* settings,
                                             const char** json);
+/* For a trainer's adapter: {"has_trigger": true, "prunes": false, "best_metric": ""}, of settings
+ * that need not be complete, after STEPKEEP_SET. It is valid until this thread's next call of this
+ * function. Since version 3. */
+stepkeep_error* stepkeep_inspect_settings(const char* settings, const char** json);
 /* The checked members of a settings file. They are valid until this thread's next call of it. */
 stepkeep_error* stepkeep_read_settings(const char* settings_file, const char** json);
 /* Finishes a save in flight. Starts none, and calls no callback but `release`. Accepts NULL. */
@@ -336,6 +340,10 @@ stepkeep_error* stepkeep_add_listener(stepkeep_checkpointer* checkpoints,
  */
 stepkeep_error* stepkeep_set_interrupt(stepkeep_checkpointer* checkpoints,
                                        stepkeep_error* (*check)(void* user), void* user);
+/* Unless `signals` is set, SIGTERM and SIGINT wait for the next hook, which saves the step and then
+ * lets them act. One that has a handler is left alone, unless you say here, before training begins,
+ * that the handler is a runtime's and not the program's. Since version 3. */
+stepkeep_error* stepkeep_set_runtime_handler(stepkeep_checkpointer* checkpoints, int32_t signal);
 
 /* ---- The hooks ------------------------------------------------------------------------------- */
 
@@ -435,7 +443,7 @@ stepkeep_error* stepkeep_restore(stepkeep_checkpointer* checkpoints, const char*
 stepkeep_error* stepkeep_rollback(stepkeep_checkpointer* checkpoints, const char* which,
                                   stepkeep_start* start);
 /* {"item": "model", "from_item": "ema", "rename": {"module.": ""}, "exclude": ["head.*"],
- *  "convert": true}
+ *  "convert": true, "contract": {"adapters": {"default": {"lora_alpha": 16}}}}
  * `which` may also be a safetensors file or index. The report is {"missing": [], "unused": []}. */
 stepkeep_error* stepkeep_load_weights(stepkeep_checkpointer* checkpoints, const char* which,
                                       const char* options, const char** report);

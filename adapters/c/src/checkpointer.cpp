@@ -97,6 +97,14 @@ stepkeep_error* stepkeep_effective_settings(const char* settings_file, const cha
   });
 }
 
+stepkeep_error* stepkeep_inspect_settings(const char* settings, const char** json) {
+  return guarded([&] {
+    thread_local std::string text;
+    text = dump_json(inspect_settings(settings_from(nullptr, settings)));
+    if (json != nullptr) *json = text.c_str();
+  });
+}
+
 stepkeep_error* stepkeep_read_settings(const char* settings_file, const char** json) {
   return guarded([&] {
     thread_local std::string text;
@@ -248,6 +256,10 @@ stepkeep_error* stepkeep_save(stepkeep_checkpointer* checkpoints, int64_t step, 
                               const char** path) {
   return with_text(checkpoints, path,
                    [&](auto& core) { return core.save(step, save_options(options)); });
+}
+
+stepkeep_error* stepkeep_set_runtime_handler(stepkeep_checkpointer* checkpoints, int32_t signal) {
+  return with(checkpoints, [&](auto& core) { core.set_runtime_handler(signal); });
 }
 
 stepkeep_error* stepkeep_request_save(stepkeep_checkpointer* checkpoints) {

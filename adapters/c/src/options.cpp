@@ -87,6 +87,7 @@ LoadOptions load_options(const char* json) {
   take_rename(members, options.rename);
   members.take<Names>("exclude", options.exclude);
   members.take<bool>("convert", options.convert);
+  members.take<Json>("contract", options.contract);
   members.require_all_taken();
   return options;
 }

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from packaging.version import Version
 from torch.utils.data import DataLoader
 
-from . import Checkpointer, Event, InvalidUseError, Settings
+from . import Checkpointer, Event, InvalidUseError
 from .loader._signals import shielded
 
 
@@ -43,12 +43,6 @@ def group_of(ranks: int) -> Literal["world", "alone"]:
     return "world" if ranks > 1 else "alone"
 
 
-def has_trigger(settings: Settings) -> bool:
-    """Whether the user has said when to save, in place of the trainer's default."""
-    triggers = "every_steps", "every_epochs", "every_seconds", "at_steps"
-    return any(settings.get(key) is not None for key in triggers)
-
-
 def do_nothing(*_: object, **__: object) -> None:
     """A wrapper that turns its method off."""
 
@@ -67,6 +61,7 @@ class Pauses:
         self._waits: dict[int, float] = {}
         self._has_saved = False
         checkpoints.add_listener(self._note)
+        checkpoints._saves_at_exit = False
 
     def figures_of(self, committed: Event) -> dict[str, float]:
         """For the trainer's log. The wait is the time in the hooks of that save's step."""

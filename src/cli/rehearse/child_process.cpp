@@ -12,7 +12,6 @@
 #include <sstream>
 #include <thread>
 
-#include "base/clock.hpp"
 #include "io/disk.hpp"
 
 namespace stepkeep::cli {
@@ -77,16 +76,11 @@ ChildProcess::ChildProcess(std::vector<std::string> command,
 
 ChildProcess::~ChildProcess() {
   best_effort([&] {
-    constexpr double seconds_to_tidy_up = 1.5;
-    const auto kill_from = steady_seconds() + seconds_to_tidy_up;
-    for (int number = SIGTERM; signal_all(number);
-         number = steady_seconds() < kill_from ? 0 : SIGKILL) {
-      std::this_thread::sleep_for(std::chrono::milliseconds(20));
-    }
+    while (kill_all()) std::this_thread::sleep_for(std::chrono::milliseconds(20));
   });
 }
 
-bool ChildProcess::signal_all(int number) const {
+bool ChildProcess::kill_all() const {
   auto tree = process_tree();
   std::vector<pid_t> found;
   std::ranges::set_difference(tree[::getpid()], earlier_children_, std::back_inserter(found));
@@ -94,7 +88,7 @@ bool ChildProcess::signal_all(int number) const {
   for (std::size_t i = 0; i < found.size(); ++i) {
     const auto id = found[i];
     std::ranges::copy(tree[id], std::back_inserter(found));
-    is_any_left |= ::kill(id, number) == 0;  // One that another user owns cannot be waited for.
+    is_any_left |= ::kill(id, SIGKILL) == 0;  // One that another user owns cannot be waited for.
     ::waitpid(id, nullptr, WNOHANG);
   }
   return is_any_left;

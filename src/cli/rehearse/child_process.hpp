@@ -28,8 +28,9 @@ class ChildProcess {
   std::optional<std::string> outcome();
 
  private:
-  /// Signals the descendants, and collects those that have ended. Returns whether any were found.
-  [[nodiscard]] bool signal_all(int number) const;
+  /// Kills the descendants, and collects those that have ended. Returns whether any were found. It
+  /// is SIGKILL, and parents go first, so that neither a handler nor a script's next line runs.
+  [[nodiscard]] bool kill_all() const;
 
   std::set<pid_t> earlier_children_;
   pid_t id_ = 0;

@@ -38,13 +38,13 @@ std::vector<Step> parse_steps(const char* flag, const std::string& typed) {
 }
 
 Plan make_plan(const Arguments& arguments) {
-  constexpr Step steps_after = 4;
   const auto& flags = arguments.settings;
   const auto resumes =
       flags.contains("at") ? parse_steps("--at", flags.at("at")) : std::vector<Step>{1, 3, 6};
   const auto highest = std::min(std::ranges::max(resumes), limits::counter);
-  const auto last = flags.contains("steps") ? parse_steps("--steps", flags.at("steps"))
-                                            : std::vector{highest + steps_after};
+  const auto last = flags.contains("steps")
+                        ? parse_steps("--steps", flags.at("steps"))
+                        : std::vector{highest + RehearsalPlan::steps_after_a_resume};
   Plan plan{{resumes.begin(), resumes.end()}, last[0]};
   if (last.size() > 1) fail(ErrorCode::invalid_use, "--steps takes one step");
   if (plan.last <= (flags.contains("at") ? *plan.resumes.rbegin() : 1)) {
@@ -53,6 +53,40 @@ Plan make_plan(const Arguments& arguments) {
   }
   plan.resumes.erase(plan.resumes.lower_bound(plan.last), plan.resumes.end());
   return plan;
+}
+
+RehearsalPlan plan_for_program(const Plan& plan, const Arguments& arguments) {
+  constexpr Step near = 40;
+  RehearsalPlan runs{.saves = {plan.last}, .furthest = plan.last};
+  for (const auto step : plan.resumes) runs.saves.insert(runs.saves.end(), {step, step + 1});
+  if (arguments.settings.contains("at")) return runs;
+  runs.epoch_end_by = plan.last;
+  if (arguments.settings.contains("steps")) return runs;
+  runs.epoch_end_by = near + 1;
+  runs.furthest = near + RehearsalPlan::steps_after_a_resume;
+  return runs;
+}
+
+/// A save that the program's settings or calls have asked for. The final one is of no use here.
+bool is_programs_own(const Entry& entry, const Trial& unbroken) {
+  return !entry.manifest.is_automatic && entry.step() < unbroken.last_step();
+}
+
+/// Where real resumes begin, and state is most often lost: the first epoch's end, and the program's
+/// own first save, and its first with metrics.
+void add_likely_resumes(std::set<Step>& steps, const Trial& unbroken) {
+  const auto add_first = [&](const auto& qualifies) {
+    for (const auto& [step, entry] : unbroken.checkpoints) {
+      if (step == unbroken.last_step() || !entry.is_healthy() || !qualifies(entry)) continue;
+      steps.insert(step);
+      return;
+    }
+  };
+  add_first([&](const Entry& entry) { return entry.step() == unbroken.epoch_end; });
+  add_first([&](const Entry& entry) { return is_programs_own(entry, unbroken); });
+  add_first([&](const Entry& entry) {
+    return is_programs_own(entry, unbroken) && !entry.manifest.metrics.empty();
+  });
 }
 
 /// A loop that reports only some steps has saved the first one past each that was asked for.
@@ -77,6 +111,7 @@ std::set<Step> steps_to_resume(const Plan& plan, const Trial& unbroken, bool wer
           ", where it was stopped. Give --at a step that it saves, and --steps a later one");
     }
   }
+  if (!were_asked_for) add_likely_resumes(steps, unbroken);
   return steps;
 }
 
@@ -193,6 +228,35 @@ std::vector<std::string> list_untracked(const Trial& trial) {
   return listed;
 }
 
+/// What the checkpoints hold or leave out that a comparison passes over.
+std::vector<std::string> list_not_compared(const Trial& unbroken) {
+  const auto& manifest = unbroken.checkpoints.rbegin()->second.manifest;
+  std::vector<std::string> listed;
+  if (const auto files = other_files(manifest); !files.empty())
+    listed.push_back(cat(files.size() > 1 ? "the files " : "the file ", join(files)));
+  if (!manifest.skipped.empty()) listed.push_back(cat("the skipped ", join(manifest.skipped)));
+  return listed;
+}
+
+/// The kinds of checkpoint that a real run may resume from, and that no finding has tried.
+std::vector<std::string> list_not_reached(const std::vector<Finding>& findings,
+                                          const Trial& unbroken) {
+  const auto was_tried = [&](const auto& qualifies) {
+    return std::ranges::any_of(findings, [&](const Finding& finding) {
+      return qualifies(unbroken.checkpoints.at(finding.from));
+    });
+  };
+  const auto& last = unbroken.checkpoints.rbegin()->second.manifest;
+  std::vector<std::string> listed;
+  if (!was_tried([&](const Entry& entry) { return entry.step() == unbroken.epoch_end; }))
+    listed.emplace_back("the first epoch's end");
+  if (last.retention.keep_best && !was_tried([&](const Entry& entry) {
+        return entry.manifest.metrics.contains(last.retention.best_metric);
+      }))
+    listed.emplace_back("a save for keep_best");
+  return listed;
+}
+
 Report report_on(const std::vector<Finding>& findings, const Trial& unbroken) {
   Report report;
   const auto fault = std::ranges::find_if(
@@ -212,6 +276,12 @@ Report report_on(const std::vector<Finding>& findings, const Trial& unbroken) {
   } else if (const auto& divergence = fault->divergence) {
     explain(*fault, *divergence, unbroken, report.page);
   }
+  const auto not_compared = list_not_compared(unbroken);
+  const auto not_reached = list_not_reached(findings, unbroken);
+  if (report.fine && !not_compared.empty())
+    report.page.line("  not compared: ", join(not_compared, ", and "));
+  if (report.fine && !not_reached.empty())
+    report.page.line("  not reached: ", join(not_reached, ", and "), "; give --at its step");
   const auto untracked = list_untracked(unbroken);
   if (!untracked.empty()) report.page.line("  not tracked: ", join(untracked, ", and "));
   for (const auto& finding : findings) {
@@ -222,6 +292,8 @@ Report report_on(const std::vector<Finding>& findings, const Trial& unbroken) {
   report.json = {{"exact", report.fine},
                  {"last_step", unbroken.last_step()},
                  {"resumes", resumes},
+                 {"not_compared", array(not_compared.begin(), not_compared.end())},
+                 {"not_reached", array(not_reached.begin(), not_reached.end())},
                  {"not_tracked", array(untracked.begin(), untracked.end())}};
   return report;
 }
@@ -230,9 +302,7 @@ Report report_on(const std::vector<Finding>& findings, const Trial& unbroken) {
 
 Report rehearse(const Arguments& arguments) try {
   const auto plan = make_plan(arguments);
-  std::set steps_to_save{plan.last};
-  for (const auto step : plan.resumes) steps_to_save.insert({step, step + 1});
-  Runner runner(arguments.several, steps_to_save, arguments.destination);
+  Runner runner(arguments.several, plan_for_program(plan, arguments), arguments.destination);
   show_progress("training to step ", plan.last);
   const auto& unbroken = runner.run_unbroken();
   const auto steps = steps_to_resume(plan, unbroken, arguments.settings.contains("at"));

@@ -6,16 +6,14 @@
 #include "cli/rehearse/child_process.hpp"
 #include "cli/target.hpp"
 #include "format/names.hpp"
-#include "run/rehearsal.hpp"
 #include "settings/validate.hpp"
 
 namespace stepkeep::cli {
 namespace {
 
-/// Keeps the program away from its own storage, and lets nothing be pruned, refused or timed.
+/// Keeps the program away from its own storage. `Rehearsal::steer` does the rest.
 constexpr std::string_view steering =
-    "mirror=none;init_from=none;resume=auto;on_existing=skip;keep_last=1e9;save_final=true;"
-    "every_seconds=off;stop_after_seconds=off;export=none;commit=auto";
+    "mirror=none;init_from=none;resume=auto;save_final=true;export=none;commit=auto";
 
 /// What the program's processes have said. See run/rehearsal.hpp.
 struct Notes {
@@ -34,6 +32,7 @@ struct Notes {
       read_dirs.insert(loaded["dir"].string());
     if (note["began"].flag()) ++runs_begun;
     if (!note["restored"].is_null()) restored.insert(note["restored"].count());
+    if (!note["epoch_ended"].is_null()) epoch_end = note["epoch_ended"].count();
     has_stopped |= !note["stopped"].is_null();
     if (note["untracked"].is_null()) return;
     for (const auto& each : note["untracked"].elements()) {
@@ -56,6 +55,7 @@ struct Notes {
   std::set<std::string> read_dirs;
   int runs_begun = 0;
   std::set<Step> restored;
+  std::optional<Step> epoch_end;
   bool has_stopped = false;
   std::set<Untracked> untracked;
 };
@@ -64,14 +64,13 @@ Path make_root(const std::string& keep) {
   auto root = keep.empty() ? resolve(std::filesystem::temp_directory_path() /
                                      ("stepkeep-rehearsal-" + names::random_id()))
                            : resolve(keep);
-  if (root.native().find(';') != std::string::npos) {
+  if (root.native().find_first_of(";\"") != std::string::npos) {
     fail(ErrorCode::invalid_use, "STEPKEEP_SET cannot name ", root,
-         ", which holds a ';'. Give --keep another folder");
+         ", which holds a ';' or a '\"'. Give --keep another folder");
   }
   if (!Disk().list(root).empty())
     fail(ErrorCode::invalid_use, root, " is not empty; give --keep a new folder");
-  Disk().ensure_folder(root);
-  if (keep.empty()) permissions(root, std::filesystem::perms::owner_all);
+  keep.empty() ? Disk().ensure_private_folder(root) : Disk().ensure_folder(root);
   return root;
 }
 
@@ -79,16 +78,13 @@ Path folder_of(const Trial& trial) { return trial.log.parent_path(); }
 
 }  // namespace
 
-Runner::Runner(std::vector<std::string> command, const std::set<Step>& steps_to_save,
-               const std::string& keep)
+Runner::Runner(std::vector<std::string> command, RehearsalPlan plan, const std::string& keep)
     : command_(std::move(command)),
-      last_step_(*steps_to_save.rbegin()),
+      plan_(std::move(plan)),
       keeps_(!keep.empty()),
       root_(make_root(keep)),
-      dir_(root_ / "run") {
-  overrides_ = cat(overrides_from_outside(), ';', steering, ";dir=", dir_, ";at_steps=");
-  for (const auto step : steps_to_save) overrides_ += cat(step, ',');
-}
+      dir_(root_ / "run"),
+      overrides_(cat(overrides_from_outside(), ';', steering, ";dir=\"", dir_, '"')) {}
 
 Runner::~Runner() {
   if (keeps_) best_effort([&] { move_out_after(-1, unbroken_); });
@@ -116,23 +112,16 @@ void Runner::print_tail(const Path& log) {
 }
 
 std::string Runner::wait_for_program(const Path& notes, const Path& log) const {
-  constexpr double seconds_to_leave = 5;
-  ChildProcess program(command_,
-                       {{"STEPKEEP_SET", overrides_},
-                        {rehearsal_variable, cat(last_step_, ':', notes)},
-                        {"PYTHONUNBUFFERED", "1"}},
-                       log);
-  for (std::optional<double> end; !end || steady_seconds() < *end;) {
+  plan_.write_to(notes);
+  ChildProcess program(
+      command_,
+      {{"STEPKEEP_SET", overrides_}, {rehearsal_variable, notes}, {"PYTHONUNBUFFERED", "1"}}, log);
+  while (true) {
     require_not_interrupted();
-    const auto outcome = program.outcome();
-    const Notes heard(notes);
-    // After a stop, a program may well exit with a status that asks to be restarted.
-    if (outcome) return heard.has_stopped ? "" : *outcome;
-    if (heard.runs_begun > 1) break;
-    if (heard.has_stopped && !end) end = steady_seconds() + seconds_to_leave;
+    if (auto outcome = program.outcome()) return *outcome;
+    if (const Notes heard(notes); heard.has_stopped || heard.runs_begun > 1) return "";
     std::this_thread::sleep_for(Interrupt::interval);
   }
-  return "";
 }
 
 Trial Runner::run(const std::string& name, std::optional<Step> from) {
@@ -153,6 +142,7 @@ Trial Runner::run(const std::string& name, std::optional<Step> from) {
   if (from && !notes.restored.contains(*from)) refuse(trial, label, " has not restored that step");
 
   trial.untracked = notes.untracked;
+  trial.epoch_end = notes.epoch_end;
   for (const auto& entry : read_catalog(Disk(), dir_).history) {
     if (!entry.problem && !entry.manifest.partial && entry.step() > from.value_or(0)) {
       trial.checkpoints.emplace(entry.step(), entry);
@@ -172,7 +162,19 @@ void Runner::move_out_after(Step step, Trial& trial) const {
   }
 }
 
-const Trial& Runner::run_unbroken() { return unbroken_ = run("unbroken", {}); }
+const Trial& Runner::run_unbroken() {
+  unbroken_ = run("unbroken", {});
+  const auto search_limit = std::exchange(plan_.epoch_end_by, 0);
+  auto& saved = unbroken_.checkpoints;
+  const auto planned_end = saved.lower_bound(std::ranges::max(plan_.saves));
+  if (const auto end = unbroken_.epoch_end; end && end < search_limit) {
+    plan_.saves.push_back(*end + 1);
+    plan_.saves.push_back(std::min(plan_.furthest, *end + RehearsalPlan::steps_after_a_resume));
+  } else if (planned_end != saved.end()) {
+    saved.erase(std::next(planned_end), saved.end());  // The search was in vain.
+  }
+  return unbroken_;
+}
 
 Trial Runner::resume_from(Step step, const std::string& name) {
   move_out_after(step, unbroken_);

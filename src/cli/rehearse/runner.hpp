@@ -3,6 +3,7 @@
 #include "base/fail.hpp"
 #include "base/signals.hpp"
 #include "policy/history.hpp"
+#include "run/rehearsal.hpp"
 
 namespace stepkeep::cli {
 
@@ -20,6 +21,7 @@ struct Trial {
   std::map<Step, Entry> checkpoints;  ///< The complete ones that it has saved itself.
   std::set<Untracked> untracked;
   std::filesystem::path log;
+  std::optional<Step> epoch_end{};  ///< The first epoch's last step.
 
   [[nodiscard]] Step last_step() const {
     return checkpoints.empty() ? 0 : checkpoints.rbegin()->first;
@@ -30,15 +32,13 @@ struct Trial {
 /// of the program's output has been printed.
 class Runner {
  public:
-  /// The program saves `steps_to_save`, and is stopped at the last of them. Without `keep`, the
-  /// folder is a temporary one, and goes with this object.
-  Runner(std::vector<std::string> command, const std::set<Step>& steps_to_save,
-         const std::string& keep);
+  /// Without `keep`, the folder is a temporary one, and goes with this object.
+  Runner(std::vector<std::string> command, RehearsalPlan plan, const std::string& keep);
   ~Runner();
   Runner(const Runner&) = delete;
   Runner& operator=(const Runner&) = delete;
 
-  /// Comes first, and once.
+  /// Comes first, and once. The resumed runs go as far as its last checkpoint.
   const Trial& run_unbroken();
   /// Runs a new process on the unbroken run's folder as it was at `step`, which must be no later
   /// than in the call before.
@@ -65,7 +65,7 @@ class Runner {
 
   SignalWatch signals_{{"SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT"}};
   std::vector<std::string> command_;
-  Step last_step_;
+  RehearsalPlan plan_;
   bool keeps_;
   std::filesystem::path root_;
   /// Every run has the same, as state may hold a path, and a resume may look at earlier

@@ -250,6 +250,8 @@ def test_a_file_of_an_older_lightning_is_upgraded(tmp_path):
     assert migrate(tmp_path / "old.ckpt", tmp_path / "run") == 0
     ours = fit(StepkeepCheckpoint(tmp_path / "run"), 2)
     assert same_weights(ours, stock) and ours.global_step == stock.global_step
+    direct = fit(StepkeepCheckpoint(tmp_path / "direct"), 2, ckpt_path=tmp_path / "old.ckpt")
+    assert same_weights(direct, stock) and direct.global_step == stock.global_step
 
 
 def test_a_dcp_folder_of_two_ranks(tmp_path):

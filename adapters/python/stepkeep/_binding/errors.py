@@ -153,8 +153,9 @@ class NewerFormatError(Error):
 class UnhealthyError(Error):
     """The model or the optimizer holds NaN or infinity.
 
-    A save raises it with `on_nan="refuse"`, and so does a rollback to such a checkpoint. Go back to
-    an earlier checkpoint with `Checkpointer.rollback`.
+    The hook after such a save raises it, unless `on_nan` is `"flag"` or `"ignore"`. So does an
+    export, or a rollback to such a checkpoint. A restart resumes from the last healthy checkpoint,
+    and so does `Checkpointer.restore`.
     """
 
     code = 15

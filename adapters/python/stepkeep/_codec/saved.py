@@ -101,12 +101,12 @@ class NewArrays:
         if group not in self._made:
             as_tensor = self._uses_torch and ("$tensor" in reference or self._framework == "torch")
             try:
-                self._made[group] = self._tensor(name) if as_tensor else self._array(name)
+                self._made[group] = self.tensor(name) if as_tensor else self._array(name)
             except Unstorable as reason:
                 raise UnsupportedError(f"the saved tensor {name!r} {reason}") from None
         return self._made[group]
 
-    def _tensor(self, name: str) -> Any:
+    def tensor(self, name: str) -> Any:
         from .torch_tensors import allocate
 
         tensor = allocate(self._saved.spec(name), "cpu", None, None)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from ctypes import c_int64, sizeof
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .._binding import abi
@@ -186,6 +187,10 @@ class Item(ABC):
         """In place of `check`. `first` reads what rank 0 has saved. Returns whether the item goes
         on from there."""
         return False
+
+    def contract_beside(self, weights: Path) -> Json:
+        """The contract of weights that another library has saved, as its files beside them say."""
+        return None
 
     def note_step(self, name: str, step: int) -> None:  # noqa: B027
         """Before the step's end is reported."""

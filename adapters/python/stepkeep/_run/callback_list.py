@@ -14,6 +14,7 @@ from .._codec.results import Control, Start
 from .._items.sharing import unwrap
 from .callback import Callback
 from .checkpointer import Checkpointer
+from .exits import is_deliberate_exit
 
 
 class CallbackList(Callback):
@@ -27,7 +28,8 @@ class CallbackList(Callback):
                 break
     ```
 
-    Leaving the `with` block calls `on_train_end`, or `on_failure` after an exception.
+    Leaving the `with` block calls `on_train_end`, or `on_failure` after an exception, as a
+    `Checkpointer`'s block does.
 
     It does not matter where in the list a `Checkpointer` stands:
 
@@ -59,9 +61,14 @@ class CallbackList(Callback):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if self._training:
-            (self.on_train_end if kind is None else self.on_failure)()
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if not self._training:
+            return
+        has_ended = error is None or (
+            is_deliberate_exit(error)
+            and all(each._may_end_after(error) for each in self._checkpointers())
+        )
+        (self.on_train_end if has_ended else self.on_failure)()
 
     def add(self, callback: Callback) -> None:
         """Appends a callback, and tracks its `checkpoint_state`. Call it before `on_train_begin`.

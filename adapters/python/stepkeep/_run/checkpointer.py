@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import json
 import os
+import signal
 import stat
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -27,6 +28,7 @@ from .._torch.optimizer_hooks import OptimizerHooks
 from .._torch.pretrained import TokenizerWriter, writer_for
 from .callback import Callback
 from .engines import parts_of
+from .exits import is_deliberate_exit
 from .notices import announce_start
 from .rehearsal import Rehearsal
 from .session import Session
@@ -66,18 +68,23 @@ class Checkpointer(Callback):
     A *step* is the count of completed optimizer updates. An *item* is one tracked object, such as
     `model`. A loop that decides for itself can use `save` and `restore` in place of the hooks.
 
-    **The `with` block.** Leaving it calls `on_train_end` and then `close`. After an exception,
-    `sys.exit` or Ctrl-C, it calls `on_failure` in place of `on_train_end`. Without a block, a save
-    in progress is finished when the Checkpointer is garbage collected or the interpreter exits.
+    **The `with` block.** Leaving it calls `on_train_end` and then `close`, also by `sys.exit(0)`
+    between two updates. After an exception or any other exit, such as a signal handler's, it calls
+    `on_failure` in place of `on_train_end`. Without a block, a save in progress is finished when
+    the Checkpointer is garbage collected or the interpreter exits.
+
+    **SIGTERM and Ctrl-C.** During training they wait for the next hook, which saves the step. Then
+    the process ends, or gets its `KeyboardInterrupt`. A second Ctrl-C acts at once. None of this
+    applies if you set `signals`, or have a handler of your own.
 
     **Failed saves.** Saves are written in the background. If one fails, the next `on_step_end`,
     `on_evaluation`, `on_epoch_end`, `poll`, `save` or `wait` does its own work and then raises the
     error. You may catch it and train on. If no save has succeeded since, `on_train_end` raises it
-    again.
+    again. A save that holds NaN raises `UnhealthyError` in the same way.
 
-    **Threads and Ctrl-C.** One thread at a time may use a Checkpointer, and its listeners and
+    **Threads.** One thread at a time may use a Checkpointer, and its listeners and
     writers must not call it. `request_save` is exempt from both rules. Calls release the GIL.
-    Ctrl-C ends a wait or a verification, and the save goes on. A forked process, such as a
+    `KeyboardInterrupt` ends a wait or a verification, and the save goes on. A forked process, such as a
     loader's worker, cannot use its parent's Checkpointer.
 
     **Several ranks.** Every rank of `group` must make the same calls in the same order, except for
@@ -128,6 +135,7 @@ class Checkpointer(Callback):
         self._hooks = OptimizerHooks(self._wait_for_copy)
         self._tracked = Tracked(self._session, self._hooks if overlap else None)
         self._training = False
+        self._saves_at_exit = True  # Not under a trainer, where only its adapter knows the phase.
         self._settings = effective
         if effective["local_dir"]:
             self._world.transport_timeout = effective["timeout_seconds"]
@@ -145,14 +153,15 @@ class Checkpointer(Callback):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         if not self._session.is_open:
             return
-        if kind is None:
-            self._closing(self.on_train_end if self._training else self._finish)
+        if error is None or self._may_end_after(error):
+            # A rehearsal ends in `on_train_end`, also for a program that calls no hook.
+            self._closing(self.on_train_end if self._training or self._rehearsal else self._finish)
             return
         try:
-            if issubclass(kind, KeyboardInterrupt):
+            if isinstance(error, KeyboardInterrupt):
                 self._session.hurry(1)  # For uploads. A save to the run folder is always finished.
             self.on_failure()
         finally:
@@ -362,7 +371,7 @@ class Checkpointer(Callback):
         """Locks the run folder and resumes the run. Call it once, after `track`.
 
         By default it loads the newest good checkpoint into the tracked objects, and starts at step
-        0 if the folder has none. A checkpoint that is damaged, holds NaN or lacks a tracked item is
+        0 if the folder has none. A checkpoint that is damaged, holds NaN or is a partial save is
         passed over, with a `fell_back` event. The settings `resume` and `init_from` choose another
         start. If you have called `restore` or `rollback` before, it goes on from that checkpoint.
 
@@ -374,13 +383,19 @@ class Checkpointer(Callback):
         Raises:
             LockedError: Another job is writing to the run folder.
             ContractMismatchError: The contract differs from the saved one.
-            StateMismatchError: Names, shapes or dtypes differ from the saved ones.
+            StateMismatchError: Names, shapes or dtypes differ from the saved ones, or the
+                checkpoint holds an item that is neither tracked nor named in `skip`.
             WorldMismatchError: The checkpoint was saved by another number of ranks.
-            NoneUsableError: The folder has checkpoints, but none can be resumed.
+            NoneUsableError: The folder has checkpoints, but none can be resumed, or the newest
+                lacks a tracked item that `skip` does not name.
             NotFoundError: `resume` or `init_from` names a checkpoint that does not exist.
             BehindError: `resume` names an older checkpoint than the newest. Use `rollback`.
             AlreadyExistsError: `resume` is `"never"`, and the folder has checkpoints.
         """
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            self._set_runtime_handler(signal.SIGINT)
+        if self._rehearsal and self._tracked.has_loader:
+            self._rehearsal.expect_epochs()
         start = self._start(abi.on_train_begin)
         if self._speaks:
             announce_start(start, self._settings, self._fresh_start_line)
@@ -399,6 +414,7 @@ class Checkpointer(Callback):
             InvalidUseError: `on_train_begin` has not been called.
         """
         self._hooks.loop_has_its_own = True
+        self._tracked.updates.began()
         self._session.call(abi.on_before_optimizer_step)
 
     def on_step_end(self, step: SupportsIndex) -> Control:
@@ -413,15 +429,17 @@ class Checkpointer(Callback):
 
         Returns:
             Whether to stop, after one of `signals` or for `stop_after_seconds`. If `stop` is true,
-                this step is already saved.
+                this step is already saved, and you must leave the loop.
 
         Raises:
-            InvalidUseError: `on_train_begin` has not been called, or `step` is lower than the
-                run's. Count on from the step that `on_train_begin` returned.
+            InvalidUseError: `on_train_begin` has not been called, the loop has ignored `stop`, or
+                `step` is lower than the run's. Count on from the step that `on_train_begin` gave.
+            UnhealthyError: A save has found NaN or infinity. See the setting `on_nan`.
             Error: This save or an earlier one failed, such as with `IoError` for a full disk.
         """
         number = self._reach(step)
         self._tracked.note_step(number)
+        self._tracked.updates.ended()
         return self._session.control(abi.on_step_end, number)
 
     def on_evaluation(self, step: SupportsIndex, metrics: Mapping[str, SupportsFloat]) -> Control:
@@ -688,6 +706,9 @@ class Checkpointer(Callback):
         starts from these weights, and a resumed run replaces them with its own. During training,
         the current step is saved first, unless `save_final` is off.
 
+        Saved names and shapes that a module's load hooks convert are loaded as `load_state_dict`
+        would load them, unless the module is sharded. The hooks then run twice, first as a trial.
+
         ```python
         checkpoints.track(model=model, optimizer=optimizer)
         report = checkpoints.load_weights(
@@ -723,12 +744,16 @@ class Checkpointer(Callback):
         Raises:
             StateMismatchError: Names, shapes or dtypes differ, or the checkpoint lacks the item.
                 Nothing has changed. The message suggests a `rename` and an `exclude` if any fit.
+            ContractMismatchError: They are an adapter that was trained with other settings, such
+                as `lora_alpha`, or on other frozen weights. `accept_changes` lifts that.
             NotFoundError: There is no such checkpoint or file.
             MalformedError: The file is not safetensors.
             InvalidUseError: `item` is not tracked, or `exclude` matches every saved tensor.
         """
         self._join()
         given = {"item": item, "from_item": from_item, "rename": rename, "exclude": exclude}
+        if isinstance(which, str | os.PathLike) and os.path.exists(which):
+            given["contract"] = self._tracked.contract_beside(Path(which), item)
         encoded = options({**given, "convert": convert}, "options")
         return self._session.load_weights(arguments.which(which), encoded, strict=strict)
 
@@ -808,13 +833,22 @@ class Checkpointer(Callback):
     def _speaks(self) -> bool:
         return self._world.rank == 0 and not self._settings["quiet"]
 
+    def _set_runtime_handler(self, number: signal.Signals) -> None:
+        self._session.call(abi.set_runtime_handler, number)
+
+    def _may_end_after(self, error: BaseException) -> bool:
+        """Whether `error` leaves the loop as a return would."""
+        is_clean = self._saves_at_exit and is_deliberate_exit(error)
+        return is_clean and not self._tracked.updates.is_under_way
+
     def _wait_for_copy(self) -> None:
         if self._training:
             self._session.call(abi.on_before_optimizer_step)
 
     def _reach(self, step: SupportsIndex) -> int:
         number = arguments.step(step)
-        self._hooks.reach(number)
+        if self._hooks.reach(number):
+            self._tracked.updates.began()
         if self._rehearsal and number >= self._rehearsal.last_step:
             self._rehearsal.report(self._world.rank)
         return number
@@ -834,6 +868,7 @@ class Checkpointer(Callback):
 
         self._session.call(function, *given, start, then=record)
         result = read_start(start)
+        self._tracked.updates.ended()
         for listener in self._restore_listeners if loads and result.path else ():
             listener(result)
         return result

@@ -37,10 +37,13 @@ class Rehearsal:
     """It keeps the objects that it has seen alive, so it exists only during a rehearsal."""
 
     def __init__(self, variable: str) -> None:
-        last_step, _, folder = variable.partition(":")
-        self.last_step, self._folder = int(last_step), Path(folder)
+        self._folder = Path(variable)
+        self.last_step = max(json.loads((self._folder / ".plan").read_bytes())["saves"])
         self.tracked: list[Any] = []
         self._at_start: dict[int, tuple[Any, str]] | None = None
+
+    def expect_epochs(self) -> None:
+        (self._folder / ".has-epochs").touch()
 
     def begin(self) -> None:
         self._at_start = {id(each): (each, _digest(each)) for each in _live_objects()}

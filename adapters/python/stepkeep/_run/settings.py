@@ -2,14 +2,15 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from ctypes import c_char_p
 from datetime import timedelta
 from signal import Signals
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict, cast
 
 from .._binding import abi
 from .._binding.errors import raise_if
+from .._codec import arguments
 
 StrPath = str | os.PathLike[str]
 
@@ -38,9 +39,9 @@ class Settings(TypedDict, total=False):
     keep_every_steps: int | None
     keep_every_seconds: float | str | timedelta | None
     best_metric: str | None
-    best_mode: Literal["min", "max"]
+    best_mode: Literal["min", "max"] | None
     on_existing: Literal["refuse", "skip", "replace"]
-    on_nan: Literal["flag", "refuse", "ignore"]
+    on_nan: Literal["stop", "flag", "refuse", "ignore"]
 
     # Where to start.
     resume: int | StrPath
@@ -100,3 +101,25 @@ def effective_settings(given: bytes) -> dict[str, Any]:
     text = c_char_p()
     raise_if(abi.effective_settings(None, given, text))
     return dict(json.loads(text.value or b""))
+
+
+class Inspection(NamedTuple):
+    """What the library makes of settings that a trainer has yet to complete."""
+
+    has_trigger: bool
+    prunes: bool
+    best_metric: str
+
+
+def reusable(settings: Settings) -> Settings:
+    """A copy that can be read more than once."""
+    given = settings.items()
+    return cast(
+        Settings, {key: list(each) if isinstance(each, Iterator) else each for key, each in given}
+    )
+
+
+def inspect_settings(settings: Settings) -> Inspection:
+    text = c_char_p()
+    raise_if(abi.inspect_settings(arguments.settings(settings), text))
+    return Inspection(**json.loads(text.value or b""))

@@ -3,16 +3,19 @@
 import warnings
 from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from .._binding.errors import InvalidUseError
 from .._codec import arguments
+from .._codec.tree import Json
 from .._items.generators import DefaultGenerators
 from .._items.sharing import unwrap
 from .._items.state import Item
 from .._torch.optimizer_hooks import OptimizerHooks
 from . import make_item
 from .engines import parts_of
+from .exits import Updates
 from .session import Session
 
 _GENERATORS = "rng"
@@ -26,6 +29,7 @@ class Tracked:
         self._holders: dict[str, Item] = {}  # The items but for optimizers, which refer to them.
         self._following: dict[str, Item] = {}
         self._schedules: dict[int, Any] = {}
+        self.updates = Updates()
 
     def add(self, items: Mapping[str, Any]) -> None:
         parts = {
@@ -63,7 +67,9 @@ class Tracked:
             self._following[name] = item
         if optimizer is None:
             self._holders[name] = item
-        elif self._hooks is not None:
+            return
+        self.updates.watch(optimizer)
+        if self._hooks is not None:
             self._hooks.hook(optimizer)
 
     def add_generators(self) -> None:
@@ -73,6 +79,14 @@ class Tracked:
 
     def has_any(self, *names: str) -> bool:
         return not self._holders.keys().isdisjoint(names)
+
+    @property
+    def has_loader(self) -> bool:
+        return bool(self._following)
+
+    def contract_beside(self, weights: Path, name: str) -> Json:
+        item = self._holders.get(name)
+        return item.contract_beside(weights) if item else None
 
     def note_step(self, step: int) -> None:
         for name, item in self._following.items():
@@ -86,5 +100,6 @@ class Tracked:
         self._following.clear()
         self._holders.clear()
         self._schedules.clear()
+        self.updates.clear()
         if self._hooks is not None:
             self._hooks.unhook()

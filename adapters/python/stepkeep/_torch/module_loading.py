@@ -17,10 +17,15 @@ StateDict = dict[str, Any]
 def loader_of(module: torch_module.Module) -> Callable[[StateDict], object]:
     """A `load_state_dict` that is overridden, wrapped or patched is called as it is."""
     load: Any = module.load_state_dict
-    # `functools.wraps` copies a function's name and module, but not its globals.
-    if inspect.ismethod(load) and getattr(load, "__globals__", None) is vars(torch_module):
+    if is_stock_loader(module):
         return partial(_load, load.__self__)
     return partial(load, strict=False) if _takes_strict(load) else load
+
+
+def is_stock_loader(module: torch_module.Module) -> bool:
+    load = module.load_state_dict
+    # `functools.wraps` copies a function's name and module, but not its globals.
+    return inspect.ismethod(load) and getattr(load, "__globals__", None) is vars(torch_module)
 
 
 def _takes_strict(load: Callable[..., object]) -> bool:
@@ -28,7 +33,7 @@ def _takes_strict(load: Callable[..., object]) -> bool:
     return any(each.name == "strict" or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
-def _load(root: Any, state_dict: StateDict) -> None:
+def _load(root: Any, state_dict: StateDict) -> object:
     """Calls the same methods and hooks as torch does, in its order and with its arguments."""
     metadata = getattr(state_dict, "_metadata", None)
     missing: list[str] = []
@@ -58,3 +63,4 @@ def _load(root: Any, state_dict: StateDict) -> None:
         raise RuntimeError(
             "\n\t".join([f"Error(s) in loading state_dict for {type(root).__name__}:", *errors])
         )
+    return torch_module._IncompatibleKeys(missing, unexpected)

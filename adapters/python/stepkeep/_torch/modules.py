@@ -1,9 +1,10 @@
 """A torch module: its state dict's tensors under their own names, and the rest as the value."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,11 +12,12 @@ import torch
 from .._binding.abi import Role, Sharing
 from .._binding.errors import StateMismatchError, UnsupportedError
 from .._codec.structures import Builder, is_composite
-from .._codec.tree import Encoder, decode
+from .._codec.tree import Encoder, Json, decode
 from .._items.live_objects import LiveObjects
 from .._items.state import Item, Saved, State
 from .._items.targets import Targets
-from .adapters import adapter_contract
+from .adapters import adapter_contract, contract_beside
+from .load_hooks import Conversion, plan_conversion
 from .module_index import ModuleIndex, address_of
 from .module_loading import loader_of
 
@@ -63,7 +65,19 @@ class ModuleItem(Item):
         index = ModuleIndex(self._module)
         buffers = index.buffers()
         resized = _resized_buffers(saved, buffers)
-        state_dict, tensors, extras = self._add_tensors(targets, index, resized, saved)
+        may_convert = saved.weights_only and not resized
+        converted = plan_conversion(self._module, saved) if may_convert else Conversion()
+        state_dict, tensors, extras = self._add_tensors(
+            targets, index, resized, saved, converted.made
+        )
+        for name, source in converted.sources.items():
+            targets.add(name, source)
+        if converted.sources or converted.made:  # As from a file, whose layout has no version.
+            state_dict = {
+                key: value
+                for key, value in state_dict.items()
+                if index.plain_name(key) not in converted.made
+            } | {converted.keys[name]: source for name, source in converted.sources.items()}
         extras = {name: (name, None) for name in resized} | extras
         is_a_part = self.sharing == Sharing.PARTITIONED
         read_extras = _saved_extras(saved, targets, tensors, extras, resized, is_a_part=is_a_part)
@@ -82,6 +96,9 @@ class ModuleItem(Item):
 
         return load
 
+    def contract_beside(self, weights: Path) -> Json:
+        return contract_beside(weights, self._module)
+
     def role_of(self, name: str, role: Role, saved: Saved | None) -> Role | None:
         """For a subclass to change. None leaves the tensor out. `saved` is given in a restore."""
         return role
@@ -94,7 +111,12 @@ class ModuleItem(Item):
         return [tensor for tensor in tensors if address_of(tensor)]
 
     def _add_tensors(
-        self, state: State, index: ModuleIndex, resized: set[str], saved: Saved | None = None
+        self,
+        state: State,
+        index: ModuleIndex,
+        resized: set[str],
+        saved: Saved | None = None,
+        made_by_hooks: Collection[str] = (),
     ) -> tuple[dict[str, Any], Tensors, Extras]:
         """Returns the state dict, and its entries under their plain names."""
         state_dict = self._module.state_dict()
@@ -103,7 +125,8 @@ class ModuleItem(Item):
             name = index.plain_name(key)
             is_plain = isinstance(value, torch.Tensor) and not is_composite(value)
             if is_plain and not name.endswith(_EXTRA_STATE) and name not in resized:
-                if (role := self.role_of(name, index.role(name, value), saved)) is not None:
+                role = self.role_of(name, index.role(name, value), saved)
+                if role is not None and name not in made_by_hooks:
                     state.add(name, value, role)
                 tensors[name] = value
             else:

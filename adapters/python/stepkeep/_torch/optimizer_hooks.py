@@ -46,12 +46,15 @@ class OptimizerHooks:
     def start_at(self, step: int) -> None:
         self._step, self._has_seen_update = step, False
 
-    def reach(self, step: int) -> None:
-        """A GradScaler may have skipped this step's update, and with it the hook."""
-        if step > self._step:
-            self._step = step
-            if self._has_seen_update:
-                self._before_update()
+    def reach(self, step: int) -> bool:
+        """Returns whether the step is new. A GradScaler may have skipped its update, and with it
+        the hook."""
+        if step <= self._step:
+            return False
+        self._step = step
+        if self._has_seen_update:
+            self._before_update()
+        return True
 
     def _before_update(self) -> None:
         self._has_seen_update = True

@@ -12,7 +12,8 @@ from torch.optim import Optimizer
 
 from .. import Checkpointer, CheckpointInfo, InvalidUseError, Settings, StateMismatchError
 from .._binding.paths import is_address
-from .._trainers import group_of, has_trigger, shield_workers
+from .._run.settings import inspect_settings, reusable
+from .._trainers import group_of, shield_workers
 from ..loader._patching import wrapped
 from ._cli import allow_restarts
 from ._finders import search_first
@@ -22,6 +23,7 @@ from ._loaders import Loaders
 from ._package import Checkpoint, module_for
 from ._private import require_known_trainer
 from ._state import TrainerState
+from ._stock import load_stock
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -49,7 +51,7 @@ class StepkeepCheckpoint(Checkpoint):
     **When it saves.** A step is `trainer.global_step`, which counts the updates of all optimizers.
     It is saved after its validation and its schedulers, and an epoch's last step after
     `on_train_epoch_end`. The final save comes before `on_train_end`. A `fast_dev_run`, a `Tuner`'s
-    search and an exception save nothing, and neither does Ctrl-C unless `signals` names SIGINT.
+    search and an exception save nothing.
 
     **What it saves**
 
@@ -84,7 +86,7 @@ class StepkeepCheckpoint(Checkpoint):
     `WeightAveraging` that gives the averaged weights, while the item `model` has the trained ones.
 
     **Signals.** After one of `signals`, `fit` saves the step and returns, whatever `min_epochs`
-    says. Signals that you do not list stay Lightning's: it exits at SIGTERM without a save, and at
+    says. If you list none, SIGTERM and Ctrl-C save the step, and then Lightning exits as usual. At
     Slurm's requeue signal it requeues once stepkeep has saved, with no `hpc_ckpt` file.
 
     **Loggers** get `checkpoint/bytes`, `checkpoint/waited_seconds` (how long training waited) and
@@ -119,12 +121,9 @@ class StepkeepCheckpoint(Checkpoint):
         metadata: Any = None,
         **settings: Unpack[Settings],
     ) -> None:
-        if not has_trigger(settings):
-            settings.setdefault("every_epochs", 1)
-        self._open = partial(Checkpointer, dir, contract=contract, metadata=metadata, **settings)
+        self._make = partial(Checkpointer, dir, contract=contract, metadata=metadata)
+        self._settings = reusable(settings)
         self._is_in_bucket = is_address(dir)
-        self._best_metric = settings.get("best_metric")
-        self._takes_signals = bool(settings.get("signals"))
         self._fit: Fit | None = None
         self._stopped = False
         self._cleanup = ExitStack()
@@ -152,7 +151,7 @@ class StepkeepCheckpoint(Checkpoint):
 
         That is the best checkpoint by `best_metric`, or without that setting the newest.
         """
-        if not self._best_metric:
+        if not inspect_settings(self._settings).best_metric:
             return self.last_model_path
         return next((str(found.path) for found in self._list() if found.best), "")
 
@@ -174,11 +173,10 @@ class StepkeepCheckpoint(Checkpoint):
                     "a logger's log_model uploads checkpoints from a folder, and dir is in a bucket. "
                     "Turn log_model off, or make dir a folder and the bucket its mirror"
                 )
-            self._wrap(trainer.strategy, "load_checkpoint", _refuse_folder)
+            self._wrap(trainer.strategy, "load_checkpoint", partial(_load_for_fit, trainer))
             loaders = Loaders(trainer, self._cleanup)  # `configure_optimizers` may build them.
             self._wrap(trainer.strategy, "setup", partial(self._begin, loaders))
-            if self._takes_signals:
-                self._wrap(trainer.strategy, "process_dataloader", partial(_shielded, trainer))
+            self._wrap(trainer.strategy, "process_dataloader", partial(_shielded, trainer))
 
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
@@ -197,6 +195,11 @@ class StepkeepCheckpoint(Checkpoint):
         """Called by Lightning. Waits for all saves, and unlocks the run folder."""
         self._release(None)
 
+    def _open(self, **more: Any) -> Checkpointer:
+        has_trigger = inspect_settings(self._settings).has_trigger
+        default = {} if has_trigger else {"every_epochs": 1}
+        return self._make(**default | self._settings | more)
+
     def _wrap(self, holder: object, method: str, wrapper: Callable[..., Any]) -> None:
         self._cleanup.enter_context(wrapped(holder, method, wrapper))
 
@@ -207,7 +210,7 @@ class StepkeepCheckpoint(Checkpoint):
         set_up_strategy(trainer)
         search_first(trainer, self._cleanup)
         checkpoints = self._cleanup.enter_context(self._open(group=group_of(trainer.world_size)))
-        self._fit = Fit(trainer, self, checkpoints, loaders, self._best_metric, self._cleanup)
+        self._fit = Fit(trainer, self, checkpoints, loaders, self._cleanup)
 
     def _release(self, error: BaseException | None) -> None:
         self._stopped, self._fit = self.stopped, None
@@ -228,7 +231,7 @@ class StepkeepCheckpoint(Checkpoint):
         """Lets `ckpt_path` name a checkpoint's folder, whatever count of ranks has saved it."""
         is_own_address = is_address(path) and any(str(one.path) == path for one in self._list())
         if not (is_own_address or os.path.isdir(path)):
-            return load_file(path, **options)
+            return load_stock(trainer, load_file, path, **options)
         state = TrainerState(trainer)
         with self._open(
             group=group_of(trainer.world_size), on_world_change="reshard"
@@ -277,10 +280,12 @@ def _refuse_conflicts(trainer: Trainer, own: Checkpoint) -> None:
             )
 
 
-def _refuse_folder(load_file: Callable[..., Any], path: str, **options: Any) -> Any:
+def _load_for_fit(
+    trainer: Trainer, load_file: Callable[..., Any], path: str, **options: Any
+) -> Any:
     if os.path.isdir(path):
         raise InvalidUseError(
             f"fit cannot take the folder {str(path)!r} as ckpt_path. StepkeepCheckpoint resumes by "
             "itself; to choose from where, set its `resume` or `init_from`"
         )
-    return load_file(path, **options)
+    return load_stock(trainer, load_file, path, **options)

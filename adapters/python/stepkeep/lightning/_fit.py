@@ -5,6 +5,7 @@ drawn, which is the only place where a run can be cut exactly. So the loops' own
 for as long as `fit` lasts.
 """
 
+import signal
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cached_property
@@ -22,6 +23,7 @@ from ._logged import Logged
 from ._package import Checkpoint, module_for
 from ._requeue import Requeue
 from ._state import TrainerState
+from ._stock import match_callbacks
 from ._watch import Watch
 
 
@@ -34,13 +36,12 @@ class Fit:
         callback: Checkpoint,
         checkpoints: Checkpointer,
         loaders: Loaders,
-        best_metric: str | None,
         cleanup: ExitStack,
     ) -> None:
         self.checkpoints = checkpoints
         self._trainer, self._callback = trainer, callback
         self._loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
-        self._best_metric = best_metric
+        self._best_metric = checkpoints._settings["best_metric"]
         self._cleanup = cleanup
         self._state = TrainerState(trainer)
         self._loaders = loaders
@@ -102,6 +103,8 @@ class Fit:
         """Now and not later, so that those named in `signals` end up as stepkeep's alone."""
         signals = self._trainer._signal_connector
         self._wrap(signals, "_slurm_sigusr_handler_fn", self._requeue.on_signal)
+        if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+            self.checkpoints._set_runtime_handler(signal.SIGTERM)
         signals.register_signal_handlers()
         self._wrap(signals, "register_signal_handlers", do_nothing)
 
@@ -116,6 +119,7 @@ class Fit:
                 "Lightning cannot resume without the item 'trainer'. Take it out of `skip`; or, "
                 "for a new run from these weights, use load_weights and another `dir`"
             )
+        match_callbacks(trainer, connector._loaded_checkpoint)
         connector.restore_model()
         connector.restore_datamodule()
         connector.restore_callbacks()

@@ -12,7 +12,8 @@ from transformers.trainer_utils import TrainOutput
 
 from .. import Checkpointer, InvalidUseError, Settings
 from .._binding.paths import is_address
-from .._trainers import group_of
+from .._run.settings import reusable
+from .._trainers import group_of, shield_workers
 from ._arguments import refuse_conflicts, settings_for
 from ._hub import not_uploading
 from ._loops import hook_into_loop, require_known_loop
@@ -60,6 +61,9 @@ class StepkeepTrainer(Trainer):
       steps in `num_train_epochs`, so prefer `max_steps`.
     - A loader that Accelerate has not prepared gets `set_epoch`, but is divided among ranks only if
       it is a `ResumableLoader` whose first batch is the same on all.
+
+    **Signals.** SIGTERM and Ctrl-C save the step, and then end the program as usual. After one of
+    `signals`, `train` saves and returns instead.
 
     **The best checkpoint.** With `load_best_model_at_end`, the best step is saved even if no save
     is due, and loaded after the final save. A stock run that this one continues competes too.
@@ -122,7 +126,7 @@ class StepkeepTrainer(Trainer):
             **settings: The settings of `stepkeep.Checkpointer`, which the manual explains in
                 `docs/reference/settings.md`. `best_metric` is a name from the log, such as `"eval_loss"`.
         """
-        self._stepkeep_arguments = dir, contract, metadata, settings
+        self._stepkeep_arguments = dir, contract, metadata, reusable(settings)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> TrainOutput:
         """Trains as `Trainer.train` does, after resuming from the newest good checkpoint.
@@ -189,10 +193,10 @@ class StepkeepTrainer(Trainer):
         return self._stepkeep
 
     def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> DataLoader[Any]:
-        """As in `Trainer`. During training, the loader's workers survive any of `signals`."""
+        """As in `Trainer`. During training, the loader's workers survive a signal to the job."""
         loader = super().get_eval_dataloader(*args, **kwargs)
         if self._stepkeep:
-            self._stepkeep.shield(loader)
+            shield_workers(loader)
         return loader
 
     def _evaluate(

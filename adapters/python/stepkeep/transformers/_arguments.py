@@ -5,10 +5,8 @@ from typing import Any
 from transformers import TrainingArguments
 
 from .. import InvalidUseError, Settings
-from .._trainers import has_trigger
+from .._run.settings import inspect_settings
 from ._model import has_adapter
-
-_RETENTION = {"keep_last", "keep_best", "keep_every_steps"}
 
 
 def settings_for(trainer: Any, given: Settings) -> Settings:
@@ -20,12 +18,13 @@ def settings_for(trainer: Any, given: Settings) -> Settings:
         implied["keep_last"] = args.save_total_limit
     if metric := args.metric_for_best_model:
         metric = implied["best_metric"] = metric if metric.startswith("eval_") else f"eval_{metric}"
-    if args.greater_is_better and (not metric or given.get("best_metric", metric) == metric):
-        implied["best_mode"] = "max"
+    is_trainers_metric = not metric or given.get("best_metric", metric) == metric
+    if args.greater_is_better is not None and is_trainers_metric:
+        implied["best_mode"] = "max" if args.greater_is_better else "min"
     settings = implied | given
-    prunes = any(settings.get(key) for key in _RETENTION)
-    if settings.get("best_metric") and "keep_best" not in settings:
-        if prunes:
+    so_far = inspect_settings(settings)
+    if so_far.best_metric and "keep_best" not in settings:
+        if so_far.prunes:
             settings["keep_best"] = 1
         elif args.load_best_model_at_end:
             settings |= Settings(keep_best=1, keep_every_steps=1)  # Saves the best, prunes nothing.
@@ -34,7 +33,9 @@ def settings_for(trainer: Any, given: Settings) -> Settings:
 
 def overrides_default_interval(args: Any, settings: Settings) -> bool:
     """Whether the user has chosen when to save, and `save_steps` still has its default."""
-    return has_trigger(settings) and args.save_steps == TrainingArguments.save_steps
+    return (
+        inspect_settings(settings).has_trigger and args.save_steps == TrainingArguments.save_steps
+    )
 
 
 def refuse_conflicts(trainer: Any) -> None:

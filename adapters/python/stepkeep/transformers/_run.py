@@ -59,7 +59,7 @@ class Run(TrainerCallback):
         trainer, cleanup = self._trainer, self._cleanup
         self.batches.follow(loader)
         cleanup.callback(self.batches.place.close)
-        self.shield(self.batches.loader)
+        shield_workers(self.batches.loader)
 
         trainer.add_callback(self)
         cleanup.callback(trainer.remove_callback, self)
@@ -129,10 +129,6 @@ class Run(TrainerCallback):
             loader=PlaceItem(self.batches),
             logged=per_rank(self._totals),
         )
-
-    def shield(self, loader: object) -> None:
-        if self._settings.get("signals"):
-            shield_workers(loader)
 
     def note(self, values: Mapping[str, object]) -> None:
         if self._trainer.state.global_step > 0:

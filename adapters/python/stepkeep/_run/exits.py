@@ -1,0 +1,63 @@
+"""Tells a `sys.exit(0)` that ends training between two updates from one that cuts an update short."""
+
+import inspect
+import signal
+import traceback
+from types import FrameType
+from typing import Any
+
+
+def is_deliberate_exit(error: BaseException | None) -> bool:
+    """A signal's handler may exit at any point of an update, and a framework's subclass of
+    SystemExit stands for a signal."""
+    if type(error) is not SystemExit or error.code not in (None, 0):
+        return False
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return not any(map(_is_signal_handler, frames[1:], frames))
+
+
+def _is_signal_handler(frame: FrameType, interrupted: FrameType) -> bool:
+    """It is installed, or has uninstalled itself and still has the interrupted frame."""
+    handlers = map(signal.getsignal, signal.valid_signals())
+    if any(getattr(handler, "__code__", None) is frame.f_code for handler in handlers):
+        return True
+    names, rest, _, values = inspect.getargvalues(frame)
+    more = values.get(rest or "")
+    given = [*map(values.get, names), *(more if isinstance(more, tuple) else ())]
+    return any(each is interrupted for each in given)
+
+
+class Updates:
+    """Knows whether an update has begun that `on_step_end` has not reported."""
+
+    def __init__(self) -> None:
+        self._watched: list[tuple[Any, Any]] = []  # Each optimizer's state, and one parameter.
+        self._versions: list[tuple[int, int]] = []
+        self._has_begun = False
+
+    def watch(self, optimizer: Any) -> None:
+        """Not through a hook, which would break a compiled optimizer's graph."""
+        for group in optimizer.param_groups:
+            if trained := [each for each in group["params"] if each.requires_grad]:
+                self._watched.append((optimizer, trained[0]))
+                return
+
+    def began(self) -> None:
+        self._has_begun = True
+
+    def ended(self) -> None:
+        self._has_begun, self._versions = False, self._versions_now()
+
+    @property
+    def is_under_way(self) -> bool:
+        return self._has_begun or self._versions != self._versions_now()
+
+    def clear(self) -> None:
+        self._watched.clear()
+
+    def _versions_now(self) -> list[tuple[int, int]]:
+        """A fused optimizer leaves the parameter's version alone, but not that of its count."""
+        return [
+            (each._version, getattr(optimizer.state.get(each, {}).get("step"), "_version", 0))
+            for optimizer, each in self._watched
+        ]
