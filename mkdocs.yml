@@ -42,6 +42,7 @@ nav:
       - docs/reference/loaders.md
       - docs/reference/storage.md
       - docs/reference/format.md
+      - CHANGELOG.md
   - Explanations:
       - docs/explanation/saving.md
       - docs/explanation/reliability.md

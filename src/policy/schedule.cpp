@@ -10,7 +10,7 @@ namespace stepkeep {
 Schedule::Schedule(const Settings& settings)
     : every_steps_(settings.every_steps),
       every_epochs_(settings.every_epochs),
-      every_seconds_(has_trigger(settings) ? timer_seconds(settings) : std::nullopt) {
+      every_seconds_(has_automatic_timer(settings) ? std::nullopt : timer_seconds(settings)) {
   add_steps(settings.at_steps);
   if (settings.total_steps && settings.save_final) listed_steps_.insert(*settings.total_steps);
 }
@@ -24,7 +24,7 @@ Schedule Schedule::local(const Settings& settings) {
 
 Schedule Schedule::automatic(const Settings& settings) {
   Schedule schedule;
-  if (!has_trigger(settings)) schedule.every_seconds_ = timer_seconds(settings);
+  if (has_automatic_timer(settings)) schedule.every_seconds_ = timer_seconds(settings);
   return schedule;
 }
 

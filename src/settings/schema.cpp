@@ -82,7 +82,7 @@ Enum one_of(const Json& value) {
 /// Alone among the keys, it differs between being left out and being turned off.
 void assign_every_seconds(Settings& settings, const Json& value) {
   settings.every_seconds = values::is_unset(value) ? off : values::seconds(value);
-  if (values::is_left_out(value)) settings.every_seconds.reset();
+  if (values::is_auto(value)) settings.every_seconds = automatic_timer;
 }
 
 Json show_every_seconds(const Settings& settings) { return as_json(timer_seconds(settings)); }

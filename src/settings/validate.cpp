@@ -1,6 +1,7 @@
 #include "settings/validate.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
 
 #include "base/fail.hpp"
@@ -43,7 +44,7 @@ fs::path resolved(std::string_view key, fs::path path) {
 void require_ranges(const Settings& settings) {
   require_positive("every_steps", settings.every_steps);
   require_positive("every_epochs", settings.every_epochs);
-  require_positive("every_seconds", settings.every_seconds);
+  require_positive("every_seconds", timer_seconds(settings));
   require_positive("total_steps", settings.total_steps);
   require_positive("stop_after_seconds", settings.stop_after_seconds);
   require_positive("keep_last", settings.keep_last);
@@ -181,15 +182,19 @@ Json inspect_settings(Settings settings) {
 
 bool has_trigger(const Settings& settings) {
   return settings.every_steps || settings.every_epochs || !settings.at_steps.empty() ||
-         settings.every_seconds.value_or(off) != off ||
+         std::isfinite(settings.every_seconds.value_or(off)) ||
          (settings.max_overhead && settings.local_dir.empty());
 }
 
+bool has_automatic_timer(const Settings& settings) {
+  return settings.every_seconds ? settings.every_seconds == automatic_timer
+                                : !has_trigger(settings);
+}
+
 std::optional<double> timer_seconds(const Settings& settings) {
-  constexpr double default_seconds = 15 * 60;
-  const auto seconds =
-      settings.every_seconds.value_or(has_trigger(settings) ? off : default_seconds);
-  return seconds == off ? std::nullopt : std::optional(seconds);
+  constexpr double automatic_seconds = 15 * 60;
+  if (has_automatic_timer(settings)) return automatic_seconds;
+  return settings.every_seconds == off ? std::nullopt : settings.every_seconds;
 }
 
 std::optional<BestMode> best_mode_for(std::string_view metric, std::optional<BestMode> given) {

@@ -28,7 +28,11 @@ std::optional<BestMode> best_mode_for(std::string_view metric, std::optional<Bes
 
 /// Whether the settings say when to save to `dir` in mid-run.
 bool has_trigger(const Settings& settings);
-/// The interval of timed saves: `every_seconds`, or the default where no trigger is named.
+/// `every_seconds=auto`, which asks for the automatic saves also beside a trigger.
+inline constexpr double automatic_timer = -off;
+/// Whether the timed saves are the automatic ones, as they are where no trigger is named.
+bool has_automatic_timer(const Settings& settings);
+/// The interval of timed saves, of either kind.
 std::optional<double> timer_seconds(const Settings& settings);
 
 /// Whether the user means an address in a bucket, in any spelling.

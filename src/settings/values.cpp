@@ -91,13 +91,10 @@ std::string_view unwrap(std::string_view text, char opening, char closing) {
 
 bool is_unset(const Json& value) {
   const auto text = word(value);
-  return is_left_out(value) || text == "null" || text == "none" || text == "off";
+  return text.empty() || text == "null" || text == "none" || text == "off" || text == "auto";
 }
 
-bool is_left_out(const Json& value) {
-  const auto text = word(value);
-  return text.empty() || text == "auto";
-}
+bool is_auto(const Json& value) { return word(value) == "auto"; }
 
 std::string_view unquoted(std::string_view text) {
   for (const char mark : {'"', '\''}) {

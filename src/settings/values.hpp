@@ -15,8 +15,7 @@ namespace stepkeep::values {
 
 /// Null, "", "none", "off" or "auto": the ways to say that a number or a list is not set.
 bool is_unset(const Json& value);
-/// "" or "auto": those of them that ask for the default, where that is not "off".
-bool is_left_out(const Json& value);
+bool is_auto(const Json& value);
 /// `text` without a pair of quotes around all of it.
 std::string_view unquoted(std::string_view text);
 

@@ -45,6 +45,14 @@ TEST_F(AutomaticSaves, AnyTriggerOrOffEndsThem) {
   EXPECT_EQ(effective_settings({.dir = dir, .every_seconds = off}).at("every_seconds"), nullptr);
 }
 
+TEST_F(AutomaticSaves, CanBeAskedForBesideATrigger) {
+  Settings settings{.dir = dir, .every_steps = 10};
+  settings.set("every_seconds=auto");
+  Job job(settings, clock);
+  job.begin();
+  EXPECT_THAT(train(job, 13).kept(), ElementsAre(9, 10, 13));
+}
+
 TEST_F(AutomaticSaves, NeverDisplaceTheProgramsOwn) {
   for (const auto keep_last : {std::optional<std::int64_t>(), std::optional<std::int64_t>(3)}) {
     Job job({.dir = root / std::to_string(keep_last.value_or(0)), .keep_last = keep_last}, clock);

@@ -108,7 +108,8 @@ class StepkeepCheckpoint(Checkpoint):
         metadata: Values to record in each checkpoint, which are never compared.
         **settings: The settings of `stepkeep.Checkpointer`, which the manual explains in
             `docs/reference/settings.md`. If none says when to save, it saves every epoch, unless you pass
-            `every_epochs=None`. `best_metric` is a name that you give to `self.log`.
+            `every_epochs=None`, and makes the automatic saves too.
+            `best_metric` is a name that you give to `self.log`.
     """
 
     save_top_k = -1  # Loggers read it in `after_save_checkpoint`.
@@ -197,7 +198,7 @@ class StepkeepCheckpoint(Checkpoint):
 
     def _open(self, **more: Any) -> Checkpointer:
         has_trigger = inspect_settings(self._settings).has_trigger
-        default = {} if has_trigger else {"every_epochs": 1}
+        default = {} if has_trigger else {"every_epochs": 1, "every_seconds": "auto"}
         return self._make(**default | self._settings | more)
 
     def _wrap(self, holder: object, method: str, wrapper: Callable[..., Any]) -> None:
