@@ -102,7 +102,8 @@ class Checkpointer final : public Callback {
   void set_interrupt(std::function<void()> check);
   /// For a language's runtime or a trainer, before `on_train_begin`: says that the handler of
   /// `signal`, SIGTERM or SIGINT, is its own and not the program's. That handler then runs only
-  /// once the step is saved, as the default action would.
+  /// once the step is saved, as the default action would. Call it again during training if the
+  /// runtime may have reinstalled the handler.
   void set_runtime_handler(int signal);
 
   // The hooks.
@@ -127,6 +128,10 @@ class Checkpointer final : public Callback {
   /// Saves the final step unless it is saved already, and exports if `export` is set and training
   /// has finished. Then waits for all saves and uploads, and unlocks the run folder.
   void on_train_end() override;
+  /// As `on_train_end`, for a program that exits between two updates, as by Python's `sys.exit(0)`.
+  /// Short of `total_steps`, it counts as a stop. If the other ranks do not end too within 10 s, it
+  /// acts as `on_failure`.
+  void on_exit();
   /// Waits for a save in progress, starts no new one, and unlocks the run folder.
   void on_failure() noexcept override;
   /// Acts on signals, timers and `request_save` in a long pause, such as an evaluation.

@@ -1,6 +1,9 @@
 #pragma once
 
 #include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <stop_token>
 
 namespace stepkeep {
 
@@ -8,6 +11,14 @@ using Seconds = std::chrono::duration<double>;
 
 inline double steady_seconds() {
   return Seconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+/// Returns false, as soon as it can, if it is stopped.
+inline bool sleep_for(Seconds time, const std::stop_token& stop) {
+  std::mutex mutex;
+  std::unique_lock lock(mutex);
+  return !std::condition_variable_any().wait_for(lock, stop, time,
+                                                 [&] { return stop.stop_requested(); });
 }
 
 }  // namespace stepkeep

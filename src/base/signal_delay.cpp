@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <array>
-#include <condition_variable>
 #include <csignal>
 #include <mutex>
 
@@ -67,21 +66,26 @@ void stop_delaying_in_child() {
   takers_mutex.unlock();
 }
 
+/// Installs `delay_arrival`, unless the program has a handler. Needs `takers_mutex`.
+bool install_delay(int number, bool has_runtime_handler) {
+  const auto found = action_for(number);
+  if (found.sa_sigaction == delay_arrival) return true;
+  const bool is_default = found.sa_handler == SIG_DFL;
+  if (found.sa_handler == SIG_IGN || (!is_default && !has_runtime_handler)) return false;
+  delayed.at(number).usual = found;
+  struct sigaction action{};
+  action.sa_sigaction = delay_arrival;
+  // A runtime counts on its handler to interrupt system calls. Go's demands SA_ONSTACK.
+  action.sa_flags =
+      SA_SIGINFO | SA_ONSTACK | (is_default ? SA_RESTART : found.sa_flags & SA_RESTART);
+  ::sigaction(number, &action, nullptr);
+  return true;
+}
+
 bool take_signal(int number, bool has_runtime_handler) {
   const std::scoped_lock guard(takers_mutex);
-  auto& signal = delayed.at(number);
-  if (const auto found = action_for(number); found.sa_sigaction != delay_arrival) {
-    const bool is_default = found.sa_handler == SIG_DFL;
-    if (found.sa_handler == SIG_IGN || (!is_default && !has_runtime_handler)) return false;
-    signal.usual = found;
-    struct sigaction action{};
-    action.sa_sigaction = delay_arrival;
-    // A runtime counts on its handler to interrupt system calls. Go's demands SA_ONSTACK.
-    action.sa_flags =
-        SA_SIGINFO | SA_ONSTACK | (is_default ? SA_RESTART : found.sa_flags & SA_RESTART);
-    ::sigaction(number, &action, nullptr);
-  }
-  ++signal.takers;
+  if (!install_delay(number, has_runtime_handler)) return false;
+  ++delayed.at(number).takers;
   return true;
 }
 
@@ -95,13 +99,18 @@ void give_signal_back(int number) {
 
 }  // namespace
 
+void SignalDelay::allow_handler(int number) {
+  const std::scoped_lock guard(takers_mutex);
+  if (std::ranges::count(taken_, number) > 0) install_delay(number, true);
+  if (taken_.empty()) runtime_handlers_.insert(number);
+}
+
 void SignalDelay::begin() {
   [[maybe_unused]] static const int registered = ::pthread_atfork(
       [] { takers_mutex.lock(); }, [] { takers_mutex.unlock(); }, stop_delaying_in_child);
   for (const int number : delayed_signals) {
     if (take_signal(number, runtime_handlers_.contains(number))) taken_.push_back(number);
   }
-  runtime_handlers_.clear();
   if (taken_.empty()) return;
   began_ = steady_seconds();
   seconds_per_step_ = steps_ = 0;
@@ -116,8 +125,13 @@ void SignalDelay::delay() {
 
 void SignalDelay::step_ended() {
   if (taken_.empty()) return;
-  seconds_per_step_ = (steady_seconds() - began_) / static_cast<double>(++steps_);
+  const auto now = steady_seconds();
+  seconds_per_step_ = (now - began_) / static_cast<double>(++steps_);
   delay();
+  if (now < next_look_) return;
+  next_look_ = now + 1e-3;  // Spares the fastest loops a system call at each step.
+  const std::scoped_lock guard(takers_mutex);
+  for (const int number : taken_) install_delay(number, false);
 }
 
 void SignalDelay::release() {
@@ -131,6 +145,7 @@ void SignalDelay::release() {
 
 void SignalDelay::end() {
   watcher_ = {};
+  runtime_handlers_.clear();
   for (const int number : taken_) give_signal_back(number);
   release();
   taken_.clear();
@@ -144,11 +159,8 @@ bool SignalDelay::is_pending() const {
 void SignalDelay::watch(const std::stop_token& stop) {
   constexpr double least_patience_seconds = 10;
   constexpr std::chrono::milliseconds tick{200};
-  std::mutex mutex;
-  std::unique_lock lock(mutex);
-  std::condition_variable_any never;
   auto waiting_since = steady_seconds();
-  while (!never.wait_for(lock, stop, tick, [&] { return stop.stop_requested(); })) {
+  while (sleep_for(tick, stop)) {
     const auto now = steady_seconds();
     if (!is_pending() || holds_ > 0) waiting_since = now;
     if (now - waiting_since > std::max(least_patience_seconds, 3 * seconds_per_step_)) release();

@@ -24,11 +24,13 @@ class SignalDelay {
 
   // For the trainer's thread.
 
-  /// The handler that `number` has at the next `begin` is a runtime's, and not the program's own.
-  void allow_handler(int number) { runtime_handlers_.insert(number); }
+  /// The handler that `number` has now, or at the next `begin`, is a runtime's and not the
+  /// program's.
+  void allow_handler(int number);
   /// Takes those of the two signals for which the program has no handler.
   void begin();
-  /// Times the step, and delays signals again if they were let through.
+  /// Times the step, and delays signals again if they were let through, or if a library has
+  /// swapped a handler in and the default back.
   void step_ended();
   /// Lets a delayed signal act now, and later ones at once until the next step's end.
   void release();
@@ -50,6 +52,7 @@ class SignalDelay {
 
   std::set<int> runtime_handlers_;
   double began_ = 0;
+  double next_look_ = 0;  ///< At the handlers.
   std::int64_t steps_ = 0;
 
   std::vector<int> taken_;  ///< Unchanged from `begin` to `end`.

@@ -125,6 +125,7 @@ std::vector<Difference> adapter_differences(const Json& saved, const Json& live,
     }
     std::ranges::move(compare_with(*counterpart), std::back_inserter(found));
   }
+  std::erase_if(found, [](const Difference& each) { return each.field.ends_with("dropout"); });
   return found;
 }
 

@@ -44,7 +44,7 @@ std::vector<std::string> require_accepted(const Entry& entry, const std::vector<
 std::string describe_accepted(const std::vector<std::string>& changes);
 
 /// Of two contracts of `item`, those that make the same weights compute something else: the
-/// settings of each adapter under "adapters".
+/// settings of each adapter under "adapters", apart from dropout.
 std::vector<Difference> adapter_differences(const Json& saved, const Json& live,
                                             const std::string& item);
 

@@ -175,6 +175,10 @@ void Checkpointer::on_train_end() {
   reporting(*run_, [&] { run_->loop.train_end(); });
 }
 
+void Checkpointer::on_exit() {
+  reporting(*run_, [&] { run_->loop.exit(); });
+}
+
 void Checkpointer::on_failure() noexcept {
   best_effort([&] { reporting<Failures::leave>(*run_, [&] { run_->loop.failure(); }); });
 }

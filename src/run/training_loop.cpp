@@ -1,8 +1,10 @@
 #include "run/training_loop.hpp"
 
+#include "base/clock.hpp"
 #include "format/keywords.hpp"
 #include "policy/keep_live.hpp"
 #include "run/download.hpp"
+#include "transfer/health.hpp"
 
 namespace stepkeep {
 namespace {
@@ -11,6 +13,13 @@ namespace {
 bool takes_snapshots(const Settings& settings) {
   return settings.mode != Mode::sync &&
          (has_trigger(settings) || settings.keep_best || !settings.local_dir.empty());
+}
+
+/// Calls `action` after `delay`, unless the result is destroyed first.
+std::jthread after(std::chrono::seconds delay, std::function<void()> action) {
+  return std::jthread([delay, action = std::move(action)](const std::stop_token& stop) {
+    if (sleep_for(delay, stop)) action();
+  });
 }
 
 }  // namespace
@@ -30,6 +39,8 @@ void TrainingLoop::report_warnings(Stage stage) {
 Start TrainingLoop::train_begin() {
   state_.require_not_training("on_train_begin was called twice");
   run_.items.require_some(run_.scope());
+  // A rehearsal starts afresh, without the checkpoint that `skip` may be about.
+  if (run_.rehearsal.is_on()) run_.items.give_up_untracked(run_.scope());
   require_known_keys(run_.items.options(), run_.settings.keep_live);
   run_.rehearsal.began(run_.ranks.is_main());
   seen_ = {};
@@ -361,22 +372,55 @@ void TrainingLoop::warn_of_missing_metric() {
   if (!warning.empty() && run_.ranks.is_main()) run_.reporter.post({.message = std::move(warning)});
 }
 
-void TrainingLoop::train_end() {
-  const Round round{"on_train_end", {{"step", state_.step()}}};
+void TrainingLoop::meet_at_the_end(std::stop_token stop) {
+  engine_.end_overlap();
+  const Round round{"on_train_end", {{"step", state_.step()}}, Channel::caller, std::move(stop)};
+  seen_.callback_stop = run_.ranks.any(round, [&] { return seen_.callback_stop; });
+}
+
+void TrainingLoop::exit() {
+  constexpr std::chrono::seconds patience{10};
+  std::stop_source out_of_patience;
+  seen_.callback_stop |= settings_.total_steps && state_.step() < settings_.total_steps;
   try {
-    engine_.end_overlap();
-    // Until all are here, one of them may need this rank's vote.
-    seen_.callback_stop = run_.ranks.any(round, [&] { return seen_.callback_stop; });
+    const auto timer = after(patience, [&] { out_of_patience.request_stop(); });
+    meet_at_the_end(out_of_patience.get_token());
+  } catch (...) {
+    if (out_of_patience.stop_requested())
+      run_.report_skipped(state_.step(), "this rank is exiting, and the others are not");
+    failure();
+    if (out_of_patience.stop_requested()) return;
+    throw;
+  }
+  end_together();
+}
+
+void TrainingLoop::train_end() {
+  try {
+    meet_at_the_end();
+  } catch (...) {
+    close_after_failed_end();
+    throw;
+  }
+  end_together();
+}
+
+void TrainingLoop::close_after_failed_end() {
+  // If a save is still under way, the caller has interrupted the wait for it.
+  if (engine_.is_idle() || !run_.ranks.is_alone()) close("has failed in on_train_end");
+}
+
+void TrainingLoop::end_together() {
+  try {
     agreement_.reset();
     const auto delaying = run_.signal_delay.hold();
     finish();
     if (run_.rehearsal.has_begun() && engine_.is_resolved()) end_rehearsal();
     engine_.update_mirror();
     engine_.wait_for_mirror();
-    run_.ranks.on_all(round, [] {});
+    run_.ranks.on_all({"on_train_end", {{"step", state_.step()}}}, [] {});
   } catch (...) {
-    // If a save is still under way, the caller has interrupted the wait for it.
-    if (engine_.is_idle() || !run_.ranks.is_alone()) close("has failed in on_train_end");
+    close_after_failed_end();
     throw;
   }
   close("");
@@ -398,6 +442,7 @@ void TrainingLoop::finish() {
   }
   engine_.wait();
   if (engine_.has_diverged()) return;
+  if (settings_.on_nan == OnNan::stop && saver_.has_unsaved_step()) require_healthy_weights();
   // A stop has saved its step too.
   if (state_.is(Lifecycle::training)) engine_.clear_local_saves();
   const bool is_at_total = settings_.total_steps && step >= settings_.total_steps;
@@ -410,12 +455,24 @@ void TrainingLoop::finish() {
   if (settings_.export_as == ExportType::none) return;
   if (seen_.callback_stop && !is_at_total) {
     run_.report_skipped(
-        step, "no export, as a callback has stopped the run; call export_weights to make one");
+        step,
+        "no export, as a callback or an exit has stopped the run; call export_weights to make one");
   } else if (state_.is(LiveWeights::invalid)) {
     run_.report_skipped(step, "no export, as the live weights are not this step's");
   } else if (step > 0) {
     saver_.export_weights({});
   }
+}
+
+void TrainingLoop::require_healthy_weights() {
+  run_.ranks.on_all({"on_train_end"}, [&] {
+    for (const auto& item : run_.items.capture(run_.scope(), run_.ranks.rank_info())) {
+      const auto found = find_divergence(item, run_.threads());
+      if (found.empty()) continue;
+      fail(ErrorCode::unhealthy, "training has diverged by step ", state_.step(), ": there is ",
+           found, " of ", item_label(item.name));
+    }
+  });
 }
 
 void TrainingLoop::failure() {

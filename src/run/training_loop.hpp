@@ -20,6 +20,7 @@ class TrainingLoop {
   Control epoch_end();
   Control poll();
   void train_end();
+  void exit();
   void failure();
   void hold_saves() { is_holding_saves_ = true; }
   Control release_saves(bool failed, bool stopped);
@@ -71,7 +72,14 @@ class TrainingLoop {
   [[noreturn]] void end_rehearsal();
   void watch_the_deadline();
   void warn_of_missing_metric();
+  /// The ranks' first round at the end. Until all are there, one may need this rank's vote.
+  void meet_at_the_end(std::stop_token stop = {});
+  /// The rest of `train_end`.
+  void end_together();
+  void close_after_failed_end();
   void finish();
+  /// For weights that no save has looked at.
+  void require_healthy_weights();
   void close(std::string_view reason);
 
   RunContext& run_;

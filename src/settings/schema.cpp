@@ -79,9 +79,11 @@ Enum one_of(const Json& value) {
   return static_cast<Enum>(values::choice(value, names_of(Enum{})));
 }
 
-/// Alone among the keys, it differs between being left out and being turned off.
+/// Alone among the keys, it differs between being left out and being turned off. Null is the first,
+/// as programs pass on options that nobody gave.
 void assign_every_seconds(Settings& settings, const Json& value) {
   settings.every_seconds = values::is_unset(value) ? off : values::seconds(value);
+  if (value.is_null() || value == "") settings.every_seconds.reset();
   if (values::is_auto(value)) settings.every_seconds = automatic_timer;
 }
 

@@ -78,7 +78,11 @@ NonFinite count_non_finite(DType dtype, std::span<const std::byte> bytes) {
   }
 }
 
-NonFiniteByName note_non_finite(const CapturedItem& item, std::size_t threads) {
+namespace {
+
+/// The item's weights, each with its counts.
+std::pair<std::vector<Tensor>, std::vector<NonFinite>> count_in_weights(const CapturedItem& item,
+                                                                        std::size_t threads) {
   auto weights = item.state.tensors;
   std::erase_if(weights, [&](const Tensor& tensor) {
     const auto role = judged_role(tensor, item.is_model());
@@ -91,7 +95,33 @@ NonFiniteByName note_non_finite(const CapturedItem& item, std::size_t threads) {
     const std::scoped_lock guard(mutex);
     counts[tensor] += found;
   });
+  return {std::move(weights), std::move(counts)};
+}
 
+/// Such as "NaN in 'bias'", or an empty string.
+std::string judge(const Tensor& tensor, Role role, NonFinite found, const NonFiniteByName& noted) {
+  if (found.nans + found.infinities == 0) return "";
+  const auto own = noted.find(tensor.name);
+  const auto at_start = own == noted.end() ? NonFinite{} : own->second;
+  if (found.nans > at_start.nans) return cat("NaN in ", quote(tensor.name));
+  // Buffers and optimizers use infinity as a value, as for a running minimum.
+  const bool has_grown = is_parameter(role) && found.infinities > at_start.infinities;
+  return has_grown ? cat("infinity in ", quote(tensor.name)) : "";
+}
+
+}  // namespace
+
+std::string find_divergence(const CapturedItem& item, std::size_t threads) {
+  const auto [weights, counts] = count_in_weights(item, threads);
+  std::string found;
+  for (std::size_t i = 0; i < weights.size() && found.empty(); ++i)
+    found = judge(weights[i], judged_role(weights[i], item.is_model()), counts[i],
+                  item.non_finite_at_start);
+  return found;
+}
+
+NonFiniteByName note_non_finite(const CapturedItem& item, std::size_t threads) {
+  auto [weights, counts] = count_in_weights(item, threads);
   NonFiniteByName noted;
   for (std::size_t i = 0; i < weights.size(); ++i) {
     const auto& tensor = weights[i];
@@ -108,14 +138,8 @@ void HealthCheck::add(const Tensor& tensor, std::span<const std::byte> bytes) {
   if (role == Role::other || !unhealthy_.empty()) return;
   if (std::exchange(current_, &tensor) != &tensor) found_ = {};
   found_ += count_non_finite(tensor.dtype, bytes);
-  if (found_.nans + found_.infinities == 0) return;
-  const auto noted = file_.non_finite_at_start.find(tensor.name);
-  const auto at_start = noted == file_.non_finite_at_start.end() ? NonFinite{} : noted->second;
-  const bool has_new_nan = found_.nans > at_start.nans;
-  // Buffers and optimizers use infinity as a value, as for a running minimum.
-  if (has_new_nan || (is_parameter(role) && found_.infinities > at_start.infinities))
-    unhealthy_ =
-        cat(has_new_nan ? "NaN" : "infinity", " in ", quote(tensor.name), " of ", file_.name);
+  const auto fault = judge(tensor, role, found_, file_.non_finite_at_start);
+  if (!fault.empty()) unhealthy_ = cat(fault, " of ", file_.name);
 }
 
 }  // namespace stepkeep

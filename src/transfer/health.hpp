@@ -18,6 +18,9 @@ NonFinite count_non_finite(DType dtype, std::span<const std::byte> bytes);
 /// it fills a whole tensor other than a buffer.
 NonFiniteByName note_non_finite(const CapturedItem& item, std::size_t threads);
 
+/// What is wrong with the first unhealthy one of the item's weights, or an empty string.
+std::string find_divergence(const CapturedItem& item, std::size_t threads);
+
 /// Judges the tensors of one file, as their bytes pass by in order.
 class HealthCheck {
  public:

@@ -41,7 +41,9 @@ TEST_F(AutomaticSaves, AnyTriggerOrOffEndsThem) {
     job.begin();
     EXPECT_THAT(train(job, 7).committed(), IsEmpty()) << setting;
   }
-  EXPECT_EQ(effective_settings({.dir = dir}).at("every_seconds"), 900.0);
+  Settings passed_on{.dir = dir};
+  passed_on.merge({{"every_seconds", nullptr}});
+  EXPECT_EQ(effective_settings(passed_on).at("every_seconds"), 900.0);
   EXPECT_EQ(effective_settings({.dir = dir, .every_seconds = off}).at("every_seconds"), nullptr);
 }
 

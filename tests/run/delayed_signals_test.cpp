@@ -99,5 +99,24 @@ TEST_F(DelayedSignals, AllRanksSaveForASignalThatOneHolds) {
   EXPECT_THAT(saved_steps(), Not(IsEmpty()));
 }
 
+using Exiting = WithRanks;
+
+TEST_F(Exiting, RanksSaveIfAllEndAndOneThatExitsAloneDoesNotWaitForTheOthers) {
+  launch(2, [&](const Rank& rank) {
+    RankJob together(rank, {.dir = dir});
+    together.begin();
+    together.train_to(2);
+    rank.is(0) ? together.checkpoints.on_exit() : together.checkpoints.on_train_end();
+
+    RankJob job(rank, {.dir = dir});
+    job.begin();
+    job.train_to(4);
+    if (rank.is(0)) job.checkpoints.on_exit();
+    rank.synchronize();  // As in a collective call, which only the other's exit ends.
+    job.checkpoints.on_failure();
+  });
+  EXPECT_THAT(saved_steps(), ElementsAre(2));
+}
+
 }  // namespace
 }  // namespace stepkeep::test

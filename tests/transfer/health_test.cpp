@@ -41,6 +41,13 @@ TEST_F(Health, ByDefaultTheNextHookThrowsAndTheRunNeitherFinishesNorExports) {
   EXPECT_EQ(Job({.dir = dir}).begin(), 2);
 }
 
+TEST_F(Health, WithoutAFinalSaveTheEndStillLooks) {
+  Job job({.dir = dir, .save_final = false});
+  job.begin();
+  job.train_to(2).weight() = not_a_number;
+  EXPECT_ERROR(job.checkpoints.on_train_end(), unhealthy, "diverged by step 2", "'weight'");
+}
+
 TEST_F(Health, ARestoreEndsTheDivergence) {
   Job job({.dir = dir, .every_steps = 2});
   job.begin();

@@ -379,6 +379,9 @@ stepkeep_error* stepkeep_on_epoch_end(stepkeep_checkpointer* checkpoints, bool* 
 stepkeep_error* stepkeep_poll(stepkeep_checkpointer* checkpoints, bool* stop);
 /* Saves the final step unless it is saved, exports, waits, and unlocks the run folder. */
 stepkeep_error* stepkeep_on_train_end(stepkeep_checkpointer* checkpoints);
+/* In its place, if the program exits between two updates. Short of `total_steps` it counts as a
+ * stop, and it waits only 10 s for the other ranks. It calls no callback. Since version 3. */
+stepkeep_error* stepkeep_on_exit(stepkeep_checkpointer* checkpoints);
 /* In its place, if training failed: finishes a save in flight, and starts none. */
 stepkeep_error* stepkeep_on_failure(stepkeep_checkpointer* checkpoints);
 

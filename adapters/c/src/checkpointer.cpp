@@ -258,6 +258,10 @@ stepkeep_error* stepkeep_save(stepkeep_checkpointer* checkpoints, int64_t step, 
                    [&](auto& core) { return core.save(step, save_options(options)); });
 }
 
+stepkeep_error* stepkeep_on_exit(stepkeep_checkpointer* checkpoints) {
+  return with(checkpoints, [](auto& core) { core.on_exit(); });
+}
+
 stepkeep_error* stepkeep_set_runtime_handler(stepkeep_checkpointer* checkpoints, int32_t signal) {
   return with(checkpoints, [&](auto& core) { core.set_runtime_handler(signal); });
 }

@@ -61,7 +61,7 @@ class Pauses:
         self._waits: dict[int, float] = {}
         self._has_saved = False
         checkpoints.add_listener(self._note)
-        checkpoints._saves_at_exit = False
+        checkpoints._is_under_trainer = True
 
     def figures_of(self, committed: Event) -> dict[str, float]:
         """For the trainer's log. The wait is the time in the hooks of that save's step."""

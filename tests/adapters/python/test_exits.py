@@ -21,6 +21,10 @@ with stepkeep.Checkpointer(sys.argv[1], every_steps=4) as checkpoints:
             {at_step_6}
         checkpoints.on_step_end(step)
 """
+SWAP = (
+    "[signal.signal(n, signal.signal(n, print)) for n in (2, 15)]; time.sleep(0.01); "
+    "checkpoints.on_step_end(step); step += 1"
+)
 
 
 def steps_in(run):
@@ -34,6 +38,8 @@ def steps_in(run):
         ("send(15); time.sleep(1.2); send(15)", -signal.SIGTERM, [4, 6]),
         ("send(2); send(2)", -signal.SIGINT, [4, 6]),
         ("send(2); time.sleep(1.2); send(2)", -signal.SIGINT, [4]),
+        (f"{SWAP}; send(15)", -signal.SIGTERM, [4, 7]),
+        (f"{SWAP}; send(2)", -signal.SIGINT, [4, 7]),
         ("send(15); time.sleep(600)", -signal.SIGTERM, [4]),
         ("send(2); time.sleep(600)", -signal.SIGINT, [4]),
         ("signal.signal(15, lambda *_: sys.exit(0)); send(15)", 0, [4]),
@@ -45,6 +51,7 @@ def steps_in(run):
     ],
     ids=[
         *("SIGTERM", "a launcher's repeat", "Ctrl-C through a launcher", "a second Ctrl-C"),
+        *("SIGTERM after a swap of handlers", "Ctrl-C after a swap of handlers"),
         *("no hook comes", "no hook comes after Ctrl-C", "own handler", "a forked child"),
     ],
 )
@@ -71,6 +78,7 @@ class Preempted(SystemExit):
     pass
 
 
+@pytest.mark.filterwarnings("ignore:.*in the middle of a step")
 @pytest.mark.parametrize("in_a_list", [False, True])
 @pytest.mark.parametrize(
     ("error", "updates_again", "fused", "saved"),
@@ -100,6 +108,16 @@ def test_only_a_clean_exit_between_updates_saves(
             optimizer.step()
         raise error
     assert steps_in(tmp_path) == saved
+
+
+@pytest.mark.parametrize(("total_steps", "exports"), [(None, True), (1, True), (1000, False)])
+def test_an_exit_short_of_the_last_step_exports_nothing(tmp_path, total_steps, exports):
+    checkpoints = stepkeep.Checkpointer(tmp_path, export="bf16", total_steps=total_steps)
+    with pytest.raises(SystemExit), checkpoints:
+        checkpoints.track(model=torch.nn.Linear(2, 1))
+        checkpoints.on_step_end(checkpoints.on_train_begin().step + 1)
+        sys.exit(0)
+    assert (steps_in(tmp_path), (tmp_path / "exports").exists()) == ([1], exports)
 
 
 TRAINERS = """

@@ -84,3 +84,25 @@ def test_a_refusal_changes_nothing_and_names_only_what_no_hook_takes(tmp_path):
     assert (report.missing, sorted(report.unused)) == (["1.weight"], ["1.weight", "stray"])
     assert torch.equal(model[0].key.weight, saved["0.fused"][2:])
     assert torch.equal(model[1].weight, before["1.weight"])
+
+
+class Assigning(nn.Linear):
+    def _load_from_state_dict(self, state, prefix, *rest):
+        self.weight.data = state[f"{prefix}weight"].clone()
+        self.bias.data.zero_()
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+class Quiet(nn.Linear):
+    def load_state_dict(self, state, strict=True):
+        super().load_state_dict(state, strict)
+
+
+@pytest.mark.parametrize("kind", [Assigning, Quiet])
+def test_whatever_the_hooks_do_a_stray_tensor_is_refused_and_nothing_changes(tmp_path, kind):
+    model = kind(2, 2)
+    before = {name: each.clone() for name, each in model.state_dict().items()}
+    save_file(nn.Linear(2, 2).state_dict() | {"stray": torch.ones(1)}, tmp_path / "old.safetensors")
+    with pytest.raises(stepkeep.StateMismatchError, match="stray"):
+        load(tmp_path, model)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)

@@ -79,7 +79,7 @@ def test_an_adapter_loads_only_with_its_own_settings(tmp_path, change, source, n
     with stepkeep.Checkpointer(tmp_path / "run") as checkpoints:
         checkpoints.track(model=trained)
         checkpoints.save(1)
-    assert load(tmp_path, adapted(name, **change), source, **options).unused == []
+    assert load(tmp_path, adapted(name, lora_dropout=0.5, **change), source, **options).unused == []
     with pytest.raises(stepkeep.ContractMismatchError, match=next(iter(change))):
         load(tmp_path, adapted(name), source, **options)
     assert load(tmp_path, adapted(name), source, ["model.adapters"], **options).unused == []

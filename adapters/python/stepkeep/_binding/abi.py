@@ -207,6 +207,7 @@ on_evaluation = _call("on_evaluation", c_int64, _Text, POINTER(c_double), c_size
 on_epoch_end = _call("on_epoch_end", _Stop)
 poll = _call("poll", _Stop)
 on_train_end = _call("on_train_end")
+on_exit = _call("on_exit")
 on_failure = _call("on_failure")
 hold_saves = _call("hold_saves")
 release_saves = _call("release_saves", c_bool, c_bool, _Stop)

@@ -7,6 +7,8 @@ import json
 import os
 import signal
 import stat
+import time
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from ctypes import c_char_p, c_double, sizeof, string_at
@@ -135,7 +137,8 @@ class Checkpointer(Callback):
         self._hooks = OptimizerHooks(self._wait_for_copy)
         self._tracked = Tracked(self._session, self._hooks if overlap else None)
         self._training = False
-        self._saves_at_exit = True  # Not under a trainer, where only its adapter knows the phase.
+        self._is_under_trainer = self._is_exiting = False
+        self._next_look_at_ctrl_c = 0.0
         self._settings = effective
         if effective["local_dir"]:
             self._world.transport_timeout = effective["timeout_seconds"]
@@ -392,9 +395,9 @@ class Checkpointer(Callback):
             BehindError: `resume` names an older checkpoint than the newest. Use `rollback`.
             AlreadyExistsError: `resume` is `"never"`, and the folder has checkpoints.
         """
-        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-            self._set_runtime_handler(signal.SIGINT)
-        if self._rehearsal and self._tracked.has_loader:
+        self._is_exiting = False
+        self._look_at_ctrl_c()
+        if self._rehearsal and (self._tracked.has_loader or self._is_under_trainer):
             self._rehearsal.expect_epochs()
         start = self._start(abi.on_train_begin)
         if self._speaks:
@@ -440,6 +443,8 @@ class Checkpointer(Callback):
         number = self._reach(step)
         self._tracked.note_step(number)
         self._tracked.updates.ended()
+        if time.monotonic() >= self._next_look_at_ctrl_c:
+            self._look_at_ctrl_c()
         return self._session.control(abi.on_step_end, number)
 
     def on_evaluation(self, step: SupportsIndex, metrics: Mapping[str, SupportsFloat]) -> Control:
@@ -515,7 +520,7 @@ class Checkpointer(Callback):
         self._training = False
         if self._rehearsal:
             self._rehearsal.report(self._world.rank)
-        self._session.call(abi.on_train_end)
+        self._session.call(abi.on_exit if self._is_exiting else abi.on_train_end)
 
     def on_failure(self) -> None:
         """Waits for a save in progress, starts no new one, and unlocks the run folder.
@@ -582,7 +587,9 @@ class Checkpointer(Callback):
             "trainable_only": trainable_only,
         }
         given |= {"epoch": epoch, "metrics": metrics}
-        return as_path(self._session.text(abi.save, self._reach(step), options(given, "options")))
+        number = self._reach(step)
+        self._tracked.updates.ended()
+        return as_path(self._session.text(abi.save, number, options(given, "options")))
 
     def request_save(self) -> None:
         """Asks for a save at the next hook between two updates, and returns at once.
@@ -836,10 +843,25 @@ class Checkpointer(Callback):
     def _set_runtime_handler(self, number: signal.Signals) -> None:
         self._session.call(abi.set_runtime_handler, number)
 
+    def _look_at_ctrl_c(self) -> None:
+        """Again and again, as `asyncio.run` and others swap Python's handler out and back."""
+        self._next_look_at_ctrl_c = time.monotonic() + 1e-3
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            self._set_runtime_handler(signal.SIGINT)
+
     def _may_end_after(self, error: BaseException) -> bool:
-        """Whether `error` leaves the loop as a return would."""
-        is_clean = self._saves_at_exit and is_deliberate_exit(error)
-        return is_clean and not self._tracked.updates.is_under_way
+        """Whether `error` leaves the loop as a return would. If so, the end is that of an exit."""
+        if not is_deliberate_exit(error):
+            return False
+        # A trainer calls the program's code only after drawing a batch, or before its own records.
+        self._is_exiting = not (self._is_under_trainer or self._tracked.updates.is_under_way)
+        if self._training and not self._is_exiting:
+            warnings.warn(
+                "stepkeep: sys.exit came in the middle of a step, which is not saved. To end with a "
+                "save, exit right after on_step_end, or ask the trainer to stop",
+                stacklevel=3,
+            )
+        return self._is_exiting
 
     def _wait_for_copy(self) -> None:
         if self._training:

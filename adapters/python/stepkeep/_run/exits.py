@@ -32,7 +32,7 @@ class Updates:
 
     def __init__(self) -> None:
         self._watched: list[tuple[Any, Any]] = []  # Each optimizer's state, and one parameter.
-        self._versions: list[tuple[int, int]] = []
+        self._versions: list[int] = []
         self._has_begun = False
 
     def watch(self, optimizer: Any) -> None:
@@ -55,9 +55,13 @@ class Updates:
     def clear(self) -> None:
         self._watched.clear()
 
-    def _versions_now(self) -> list[tuple[int, int]]:
-        """A fused optimizer leaves the parameter's version alone, but not that of its count."""
+    def _versions_now(self) -> list[int]:
+        """Of each count of steps if there is one: a fused optimizer leaves the parameter's version
+        alone, and swapping averaged weights in and out does not."""
+        counts = (
+            (optimizer.state.get(each, {}).get("step"), each) for optimizer, each in self._watched
+        )
         return [
-            (each._version, getattr(optimizer.state.get(each, {}).get("step"), "_version", 0))
-            for optimizer, each in self._watched
+            count._version if hasattr(count, "_version") else each._version
+            for count, each in counts
         ]

@@ -19,7 +19,7 @@ class Settings(TypedDict, total=False):
     """The settings that `Checkpointer` and the trainers' adapters take as keyword arguments.
 
     This class lists their names and types, for editors and type checkers. The manual gives each
-    one's meaning and default in `docs/reference/settings.md`. `None` turns a setting off.
+    one's meaning and default in `docs/reference/settings.md`. `None` leaves a setting unset.
     """
 
     # When to save.

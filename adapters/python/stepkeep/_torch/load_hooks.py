@@ -1,7 +1,7 @@
 """What a module's load hooks make of saved weights that do not fit it as they are."""
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,8 +33,8 @@ def plan_conversion(module: torch.nn.Module, saved: SavedItem) -> Conversion:
     index, state_dict = ModuleIndex(module), module.state_dict(keep_vars=True)
     keys = {index.plain_name(key): key for key in state_dict}
     live = {name: state_dict[key] for name, key in keys.items() if "_extra_state" not in name}
-    if not all(map(_is_plain, live.values())):
-        return Conversion()  # A trial could not hold back the writes to sharded or lazy tensors.
+    if not all(map(_is_plain, (*live.values(), *module.parameters(), *module.buffers()))):
+        return Conversion()  # Sharded, quantized and lazy tensors can have no stand-ins.
     fitting = {
         name
         for name, spec in saved.specs.items()
@@ -50,14 +50,21 @@ def plan_conversion(module: torch.nn.Module, saved: SavedItem) -> Conversion:
     # Memory that nobody touches costs nothing.
     stand_ins = {name: torch.empty(live[name].shape, dtype=live[name].dtype) for name in fitting}
     given = {keys[name]: tensor for name, tensor in (stand_ins | sources).items()}
-    writes = _HeldWrites(live)
+    results: list[Any] = []  # An overridden `load_state_dict` need not return it.
     try:
-        with writes:
-            result: Any = loader_of(module)(given)
+        with (
+            module.register_load_state_dict_post_hook(lambda _, keys: results.append(keys)),  # type: ignore[no-untyped-call]
+            _stand_ins_for_weights(module),
+            _HeldWrites(live) as writes,  # type: ignore[no-untyped-call]
+        ):
+            loader_of(module)(given)
+            written = writes.written(module.state_dict(keep_vars=True), keys)
     except (RuntimeError, KeyError, ValueError, AssertionError):
         return Conversion()  # They do not make it fit, so the library names what differs.
-    refused = set(getattr(result, "unexpected_keys", ()))
-    made = writes.names - fitting
+    if not results:
+        return Conversion()
+    refused = set(results[-1].unexpected_keys)
+    made = written - fitting
     taken = [
         name for name in odd if keys[name] not in refused and (name in made or name not in live)
     ]
@@ -79,7 +86,9 @@ def _has_hooks(module: torch.nn.Module) -> bool:
 
 
 def _is_plain(value: object) -> bool:
-    return type(value) in (torch.Tensor, torch.nn.Parameter)
+    if not isinstance(value, torch.Tensor) or type(value) not in (torch.Tensor, torch.nn.Parameter):
+        return False
+    return value.layout == torch.strided and not (value.is_meta or value.is_inference())
 
 
 def _wrapped_prefixes(module: torch.nn.Module, index: ModuleIndex) -> dict[str, str]:
@@ -93,15 +102,41 @@ def _key_of(name: str, prefixes: Mapping[str, str]) -> str:
     return prefixes[owner] + name[len(owner) :]
 
 
+@contextmanager
+def _stand_ins_for_weights(module: torch.nn.Module) -> Iterator[None]:
+    """Whatever a hook writes or assigns meanwhile, the module gets its own tensors back."""
+    tables = [table for each in module.modules() for table in (each._parameters, each._buffers)]
+    members: list[dict[str, Any]] = [dict(table) for table in tables]
+    originals = [(each, each.data) for each in (*module.parameters(), *module.buffers())]
+    try:
+        for tensor, _ in originals:
+            tensor.data = torch.empty(tensor.shape, dtype=tensor.dtype)
+        yield
+    finally:
+        for tensor, data in originals:
+            tensor.data = data
+        for table, before in zip(tables, members, strict=True):
+            table.clear()
+            table.update(before)
+
+
 class _HeldWrites(TorchFunctionMode):
-    """Notes the copies into live tensors, or parts of them, in place of making them."""
+    """Notes the copies into the stand-ins in place of making them, which would take memory."""
 
     def __init__(self, live: Tensors) -> None:
         super().__init__()
-        self.names: set[str] = set()
-        self._by_storage: dict[int, Tensors] = defaultdict(dict)
-        for name, tensor in live.items():
-            self._by_storage[_storage_of(tensor)][name] = tensor
+        self._storages = {name: _storage_of(tensor) for name, tensor in live.items()}
+        self._own = set(self._storages.values())
+        self._copied_into: set[int] = set()
+        self._alive = [tensor.data for tensor in live.values()]  # Or an address could come again.
+
+    def written(self, after: Tensors, keys: Mapping[str, str]) -> set[str]:
+        """The names of the tensors that were copied into, or replaced."""
+        return {
+            name
+            for name, storage in self._storages.items()
+            if storage in self._copied_into or _storage_of(after[keys[name]]) != storage
+        }
 
     def __torch_function__(
         self,
@@ -110,12 +145,9 @@ class _HeldWrites(TorchFunctionMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        if function is not torch.Tensor.copy_ or _storage_of(args[0]) not in self._by_storage:
+        if function is not torch.Tensor.copy_ or _storage_of(args[0]) not in self._own:
             return function(*args, **kwargs or {})
-        start = args[0].data_ptr()
-        for name, each in self._by_storage[_storage_of(args[0])].items():  # As in a flat buffer.
-            if each.data_ptr() <= start < each.data_ptr() + max(each.nbytes, 1):
-                self.names.add(name)
+        self._copied_into.add(_storage_of(args[0]))
         return args[0]
 
 
