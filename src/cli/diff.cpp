@@ -4,7 +4,7 @@
 #include "format/json.hpp"
 #include "format/model_files.hpp"
 #include "format/names.hpp"
-#include "run/warm_start.hpp"
+#include "run/exported_names.hpp"
 #include "transfer/convert.hpp"
 
 namespace stepkeep::cli {
@@ -13,11 +13,10 @@ namespace {
 using boost::json::array;
 using boost::json::object;
 
-/// A PEFT adapter stands in for the model, where there is none.
 Side read_one_item(const Entry& entry, const std::string& item) {
   CheckpointReader reader(Environment().disk, entry);
   const auto adapter = names::tensor_file(adapter_item);
-  if (item == LoadOptions().item && !entry.manifest.items.contains(item) &&
+  if (adapter_stands_in_for(item) && !entry.manifest.items.contains(item) &&
       entry.manifest.files.contains(adapter)) {
     return {.source = entry.path / adapter,
             .items = {{item, {.tensors = reader.verified_tensors(adapter, thread_count())}}}};
@@ -26,6 +25,14 @@ Side read_one_item(const Entry& entry, const std::string& item) {
   Side side{.source = entry.path, .items = read_parts(reader, item)};
   reader.files().verify(reader.files().take_used(), thread_count());
   return side;
+}
+
+/// An export whose tensors were rearranged is compared with a checkpoint under the model's names.
+void match_names(Side& side, const Side& other, const std::string& item) {
+  if (!side.items.contains(item) || !other.items.contains(item)) return;
+  Weights weights{.source = side.source, .tensors = side.items.at(item).tensors};
+  use_model_names(Environment().disk, weights, item, [&] { return other.items.at(item).tensors; });
+  side.items.at(item).tensors = std::move(weights.tensors);
 }
 
 /// Where a side is a file of weights, only one item's tensors can be compared.
@@ -39,7 +46,7 @@ std::vector<Side> read_sides(const Arguments& arguments) {
       return read_weight_files(Environment().disk, resolve(words[i]), name, thread_count());
     };
     files[i] = read(item);
-    if (!files[i] && item == LoadOptions().item) files[i] = read(adapter_item);
+    if (!files[i] && adapter_stands_in_for(item)) files[i] = read(adapter_item);
   }
   const bool only_tensors = files.front() || files.back();
 
@@ -55,6 +62,9 @@ std::vector<Side> read_sides(const Arguments& arguments) {
     if (!only_tensors) continue;
     for (auto& [name, state] : sides.back().items) state.value = nullptr;
   }
+  const auto left = sides.front();
+  match_names(sides.front(), sides.back(), item);
+  match_names(sides.back(), left, item);
   return sides;
 }
 

@@ -5,6 +5,7 @@
 #include "cli/target.hpp"
 #include "format/names.hpp"
 #include "run/average.hpp"
+#include "run/export_source.hpp"
 #include "run/reporter.hpp"
 
 namespace stepkeep::cli {
@@ -31,10 +32,7 @@ Path checked_destination(const std::string& typed) {
 /// `change` gets the weights of `source` before they are written.
 Report export_from(const Entry& source, const Arguments& arguments,
                    const std::function<void(ExportJob&)>& change) {
-  // Without roles, a mask's infinities would make the copy of a healthy checkpoint unhealthy.
-  const auto settings = with_flags(
-      {.dir = run_folder_of(source), .on_nan = source.is_healthy() ? OnNan::ignore : OnNan::flag},
-      arguments);
+  const auto settings = with_flags({.dir = run_folder_of(source)}, arguments);
   const auto destination = checked_destination(arguments.destination);
 
   boost::json::array warnings;

@@ -1,11 +1,13 @@
 #include "run/average.hpp"
 
+#include <cmath>
 #include <ranges>
 
 #include "base/fail.hpp"
 #include "format/dtype.hpp"
-#include "format/names.hpp"
 #include "policy/contract.hpp"
+#include "run/export_source.hpp"
+#include "run/export_values.hpp"
 #include "transfer/convert.hpp"
 #include "transfer/copy.hpp"
 
@@ -20,14 +22,23 @@ class Mean final : public TensorAccess {
   void read(std::size_t offset, std::span<std::byte> out) const override {
     const auto size = element_size(terms_[0].dtype);
     std::vector<double> sums(out.size() / sizeof(double), -0.0);
+    auto shares = sums;  // For where a sum of finite values overflows.
+    const auto count = static_cast<double>(terms_.size());
     std::vector<std::byte> bytes(sums.size() * size);
     std::vector<double> values;
     for (const auto& term : terms_) {
       term.read(offset / sizeof(double) * size, bytes);
       widen(term.dtype, bytes, values);
-      std::ranges::transform(sums, values, sums.begin(), std::plus());
+      for (std::size_t i = 0; i < sums.size(); ++i) {
+        sums[i] += values[i];
+        shares[i] += values[i] / (2 * count);
+      }
     }
-    for (auto& sum : sums) sum /= static_cast<double>(terms_.size());
+    constexpr double most = std::numeric_limits<double>::max();
+    for (std::size_t i = 0; i < sums.size(); ++i) {
+      const bool has_overflowed = !std::isfinite(sums[i]) && std::isfinite(shares[i]);
+      sums[i] = has_overflowed ? std::clamp(2 * shares[i], -most, most) : sums[i] / count;
+    }
     std::ranges::copy(std::as_bytes(std::span(sums)), out.begin());
   }
   void write(std::size_t, std::span<const std::byte>) const override {
@@ -81,12 +92,11 @@ Json outline(const std::map<std::string, Tensor>& tensors, const Entry& entry) {
 
 History last_with_weights(const History& history, std::size_t count) {
   History found;
-  const auto has_weights = [](const auto& item) { return item.second.weights; };
   for (const auto& entry : std::views::reverse(history)) {
     if (entry.problem) throw Error(*entry.problem);  // It may be one of the last.
     if (found.size() < count && entry.is_healthy() &&
         entry.manifest.run_id == history.back().manifest.run_id &&
-        std::ranges::any_of(entry.manifest.items, has_weights) &&
+        !items_with_weights(entry.manifest).empty() &&
         (found.empty() || found.back().step() != entry.step())) {
       found.push_back(entry);
     }
@@ -119,7 +129,7 @@ void average_weights(ExportJob& job, const History& sources) {
   for (auto& item : job.items) {
     for (auto& tensor : item.state.tensors) {
       const auto name = cat(item.name, '.', tensor.name);
-      if (!newest.contains(name)) continue;
+      if (!newest.contains(name) || had_nan_at_start(item, tensor.name)) continue;
       auto& own = terms[name];
       own.push_back(tensor);
       std::vector<const TensorAccess*> key;
@@ -129,7 +139,6 @@ void average_weights(ExportJob& job, const History& sources) {
       tensor.access = means[key];
     }
   }
-  std::erase_if(job.files, [](const auto& file) { return names::is_tensor_file(file.first); });
   job.manifest.metrics = {};  // They were measured on other weights.
 }
 

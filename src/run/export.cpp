@@ -3,31 +3,22 @@
 #include <algorithm>
 #include <future>
 #include <limits>
-#include <map>
-#include <ranges>
 
 #include "base/fail.hpp"
-#include "base/parallel.hpp"
-#include "format/json.hpp"
 #include "format/limits.hpp"
-#include "format/model_files.hpp"
 #include "format/names.hpp"
 #include "format/safetensors.hpp"
-#include "policy/resume.hpp"
-#include "run/warm_start.hpp"
+#include "policy/matching.hpp"
+#include "run/export_values.hpp"
 #include "store/catalog.hpp"
 #include "store/folder_tier.hpp"
 #include "transfer/checkpoint_reader.hpp"
-#include "transfer/checkpoint_writer.hpp"
 #include "transfer/complete.hpp"
-#include "transfer/convert.hpp"
 #include "transfer/copy.hpp"
 #include "transfer/watch_reads.hpp"
 
 namespace stepkeep {
 namespace {
-
-using Converters = std::map<std::string, std::shared_ptr<const Converter>>;
 
 void keep_module(ExportJob& job) {
   const auto prefix = ModulePath(job.module).prefix;
@@ -35,6 +26,9 @@ void keep_module(ExportJob& job) {
     auto& tensors = item.state.tensors;
     std::erase_if(tensors, [&](const Tensor& tensor) { return !tensor.name.starts_with(prefix); });
     for (auto& tensor : tensors) tensor.name.erase(0, prefix.size());
+    for (const auto& [name, count] : std::exchange(item.non_finite_at_start, {})) {
+      if (name.starts_with(prefix)) item.non_finite_at_start[name.substr(prefix.size())] = count;
+    }
     item.state.value = nullptr;
     item.contract = item.options = nullptr;
   }
@@ -45,37 +39,38 @@ void keep_module(ExportJob& job) {
   }
 }
 
-/// Tied tensors share one Converter, and so stay tied.
-Converters convert(std::vector<CapturedItem>& items, ExportType type) {
-  Converters converters;
-  if (type == ExportType::none) return converters;
-  const auto dtype = type == ExportType::bf16 ? DType::bf16 : DType::f16;
-  for (auto& item : items) {
-    auto& tensors = item.state.tensors;
-    const auto first = first_of_ties(tensors);
-    for (std::size_t i = 0; i < tensors.size(); ++i) {
-      if (!is_convertible(tensors[i].dtype) || tensors[i].dtype == dtype) continue;
-      auto& converter = converters[cat(item.name, '.', tensors[first[i]].name)];
-      if (!converter) converter = std::make_shared<Converter>(tensors[i], dtype);
-      tensors[i] = Converter::view(tensors[i], converter);
-    }
-  }
-  return converters;
+/// Such an adapter is one of the export's files, and none of its items.
+bool is_in_folder(const std::string& item) { return item.find('/') != std::string::npos; }
+
+bool has_private_data(Disk disk, const Entry& entry) {
+  const auto& manifest = entry.manifest;
+  return !manifest.contract.is_null() || !manifest.metadata.is_null() ||
+         std::ranges::any_of(other_files(manifest), [&](const std::string& file) {
+           if (!is_config_file(file)) return false;
+           const auto text = disk.read_text(entry.path / file, limits::text_bytes);
+           return without_local_paths(text) != text;
+         });
 }
 
 bool holds_the_same(Disk disk, const Path& folder, const ExportJob& job) try {
-  const auto& items = job.items;
   const auto entry = read_entry(disk, folder);
-  if (!entry || entry->manifest.items.size() != items.size()) return false;
-  for (const auto& [name, source] : job.files) {
-    if (!entry->manifest.files.contains(name)) return false;
+  if (!entry || entry->problem || has_private_data(disk, *entry)) return false;
+  const auto& manifest = entry->manifest;
+  const auto in_folders = std::ranges::count_if(job.items, is_in_folder, &CapturedItem::name);
+  if (manifest.items.size() + in_folders != job.items.size()) return false;
+  for (const auto& [name, source] : job.model.files) {
+    if (!manifest.files.contains(name)) return false;
   }
   CheckpointReader reader(disk, *entry);
   const auto never = [](const Tensor&) { return false; };
-  return std::ranges::all_of(items, [&](const CapturedItem& item) {
-    if (!entry->manifest.items.contains(item.name)) return false;
-    const auto saved = reader.verified_item(item.name, thread_count());
-    const auto match = match_tensors(saved.tensors, item.state.tensors, {never, never});
+  return std::ranges::all_of(job.items, [&](const CapturedItem& item) {
+    const auto file = names::tensor_file(item.name);
+    const bool is_file = is_in_folder(item.name);
+    if (is_file ? !manifest.files.contains(file) : !manifest.items.contains(item.name))
+      return false;
+    const auto saved = is_file ? reader.verified_tensors(file, thread_count())
+                               : reader.verified_item(item.name, thread_count()).tensors;
+    const auto match = match_tensors(saved, item.state.tensors, {never, never});
     return match.must_be_equal.empty() && std::ranges::all_of(match.copies, [](const auto& pair) {
              return have_equal_bytes(*pair.first, *pair.second);
            });
@@ -94,9 +89,9 @@ Path default_destination(const ExportJob& job, const Path& dir) {
 
 /// `from_pretrained` looks for weights under the name "model". Another item gets an index by it.
 std::string index_for_config(const ExportJob& job) {
-  if (!job.files.contains("config.json") || job.items.size() > 1) return "";
+  if (!job.model.files.contains("config.json") || job.items.size() > 1) return "";
   const auto& item = job.items[0];
-  if (item.name == "model" || item.name == adapter_item) return "";
+  if (item.name == "model" || item.name.ends_with(adapter_item)) return "";
   safetensors::WeightMap weight_map;
   for (const auto& tensor : item.state.tensors)
     weight_map.emplace(tensor.name, names::tensor_file(item.name));
@@ -111,27 +106,56 @@ void begin_writing(ExportJob& job) {
   for (auto& item : job.items) watch_reads(item.state.tensors, progress);
 }
 
+/// Whether `load_weights` needs the plan to find the model's tensors in the export.
+bool needs_origin(const ExportJob& job) {
+  const auto& plan = job.model.plan;
+  if (job.model.recorded_plan.is_null()) return false;
+  if (!plan.renamed.empty() || !plan.made.empty() || !plan.adapters.empty()) return true;
+  const auto item = std::ranges::find(job.items, job.model.item, &CapturedItem::name);
+  const auto is_left_out = [&](const Tensor& each) { return plan.left_out.contains(each.name); };
+  return item != job.items.end() &&
+         std::ranges::count_if(item->state.tensors, is_left_out) < std::ssize(plan.left_out);
+}
+
+void write_model_files(const ExportJob& job, Disk disk, const Path& staged) {
+  const auto& model = job.model;
+  for (const auto& [name, file] : model.files) {
+    const auto source = job.model_folder / file;
+    disk.ensure_folder((staged / name).parent_path());
+    if (is_config_file(name)) {
+      const auto text = disk.read_text(source, limits::text_bytes);
+      disk.write_file(staged / name, without_local_paths(text));
+    } else {
+      disk.copy_file(source, staged / name).close();
+    }
+  }
+  if (!needs_origin(job)) return;
+  auto origin = model.recorded_plan.as_object();
+  origin["item"] = model.item;
+  disk.write_file(staged / export_origin_file, dump_json(origin));
+}
+
 Entry write_and_publish(ExportJob job, Settings settings, Disk disk) {
   begin_writing(job);
   const auto index = index_for_config(job);
-  if (!index.empty() || job.items[0].name == adapter_item) {  // Each names a single file.
-    settings.max_shard_bytes = std::numeric_limits<std::int64_t>::max();
-  }
-  StagingBuffer buffer;
-  auto plan = plan_for(std::move(job.items), settings, lanes_of(settings));
-  plan.digest_chunks = false;  // An export is for other tools.
-  CheckpointWriter writer(std::move(plan), settings, buffer);
+  const auto is_adapter = [](const CapturedItem& item) {
+    return item.name.ends_with(adapter_item);
+  };
+  settings.on_nan = OnNan::ignore;  // `prepare_values` has judged.
+  // That index and PEFT each know of only one file.
+  const bool is_uncut = !index.empty() || std::ranges::any_of(job.items, is_adapter);
+  if (is_uncut) settings.max_shard_bytes = std::numeric_limits<std::int64_t>::max();
+  auto plan = plan_for(job.items, settings, is_uncut ? 1 : lanes_of(settings));
+  std::erase_if(plan.items, [](const auto& item) { return is_in_folder(item.first); });
   Entry entry{.path = job.destination, .name = job.manifest.folder, .manifest = job.manifest};
   return FolderTier::publish_export(disk, entry.path, settings.commit, [&](const Path& staged) {
     if (!index.empty()) disk.write_file(staged / names::index_file("model"), index);
-    for (const auto& [name, source] : job.files) {
-      disk.ensure_folder((staged / name).parent_path());
-      std::ignore = disk.copy_file(source, staged / name);
+    write_model_files(job, disk, staged);
+    for (const auto& item : job.items) {
+      if (is_in_folder(item.name)) disk.ensure_folder((staged / item.name).parent_path());
     }
-    auto writing = std::async(std::launch::async, [&] { return writer.write(disk, staged); });
-    writer.pipeline().snapshot();
     SliceIndexes none;
-    add_contributions(entry, {writing.get()}, none);
+    add_contributions(entry, {write_at_once(std::move(plan), settings, disk, staged)}, none);
     adopt_files(disk, staged, entry, thread_count(settings.threads));
     return complete_checkpoint(disk, staged, entry, none, settings);
   });
@@ -152,6 +176,7 @@ void require_no_step_name(Disk disk, const Path& destination) {
   }
 }
 
+/// It takes over nothing that the program may have put keys, hosts or paths in.
 Manifest export_manifest(const Manifest& source, const Path& destination) {
   const auto name = destination.filename().string();
   if (const auto problem = names::entry_name_problem(name); !problem.empty()) {
@@ -168,72 +193,7 @@ Manifest export_manifest(const Manifest& source, const Path& destination) {
           .created_at = timestamp_now(),
           .partial = true,
           .is_export = true,
-          .contract = source.contract,
-          .metadata = source.metadata,
           .metrics = source.metrics};
-}
-
-/// Sets the job's files. Returns the adapter's weights if they stand in for the items.
-std::optional<std::string> choose_files(ExportJob& job, const std::vector<std::string>& items,
-                                        const Path& folder, const std::vector<std::string>& files) {
-  if (!ModulePath(job.module).prefix.empty()) return {};
-  auto chosen = choose_model_files(files, items);
-  const auto adapter = chosen.extract(names::tensor_file(adapter_item));
-  for (const auto& item : items) chosen.erase(names::tensor_file(item));
-  if (adapter && items.size() > 1) chosen.insert({adapter.key(), adapter.mapped()});
-  for (const auto& [name, file] : chosen) job.files.emplace(name, folder / file);
-  if (!adapter || items.size() > 1) return {};
-  return adapter.mapped();
-}
-
-CapturedItem adapter_of(std::vector<Tensor> tensors) {
-  for (auto& tensor : tensors) tensor.role = Role::parameter;
-  return {.name = adapter_item, .state = {.tensors = std::move(tensors)}};
-}
-
-/// Turns the only item into the adapter, if the job's files say how.
-void rename_to_adapter(ExportJob& job, Disk disk) {
-  const auto file = job.files.extract(adapter_names_file);
-  if (!file || job.items.size() != 1) return;
-  const auto document = parse_json(disk.read_text(file.mapped(), limits::text_bytes), file.key());
-  const JsonReader names(document, file.key());
-  std::map<std::string_view, const Tensor*> by_name;
-  for (const auto& tensor : job.items[0].state.tensors) by_name[tensor.name] = &tensor;
-  std::vector<Tensor> tensors;
-  for (const auto& name : names.object()) {
-    const auto found = by_name.find(names[name.key()].string());
-    if (found == by_name.end()) names[name.key()].refuse("a saved tensor");
-    tensors.emplace_back(*found->second).name = name.key();
-  }
-  job.items = {adapter_of(std::move(tensors))};
-}
-
-void verify_files(const ExportJob& job, CheckpointFiles& files, std::vector<std::string> names) {
-  const auto& manifest = files.entry().manifest;
-  std::uint64_t bytes = 0;
-  for (const auto& name : names) bytes += manifest.files.at(name);
-  files.verify(std::move(names), thread_count(),
-               job.begin_stage(cat("verifying step ", manifest.step), bytes));
-}
-
-CapturedItem read_item(const ExportJob& job, Disk disk, const Entry& entry, const std::string& name,
-                       const Listener& report) {
-  const auto& record = entry.manifest.items.at(name);
-  if (record.owners().size() > 1) {
-    fail(ErrorCode::unsupported, "cannot export ", item_label(name), " of ", entry.path,
-         ": it is saved ", to_string(record.sharing), ", and only slices say how parts are joined");
-  }
-  CheckpointReader reader(disk, entry);
-  auto state = reader.item(name, record.parts[0].owner);
-  verify_files(job, reader.files(), reader.files().take_used());
-  // Files record no roles. This one marks the item as weights in the export too.
-  for (auto& tensor : state.tensors) tensor.role = record.weights ? Role::parameter : Role::other;
-  if (record.trainable_only) {
-    report({.step = entry.step(),
-            .path = entry.path,
-            .message = cat(quote(name), " was saved without its frozen parameters")});
-  }
-  return {.name = name, .state = std::move(state), .trainable_only = record.trainable_only};
 }
 
 }  // namespace
@@ -242,35 +202,14 @@ ModulePath::ModulePath(const std::string& module) : item(module.substr(0, module
   if (item.size() < module.size()) prefix = module.substr(item.size() + 1) + '.';
 }
 
-void read_for_export(ExportJob& job, Disk disk, const Entry& entry, const Listener& report) {
-  std::vector<std::string> items;
-  for (const auto& [name, record] : entry.manifest.items) {
-    if (job.module.empty() ? record.weights : name == ModulePath(job.module).item)
-      items.push_back(name);
-  }
-  const auto adapter = choose_files(job, items, entry.path, other_files(entry.manifest));
-  CheckpointReader reader(disk, entry);
-  for (const auto& [name, source] : job.files)
-    reader.files().verify({source.lexically_relative(entry.path)}, 1);
-  job.items.clear();
-  if (adapter) {
-    verify_files(job, reader.files(), {*adapter});
-    job.items.push_back(adapter_of(reader.verified_tensors(*adapter, thread_count())));
-    return;
-  }
-  for (const auto& name : items) job.items.push_back(read_item(job, disk, entry, name, report));
-  rename_to_adapter(job, disk);
-}
-
-void add_model_files(ExportJob& job, Disk disk, const Path& folder) {
-  std::vector<std::string> items;
-  items.reserve(job.items.size());
-  for (const auto& item : job.items) items.push_back(item.name);
-  const auto adapter = choose_files(job, items, folder, disk.walk(folder, Links::follow).files);
-  rename_to_adapter(job, disk);
-  if (!adapter) return;
-  if (auto weights = read_weight_files(disk, folder / *adapter, adapter_item, thread_count()))
-    job.items = {adapter_of(std::move(weights->tensors))};
+Contribution write_at_once(CheckpointPlan plan, Settings settings, Disk disk, const Path& folder) {
+  plan.digest_chunks = false;  // Other tools have no use for them.
+  settings.mode = Mode::sync;
+  StagingBuffer buffer;
+  CheckpointWriter writer(std::move(plan), settings, buffer);
+  auto writing = std::async(std::launch::async, [&] { return writer.write(disk, folder); });
+  writer.pipeline().snapshot();
+  return writing.get();
 }
 
 Path export_weights(ExportJob job, Settings settings, const Environment& environment,
@@ -278,11 +217,11 @@ Path export_weights(ExportJob job, Settings settings, const Environment& environ
   const auto began = environment.now();
   const auto disk = environment.disk;
   keep_module(job);
-  const auto converters = convert(job.items, job.dtype);
   const bool free_to_name = job.destination.empty();
   const auto wanted = free_to_name ? default_destination(job, settings.dir) : job.destination;
   job.manifest = export_manifest(job.manifest, wanted);
   require_no_step_name(disk, wanted);
+  const auto kept_wide = prepare_values(job, thread_count(settings.threads));
 
   const auto step = job.manifest.step;
   auto place = wanted;
@@ -296,20 +235,14 @@ Path export_weights(ExportJob job, Settings settings, const Environment& environ
   }
   job.destination = place;
   job.manifest.folder = place.filename();
-  settings.mode = Mode::sync;
-  const auto entry = write_and_publish(std::move(job), settings, disk);
+  const auto entry = write_and_publish(std::move(job), std::move(settings), disk);
 
   report(
       {Event::Kind::exported, step, place, "", entry.manifest.bytes(), environment.now() - began});
-  std::vector<std::string> overflowed;
-  for (const auto& [name, converter] : converters) {
-    if (converter->overflowed()) overflowed.push_back(name);
-  }
-  if (!overflowed.empty()) {
-    report({Event::Kind::warning, step, place,
-            cat("values overflow to infinity in ", join(overflowed))});
-  } else if (!entry.is_healthy()) {
-    report({Event::Kind::warning, step, place, why_unfit(entry, {})});
+  if (!kept_wide.empty()) {
+    report(
+        {Event::Kind::warning, step, place,
+         cat("these keep their dtype, as rounding would make values infinite: ", join(kept_wide))});
   }
   return place;
 }

@@ -8,9 +8,11 @@
 
 #include "base/interrupt.hpp"
 #include "format/layout.hpp"
+#include "format/model_files.hpp"
 #include "io/environment.hpp"
 #include "policy/history.hpp"
 #include "stepkeep/event.hpp"
+#include "transfer/checkpoint_writer.hpp"
 
 namespace stepkeep {
 
@@ -24,9 +26,12 @@ struct ModulePath {
 };
 
 struct ExportJob {
-  std::vector<CapturedItem> items{};    ///< Only their tensors are used.
-  std::map<std::string, Path> files{};  ///< To be copied, by their names in the export.
-  std::string module{};                 ///< As in ExportOptions.
+  /// Only their tensors and `non_finite_at_start` are used. An adapter in a folder of its own has
+  /// that folder in its name.
+  std::vector<CapturedItem> items{};
+  ModelDescription model{};
+  Path model_folder{};   ///< Where the model's files are.
+  std::string module{};  ///< As in ExportOptions.
   ExportType dtype = ExportType::none;
   Manifest manifest{};  ///< Of the state exported. `folder` is its checkpoint's name.
   Path destination{};   ///< Empty means a name of its own under `dir`/exports.
@@ -36,15 +41,11 @@ struct ExportJob {
       [](const std::string&, std::uint64_t) { return Progress(); };
 };
 
-/// Sets the job's items to the verified ones that its `module` means, with slices joined, and its
-/// files to the model's config and tokenizer. The rest of `entry` may be damaged.
-void read_for_export(ExportJob& job, Disk disk, const Entry& entry, const Listener& report);
-
-/// The same files for a job that has its items, from a `folder` that the run's writers have filled.
-void add_model_files(ExportJob& job, Disk disk, const Path& folder);
+/// Writes the planned files into `folder` while the caller waits, in little memory.
+Contribution write_at_once(CheckpointPlan plan, Settings settings, Disk disk, const Path& folder);
 
 /// Publishes the weights, unless an equal export is there already, and returns the folder. It needs
-/// no lock, and never overwrites.
+/// no lock, and never overwrites. Throws Error{unhealthy} for weights that have diverged.
 Path export_weights(ExportJob job, Settings settings, const Environment& environment,
                     const Listener& report);
 

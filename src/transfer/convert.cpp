@@ -57,27 +57,22 @@ bool decode_all(std::span<const std::byte> bytes, std::vector<double>& values, D
   return true;
 }
 
-/// Returns whether a finite value became infinite.
-template <class Encode, class Decode = std::identity>
-bool encode_all(std::span<const double> values, std::byte* out, Encode encode, Decode decode = {}) {
-  bool overflowed = false;
+template <class Encode>
+void encode_all(std::span<const double> values, std::byte* out, Encode encode) {
   for (const double value : values) {
     const auto stored = encode(value);
-    overflowed |= std::isinf(decode(stored)) && std::isfinite(value);
     std::memcpy(out, &stored, sizeof stored);
     out += sizeof stored;
   }
-  return overflowed;
 }
 
-bool narrow(DType dtype, std::span<const double> values, std::byte* out) {
+void narrow(DType dtype, std::span<const double> values, std::byte* out) {
   const auto to_f32 = [](double value) { return static_cast<float>(value); };
   switch (dtype) {
     case DType::f16:
-      return encode_all(values, out, [&](double value) { return to_f16(to_f32(value)); }, from_f16);
+      return encode_all(values, out, [&](double value) { return to_f16(to_f32(value)); });
     case DType::bf16:
-      return encode_all(
-          values, out, [&](double value) { return to_bf16(to_f32(value)); }, from_bf16);
+      return encode_all(values, out, [&](double value) { return to_bf16(to_f32(value)); });
     case DType::f32:
       return encode_all(values, out, to_f32);
     default:
@@ -123,6 +118,19 @@ bool widen(DType dtype, std::span<const std::byte> bytes, std::vector<double>& v
   }
 }
 
+bool would_overflow(DType from, std::span<const std::byte> bytes, DType to) {
+  std::vector<double> values;
+  widen(from, bytes, values);
+  double largest = 0;
+  for (const double value : values) {
+    if (std::isfinite(value)) largest = std::max(largest, std::fabs(value));
+  }
+  std::vector<std::byte> rounded(element_size(to));
+  narrow(to, {&largest, 1}, rounded.data());
+  widen(to, rounded, values);
+  return std::isinf(values.at(0));
+}
+
 Tensor Converter::view(const Tensor& source, std::shared_ptr<const Converter> converter) {
   return {.name = source.name,
           .dtype = converter->dtype_,
@@ -142,7 +150,7 @@ void Converter::read(std::size_t offset, std::span<std::byte> out) const {
     bytes.resize(count * from_size);
     source_.read(first * from_size, bytes);
     widen(source_.dtype, bytes, values);
-    if (narrow(dtype_, values, out.data())) overflowed_ = true;
+    narrow(dtype_, values, out.data());
     out = out.subspan(count * to_size);
   }
 }

@@ -2,7 +2,6 @@
 
 // Views of tensors in another floating-point type.
 
-#include <atomic>
 #include <memory>
 
 #include "stepkeep/tensor.hpp"
@@ -23,14 +22,13 @@ class Converter final : public TensorAccess {
   void read(std::size_t offset, std::span<std::byte> out) const override;
   void write(std::size_t offset, std::span<const std::byte> in) const override;
 
-  /// Whether a finite value read so far has become infinite.
-  [[nodiscard]] bool overflowed() const { return overflowed_; }
-
  private:
   Tensor source_;
   DType dtype_;
-  mutable std::atomic<bool> overflowed_ = false;
 };
+
+/// Whether a Converter to `to` would make a finite one of these elements infinite.
+bool would_overflow(DType from, std::span<const std::byte> bytes, DType to);
 
 /// The values of whole elements of any real dtype with 16 bits or more, or of any integer.
 /// Returns false, and leaves `values` alone, for the other dtypes.

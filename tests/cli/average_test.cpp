@@ -1,3 +1,4 @@
+#include <bit>
 #include <cmath>
 
 #include "cli/command.hpp"
@@ -43,6 +44,21 @@ TEST_F(Average, SumsInFloat64TakesIntegersFromTheNewestAndKeepsTies) {
   const auto tied =
       Reader(root / "mean").open().read("model", {.names = {{"weight", "head"}}}).tensors;
   EXPECT_EQ(tied[0].access, tied[1].access);
+}
+
+TEST_F(Average, LeavesPackedWeightsAloneAndHoldsNoMetadata) {
+  constexpr std::uint32_t bits = 0x7fc1'2345;
+  Job job({.dir = dir, .every_steps = 1});
+  auto& packed = job.model.add("packed", {2}, Role::frozen_parameter);
+  packed[0] = std::bit_cast<float>(bits);
+  job.checkpoints.set_metadata({{"key", "SECRET"}});
+  job.run_to(2);
+  json_of({"average", "run", "--last=2", "--dtype=bf16", "--to=mean"});
+  EXPECT_THAT(read_file(root / "mean/manifest.json"), Not(HasSubstr("SECRET")));
+  packed[0] = 0;
+  job.checkpoints.load_weights(root / "mean", {.convert = true});
+  EXPECT_EQ(std::bit_cast<std::uint32_t>(packed[0]), bits);
+  EXPECT_EQ(job.weight(), 1.5);
 }
 
 TEST_F(Average, RefusesWhatWouldGiveAWrongMean) {

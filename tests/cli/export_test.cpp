@@ -54,20 +54,33 @@ TEST_F(Export, AnExportCanBeExportedAndComparedWithItsSource) {
   EXPECT_EQ(json_of({"diff", "run", half, "--item", "model"}, 1).at("largest_difference"), 0x1p-10);
 }
 
-TEST_F(Export, WarnsOfOverflowNanAndAbsentFrozenParameters) {
+TEST_F(Export, TellsOfWideTensorsAndAbsentFrozenParameters) {
   Job job({.dir = dir});
   job.model.add("backbone", {2}, Role::frozen_parameter);
   job.weight() = 1e6;
   job.checkpoints.save(1);
   job.checkpoints.save(2, {.trainable_only = true});
-  job.weight() = NAN;
-  job.checkpoints.save(3);
   job.checkpoints.wait();
   const auto outcome = stepkeep({"export", "run", "1", "--dtype", "f16", "--json"});
-  EXPECT_THAT(outcome.err, HasSubstr("overflow to infinity in model.weight"));
+  EXPECT_THAT(outcome.err, HasSubstr("infinite: model.weight"));
   EXPECT_EQ(outcome.json().at("warnings").as_array().size(), 1);
   EXPECT_THAT(stepkeep({"export", "run", "2"}).err, HasSubstr("without its frozen parameters"));
-  EXPECT_THAT(stepkeep({"export", "run", "3"}).err, HasSubstr("NaN"));
+}
+
+TEST_F(Export, RefusesDivergedWeightsAlsoWhereTheManifestIsSilent) {
+  for (const auto& [rule, value] :
+       {std::pair(OnNan::ignore, NAN), std::pair(OnNan::flag, INFINITY)}) {
+    fs::remove_all(dir);
+    Job job({.dir = dir, .on_nan = rule});
+    job.checkpoints.save(1);
+    job.weight() = value;
+    job.checkpoints.save(2);
+    job.checkpoints.wait();
+    EXPECT_TRUE(refused(stepkeep({"export", "run", "2"}), 1, {"'weight'", "earlier checkpoint"}));
+    EXPECT_EQ(stepkeep({"average", "run", "1", "2", "--to", "mean"}).status, 1);
+    EXPECT_FALSE(fs::exists(dir / "exports") || fs::exists(root / "mean"));
+    json_of({"export", "run", "1"});
+  }
 }
 
 TEST_F(Export, VerifiesTheWeightsThatItCopies) {
