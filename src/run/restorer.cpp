@@ -5,6 +5,7 @@
 #include "ranks/host_share.hpp"
 #include "ranks/same_folder.hpp"
 #include "run/choose.hpp"
+#include "run/exported_names.hpp"
 
 namespace stepkeep {
 
@@ -358,7 +359,13 @@ LoadReport Restorer::load_weights(const std::string& source, const LoadOptions& 
   LoadReport report;
   run_.ranks.on_all({"load_weights"}, [&] {
     const auto& record = weights.record;
+    use_model_names(run_.disk, weights,
+                    options.from_item.empty() ? options.item : options.from_item,
+                    [&] { return item.capture().tensors; });
     auto allowances = allowances_for(options, record.trainable_only);
+    allowances.may_be_missing = [&, is_allowed = allowances.may_be_missing](const Tensor& live) {
+      return is_allowed(live) || weights.does_without(live);
+    };
     allowances.may_be_surplus = run_.items.sharing({}).at(options.item) == Sharing::partitioned;
     report = checked.add(options.item, item,
                          {.tensors = adapt(std::move(weights.tensors), item, options, warn)},

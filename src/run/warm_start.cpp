@@ -8,6 +8,7 @@
 
 #include "base/fail.hpp"
 #include "format/names.hpp"
+#include "run/exported_names.hpp"
 #include "run/items.hpp"
 #include "store/catalog.hpp"
 #include "store/run_view.hpp"
@@ -102,6 +103,7 @@ Weights read_weights(Disk disk, const Entry& entry, const std::string& item, std
   CheckpointReader reader(disk, entry, method);
   const auto record = entry.manifest.items.find(item);
   if (record == entry.manifest.items.end()) {
+    if (auto adapters = read_exported_adapters(reader, threads)) return std::move(*adapters);
     fail(ErrorCode::state_mismatch, entry.path, " lacks ", item_label(item), "; it holds ",
          join(describe(entry).items));
   }

@@ -18,6 +18,8 @@ struct Weights {
   Path source;
   std::vector<Tensor> tensors;
   ItemRecord record{};  ///< If they come from a checkpoint.
+  /// Whether they come from an export that does without this tensor of the model, by design.
+  std::function<bool(const Tensor& live)> does_without = [](const Tensor&) { return false; };
 };
 
 /// The tensors at `path`, if it is a safetensors file or index, or a folder that has one for `item`

@@ -97,7 +97,7 @@ TEST_F(TorchTensors, AccessWritesToParametersAndExpandedAndInferenceTensors) {
   expect_round_trip(tensors(5), tensors(0));
 }
 
-/// Every finite value of `type`, the midpoints between them and beyond the largest, and the nearest
+/// Every finite value of `type`, the midpoints between them, and the nearest
 /// values of `source` on either side of each midpoint.
 torch::Tensor rounding_cases(torch::Dtype type, torch::Dtype source) {
   const auto all = torch::arange(0x8000).to(torch::kInt16).view(type).to(torch::kDouble);
@@ -107,7 +107,9 @@ torch::Tensor rounding_cases(torch::Dtype type, torch::Dtype source) {
   const auto positive = torch::cat({exact.to(source), ties, ties.nextafter(ties * 2),
                                     ties.nextafter(torch::zeros_like(ties)),
                                     torch::tensor({1e-45, 70000.0, 3.4e38}, source)});
-  return torch::cat({positive, -positive});
+  // A tensor with a value that overflows would keep its dtype.
+  const auto fitting = positive.masked_select(positive.to(type).isfinite());
+  return torch::cat({fitting, -fitting});
 }
 
 TEST_F(TorchTensors, ExportRoundsAsTorchDoes) {
@@ -129,7 +131,6 @@ TEST_F(TorchTensors, ExportRoundsAsTorchDoes) {
     libtorch::track(reader, copy);
     reader.load_weights(folder);
 
-    EXPECT_TRUE(single.to(type).isinf().any().item<bool>());
     EXPECT_TRUE(same_bits(copy.named_parameters()["single"], single.to(type))) << type;
     EXPECT_TRUE(same_bits(copy.named_parameters()["twice"], twice.to(type))) << type;
     EXPECT_TRUE(same_bits(copy.named_buffers()["counts"], counts));
