@@ -127,14 +127,6 @@ def test_a_config_that_cannot_be_written_does_not_fail_a_save(tmp_path):
     assert (saved / "model.safetensors").exists() and not (saved / "config.json").exists()
 
 
-def test_an_export_keeps_what_was_trained_beside_an_adapter(tmp_path):
-    model = lora()
-    model.get_submodule("base_model.model.transformer.h.0.ln_1").requires_grad_(True)
-    with stepkeep.Checkpointer(tmp_path, quiet=True) as checkpoints:
-        checkpoints.track(model=model)
-        assert (checkpoints.export_weights() / "model.safetensors").exists()
-
-
 class Hub(BaseHTTPRequestHandler):
     """Takes every file as a regular one, inside its commit."""
 

@@ -1,19 +1,22 @@
-"""Writers for the files that Hugging Face's `from_pretrained` reads beside the weights."""
+"""Writers for the files that Hugging Face's `from_pretrained` reads beside the weights, and for the
+plan by which an export lays the weights out as `save_pretrained` does."""
 
 import copy
 import json
 import warnings
-from collections.abc import Callable
-from functools import cached_property, partial
+from abc import ABC, abstractmethod
 from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from .._binding.errors import UnsupportedError
 from .._codec.arrays import is_distributed, is_instance
 
-Writer = Callable[[Path], object]
+if TYPE_CHECKING:
+    from .saved_tensors import SavedTensor
 
+_PLAN = "export.plan.json"
 _WRAPPERS = (
     ("torch.nn.parallel", "DistributedDataParallel", "module"),
     ("torch.nn.parallel", "DataParallel", "module"),
@@ -23,139 +26,170 @@ _WRAPPERS = (
 )
 
 
-def writer_for(subfolder: str, model: Any) -> Writer | None:
+def writer_for(model: Any, wrapper: Any = None) -> "ModelWriter | None":
     """For a model that a loop of one's own tracks."""
-    for package, wrapper, inner in _WRAPPERS:
-        if is_instance(model, package, wrapper):
-            return writer_for(subfolder, getattr(model, inner))
-    if is_instance(model, "peft", "PeftModel"):
-        return _Optional("adapter_config.json", subfolder, AdapterWriter(model).write_if_whole)
-    if is_instance(model, "transformers.modeling_utils", "PreTrainedModel"):
-        return _Optional("config.json", subfolder, partial(write_config, model))
-    return None
+    wrapper = model if wrapper is None else wrapper
+    for package, kind, inner in _WRAPPERS:
+        if is_instance(model, package, kind):
+            inside = getattr(model, inner)
+            return writer_for(inside, inside if package == "deepspeed" else wrapper)
+    is_pretrained = is_instance(model, "transformers.modeling_utils", "PreTrainedModel")
+    if is_instance(model, "peft", "PeftModel") or (
+        is_pretrained and getattr(model, "_hf_peft_config_loaded", False)
+    ):
+        return AdapterWriter(model, wrapper)
+    return ConfigWriter(model, wrapper) if is_pretrained else None
 
 
-class _Optional:
-    """A writer that nobody has asked for. It yields to the loop's own, and never fails a save."""
+class ModelWriter(ABC):
+    """The plan is made anew only when the model's `_outline` has changed."""
 
-    def __init__(self, file: str, subfolder: str, write: Writer) -> None:
-        self._file, self._subfolder = file, subfolder
-        self._write: Writer | None = write
+    config_file: str
 
-    def __call__(self, checkpoint: Path) -> None:
-        folder = checkpoint / self._subfolder
-        if self._write is None or (folder / self._file).exists():
+    def __init__(self, model: Any, wrapper: Any) -> None:
+        self._model, self._wrapper = model, wrapper
+        self._planned_for: object = None
+        self._plan: dict[str, Any] = {}
+        self._plan_text = ""
+        self._can_write = True
+
+    def __call__(self, folder: Path) -> None:
+        self._write_files(folder)
+        self._update_plan()
+        (folder / _PLAN).write_text(self._plan_text)
+
+    def write_unasked(self, item: str, is_top_free: bool, checkpoint: Path) -> None:
+        """It yields to the loop's own writer, and never fails a save."""
+        self._update_plan()
+        # At the top, an adapter without what was trained beside it would pass for the whole.
+        is_at_top = item == "model" and is_top_free and not self._plan.get("trained")
+        folder = checkpoint if is_at_top else checkpoint / item
+        folder.mkdir(exist_ok=True)
+        if self._can_write and not (folder / self.config_file).exists():
+            try:
+                self._write_files(folder)
+            except (TypeError, ValueError, RuntimeError) as error:
+                self._can_write = False
+                (folder / self.config_file).unlink(missing_ok=True)
+                warnings.warn(
+                    f"stepkeep: checkpoints and exports will lack {self.config_file}: {error}",
+                    stacklevel=1,
+                )
+        (folder / _PLAN).write_text(self._plan_text)
+
+    def require_exportable(self) -> None:
+        """For a run that is to export at its end."""
+        self._update_plan()
+        if "refusal" in self._plan:
+            raise UnsupportedError(f"{self._plan['refusal']}, and leave the setting export off")
+
+    def tensors(self) -> "dict[str, SavedTensor]":
+        from .saved_tensors import saved_tensors
+
+        return saved_tensors(self._model, self._wrapper)
+
+    @abstractmethod
+    def _write_files(self, folder: Path) -> None: ...
+
+    @abstractmethod
+    def _make_plan(self) -> dict[str, Any]: ...
+
+    def _outline(self) -> object:
+        return [getattr(each, "ds_shape", each.shape) for each in self._model.parameters()]
+
+    def _update_plan(self) -> None:
+        if (outline := self._outline()) == self._planned_for:
             return
+        self._planned_for = outline
         try:
-            folder.mkdir(exist_ok=True)
-            self._write(folder)
-        except (TypeError, ValueError, RuntimeError) as error:
-            self._write = None
-            (folder / self._file).unlink(missing_ok=True)
-            warnings.warn(
-                f"stepkeep: checkpoints and exports will lack {self._file}: {error}", stacklevel=1
-            )
+            self._plan = self._make_plan()
+        except Exception as error:  # noqa: BLE001 - The library's failure must not fail a save.
+            self._plan = {
+                "refusal": f"cannot export the model as its save_pretrained would write it: {error}. "
+                "Call save_pretrained yourself, on the whole model"
+            }
+        self._plan_text = json.dumps(self._plan, separators=(",", ":"))
 
 
-def _is_sharded(parameter: Any) -> bool:
-    return (
-        is_distributed(parameter)
-        or hasattr(parameter, "ds_tensor")
-        or hasattr(parameter, "_fsdp_flattened")
-    )
+class ConfigWriter(ModelWriter):
+    config_file = "config.json"
+
+    def _write_files(self, folder: Path) -> None:
+        from .traced_save import plain_class
+
+        model = self._model
+        config = copy.deepcopy(model.config)
+        config.architectures = [plain_class(model).__name__]
+        config.dtype = model.dtype
+        vars(config).pop("transformers_weights", None)  # The file that the model was loaded from.
+        for each in (model, config):
+            if each._auto_class is not None:
+                import_module("transformers.dynamic_module_utils").custom_object_save(
+                    each, folder, config=config
+                )
+        # Not through `save_pretrained`, which refuses settings that merely have no effect.
+        config.to_json_file(folder / self.config_file)
+        if model.can_generate():
+            model.generation_config.to_json_file(folder / "generation_config.json")
+
+    def _make_plan(self) -> dict[str, Any]:
+        from .traced_save import trace_save
+
+        with TemporaryDirectory() as folder:
+            try:
+                self._write_files(Path(folder))
+            except (TypeError, ValueError, RuntimeError):  # The loop's own writer may do better.
+                (Path(folder) / self.config_file).touch()
+            files = sorted(each.name for each in Path(folder).iterdir())
+        return {"files": files} | trace_save(self._model, self.tensors())
 
 
-def adapter_names(model: Any, adapter: str) -> dict[str, str]:
-    """From each name in PEFT's file to that of its tensor in the model. It reads no weights."""
-    from .module_index import ModuleIndex
+class AdapterWriter(ModelWriter):
+    config_file = "adapter_config.json"
 
-    index = ModuleIndex(model)
-    marks = {
-        name: import_module("torch").empty(0) for name in (*index.parameters, *index.buffers())
-    }
-    names = {id(mark): name for name, mark in marks.items()}
-    with warnings.catch_warnings(action="ignore"):
-        state = import_module("peft").get_peft_model_state_dict(model, marks, adapter)
-    return {key: names[id(mark)] for key, mark in state.items() if id(mark) in names}
+    def __init__(self, model: Any, wrapper: Any) -> None:
+        from .adapter_plan import AdapterPlanner
 
-
-class AdapterWriter:
-    """PEFT asks the Hub whether the embedding has new rows, so it is left to decide only once."""
-
-    def __init__(self, model: Any) -> None:
-        self._model = model
+        super().__init__(model, wrapper)
+        self.planner = AdapterPlanner(model)
+        self.planner.note_trainable(self.tensors())
+        # PEFT asks the Hub whether the embedding has new rows, so it is left to decide only once.
         self._with_embedding: bool | None = None
 
-    @cached_property
-    def _names(self) -> dict[str, str]:
-        return adapter_names(self._model, self._model.active_adapter)
+    def _is_sharded(self) -> bool:
+        return any(
+            is_distributed(each) or hasattr(each, "ds_tensor") or hasattr(each, "_fsdp_flattened")
+            for each in self._wrapper.parameters()
+        )
 
-    def write_if_whole(self, folder: Path) -> None:
-        """Else an export, which prefers the adapter, would lack what has been trained beside it."""
-        from .module_index import ModuleIndex
+    def _outline(self) -> object:
+        ranks = [getattr(each, "rank_pattern", None) for each in self._model.peft_config.values()]
+        trainable = [each.requires_grad for each in self._model.parameters()]
+        return super()._outline(), trainable, [each is None for each in ranks]
+
+    def _make_plan(self) -> dict[str, Any]:
+        return self.planner.plan(self.tensors(), self._is_sharded())
+
+    def _write_files(self, folder: Path) -> None:
+        from .adapter_plan import adapter_folders
 
         model = self._model
-        parameters = ModuleIndex(model).parameters
-        held = {id(parameters[name]) for name in self._names.values() if name in parameters}
-        is_whole = all(id(each) in held for each in parameters.values() if each.requires_grad)
-        if is_whole or model.active_peft_config.is_prompt_learning:
-            self(folder)
+        if not self._is_sharded():
+            self._save_adapters(folder)
+        # An export puts the other adapters together from the saved model.
+        for name, inner in adapter_folders(model).items():
+            if not (folder / inner / self.config_file).exists():
+                config = copy.deepcopy(model.peft_config[name])
+                config.inference_mode = True
+                config.save_pretrained(str(folder / inner))
 
-    def _describe(self, folder: Path) -> None:
-        """No rank has the whole adapter, so an export puts it together by these names."""
-        model = self._model
-        config = copy.deepcopy(model.peft_config[model.active_adapter])
-        config.inference_mode = True
-        config.save_pretrained(str(folder))
-        (folder / "adapter_names.json").write_text(json.dumps(self._names))
-
-    def __call__(self, folder: Path) -> None:
-        if any(map(_is_sharded, self._model.parameters())):
-            self._describe(folder)
-            return
+    def _save_adapters(self, folder: Path) -> None:
+        model, state_of = self._model, import_module("peft").get_peft_model_state_dict
         with warnings.catch_warnings(action="ignore"):
             if self._with_embedding is None:
-                state_of = partial(import_module("peft").get_peft_model_state_dict, self._model)
                 self._with_embedding = any(
-                    len(state_of(adapter_name=name))
-                    > len(state_of(adapter_name=name, save_embedding_layers=False))
-                    for name in self._model.peft_config
+                    len(state_of(model, adapter_name=name))
+                    > len(state_of(model, adapter_name=name, save_embedding_layers=False))
+                    for name in model.peft_config
                 )
-            self._model.save_pretrained(str(folder), save_embedding_layers=self._with_embedding)
-
-
-def write_config(model: Any, folder: Path) -> None:
-    config = copy.deepcopy(model.config)
-    # FSDP2 gives a model a subclass of its own.
-    config.architectures = [
-        next(each.__name__ for each in type(model).__mro__ if not hasattr(each, "unshard"))
-    ]
-    config.dtype = model.dtype
-    if model._auto_class is not None:
-        import_module("transformers.dynamic_module_utils").custom_object_save(
-            model, folder, config=config
-        )
-    # Not through `save_pretrained`, which refuses settings that merely have no effect.
-    config.to_json_file(folder / "config.json")
-    if model.can_generate():
-        model.generation_config.to_json_file(folder / "generation_config.json")
-
-
-class TokenizerWriter:
-    """Keeps its files from the first save, as training waits while a vocabulary is serialised."""
-
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        self._files: dict[Path, bytes] = {}
-
-    def __call__(self, folder: Path) -> None:
-        if not self._files:
-            with TemporaryDirectory(
-                dir=folder
-            ) as own:  # Other ranks' writers use `folder` meanwhile.
-                self._tokenizer.save_pretrained(own)
-                written = filter(Path.is_file, Path(own).rglob("*"))
-                self._files = {path.relative_to(own): path.read_bytes() for path in written}
-        for name, content in self._files.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(content)
+            model.save_pretrained(str(folder), save_embedding_layers=self._with_embedding)

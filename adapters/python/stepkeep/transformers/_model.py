@@ -1,6 +1,5 @@
 """Lays a checkpoint out so that `from_pretrained` opens it."""
 
-from functools import partial
 from typing import Any
 
 from transformers import PreTrainedModel
@@ -10,9 +9,9 @@ from .._binding.abi import Role
 from .._items.state import Saved
 from .._run.engines import flat_engine_of
 from .._torch.flat import FlatModuleItem
-from .._torch.module_index import ModuleIndex
 from .._torch.modules import ModuleItem
-from .._torch.pretrained import AdapterWriter, TokenizerWriter, adapter_names, write_config
+from .._torch.pretrained import AdapterWriter, ConfigWriter
+from .._torch.tokenizer_files import TokenizerWriter
 
 
 def has_adapter(model: object) -> bool:
@@ -29,12 +28,12 @@ class _Trainable(ModuleItem):
         return Role.PARAMETER if is_kept and role == Role.FROZEN_PARAMETER else role
 
 
-def _kept_by_peft(model: Any) -> set[str]:
+def _kept_by_peft(writer: AdapterWriter) -> set[str]:
     """It saves some frozen weights too, such as an embedding that has new rows."""
-    names = {name for each in model.peft_config for name in adapter_names(model, each).values()}
-    parameters = ModuleIndex(model).parameters
-    kept = {id(parameters[name]) for name in names & parameters.keys()}
-    return {name for name, each in parameters.items() if id(each) in kept}  # With their ties.
+    tensors = writer.tensors()
+    names = {own for each in writer.planner.names(tensors).values() for own in each.values()}
+    kept = {tensors[name].first_name for name in names & tensors.keys()}
+    return {name for name, each in tensors.items() if each.first_name in kept}  # With their ties.
 
 
 def track_model(checkpoints: Checkpointer, trainer: Any) -> str:
@@ -43,17 +42,21 @@ def track_model(checkpoints: Checkpointer, trainer: Any) -> str:
     # PEFT's file is for inference: it lacks buffers, and holds a prompt in place of its encoder. So
     # a resume reads an item of its own, whose name does not pass it off as a whole model.
     item = "trainable" if has_adapter(model) else "model"
-    kept = _kept_by_peft(model) if has_adapter(model) else set()
+    adapter = AdapterWriter(model, trainer.model_wrapped) if has_adapter(model) else None
+    kept = _kept_by_peft(adapter) if adapter else set()
     engine = flat_engine_of(trainer.model_wrapped)
     checkpoints.track(**{item: FlatModuleItem(engine, kept) if engine else _Trainable(model, kept)})
-    if has_adapter(model):
-        checkpoints.track_writer("adapter", AdapterWriter(model))
+    if adapter:
+        checkpoints._add_writer("adapter", adapter)
+        checkpoints._require_exportable(adapter)
     elif isinstance(model, PreTrainedModel):
-        checkpoints.track_writer("config", partial(write_config, model))
+        config = ConfigWriter(model, trainer.model_wrapped)
+        checkpoints._add_writer("config", config)
+        checkpoints._require_exportable(config)
 
     tokenizer = trainer.processing_class
     if tokenizer is None:
         tokenizer = getattr(trainer.data_collator, "tokenizer", None)
     if tokenizer is not None:
-        checkpoints.track_writer("tokenizer", TokenizerWriter(tokenizer))
+        checkpoints._add_writer("tokenizer", TokenizerWriter(tokenizer))
     return item

@@ -1,0 +1,96 @@
+"""The files of tokenizers and processors. A checkpoint lists them, so that an export takes them all,
+and nothing else that a writer has put beside them."""
+
+import json
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from traceback import walk_stack
+from types import FrameType
+from typing import Any
+
+Writer = Callable[[Path], object]
+
+_LIST = "export.files.json"
+
+
+def is_tokenizer(value: object) -> bool:
+    return hasattr(type(value), "save_pretrained") and not hasattr(value, "state_dict")
+
+
+def _files_of(tokenizer: Any, parent: Path) -> dict[Path, bytes]:
+    with TemporaryDirectory(dir=parent) as own:  # Other ranks' writers use `parent` meanwhile.
+        tokenizer.save_pretrained(own)
+        written = filter(Path.is_file, Path(own).rglob("*"))
+        return {path.relative_to(own): path.read_bytes() for path in written}
+
+
+def _add_to_list(folder: Path, names: Iterable[Path]) -> None:
+    file = folder / _LIST
+    listed = json.loads(file.read_text()) if file.exists() else []
+    file.write_text(json.dumps(sorted({*listed, *map(str, names)})))
+
+
+class TokenizerWriter:
+    """Keeps its files from the first save, as training waits while a vocabulary is serialised."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._files: dict[Path, bytes] = {}
+
+    def __call__(self, folder: Path) -> None:
+        self._files = self._files or _files_of(self._tokenizer, folder)
+        for name, content in self._files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content)
+        _add_to_list(folder, self._files)
+
+
+class WatchedWriter:
+    """A program's own writer. Its first call is watched for the tokenizers that it saves."""
+
+    def __init__(self, write: Writer) -> None:
+        self._write = write
+        self._names: set[Path] | None = None
+
+    def __call__(self, folder: Path) -> None:
+        if self._names is None and "transformers" in sys.modules and sys.getprofile() is None:
+            self._names = {
+                place / name
+                for tokenizer, place in self._watch(folder)
+                for name in _files_of(tokenizer, folder)
+            }
+        else:
+            self._write(folder)
+        if self._names:
+            _add_to_list(folder, self._names)
+
+    def _watch(self, folder: Path) -> list[tuple[Any, Path]]:
+        """Returns each tokenizer, and where in `folder` it went."""
+        calls: dict[FrameType, list[Any]] = {}
+
+        def note(frame: FrameType, event: str, _: object) -> None:
+            code = frame.f_code
+            if event != "call" or code.co_name != "save_pretrained" or code.co_argcount < 2:
+                return
+            saver, target = (frame.f_locals[name] for name in code.co_varnames[:2])
+            if is_tokenizer(saver):
+                calls[frame] = [saver, target]
+                return
+            for outer, _ in walk_stack(frame):  # What saves a model is a pipeline.
+                calls.pop(outer, None)
+
+        sys.setprofile(note)
+        try:
+            self._write(folder)
+        finally:
+            sys.setprofile(None)
+        top = folder.resolve()
+        places = {
+            (id(saver), place): (saver, place.relative_to(top))
+            for saver, target in calls.values()
+            if not type(saver).__name__.endswith("Config")
+            if (place := Path(target).resolve()).is_relative_to(top)
+        }
+        return list(places.values())
