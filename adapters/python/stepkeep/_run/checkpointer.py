@@ -27,7 +27,8 @@ from .._codec.results import CheckpointInfo, Control, LoadReport, Start, read_in
 from .._codec.tree import dump, encode_value
 from .._items.sharing import Shared, unwrap
 from .._torch.optimizer_hooks import OptimizerHooks
-from .._torch.pretrained import TokenizerWriter, writer_for
+from .._torch.pretrained import ModelWriter, writer_for
+from .._torch.tokenizer_files import TokenizerWriter, WatchedWriter, is_tokenizer
 from .callback import Callback
 from .engines import parts_of
 from .exits import is_deliberate_exit
@@ -145,7 +146,7 @@ class Checkpointer(Callback):
         self._session.waiting.is_shown = self._speaks
         self._restore_listeners: builtins.list[Callable[[Start], object]] = []
         self._has_restored = False
-        self._pretrained: dict[str, Any] = {}  # Models whose writers are yet to be tracked.
+        self._pretrained: dict[str, ModelWriter] = {}  # Those that are yet to be tracked.
         # For a trainer that then loads a file of its own.
         self._fresh_start_line: str | None = None
         if not quiet:
@@ -258,12 +259,12 @@ class Checkpointer(Callback):
             UnsupportedError: The object holds a value that cannot be stored without pickle. The
                 message gives its path.
         """
-        for name in [name for name, value in items.items() if _is_tokenizer(value)]:
-            self.track_writer(name, TokenizerWriter(items.pop(name)))
+        for name in [name for name, value in items.items() if is_tokenizer(value)]:
+            self._add_writer(name, TokenizerWriter(items.pop(name)))
         self._tracked.add(items)
         for name, value in (each for given in items.items() for each in parts_of(*given).items()):
-            if writer_for(name, value):
-                self._pretrained[name] = value
+            if writer := writer_for(value):
+                self._pretrained[name] = writer
         if self._rehearsal:
             self._rehearsal.tracked += [unwrap(each)[0] for each in items.values()]
 
@@ -303,6 +304,10 @@ class Checkpointer(Callback):
         """
         write, sharing = unwrap(writer)
         arguments.require_callable(write, "the writer")
+        is_replicated = sharing in (None, abi.Sharing.REPLICATED)
+        self._add_writer(name, WatchedWriter(write) if is_replicated else write, sharing)
+
+    def _add_writer(self, name: str, write: Writer, sharing: abi.Sharing | None = None) -> None:
         callback = self._session.callback(partial(_run_writer, write))
         sharing = sharing or abi.Sharing.REPLICATED
         self._session.call(abi.track_writer, text(name, "the name"), callback, None, sharing)
@@ -823,12 +828,18 @@ class Checkpointer(Callback):
     def _track_what_comes_along(self) -> None:
         """As late as can be, so that the user's own writers go first."""
         self._tracked.add_generators()
-        models, self._pretrained = self._pretrained, {}
+        writers, self._pretrained = self._pretrained, {}
         # The value of such an item would be the same file.
         is_top_free = not self._tracked.has_any("config", "generation_config")
-        for name, model in models.items():
-            if writer := writer_for("" if name == "model" and is_top_free else name, model):
-                self.track_writer(f"{name}.pretrained", writer)
+        for name, writer in writers.items():
+            self._add_writer(f"{name}.pretrained", partial(writer.write_unasked, name, is_top_free))
+        for name, writer in writers.items():
+            if name == "model" or not self._tracked.has_any("model"):
+                self._require_exportable(writer)
+
+    def _require_exportable(self, writer: ModelWriter) -> None:
+        if self._settings["export"] != "none":
+            writer.require_exportable()
 
     def _join(self) -> None:
         """Before each call that the ranks make together, as the process group may be new."""
@@ -923,7 +934,3 @@ class Checkpointer(Callback):
         self._training = False
         self._tracked.clear()
         self._restore_listeners.clear()
-
-
-def _is_tokenizer(value: object) -> bool:
-    return hasattr(type(value), "save_pretrained") and not hasattr(value, "state_dict")
