@@ -35,7 +35,7 @@ class SpreadItems {
     assign_parts(spread);
     const auto parent = run_.settings.dir / names::exports;
     const auto make_folder = [&] {
-      run_.disk.ensure_folder(folder_ = parent / names::scratch());
+      run_.disk.ensure_private_folder(folder_ = parent / names::scratch());
       return folder_.filename().string();
     };
     folder_ = parent / run_.ranks.broadcast({"export_weights"}, make_folder);

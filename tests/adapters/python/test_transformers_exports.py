@@ -212,11 +212,16 @@ def test_several_adapters_are_each_averaged_and_checked(tmp_path):
         with torch.no_grad():
             next(each for each in model.parameters() if each.requires_grad).fill_(torch.nan)
         checkpoints.save(3)
+    model.requires_grad_(False)
     mean = command("average", tmp_path, "1", "2", "--to", tmp_path / "mean")
     folders = [*sorted(tmp_path.glob("step-*"))[:2], mean]
     first, second, both = (peft.load_peft_weights(str(each / "second")) for each in folders)
     torch.testing.assert_close(both, {name: (first[name] + second[name]) / 2 for name in first})
-    assert (mean / "adapter_model.safetensors").exists()
+    assert (
+        load_into(model, mean)
+        .get_parameter("base_model.model.transformer.h.0.attn.c_attn.lora_A.second.weight")
+        .equal(both["base_model.model.transformer.h.0.attn.c_attn.lora_A.weight"])
+    )
     with pytest.raises(subprocess.CalledProcessError) as failure:
         command("export", tmp_path, "3")
     assert json.loads(failure.value.stdout)["error"] == "unhealthy"

@@ -96,11 +96,11 @@ class _Storage(NamedTuple):
     """Otherwise each view that was copied, and the view of `whole` that it went to."""
 
 
-class _Copies(TorchDispatchMode):
+class _Copies(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """Notes where each storage's elements come from. A view tells that of itself, by its strides."""
 
     def __init__(self, tensors: dict[str, torch.Tensor]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._storages = {_key(each): _Storage(each, name, []) for name, each in tensors.items()}
 
     def storage_of(self, view: torch.Tensor) -> _Storage | None:
@@ -128,7 +128,7 @@ class _Copies(TorchDispatchMode):
 
 
 def _key(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    return int(tensor.untyped_storage()._cdata)
 
 
 def _is_all_of(view: torch.Tensor, storage: _Storage) -> bool:
