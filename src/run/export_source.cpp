@@ -114,6 +114,7 @@ bool add_adapters(ExportJob& job, const AdapterBuilder::ReadTensors& read,
   if (model.plan.adapters.empty() || item == job.items.end()) return true;
   AdapterBuilder builder(model, *item, optimized);
   std::vector<CapturedItem> adapters;
+  adapters.reserve(model.plan.adapters.size());
   for (const auto& [folder, names] : model.plan.adapters)
     adapters.push_back(builder.build(folder, read));
   const bool keeps_item = job.items.size() > 1 || !model.is_adapted();

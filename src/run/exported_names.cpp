@@ -41,7 +41,8 @@ void use_model_names(Disk disk, Weights& weights, const std::string& item,
   const JsonReader origin(document, export_origin_file);
   // A file of an export says whose it is, whichever item has been asked for.
   const auto& parts = weights.record.parts;
-  const auto file = !parts.empty() ? parts[0].tensors : is_file ? source.filename().native() : item;
+  auto file = is_file ? source.filename().native() : item;
+  if (!parts.empty()) file = parts[0].tensors;
   const auto planned = origin["item"].string();
   const auto plan = parse_export_plan(origin);
   const bool is_planned = file.substr(0, file.find('.')) == planned ||

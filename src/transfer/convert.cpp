@@ -70,13 +70,17 @@ void narrow(DType dtype, std::span<const double> values, std::byte* out) {
   const auto to_f32 = [](double value) { return static_cast<float>(value); };
   switch (dtype) {
     case DType::f16:
-      return encode_all(values, out, [&](double value) { return to_f16(to_f32(value)); });
+      encode_all(values, out, [&](double value) { return to_f16(to_f32(value)); });
+      break;
     case DType::bf16:
-      return encode_all(values, out, [&](double value) { return to_bf16(to_f32(value)); });
+      encode_all(values, out, [&](double value) { return to_bf16(to_f32(value)); });
+      break;
     case DType::f32:
-      return encode_all(values, out, to_f32);
+      encode_all(values, out, to_f32);
+      break;
     default:
-      return encode_all(values, out, std::identity{});
+      encode_all(values, out, std::identity{});
+      break;
   }
 }
 
