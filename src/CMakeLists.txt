@@ -1,5 +1,5 @@
-file(GLOB sources CONFIGURE_DEPENDS base/*.cpp format/*.cpp settings/*.cpp policy/*.cpp io/*.cpp
-  transfer/*.cpp store/*.cpp ranks/*.cpp run/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+list(FILTER sources EXCLUDE REGEX "/src/(cli|cli/rehearse|io/cuda|io/s3|io/s3/sdk)/[^/]*$")
 stepkeep_library(core ${sources})
 target_include_directories(stepkeep_core
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/plugin>
@@ -12,7 +12,7 @@ target_link_libraries(stepkeep_core PUBLIC Boost::headers PRIVATE OpenSSL::Crypt
 target_precompile_headers(stepkeep_core PRIVATE
   <algorithm> <boost/json/value.hpp> <filesystem> <functional> <map> <mutex> <set> <thread>)
 # The linker takes these two from the library only if a program brings no copy of its own.
-set_source_files_properties(format/boost_json.cpp io/folders.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(format/json/boost_json.cpp io/folders.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 if(STEPKEEP_CUDA)
   find_path(CUDA_DRIVER_INCLUDE_DIR cuda.h HINTS ${CUDAToolkit_ROOT} ENV CUDA_PATH ENV CUDA_HOME
     PATHS /usr/local/cuda /opt/cuda PATH_SUFFIXES include)

@@ -50,7 +50,7 @@ function(stepkeep_python_test name file program)
 endfunction()
 
 file(GLOB core_tests CONFIGURE_DEPENDS format/*.cpp mirror/*.cpp policy/*.cpp ranks/*.cpp run/*.cpp
-  settings/*.cpp store/*.cpp tiers/*.cpp transfer/*.cpp)
+  settings/*.cpp store/*.cpp tiers/*.cpp tensor/*.cpp)
 stepkeep_tests(core_tests ${core_tests})
 target_include_directories(core_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_definitions(core_tests PRIVATE STEPKEEP_TESTS_DIR="${CMAKE_CURRENT_SOURCE_DIR}")

@@ -7,7 +7,24 @@ from collections.abc import Iterator
 from pathlib import Path
 
 # Each may use itself and those before it.
-CORE = ["base", "format", "settings", "policy", "io", "transfer", "store", "ranks", "run", "cli"]
+CORE = [
+    "base",
+    "format",
+    "settings",
+    "policy",
+    "io",
+    "tensor",
+    "store",
+    "ranks",
+    "items",
+    "save",
+    "restore",
+    "weights",
+    "run",
+    "cli",
+]
+# Restoring does not depend on saving.
+APART = {"restore": {"save"}}
 PYTHON = [
     "_binding",
     "_codec",
@@ -28,9 +45,11 @@ def wrong_includes(root: Path, path: Path) -> Iterator[str]:
     if top == "src" and layer not in CORE:
         yield "a folder that is in no layer"
         return
-    allowed = CORE[: CORE.index(layer) + 1] if top == "src" else []
+    allowed = (
+        set(CORE[: CORE.index(layer) + 1]) - APART.get(layer, set()) if top == "src" else set()
+    )
     for header in re.findall(r'(?m)^\s*#\s*include\s*["<]([^">]+)', path.read_text()):
-        if header.startswith("..") or header.split("/")[0] in set(CORE) - set(allowed):
+        if header.startswith("..") or header.split("/")[0] in set(CORE) - allowed:
             yield header
 
 

@@ -5,8 +5,8 @@
 #include <cstring>
 #include <vector>
 
-#include "transfer/convert.hpp"
-#include "transfer/copy.hpp"
+#include "tensor/convert.hpp"
+#include "tensor/copy.hpp"
 
 namespace stepkeep::cli {
 namespace {

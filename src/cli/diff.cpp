@@ -2,10 +2,10 @@
 #include "cli/comparison.hpp"
 #include "cli/target.hpp"
 #include "format/json.hpp"
-#include "format/model_files.hpp"
 #include "format/names.hpp"
-#include "run/exported_names.hpp"
-#include "transfer/convert.hpp"
+#include "tensor/convert.hpp"
+#include "weights/exported_names.hpp"
+#include "weights/model_files.hpp"
 
 namespace stepkeep::cli {
 namespace {

@@ -1,12 +1,12 @@
-#include "run/export.hpp"
+#include "weights/export.hpp"
 
 #include "base/fail.hpp"
 #include "cli/progress_bar.hpp"
 #include "cli/target.hpp"
 #include "format/names.hpp"
-#include "run/average.hpp"
-#include "run/export_source.hpp"
 #include "run/reporter.hpp"
+#include "weights/average.hpp"
+#include "weights/export_source.hpp"
 
 namespace stepkeep::cli {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cli/commands.hpp"
-#include "run/run_reader.hpp"
+#include "weights/run_reader.hpp"
 
 namespace stepkeep::cli {
 

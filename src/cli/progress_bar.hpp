@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <mutex>
 
-#include "transfer/checkpoint_reader.hpp"
+#include "store/checkpoint/checkpoint_reader.hpp"
 
 namespace stepkeep::cli {
 

@@ -1,7 +1,7 @@
 #include "cli/target.hpp"
 #include "format/names.hpp"
 #include "policy/matching.hpp"
-#include "transfer/checkpoint_reader.hpp"
+#include "store/checkpoint/checkpoint_reader.hpp"
 
 namespace stepkeep::cli {
 namespace {

@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "cli/commands.hpp"
-#include "run/run_reader.hpp"
+#include "store/checkpoint/checkpoint_reader.hpp"
 #include "store/history_writer.hpp"
-#include "transfer/checkpoint_reader.hpp"
+#include "weights/run_reader.hpp"
 
 namespace stepkeep::cli {
 

@@ -2,7 +2,7 @@
 
 #include <future>
 
-#include "transfer/staging_buffer.hpp"
+#include "tensor/staging_buffer.hpp"
 
 namespace stepkeep {
 namespace {

@@ -4,9 +4,9 @@
 #include <exception>
 #include <utility>
 
-#include "run/load.hpp"
-#include "run/warm_start.hpp"
+#include "restore/load.hpp"
 #include "stepkeep/checkpointer.hpp"
+#include "weights/warm_start.hpp"
 
 namespace stepkeep {
 namespace {

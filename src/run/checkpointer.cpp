@@ -5,9 +5,9 @@
 #include <type_traits>
 
 #include "base/fail.hpp"
-#include "run/assets.hpp"
+#include "items/assets.hpp"
 #include "run/training_loop.hpp"
-#include "transfer/checkpoint_reader.hpp"
+#include "store/checkpoint/checkpoint_reader.hpp"
 
 namespace stepkeep {
 

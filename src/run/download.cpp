@@ -1,7 +1,7 @@
 #include "run/download.hpp"
 
+#include "ranks/file_shares.hpp"
 #include "ranks/same_folder.hpp"
-#include "run/file_shares.hpp"
 
 namespace stepkeep {
 namespace {

@@ -3,11 +3,11 @@
 #include "format/names.hpp"
 #include "ranks/assignments.hpp"
 #include "ranks/same_folder.hpp"
-#include "run/export_source.hpp"
-#include "run/export_values.hpp"
 #include "run/step_saver.hpp"
-#include "transfer/slices.hpp"
-#include "transfer/tensor_files.hpp"
+#include "store/checkpoint/tensor_files.hpp"
+#include "tensor/slices.hpp"
+#include "weights/export_source.hpp"
+#include "weights/export_values.hpp"
 
 namespace stepkeep {
 namespace {

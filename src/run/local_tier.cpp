@@ -3,7 +3,7 @@
 #include "format/names.hpp"
 #include "ranks/move_files.hpp"
 #include "ranks/store_transport.hpp"
-#include "transfer/checkpoint_files.hpp"
+#include "store/checkpoint/checkpoint_files.hpp"
 
 namespace stepkeep {
 

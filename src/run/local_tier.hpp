@@ -1,7 +1,7 @@
 #pragma once
 
 #include "run/context.hpp"
-#include "store/node_folder.hpp"
+#include "store/nodes/node_folder.hpp"
 
 namespace stepkeep {
 

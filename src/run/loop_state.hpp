@@ -1,8 +1,8 @@
 #pragma once
 
+#include "items/items.hpp"
 #include "policy/resume.hpp"
 #include "policy/schedule.hpp"
-#include "run/items.hpp"
 
 namespace stepkeep {
 

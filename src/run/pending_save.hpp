@@ -4,7 +4,7 @@
 #include "ranks/host_share.hpp"
 #include "ranks/replicas.hpp"
 #include "run/save_target.hpp"
-#include "run/written_files.hpp"
+#include "save/written_files.hpp"
 
 namespace stepkeep {
 

@@ -3,7 +3,7 @@
 #include <ranges>
 
 #include "io/patient_bucket.hpp"
-#include "run/file_shares.hpp"
+#include "ranks/file_shares.hpp"
 #include "store/merge.hpp"
 
 namespace stepkeep {

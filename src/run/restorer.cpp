@@ -5,7 +5,7 @@
 #include "ranks/host_share.hpp"
 #include "ranks/same_folder.hpp"
 #include "run/choose.hpp"
-#include "run/exported_names.hpp"
+#include "weights/exported_names.hpp"
 
 namespace stepkeep {
 

@@ -1,10 +1,10 @@
 #pragma once
 
 #include "policy/contract.hpp"
-#include "run/load.hpp"
+#include "restore/load.hpp"
 #include "run/step_saver.hpp"
-#include "run/warm_start.hpp"
-#include "transfer/checkpoint_reader.hpp"
+#include "store/checkpoint/checkpoint_reader.hpp"
+#include "weights/warm_start.hpp"
 
 namespace stepkeep {
 

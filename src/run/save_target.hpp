@@ -1,7 +1,7 @@
 #pragma once
 
 #include "run/context.hpp"
-#include "transfer/complete.hpp"
+#include "store/checkpoint/complete.hpp"
 
 namespace stepkeep {
 

@@ -4,7 +4,7 @@
 #include "format/keywords.hpp"
 #include "policy/keep_live.hpp"
 #include "run/download.hpp"
-#include "transfer/health.hpp"
+#include "tensor/health.hpp"
 
 namespace stepkeep {
 namespace {

@@ -9,7 +9,7 @@
 #include "io/disk.hpp"
 #include "policy/history.hpp"
 #include "stepkeep/checkpoint.hpp"
-#include "transfer/read_entry.hpp"
+#include "store/checkpoint/read_entry.hpp"
 
 namespace stepkeep {
 

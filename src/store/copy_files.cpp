@@ -7,7 +7,7 @@
 
 #include "base/parallel.hpp"
 #include "format/names.hpp"
-#include "transfer/staging_buffer.hpp"
+#include "tensor/staging_buffer.hpp"
 
 namespace stepkeep {
 namespace {

@@ -8,9 +8,9 @@
 #include "policy/contract.hpp"
 #include "policy/retention.hpp"
 #include "settings/validate.hpp"
+#include "store/checkpoint/checkpoint_reader.hpp"
 #include "store/merge.hpp"
 #include "store/undo.hpp"
-#include "transfer/checkpoint_reader.hpp"
 
 namespace stepkeep {
 namespace {

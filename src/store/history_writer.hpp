@@ -1,8 +1,8 @@
 #pragma once
 
 #include "base/clock.hpp"
+#include "store/checkpoint/complete.hpp"
 #include "store/repository.hpp"
-#include "transfer/complete.hpp"
 
 namespace stepkeep {
 

@@ -1,8 +1,8 @@
 #include "store/home_tier.hpp"
 
 #include "format/names.hpp"
-#include "store/bucket_home.hpp"
-#include "store/folder_tier.hpp"
+#include "store/bucket/bucket_home.hpp"
+#include "store/folder/folder_tier.hpp"
 
 namespace stepkeep {
 

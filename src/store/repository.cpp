@@ -8,8 +8,8 @@
 #include "format/names.hpp"
 #include "policy/retention.hpp"
 #include "settings/validate.hpp"
+#include "store/checkpoint/checkpoint_reader.hpp"
 #include "store/merge.hpp"
-#include "transfer/checkpoint_reader.hpp"
 
 namespace stepkeep {
 

@@ -4,7 +4,7 @@
 #include <mutex>
 
 #include "base/interrupt.hpp"
-#include "store/bucket_tier.hpp"
+#include "store/bucket/bucket_tier.hpp"
 #include "store/home_tier.hpp"
 #include "store/run_view.hpp"
 

@@ -3,8 +3,8 @@
 #include <future>
 
 #include "settings/validate.hpp"
-#include "store/bucket_tier.hpp"
-#include "store/folder_tier.hpp"
+#include "store/bucket/bucket_tier.hpp"
+#include "store/folder/folder_tier.hpp"
 
 namespace stepkeep {
 

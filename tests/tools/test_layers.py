@@ -12,8 +12,12 @@ ROOT = Path(__file__).parents[2]
 @pytest.mark.parametrize(
     ("path", "line", "is_right"),
     [
-        ("src/store/a.cpp", '#include "transfer/b.hpp"', True),
-        ("src/transfer/a.hpp", '#include "store/b.hpp"', False),
+        ("src/store/a.cpp", '#include "tensor/b.hpp"', True),
+        ("src/tensor/a.hpp", '#include "store/b.hpp"', False),
+        ("src/store/bucket/a.hpp", '#include "ranks/b.hpp"', False),
+        ("src/save/a.hpp", '#include "restore/b.hpp"', False),
+        ("src/restore/a.hpp", '#include "save/b.hpp"', False),
+        ("src/weights/a.hpp", '#include "save/b.hpp"', True),
         ("src/mirror/a.cpp", "", False),
         ("adapters/c/src/a.cpp", '#include "base/fail.hpp"', False),
         ("adapters/python/stepkeep/_items/a.py", "from .._codec import tree", True),

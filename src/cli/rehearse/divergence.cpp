@@ -3,7 +3,7 @@
 #include <regex>
 
 #include "cli/comparison.hpp"
-#include "transfer/convert.hpp"
+#include "tensor/convert.hpp"
 
 namespace stepkeep::cli {
 namespace {

@@ -1,0 +1,104 @@
+#pragma once
+
+#include <array>
+#include <map>
+#include <memory>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "format/layout.hpp"
+#include "io/disk.hpp"
+#include "items/frozen_weights.hpp"
+#include "policy/contract.hpp"
+#include "policy/division.hpp"
+#include "policy/resume.hpp"
+#include "stepkeep/checkpointer.hpp"
+
+namespace stepkeep {
+
+/// Everything that a Checkpointer tracks, in the order it was added.
+class Items {
+ public:
+  struct Writer {
+    FileWriter write;
+    Sharing sharing;
+  };
+
+  void add(const std::string& name, std::shared_ptr<Stateful> state,
+           std::optional<Sharing> sharing);
+  void add_writer(const std::string& name, FileWriter writer, Sharing sharing);
+
+  [[nodiscard]] bool contains(const std::string& name) const { return find(name) != nullptr; }
+  /// Throws Error{invalid_use} unless `name` is a tracked Stateful.
+  [[nodiscard]] Stateful& at(const std::string& name) const;
+  /// Throws Error{invalid_use} if `scope` leaves nothing.
+  void require_some(const Scope& scope) const;
+  /// As `require_some`. Also throws Error{invalid_setting} if `scope` skips a name that is neither
+  /// tracked, nor given up, nor known to the checkpoint `source`.
+  void require_valid(const Scope& scope, const Manifest& source = {}) const;
+  /// The labels of the items of `source` that are neither tracked nor skipped.
+  [[nodiscard]] std::vector<std::string> dropped(const Scope& scope, const Manifest& source) const;
+  /// After a restore: the program has given up what `scope` skips and nothing tracks.
+  void give_up_untracked(const Scope& scope);
+  /// What a save records as skipped. It has the given-up names, so that skipping them stays valid.
+  [[nodiscard]] std::vector<std::string> skipped(const Scope& scope) const;
+
+  [[nodiscard]] std::vector<CapturedItem> capture(const Scope& scope,
+                                                  const RankInfo& rank_info) const;
+  /// What the items have to say at `stage`, each under its name.
+  [[nodiscard]] std::vector<std::string> warnings(const Scope& scope, Stage stage) const;
+  /// Of each Stateful, in order.
+  [[nodiscard]] std::vector<std::string> names(const Scope& scope) const;
+  [[nodiscard]] std::vector<Writer> writers(const Scope& scope) const;
+  /// Of each Stateful.
+  [[nodiscard]] std::map<std::string, Sharing> sharing(const Scope& scope) const;
+  [[nodiscard]] Needs needs(const Scope& scope) const;
+  [[nodiscard]] std::map<std::string, Json> contracts(const Scope& scope) const;
+
+  /// Of each Stateful: the program's.
+  [[nodiscard]] std::map<std::string, ItemOptions> options() const;
+  /// Later saves record `values`, which a restore has put in place of the program's.
+  void note_restored_options(const std::string& name, Json values);
+
+  /// Takes what is not finite in the item's weights now for no divergence.
+  void note_non_finite(const std::string& name, std::size_t threads);
+
+  // For `trainable_only`. See `FrozenWeights`.
+
+  using WeightNames = std::set<std::array<std::string, 2>>;  ///< An item's, and its tensor's.
+  void note_starting_weights(const std::string& name, std::size_t threads);
+  /// An item whose starting weights have not been noted starts now.
+  WeightNames changed_weights(const Scope& scope, std::size_t threads);
+  void always_save(const WeightNames& weights);
+  /// Of the item's weights that are `left_out`. Reads them only if they `may_have_changed`.
+  [[nodiscard]] Fingerprint fingerprint(const std::string& name,
+                                        const std::vector<std::string>& left_out,
+                                        const RankInfo& rank_info, bool may_have_changed,
+                                        std::size_t threads) const;
+
+ private:
+  struct Item {
+    std::string name;
+    std::shared_ptr<Stateful> state;  ///< Either this or `writer` is set.
+    FileWriter writer;
+    Sharing sharing;
+    bool is_companion = false;  ///< See `Stateful::companion_items`.
+    ItemOptions options{};
+    Json options_in_effect{};
+    NonFiniteByName non_finite_at_start{};
+  };
+
+  void insert(Item item);
+  [[nodiscard]] const Item* find(const std::string& name) const;
+  [[nodiscard]] std::string list_names() const;
+
+  std::vector<Item> items_;
+  std::set<std::string> given_up_;
+  std::map<std::string, FrozenWeights> frozen_;  ///< By item.
+};
+
+/// Throws, naming the tensor, unless each can be stored and reached, and has a name of its own.
+void require_usable(const std::vector<Tensor>& tensors);
+
+}  // namespace stepkeep

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <list>
+#include <optional>
+#include <string>
+
+#include "policy/matching.hpp"
+#include "stepkeep/stateful.hpp"
+#include "tensor/staging_buffer.hpp"
+
+namespace stepkeep {
+
+/// Check, then touch: collects items that have passed every check, and then changes them all.
+class Load {
+ public:
+  /// Runs the item's own check, and matches its tensors. Changes nothing. Throws
+  /// Error{state_mismatch}, or the item's own error, with `source` in the message.
+  LoadReport add(const std::string& name, Stateful& item, State saved, const Allowances& allowances,
+                 const std::filesystem::path& source);
+
+  /// For an item that another count of ranks has saved.
+  void add_resharded(const std::string& name, Stateful& item, State first, Resharding resharding);
+
+  /// Fills the tensors, and lets each item take over the rest.
+  void apply(std::size_t threads, StagingBuffer& buffer);
+  /// After `apply`: the resharded items that start afresh.
+  [[nodiscard]] const std::vector<std::string>& left_behind() const { return left_behind_; }
+
+ private:
+  struct Part {
+    std::string name;
+    Stateful* item;
+    State saved;
+    std::optional<Resharding> resharding{};
+    RestorePlan plan{};
+    std::list<Tensor> windows{};  ///< The blocks of `saved` for the targets that are slices.
+    Match match{};                ///< Points into `saved`, `plan` and `windows`.
+  };
+
+  static void check(Part& part, const Allowances& allowances);
+
+  std::list<Part> parts_;
+  std::vector<std::string> left_behind_;
+};
+
+}  // namespace stepkeep

@@ -1,0 +1,181 @@
+#include "store/bucket/bucket_home.hpp"
+
+#include "format/names.hpp"
+#include "format/pointer.hpp"
+#include "store/merge.hpp"
+
+namespace stepkeep {
+
+BucketHome::BucketHome(std::unique_ptr<Bucket> bucket, const Path& address, double patience,
+                       Listener report)
+    : HomeTier(address),
+      bucket_(std::make_shared<PatientBucket>(std::move(bucket))),
+      objects_(bucket_, address),
+      patience_(patience),
+      report_(std::move(report)) {}
+
+/// Nothing in a bucket is moved, so what the journal abandons is set aside.
+Catalog BucketHome::known() {
+  auto found = objects_.catalog();
+  found.set_aside = std::exchange(found.abandoned, {});
+  return found;
+}
+
+Catalog BucketHome::catalog() {
+  if (!is_locked_) objects_.refresh();
+  return known();
+}
+
+void BucketHome::lock(CommitMode /*mode*/, Purpose purpose) {
+  if (purpose != Purpose::tidy && owner_id_.empty()) {
+    take_over();
+  } else if (is_locked_) {
+    prepare_to_write();
+  } else {
+    objects_.refresh();
+  }
+  if (purpose == Purpose::train) objects_.mark_final("");
+  contents_ = known();
+  is_locked_ = true;
+  bucket_->set_patience(patience_);
+}
+
+void BucketHome::unlock() {
+  bucket_->set_patience(0);
+  is_locked_ = false;
+  owner_id_.clear();
+  pointer_text_.clear();
+  contents_ = {};
+}
+
+void BucketHome::take_over() {
+  auto id = names::random_id();
+  bucket_->write(std::string(names::owner), std::as_bytes(std::span(id)), IfTaken::overwrite);
+  objects_.refresh();
+  objects_.close_unfinished();
+  owner_id_ = std::move(id);
+  try {
+    objects_.remove_unpublished({});
+  } catch (const Error& error) {
+    report_({.message = cat("an unfinished upload could not be cleared: ", error.what())});
+  }
+}
+
+void BucketHome::require_owner() {
+  if (owner_id_.empty()) return;
+  auto found = owner_id_;
+  try {
+    bucket_->read(std::string(names::owner), 0, std::as_writable_bytes(std::span(found)));
+  } catch (const Error& error) {
+    if (!is_absent(error)) throw;
+    found.clear();
+  }
+  if (found == owner_id_) return;
+  fail(ErrorCode::locked, address(),
+       found.empty() ? " has been deleted" : " has been taken over by another job",
+       " since this one began, so it saves no more. Stop it, or give each job a dir of its own");
+}
+
+void BucketHome::prepare_to_write() {
+  require_owner();
+  owner_id_.empty() ? objects_.refresh() : objects_.prepare_to_write();
+  contents_ = known();
+}
+
+Path BucketHome::stage(const Entry& entry, PublishMode mode) {
+  if (mode == PublishMode::supersede) set_aside(entry.name, "a complete save of its step follows");
+  try {
+    auto staged = objects_.stage(entry, mode);
+    require_owner();
+    return staged;
+  } catch (...) {
+    abandon({});
+    throw;
+  }
+}
+
+void BucketHome::publish(const Path& staged, Entry entry, PublishMode mode) {
+  try {
+    objects_.publish(staged, entry, mode);
+  } catch (const Error& error) {
+    if (!is_transient(error)) require_owner();  // That would be the cause.
+    throw;
+  }
+  const auto place = std::ranges::upper_bound(contents_.history, entry, is_older);
+  contents_.history.insert(place, std::move(entry));
+}
+
+void BucketHome::abandon(const Path& /*staged*/) noexcept {
+  bucket_->set_patience(0);
+  best_effort([&] {
+    prepare_to_write();
+    objects_.remove_unpublished({});
+  });
+  bucket_->set_patience(patience_);
+}
+
+void BucketHome::remove(const History& entries) {
+  objects_.remove(entries);
+  for (const auto& entry : entries) {
+    report_({.kind = Event::Kind::pruned, .step = entry.step(), .path = entry.path});
+    for (auto* group : {&contents_.history, &contents_.set_aside})
+      std::erase_if(*group, [&](const Entry& each) { return each.path == entry.path; });
+  }
+}
+
+void BucketHome::remove_replaced(const std::string& name) {
+  const auto successor = find_named(history(), name)->path;
+  const auto is_replaced = [&](const Entry& each) {
+    return each.name == name && each.path != successor;
+  };
+  History replaced;
+  std::ranges::copy_if(history(), std::back_inserter(replaced), is_replaced);
+  objects_.remove(replaced);
+  std::erase_if(contents_.history, is_replaced);
+}
+
+void BucketHome::set_aside(const std::string& name, const std::string& reason) {
+  const auto* found = find_named(history(), name);
+  if (found == nullptr) return;
+  auto entry = *found;
+  if (entry.problem || !is_abandoned(entry, contents_.journal.forks)) {
+    auto journal = contents_.journal;
+    journal.passed_over.insert(passed_over_key(entry));
+    write_journal(std::move(journal));
+  }
+  report_({Event::Kind::set_aside, entry.step(), entry.path, reason});
+  std::erase_if(contents_.history, [&](const Entry& each) { return each.path == entry.path; });
+  contents_.set_aside.push_back(std::move(entry));
+}
+
+void BucketHome::restore_set_aside(const Fork& undo) {
+  auto journal = contents_.journal;
+  journal.forks.push_back(undo);
+  write_journal(std::move(journal));
+  contents_ = known();
+}
+
+void BucketHome::write_journal(Journal journal) {
+  // A live job must not train on past a rollback.
+  if (owner_id_.empty() && journal.forks != contents_.journal.forks) take_over();
+  require_owner();
+  objects_.write_journal(journal);
+  contents_.journal = std::move(journal);
+}
+
+void BucketHome::mark_final(const std::string& id) {
+  // Only readers that follow the run depend on it.
+  best_effort([&] {
+    require_owner();
+    if (is_locked_) objects_.mark_final(id);
+  });
+}
+
+void BucketHome::write_pointer(const std::string& pointer, const Entry& latest) {
+  auto text = encode_pointer(address() / pointer, latest.path.filename().native(), latest.step());
+  if (text == pointer_text_) return;
+  bucket_->write(pointer, std::as_bytes(std::span(text)), IfTaken::overwrite);
+  pointer_text_ = std::move(text);
+}
+
+}  // namespace stepkeep

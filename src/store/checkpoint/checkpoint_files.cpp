@@ -1,0 +1,201 @@
+#include "store/checkpoint/checkpoint_files.hpp"
+
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <ranges>
+
+#include "base/fail.hpp"
+#include "base/parallel.hpp"
+#include "format/limits.hpp"
+#include "format/names.hpp"
+#include "store/checkpoint/download.hpp"
+#include "store/checkpoint/read_entry.hpp"
+#include "tensor/chunk_map.hpp"
+
+namespace stepkeep {
+namespace {
+
+/// What one thread verifies of a file at a go. It is long enough for the system to read ahead.
+constexpr std::uint64_t range_bytes = std::uint64_t{64} << 20U;
+
+bool may_belong_to_an_item(const std::string& file) { return file.find('/') == std::string::npos; }
+
+}  // namespace
+
+CheckpointFiles::CheckpointFiles(Disk disk, Entry entry, Verify method)
+    : disk_(disk),
+      entry_(std::move(entry)),
+      method_(method),
+      is_remote_(names::is_address(entry_.path)) {
+  if (entry_.problem) throw Error(*entry_.problem);
+}
+
+SharedFile CheckpointFiles::open(const std::string& name) {
+  const auto path = entry_.path / name;
+  const auto listed = entry_.manifest.files.find(name);
+  if (listed == entry_.manifest.files.end()) {
+    fail(ErrorCode::file_list_mismatch, path, " is needed, but the manifest does not list it");
+  }
+  SharedFile file;
+  try {
+    file = std::make_shared<const InputFile>(disk_.open(path));
+  } catch (const Error& error) {
+    if (!is_absent(error)) throw;
+    const std::scoped_lock guard(mutex_);
+    missing_.insert(name);
+    fail(ErrorCode::file_list_mismatch, path, " is missing");
+  }
+  if (file->size() != listed->second) {
+    fail(ErrorCode::checksum_mismatch, path, " has ", file->size(), " bytes, but was saved with ",
+         listed->second);
+  }
+  return file;
+}
+
+SharedFile CheckpointFiles::hold(const std::string& name) {
+  if (const auto found = held_.find(name); found != held_.end()) return found->second;
+  auto file = open(name);
+  if (is_remote_ || held_.size() < most_open_) return held_.emplace(name, file).first->second;
+  return std::make_shared<const InputFile>(disk_.open_lazily(file->path()));
+}
+
+/// Damage to the digests costs only time: SHA-256 then decides.
+std::optional<ChunkDigests> CheckpointFiles::read_digests(const std::string& name) try {
+  const auto beside = names::digests_file(name);
+  if (method_ == Verify::sha256 || !entry_.manifest.files.contains(beside)) return std::nullopt;
+  const auto file = held_.contains(beside) ? held_.at(beside) : open(beside);
+  return ChunkDigests::parse(file->read_all(limits::text_bytes), entry_.manifest.files.at(name),
+                             entry_.checksums.at(name));
+} catch (const Error& error) {
+  if (!is_damage(error.code())) throw;
+  return std::nullopt;
+}
+
+CheckpointFiles::Usable CheckpointFiles::prepare(const std::string& name) {
+  const std::scoped_lock guard(mutex_);
+  if (const auto found = usable_.find(name); found != usable_.end()) return found->second;
+  Usable usable{hold(name)};
+  if (!verifies_reads_) return usable;
+  // What a bucket sends a second time may not be what it sent first.
+  const bool is_steady = !is_remote_ || downloaded_.contains(name);
+  const auto& sha256 = entry_.checksums.at(name);
+  if (!is_steady && usable.file->size() <= ChunkDigests::chunk_bytes) {
+    usable.file = download({usable.file}, {}).front();
+    require_digest(entry_.path / name, hash_file(*usable.file), sha256);
+  } else if (auto digests = read_digests(name); digests || !is_steady) {
+    auto checked =
+        std::make_unique<CheckedFile>(usable.file, std::move(digests), sha256, is_steady);
+    usable.checked = checked.get();
+    usable.file = std::make_shared<const InputFile>(entry_.path / name, std::move(checked));
+  }
+  return usable_[name] = usable;
+}
+
+SharedFile CheckpointFiles::use(const std::string& name) {
+  auto file = prepare(name).file;
+  const std::scoped_lock guard(mutex_);
+  used_.insert(name);
+  return file;
+}
+
+std::vector<std::string> CheckpointFiles::take_used() {
+  const std::scoped_lock guard(mutex_);
+  const auto used = std::exchange(used_, {});
+  return {used.begin(), used.end()};
+}
+
+std::set<std::string> CheckpointFiles::missing() {
+  const std::scoped_lock guard(mutex_);
+  return missing_;
+}
+
+void CheckpointFiles::hold_downloads(const std::vector<std::string>& names,
+                                     const Progress& progress) {
+  const std::scoped_lock guard(mutex_);
+  std::vector<SharedFile> files;
+  for (const auto& name : names) {
+    const auto bytes = entry_.manifest.files.at(name);
+    if (!may_belong_to_an_item(name) || usable_.contains(name) || bytes > download_budget_)
+      continue;
+    download_budget_ -= bytes;
+    files.push_back(hold(name));
+  }
+  for (const auto& copy : download(files, progress)) {
+    held_[copy->path().filename()] = copy;
+    downloaded_.insert(copy->path().filename());
+  }
+}
+
+bool CheckpointFiles::verifies_reads_of(const std::string& name) {
+  return prepare(name).checked != nullptr;
+}
+
+void CheckpointFiles::hold_all() {
+  const std::scoped_lock guard(mutex_);
+  if (rlimit limit{}; ::getrlimit(RLIMIT_NOFILE, &limit) == 0) most_open_ = limit.rlim_cur / 4;
+  const auto listed = std::views::keys(entry_.manifest.files);
+  std::vector<std::string> names(listed.begin(), listed.end());
+  sort_largest_first(names);
+  for (const auto& name : names) {
+    try {
+      if (may_belong_to_an_item(name)) hold(name);
+    } catch (const Error& error) {
+      rule_out_a_race(error);
+      if (!is_damage(error.code())) throw;  // Damage counts only for the item that it is in.
+    }
+  }
+}
+
+void CheckpointFiles::sort_largest_first(std::vector<std::string>& names) const {
+  std::ranges::stable_sort(names, std::greater{},
+                           [&](const std::string& name) { return entry_.manifest.files.at(name); });
+}
+
+void CheckpointFiles::verify(std::vector<std::string> names, std::size_t threads,
+                             const Progress& progress) try {
+  struct Task {
+    const std::string* name;
+    Usable usable;
+    std::uint64_t begin = 0;
+  };
+  {
+    const std::scoped_lock guard(mutex_);
+    std::erase_if(names, [&](const std::string& name) { return verified_.contains(name); });
+  }
+  sort_largest_first(names);
+  if (is_remote_) hold_downloads(names, progress);
+  std::vector<Task> tasks;
+  for (const auto& name : names) {
+    const auto usable = may_belong_to_an_item(name) ? prepare(name) : Usable{};
+    tasks.push_back({&name, usable});
+    if (usable.checked == nullptr || !usable.checked->has_digests()) continue;
+    for (auto begin = range_bytes; begin < usable.file->size(); begin += range_bytes)
+      tasks.push_back({&name, usable, begin});
+  }
+  std::ranges::stable_sort(tasks, {}, &Task::begin);
+  parallel_for(tasks.size(), ChunkMap::files_at_once(threads), [&](std::size_t index) {
+    const auto& [name, usable, begin] = tasks[index];
+    const auto file = usable.file ? usable.file : open(*name);
+    if (usable.checked != nullptr) {
+      usable.checked->verify(begin, std::min(begin + range_bytes, file->size()), progress);
+    } else {
+      require_digest(entry_.path / *name, hash_file(*file, progress), entry_.checksums.at(*name));
+    }
+  });
+  const std::scoped_lock guard(mutex_);
+  verified_.insert(names.begin(), names.end());
+} catch (const Error& error) {
+  rule_out_a_race(error);
+  throw;
+}
+
+void CheckpointFiles::rule_out_a_race(const Error& error) const {
+  // NFS calls a file stale once another host has deleted it.
+  const bool may_be_gone = is_damage(error.code()) || error.cause().value() == ESTALE;
+  if (!may_be_gone || is_still_there(disk_, entry_)) return;
+  fail(ErrorCode::not_found, entry_.path, " was pruned or replaced while it was being read; ",
+       "try again");
+}
+
+}  // namespace stepkeep

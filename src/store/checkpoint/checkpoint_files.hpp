@@ -1,0 +1,79 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <set>
+#include <string>
+
+#include "policy/history.hpp"
+#include "store/checkpoint/checked_file.hpp"
+
+namespace stepkeep {
+
+/// Opens and verifies one checkpoint's files. Safe from any thread.
+///
+/// The items' files stay open from first use, so what has been verified is what is read, even if a
+/// live writer prunes or replaces the folder in between. Past 256 files, it opens the others for
+/// each read.
+class CheckpointFiles {
+ public:
+  /// Throws the entry's `problem`.
+  CheckpointFiles(Disk disk, Entry entry, Verify method);
+
+  [[nodiscard]] const Entry& entry() const { return entry_; }
+
+  /// If the file has chunk digests or is in a bucket, each read verifies what it returns.
+  SharedFile use(const std::string& name);
+  /// Turns that off, for a look at the headers of a checkpoint that may be damaged.
+  void read_unverified() { verifies_reads_ = false; }
+  /// Those that `use` has given since the last call.
+  std::vector<std::string> take_used();
+  [[nodiscard]] bool verifies_reads_of(const std::string& name);
+  /// Opens the items' files now. For that it may take a quarter of the descriptors that the process
+  /// may have.
+  void hold_all();
+
+  /// Lets `verify` keep so many bytes of a bucket's files in memory, which spares their readers a
+  /// second download.
+  void keep_downloads(std::uint64_t bytes) { download_budget_ = bytes; }
+  /// Those that were needed and are not there.
+  std::set<std::string> missing();
+
+  /// Verifies whole files, several at a time, unless that has been done. Throws damage, naming the
+  /// file.
+  void verify(std::vector<std::string> names, std::size_t threads, const Progress& progress = {});
+  /// Throws Error{not_found} if `error` only shows that a live writer has taken the folder away.
+  void rule_out_a_race(const Error& error) const;
+
+ private:
+  struct Usable {
+    SharedFile file;
+    CheckedFile* checked = nullptr;  ///< What is behind `file`, if its reads verify.
+  };
+
+  [[nodiscard]] SharedFile open(const std::string& name);
+  void hold_downloads(const std::vector<std::string>& names, const Progress& progress);
+  SharedFile hold(const std::string& name);
+  Usable prepare(const std::string& name);
+  std::optional<ChunkDigests> read_digests(const std::string& name);
+  void sort_largest_first(std::vector<std::string>& names) const;
+
+  Disk disk_;
+  Entry entry_;
+  Verify method_;
+
+  bool is_remote_;
+  bool verifies_reads_ = true;
+  std::uint64_t download_budget_ = 0;
+
+  std::recursive_mutex mutex_;
+  std::size_t most_open_ = 256;
+  std::map<std::string, SharedFile> held_;
+  std::map<std::string, Usable> usable_;
+  std::set<std::string> downloaded_;
+  std::set<std::string> missing_;
+  std::set<std::string> used_;
+  std::set<std::string> verified_;
+};
+
+}  // namespace stepkeep

@@ -1,0 +1,94 @@
+#include "tensor/copy.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "base/parallel.hpp"
+#include "tensor/chunk_map.hpp"
+#include "tensor/device_copies.hpp"
+#include "tensor/tensor_bytes.hpp"
+
+namespace stepkeep {
+namespace {
+
+constexpr std::size_t copied_bytes = std::size_t{4} << 20U;
+
+struct Range {
+  const Tensor* from;
+  const Tensor* to;
+  std::size_t begin;
+  std::size_t end;
+};
+
+void copy_to_host(const Range& range) {
+  const auto& [from, to, begin, end] = range;
+  if (!to->access && is_packed(*to)) {
+    from->read(begin, {static_cast<std::byte*>(to->data) + begin, end - begin});
+    return;
+  }
+  std::vector<std::byte> block;
+  for (auto offset = begin; offset < end; offset += copied_bytes) {
+    block.resize(std::min(copied_bytes, end - offset));
+    from->read(offset, block);
+    to->write(offset, block);
+  }
+}
+
+/// Each lane has one pinned block. While it waits for the device, the others read.
+void copy_to_devices(const std::vector<Range>& ranges, std::size_t lanes, StagingBuffer& buffer) {
+  DeviceCopies copies;
+  for (const auto& range : ranges) copies.follow(*range.to);
+  if (copies.is_empty()) return;
+  const auto blocks = buffer.reserve(lanes * copied_bytes);
+  buffer.pin(copies.any_device());
+  parallel_for(lanes, lanes, [&](std::size_t lane) {
+    for (auto index = lane; index < ranges.size(); index += lanes) {
+      const auto& [from, to, begin, end] = ranges[index];
+      const auto block = blocks.subspan(lane * copied_bytes, end - begin);
+      from->read(begin, block);
+      copies.copy_in(*to, begin, block);
+      DeviceCopies::wait(copies.mark());
+    }
+  });
+}
+
+}  // namespace
+
+void copy_tensors(std::span<const TensorPair> pairs, std::size_t threads, StagingBuffer& buffer) {
+  std::vector<Range> to_host;
+  std::vector<Range> to_devices;
+  for (const auto& [from, to] : pairs) {
+    const auto bytes = to->bytes();
+    // A TensorAccess is promised that its writes never run side by side.
+    const auto stride = to->access ? bytes : copied_bytes;
+    for (std::size_t begin = 0; begin < bytes; begin += stride) {
+      (is_on_accelerator(*to) ? to_devices : to_host)
+          .push_back({from, to, begin, std::min(begin + stride, bytes)});
+    }
+  }
+  parallel_for(to_host.size(), threads, [&](std::size_t index) { copy_to_host(to_host[index]); });
+  copy_to_devices(to_devices, ChunkMap::lanes_for(threads), buffer);
+}
+
+void for_each_block(const Tensor& left, const Tensor& right, const BlockVisitor& visit) {
+  std::vector<std::byte> lefts;
+  std::vector<std::byte> rights;
+  for (std::size_t offset = 0; offset < left.bytes(); offset += copied_bytes) {
+    lefts.resize(std::min(copied_bytes, left.bytes() - offset));
+    rights.resize(lefts.size());
+    left.read(offset, lefts);
+    right.read(offset, rights);
+    visit(lefts, rights);
+  }
+}
+
+bool have_equal_bytes(const Tensor& left, const Tensor& right) {
+  bool equal = true;
+  for_each_block(left, right, [&](auto lefts, auto rights) {
+    equal &= std::memcmp(lefts.data(), rights.data(), lefts.size()) == 0;
+  });
+  return equal;
+}
+
+}  // namespace stepkeep

@@ -1,0 +1,171 @@
+// Tensor::bytes, read and write: between any strided layout and row-major bytes.
+
+#include "tensor/tensor_bytes.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "base/fail.hpp"
+#include "base/parallel.hpp"
+#include "tensor/device_copies.hpp"
+
+namespace stepkeep {
+namespace {
+
+/// A tensor's dimensions, innermost first, with those that follow each other in memory merged.
+struct Layout {
+  Shape sizes;
+  Shape strides;  ///< In bytes.
+
+  explicit Layout(const Tensor& tensor) {
+    const auto element = static_cast<std::int64_t>(element_size(tensor.dtype));
+    for (auto i = tensor.shape.size(); i-- > 0;) {
+      if (tensor.shape[i] == 1) continue;
+      const auto stride = tensor.strides[i] * element;
+      if (!sizes.empty() && stride == strides.back() * sizes.back()) {
+        sizes.back() *= tensor.shape[i];
+      } else {
+        sizes.push_back(tensor.shape[i]);
+        strides.push_back(stride);
+      }
+    }
+    if (sizes.empty()) {
+      sizes = {1};
+      strides = {element};
+    }
+  }
+
+  [[nodiscard]] std::int64_t byte_of(std::int64_t element) const {
+    std::int64_t byte = 0;
+    for (std::size_t i = 0; i < sizes.size(); element /= sizes[i++]) {
+      byte += element % sizes[i] * strides[i];
+    }
+    return byte;
+  }
+};
+
+/// Calls `copy(address in the tensor, position in the range, bytes)` until the range is covered.
+/// The element's size is a constant so that copying one is a single instruction.
+template <std::int64_t Element, class Copy>
+void for_each_run(const Tensor& tensor, std::size_t offset, std::size_t bytes, const Copy& copy) {
+  const Layout layout(tensor);
+  const auto first = static_cast<std::int64_t>(offset) / Element;
+  const auto count = static_cast<std::int64_t>(bytes) / Element;
+  const auto row = layout.sizes.front();
+  const auto stride = layout.strides.front();
+  for (std::int64_t done = 0; done < count;) {
+    auto* address = static_cast<std::byte*>(tensor.data) + layout.byte_of(first + done);
+    const auto run = std::min(count - done, row - (first + done) % row);
+    if (stride == Element) {
+      copy(address, done * Element, run * Element);
+    } else {
+      for (std::int64_t i = 0; i < run; ++i) {
+        copy(address + i * stride, (done + i) * Element, Element);
+      }
+    }
+    done += run;
+  }
+}
+
+template <class Copy>
+void transfer(const Tensor& tensor, std::size_t offset, std::size_t bytes, const Copy& copy) {
+  if (tensor.strides.empty()) {
+    copy(static_cast<std::byte*>(tensor.data) + offset, 0, bytes);
+    return;
+  }
+  switch (element_size(tensor.dtype)) {
+    case 1:
+      return for_each_run<1>(tensor, offset, bytes, copy);
+    case 2:
+      return for_each_run<2>(tensor, offset, bytes, copy);
+    case 4:
+      return for_each_run<4>(tensor, offset, bytes, copy);
+    default:
+      return for_each_run<8>(tensor, offset, bytes, copy);
+  }
+}
+
+template <class Queue>
+void copy_and_wait(const Tensor& tensor, const Queue& queue) {
+  DeviceCopies copies;
+  copies.follow(tensor);
+  queue(copies);
+  DeviceCopies::wait(copies.mark());
+}
+
+void require_range(const Tensor& tensor, std::size_t offset, std::size_t bytes) {
+  const auto element = element_size(tensor.dtype);
+  const auto total = tensor.bytes();
+  if (offset > total || bytes > total - offset || offset % element != 0 || bytes % element != 0) {
+    fail(ErrorCode::invalid_use, bytes, " bytes from byte ", offset, " are not whole elements of ",
+         quote(tensor.name), ", which has ", total, " bytes");
+  }
+}
+
+}  // namespace
+
+std::size_t Tensor::bytes() const {
+  auto total = element_size(dtype);
+  for (const auto size : shape) total *= static_cast<std::size_t>(size);
+  return total;
+}
+
+void Tensor::read(std::size_t offset, std::span<std::byte> out) const {
+  require_range(*this, offset, out.size());
+  if (out.empty()) return;
+  if (access) {
+    access->read(offset, out);
+  } else if (is_on_accelerator(*this)) {
+    copy_and_wait(*this, [&](const DeviceCopies& copies) { copies.copy_out(*this, offset, out); });
+  } else {
+    transfer(*this, offset, out.size(), [&](const std::byte* address, auto position, auto size) {
+      std::memcpy(out.data() + position, address, size);
+    });
+  }
+}
+
+void Tensor::write(std::size_t offset, std::span<const std::byte> in) const {
+  require_range(*this, offset, in.size());
+  if (in.empty()) return;
+  if (access) {
+    access->write(offset, in);
+  } else if (is_on_accelerator(*this)) {
+    copy_and_wait(*this, [&](const DeviceCopies& copies) { copies.copy_in(*this, offset, in); });
+  } else {
+    transfer(*this, offset, in.size(), [&](std::byte* address, auto position, auto size) {
+      std::memcpy(address, in.data() + position, size);
+    });
+  }
+}
+
+bool is_packed(const Tensor& tensor) {
+  if (tensor.strides.empty()) return true;
+  const Layout layout(tensor);
+  return layout.sizes.size() == 1 && std::cmp_equal(layout.strides[0], element_size(tensor.dtype));
+}
+
+void for_each_block(
+    std::span<const Tensor> tensors, std::size_t threads,
+    const std::function<void(std::size_t, std::size_t, std::span<const std::byte>)>& visit) {
+  std::vector<std::pair<std::size_t, std::size_t>> blocks;
+  for (std::size_t tensor = 0; tensor < tensors.size(); ++tensor) {
+    for (std::size_t block = 0; block * tensor_block_bytes < tensors[tensor].bytes(); ++block)
+      blocks.emplace_back(tensor, block);
+  }
+  parallel_for(blocks.size(), threads, [&](std::size_t index) {
+    const auto [number, block] = blocks[index];
+    const auto& tensor = tensors[number];
+    const auto offset = block * tensor_block_bytes;
+    const auto size = std::min(tensor_block_bytes, tensor.bytes() - offset);
+    if (tensor.device.kind == Device::Kind::cpu && !tensor.access && is_packed(tensor)) {
+      visit(number, block, {static_cast<const std::byte*>(tensor.data) + offset, size});
+      return;
+    }
+    std::vector<std::byte> copy(size);
+    tensor.read(offset, copy);
+    visit(number, block, copy);
+  });
+}
+
+}  // namespace stepkeep
