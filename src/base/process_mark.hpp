@@ -6,19 +6,23 @@
 
 namespace stepkeep {
 
-/// Tells the process that made it from that process's forked children, without a system call.
+/// Tells the process that has set it from that process's forked children, without a system call.
+/// Safe from any thread.
 class ProcessMark {
  public:
-  ProcessMark() {
+  void set() {
     [[maybe_unused]] static const int registered =
-        ::pthread_atfork(nullptr, nullptr, [] { ++forks; });
+        ::pthread_atfork(nullptr, nullptr, [] { ++generation; });
+    owner_ = generation.load();
   }
+  void clear() { owner_ = nobody; }
 
-  [[nodiscard]] bool is_in_child() const { return forks != forks_at_creation_; }
+  [[nodiscard]] bool is_in_child() const { return owner_ != nobody && owner_ != generation; }
 
  private:
-  inline static std::atomic<unsigned> forks = 0;
-  unsigned forks_at_creation_ = forks;
+  static constexpr unsigned nobody = 0;
+  inline static std::atomic<unsigned> generation = 1;  ///< A child's is one more than its parent's.
+  std::atomic<unsigned> owner_ = nobody;
 };
 
 }  // namespace stepkeep

@@ -1,10 +1,10 @@
 #include "weights/export.hpp"
 
 #include "base/fail.hpp"
+#include "base/reporter.hpp"
 #include "cli/progress_bar.hpp"
 #include "cli/target.hpp"
 #include "format/names.hpp"
-#include "run/reporter.hpp"
 #include "weights/average.hpp"
 #include "weights/export_source.hpp"
 

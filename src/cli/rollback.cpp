@@ -1,6 +1,6 @@
+#include "base/reporter.hpp"
 #include "cli/progress_bar.hpp"
 #include "cli/target.hpp"
-#include "run/reporter.hpp"
 #include "store/undo.hpp"
 
 namespace stepkeep::cli {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/fail.hpp"
-#include "run/reporter.hpp"
+#include "base/reporter.hpp"
 #include "settings/validate.hpp"
 
 namespace stepkeep::cli {

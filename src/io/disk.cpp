@@ -128,6 +128,8 @@ FileKind Disk::kind(const Path& path, Links links) const {
   return attempt("look at", path, [&] { return files_->kind(path, links); });
 }
 
+bool Disk::is_open_to_writers(const Path& path) { return !names::is_address(path); }
+
 bool Disk::appears(const Path& path) const {
   constexpr std::chrono::milliseconds longest_pause{1000};
   if (exists(path)) return true;

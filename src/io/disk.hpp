@@ -84,6 +84,8 @@ class Disk {
   /// What to add to an error after `appears` has waited in vain. Empty where nothing lags.
   [[nodiscard]] std::string advice_on_lag(const Path& path) const;
   [[nodiscard]] MountHabits habits(const Path& path) const { return files_->habits(path); }
+  /// Whether code that knows nothing of stepkeep can write at `path`, which it cannot in a bucket.
+  [[nodiscard]] static bool is_open_to_writers(const Path& path);
   /// The names in a folder, sorted. A folder that is absent has none.
   [[nodiscard]] std::vector<std::string> list(const Path& folder) const;
   /// Throws Error{unsupported} for anything but files and folders, and past the depth limit.

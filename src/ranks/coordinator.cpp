@@ -79,7 +79,7 @@ void Coordinator::join(World world) {
   if (world.size > 1 && !world.store) refuse("several ranks need a store");
   leave("has joined another world");
   world_ = std::move(world);
-  if (!is_alone()) owner_.emplace();
+  if (!is_alone()) owner_.set();
 }
 
 Json Coordinator::exchange(const Round& round, const std::function<Json()>& report,

@@ -8,6 +8,7 @@
 #include <stop_token>
 #include <variant>
 
+#include "base/parallel.hpp"
 #include "base/process_mark.hpp"
 #include "policy/division.hpp"
 #include "ranks/messenger.hpp"
@@ -49,7 +50,13 @@ class Coordinator {
   [[nodiscard]] bool is_alone() const { return world_.size == 1; }
   /// Null if the program has given none.
   [[nodiscard]] Transport* transport() const { return world_.transport.get(); }
-  [[nodiscard]] bool is_forked_copy() const { return owner_ && owner_->is_in_child(); }
+  [[nodiscard]] bool is_forked_copy() const { return owner_.is_in_child(); }
+
+  /// This rank's share of its host, which is known from the start of training, or the first save.
+  /// These three are for the caller's thread.
+  [[nodiscard]] const HostShare& host_share() const { return host_share_; }
+  void set_host_share(const HostShare& share) { host_share_ = share; }
+  [[nodiscard]] std::size_t threads() const { return thread_count(settings_.threads, host_share_); }
 
   /// `decide` turns the vector of reports into a vector of answers: one for each rank, or for all.
   template <class Report, class Decide>
@@ -98,7 +105,8 @@ class Coordinator {
   const std::function<void()>& interrupt_;
   World world_;
   std::unique_ptr<Messenger> messenger_;
-  std::optional<ProcessMark> owner_;
+  ProcessMark owner_;
+  HostShare host_share_;
 };
 
 }  // namespace stepkeep

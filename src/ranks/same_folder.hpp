@@ -1,6 +1,6 @@
 #pragma once
 
-// Whether the ranks share a file system.
+// Whether the ranks share a file system. A bucket is the same for all, and passes both checks.
 
 #include "io/disk.hpp"
 #include "ranks/coordinator.hpp"

@@ -2,7 +2,7 @@
 
 #include "format/names.hpp"
 #include "ranks/same_folder.hpp"
-#include "run/download.hpp"
+#include "restore/download.hpp"
 
 namespace stepkeep {
 namespace {
@@ -116,7 +116,7 @@ Origin choose(RunContext& run, Repository& repository, const Lookup& lookup,
     const auto proposal = run.ranks.broadcast({"the choice of a checkpoint"}, propose);
     try {
       if (proposal.is_in_mirror) {
-        download_from_mirror(run, repository, entry);
+        download_from_mirror(repository, entry, run.ranks, run.reporter, run.interrupt);
         candidates.reasons.erase(entry.path);  // It was about the copy that this one has replaced.
       }
       run.ranks.on_all({"the verification of a checkpoint"}, [&] {

@@ -2,13 +2,13 @@
 
 #include "base/interrupt.hpp"
 #include "base/parallel.hpp"
+#include "base/reporter.hpp"
 #include "base/signal_delay.hpp"
 #include "base/stopwatch.hpp"
 #include "io/environment.hpp"
 #include "ranks/coordinator.hpp"
 #include "run/loop_state.hpp"
 #include "run/rehearsal.hpp"
-#include "run/reporter.hpp"
 #include "settings/validate.hpp"
 #include "store/home_tier.hpp"
 

@@ -16,7 +16,7 @@ class HomeTarget final : public SaveTarget {
   }
   [[nodiscard]] Event::Kind success() const override { return Event::Kind::committed; }
   [[nodiscard]] Path root() const override { return run_.settings.dir; }
-  [[nodiscard]] bool is_shared_folder() const override { return repository_.home().is_mounted(); }
+  [[nodiscard]] bool is_shared_folder() const override { return Disk::is_open_to_writers(root()); }
   void enter(const Path& staged) override;
   void leave(const Path& staged) override;
 

@@ -151,7 +151,7 @@ Path StepSaver::export_weights(const ExportOptions& options) {
   std::optional<WrittenFiles> written;
   const auto adapted = run_.ranks.broadcast({"export_weights", {{"step", step}}}, [&] {
     if (const auto writers = run_.items.writers(run_.scope()); !writers.empty()) {
-      written.emplace(run_.disk, engine_.repository().home().is_mounted()
+      written.emplace(run_.disk, Disk::is_open_to_writers(settings.dir)
                                      ? settings.dir / names::exports
                                      : std::filesystem::temp_directory_path());
       for (const auto& [write, sharing] : writers) {

@@ -58,8 +58,7 @@ Start Restorer::resume() {
     engine_.history().require_free_names();
     engine_.repository().take_over_mirror();
   });
-  if (engine_.repository().home().is_mounted())
-    require_same_folder(run_.ranks, run_.disk, run_.settings.dir);
+  require_same_folder(run_.ranks, run_.disk, run_.settings.dir);
   run_.host_share = run_.ranks.scatter({"on_train_begin"}, this_host, shares_of);
   resumed_local_save_.clear();
   if (run_.state.position().is_chosen_start) return last_restore_;
@@ -142,6 +141,9 @@ Origin Restorer::read_checkpoint(const Lookup& lookup, const Scope& scope, Saved
   };
   const auto read = [&](const Entry& entry) {
     auto& reader = reader_.emplace(run_.disk, entry, run_.settings.verify);
+    if (lookup.is_local)
+      reader.files().fetch_absent_with(
+          [this](const std::string& name) { missed_files_.insert(name); });
     reader.files().keep_downloads(snapshot_budget(run_.settings, run_.host_share));
     reader.verify(run_.threads(), run_.interrupt.while_reading(), rank_info);
     saved.clear();
@@ -166,10 +168,7 @@ Start Restorer::load(const Lookup& lookup, const Scope& scope, const Settle& set
   items.require_some(scope);
   auto kept = kept_options(items.options(), run_.settings.keep_live);
   SavedItems saved;
-  const OnExit close_files([&] {
-    if (reader_) missed_files_.merge(reader_->files().missing());
-    reader_.reset();
-  });
+  const OnExit close_files([&] { reader_.reset(); });
   const auto origin = read_checkpoint(lookup, scope, saved);
   const auto& entry = origin.entry;
   const auto& manifest = entry.manifest;

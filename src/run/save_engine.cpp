@@ -4,7 +4,6 @@ namespace stepkeep {
 
 Repository& SaveEngine::repository() {
   wait();
-  owner_.emplace();
   return repository_;
 }
 
@@ -68,7 +67,6 @@ void SaveEngine::wait_alone() {
 
 void SaveEngine::update_mirror() {
   if (run_.settings.mirror.empty()) return;
-  owner_.emplace();
   background_.post(
       [this] { run_.reporter.attempt(-1, run_.settings.dir, [&] { replicator_.catch_up(); }); });
 }
@@ -105,7 +103,6 @@ void SaveEngine::release(bool waits_for_mirror) {
   repository_.unlock();
   buffer_.reset();
   last_save_.reset();
-  owner_.reset();
 }
 
 void SaveEngine::throw_unresolved() {

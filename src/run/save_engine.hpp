@@ -3,7 +3,7 @@
 #include "base/background.hpp"
 #include "run/home_target.hpp"
 #include "run/local_saves.hpp"
-#include "run/replicator.hpp"
+#include "save/replicator.hpp"
 
 namespace stepkeep {
 
@@ -78,7 +78,7 @@ class SaveEngine {
   /// For a restore, which has replaced the state that diverged.
   void forget_divergence();
   /// Whether this is a forked copy of one that has threads and a lock, which it must not touch.
-  [[nodiscard]] bool is_forked_copy() const { return owner_ && owner_->is_in_child(); }
+  [[nodiscard]] bool is_forked_copy() const { return repository_.is_forked_copy(); }
 
  private:
   /// Returns whether the checkpoint was committed.
@@ -98,11 +98,10 @@ class SaveEngine {
   bool has_diverged_ = false;
   std::optional<LastSave> last_save_;
 
-  Replicator replicator_{run_, repository_};
+  Replicator replicator_{run_.settings, run_.environment, repository_, run_.ranks, run_.reporter};
   std::shared_ptr<PendingSave> overlapping_;
   std::optional<Step> last_overlapped_step_;
   std::stop_source warming_;
-  std::optional<ProcessMark> owner_;
   std::atomic<Step> saved_step_ = -1;
   Step highest_step_ = -1;
   std::atomic<double> slowest_seconds_ = 0;

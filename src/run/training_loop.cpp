@@ -3,7 +3,7 @@
 #include "base/clock.hpp"
 #include "format/keywords.hpp"
 #include "policy/keep_live.hpp"
-#include "run/download.hpp"
+#include "restore/download.hpp"
 #include "tensor/health.hpp"
 
 namespace stepkeep {
@@ -51,7 +51,8 @@ Start TrainingLoop::train_begin() {
     state_.require_all_restored(run_.items);
     require_nothing_dropped(state_.position().dropped);
     saver_.settle_origin();
-    download_best(run_, engine_.repository());
+    if (settings_.keep_best)
+      download_best(engine_.repository(), run_.ranks, run_.reporter, run_.interrupt);
     run_.ranks.broadcast({"on_train_begin"}, [&] {
       auto& repository = engine_.repository();
       repository.update_pointer(settings_.pointer);

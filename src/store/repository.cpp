@@ -81,6 +81,7 @@ void Repository::take_over_mirror() {
 }
 
 RunView Repository::view() {
+  owner_.set();
   try {
     if (listing_ != Listing::under_this_lock) list_mirror();
   } catch (const Error& error) {
@@ -129,6 +130,7 @@ Entry Repository::publish_copy(const Path& staged, const Entry& entry) {
 // Writing.
 
 HomeTier& Repository::lock(HomeTier::Purpose purpose) {
+  owner_.set();
   home_->lock(settings_.commit, purpose);
   if (!home_->can_replace() && settings_.on_existing == OnExisting::replace) {
     home_->unlock();
@@ -176,6 +178,7 @@ void Repository::follow_mirror() {
 
 void Repository::unlock() {
   home_->unlock();
+  owner_.clear();
   if (listing_ == Listing::under_this_lock) listing_ = Listing::earlier;
 }
 

@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "base/interrupt.hpp"
+#include "base/process_mark.hpp"
 #include "store/bucket/bucket_tier.hpp"
 #include "store/home_tier.hpp"
 #include "store/run_view.hpp"
@@ -40,6 +41,9 @@ class Repository {
   /// As `lock`, and the folder takes over the mirror's rollbacks.
   RunView lock_and_view();
   void unlock();
+  /// Whether this is a forked copy of one that may hold a lock or connections. Safe from any
+  /// thread.
+  [[nodiscard]] bool is_forked_copy() const { return owner_.is_in_child(); }
   [[nodiscard]] Disk disk() const { return environment_.disk; }
   /// It may not be locked.
   HomeTier& home() { return *home_; }
@@ -79,6 +83,7 @@ class Repository {
   Environment environment_;
   std::unique_ptr<HomeTier> home_;
   std::unique_ptr<BucketTier> mirror_;
+  ProcessMark owner_;  ///< From the first use of a tier until `unlock`.
 
   enum class Listing : std::uint8_t { never, earlier, under_this_lock };
   std::atomic<Listing> listing_ = Listing::never;

@@ -81,6 +81,7 @@ class S3Bucket final : public Bucket {
       : address_(std::move(address)), prefix_(std::move(prefix)) {
     static const auto connect = reinterpret_cast<decltype(&s3::stepkeep_s3_connect)>(
         ::dlsym(load_library(), "stepkeep_s3_connect"));
+    process_.set();
     Answer answer("open", address_);
     client_ = connect(name.c_str(), &answer);
     answer.take();

@@ -37,13 +37,12 @@ SharedFile CheckpointFiles::open(const std::string& name) {
   if (listed == entry_.manifest.files.end()) {
     fail(ErrorCode::file_list_mismatch, path, " is needed, but the manifest does not list it");
   }
+  if (fetch_ && !disk_.exists(path)) fetch_(name);
   SharedFile file;
   try {
     file = std::make_shared<const InputFile>(disk_.open(path));
   } catch (const Error& error) {
     if (!is_absent(error)) throw;
-    const std::scoped_lock guard(mutex_);
-    missing_.insert(name);
     fail(ErrorCode::file_list_mismatch, path, " is missing");
   }
   if (file->size() != listed->second) {
@@ -103,11 +102,6 @@ std::vector<std::string> CheckpointFiles::take_used() {
   const std::scoped_lock guard(mutex_);
   const auto used = std::exchange(used_, {});
   return {used.begin(), used.end()};
-}
-
-std::set<std::string> CheckpointFiles::missing() {
-  const std::scoped_lock guard(mutex_);
-  return missing_;
 }
 
 void CheckpointFiles::hold_downloads(const std::vector<std::string>& names,

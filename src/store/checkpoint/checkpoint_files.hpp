@@ -36,8 +36,11 @@ class CheckpointFiles {
   /// Lets `verify` keep so many bytes of a bucket's files in memory, which spares their readers a
   /// second download.
   void keep_downloads(std::uint64_t bytes) { download_budget_ = bytes; }
-  /// Those that were needed and are not there.
-  std::set<std::string> missing();
+  /// Has `fetch` called with the name of each file that is needed and not there, before that
+  /// counts as damage. It is set while no other thread uses the files.
+  void fetch_absent_with(std::function<void(const std::string& name)> fetch) {
+    fetch_ = std::move(fetch);
+  }
 
   /// Verifies whole files, several at a time, unless that has been done. Throws damage, naming the
   /// file.
@@ -65,13 +68,13 @@ class CheckpointFiles {
   bool is_remote_;
   bool verifies_reads_ = true;
   std::uint64_t download_budget_ = 0;
+  std::function<void(const std::string&)> fetch_;
 
   std::recursive_mutex mutex_;
   std::size_t most_open_ = 256;
   std::map<std::string, SharedFile> held_;
   std::map<std::string, Usable> usable_;
   std::set<std::string> downloaded_;
-  std::set<std::string> missing_;
   std::set<std::string> used_;
   std::set<std::string> verified_;
 };

@@ -1,4 +1,4 @@
-#include "run/reporter.hpp"
+#include "base/reporter.hpp"
 
 #include <algorithm>
 #include <cstdio>

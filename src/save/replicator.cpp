@@ -1,4 +1,4 @@
-#include "run/replicator.hpp"
+#include "save/replicator.hpp"
 
 #include <ranges>
 
@@ -26,15 +26,14 @@ void Replicator::catch_up() {
 }
 
 void Replicator::wait(const std::function<void()>& interrupt) {
-  const auto& settings = run_.settings;
-  const auto end = steady_seconds() + settings.timeout_seconds;
+  const auto end = steady_seconds() + settings_.timeout_seconds;
   std::unique_lock lock(mutex_);
   if (std::exchange(has_waited_in_vain_, true)) return;
   while (!changed_.wait_for(lock, Interrupt::interval, [&] { return passes_left_ == 0; })) {
     if (steady_seconds() >= end) {
-      run_.reporter.post({Event::Kind::upload_failed, -1, settings.dir,
-                          cat("the upload to ", settings.mirror, " did not finish within ",
-                              format_number(settings.timeout_seconds, 6), " s (timeout_seconds)")});
+      reporter_.post({Event::Kind::upload_failed, -1, settings_.dir,
+                      cat("the upload to ", settings_.mirror, " did not finish within ",
+                          format_number(settings_.timeout_seconds, 6), " s (timeout_seconds)")});
       return;
     }
     lock.unlock();
@@ -80,7 +79,7 @@ void Replicator::run_pass(const std::stop_token& stop) {
     // A pass that is waiting would find the same to do.
     while (!failures.give_up && passes_left_ == 1 && !stop.stop_requested()) {
       try {
-        began = run_.environment.now();
+        began = environment_.now();
         entry.reset();
         entry = choose_next();
         if (!entry) break;
@@ -91,27 +90,27 @@ void Replicator::run_pass(const std::stop_token& stop) {
     }
     return {Share{}};  // The pass is over.
   };
-  for (Share share; !(share = run_.ranks.scatter(round, [] {}, plan)).from.empty();) {
+  for (Share share; !(share = ranks_.scatter(round, [] {}, plan)).from.empty();) {
     const auto staged = mirror.address() / share.to;
     const auto send = [&] {
-      copy_files(share.files, repository_.home(), run_.settings.dir / share.from, mirror, staged);
+      copy_files(share.files, repository_.home(), settings_.dir / share.from, mirror, staged);
     };
     const auto publish = [&](const auto&) {
       const auto& sent = entry.value();
-      if (!is_still_there(run_.disk, sent))
+      if (!is_still_there(environment_.disk, sent))
         fail(ErrorCode::not_found, sent.path, " has been moved");
       mirror.publish(staged, sent, PublishMode::add);
       uploaded_.insert(sent.manifest.id);
-      const auto seconds = run_.environment.now() - began;
+      const auto seconds = environment_.now() - began;
       slowest_seconds_ = std::max<double>(slowest_seconds_, seconds);
-      run_.reporter.post({Event::Kind::uploaded, sent.step(), sent.path, cat("to ", staged),
-                          sent.manifest.bytes(), seconds});
+      reporter_.post({Event::Kind::uploaded, sent.step(), sent.path, cat("to ", staged),
+                      sent.manifest.bytes(), seconds});
       failures = {};
     };
     try {
-      run_.ranks.gather(round, send, publish);
+      ranks_.gather(round, send, publish);
     } catch (const std::exception&) {
-      if (run_.ranks.is_main()) note_failure(failures, entry, stop);
+      if (ranks_.is_main()) note_failure(failures, entry, stop);
     }
   }
 }
@@ -144,15 +143,15 @@ std::optional<Entry> Replicator::choose_next() {
 /// The main rank copies each by itself, as it has written it.
 void Replicator::copy_exports() {
   auto& mirror = *repository_.mirror();
-  for (const auto& entry : read_exports(run_.disk, run_.settings.dir, {})) {
+  for (const auto& entry : read_exports(environment_.disk, settings_.dir, {})) {
     if (entry.problem || uploaded_.contains(entry.manifest.id) ||
         damaged_.contains(entry.manifest.id))
       continue;
-    const auto began = run_.environment.now();
+    const auto began = environment_.now();
     try {
       if (const auto place = mirror.add_export(repository_.home(), entry); !place.empty()) {
-        run_.reporter.post({Event::Kind::uploaded, entry.step(), entry.path, cat("to ", place),
-                            entry.manifest.bytes(), run_.environment.now() - began});
+        reporter_.post({Event::Kind::uploaded, entry.step(), entry.path, cat("to ", place),
+                        entry.manifest.bytes(), environment_.now() - began});
       }
     } catch (const Error& error) {
       if (is_damage(error.code())) damaged_.insert(entry.manifest.id);
@@ -183,7 +182,7 @@ void Replicator::tidy_mirror(const Catalog& local, const Catalog& remote) {
     // As on disk, nothing is pruned before a successor is committed.
     if (!uploaded_.empty()) repository_.prune(mirror, kept.history);
   } catch (const Error& error) {
-    run_.reporter.post({.message = cat("the mirror could not be tidied: ", error.what())});
+    reporter_.post({.message = cat("the mirror could not be tidied: ", error.what())});
     repository_.prepare_mirror();  // Uploads matter more, and go on.
   }
 }
@@ -193,12 +192,12 @@ void Replicator::note_failure(Failures& failures, const std::optional<Entry>& en
   const auto error = as_error(std::current_exception());
   // What has been rolled back or replaced meanwhile needs no copy.
   bool is_wanted = !stop.stop_requested();
-  if (entry) best_effort([&] { is_wanted &= is_still_there(run_.disk, *entry); });
+  if (entry) best_effort([&] { is_wanted &= is_still_there(environment_.disk, *entry); });
   const bool is_busy = is_transient(error);
   if (is_busy) {
     if (failures.busy++ == 0) failures.busy_since = steady_seconds();
     failures.give_up =
-        is_stopping_ || steady_seconds() - failures.busy_since >= run_.settings.timeout_seconds;
+        is_stopping_ || steady_seconds() - failures.busy_since >= settings_.timeout_seconds;
   } else if (entry && is_wanted && is_damage(error.code())) {
     damaged_.insert(entry->manifest.id);
   } else {
@@ -206,9 +205,9 @@ void Replicator::note_failure(Failures& failures, const std::optional<Entry>& en
   }
   const bool will_wait = is_busy && !failures.give_up;
   if (is_wanted && (!will_wait || failures.busy == 1)) {
-    run_.reporter.post({Event::Kind::upload_failed, entry ? entry->step() : -1,
-                        entry ? entry->path : run_.settings.dir,
-                        cat(error.what(), will_wait ? "; trying again" : "")});
+    reporter_.post({Event::Kind::upload_failed, entry ? entry->step() : -1,
+                    entry ? entry->path : settings_.dir,
+                    cat(error.what(), will_wait ? "; trying again" : "")});
   }
   std::unique_lock lock(mutex_);
   if (will_wait)

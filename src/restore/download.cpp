@@ -1,4 +1,4 @@
-#include "run/download.hpp"
+#include "restore/download.hpp"
 
 #include "ranks/file_shares.hpp"
 #include "ranks/same_folder.hpp"
@@ -6,7 +6,8 @@
 namespace stepkeep {
 namespace {
 
-void download_once(RunContext& run, Repository& repository, Entry& entry) {
+void download_once(Repository& repository, Entry& entry, Coordinator& ranks, Reporter& reporter,
+                   const Interrupt& interrupt) {
   const Round round{"a download"};
   const auto began = steady_seconds();
   auto& home = repository.home();
@@ -17,42 +18,44 @@ void download_once(RunContext& run, Repository& repository, Entry& entry) {
     if (!staged.empty()) home.abandon(staged);
     if (!was_locked && home.is_locked()) repository.unlock();
   });
-  const auto share = run.ranks.scatter(
+  const auto share = ranks.scatter(
       round, [] {},
-      [&](const auto& ranks) {
+      [&](const auto& all) {
         staged = repository.stage_copy_of(entry);
-        return share_out(entry, staged, ranks.size());
+        return share_out(entry, staged, all.size());
       });
   const auto copy = [&] {
     const auto folder = home.address() / share.to;
-    if (!run.ranks.is_main()) require_visible(run.disk, folder);
-    mirror.interruptibly(run.interrupt, [&] {
+    if (!ranks.is_main()) require_visible(repository.disk(), folder);
+    mirror.interruptibly(interrupt, [&] {
       copy_files(share.files, mirror, mirror.address() / share.from, home, folder);
     });
   };
-  run.ranks.gather(round, copy, [&](const auto&) {
+  ranks.gather(round, copy, [&](const auto&) {
     const auto source = entry.path;
     entry = repository.publish_copy(staged, entry);
     staged.clear();
-    run.reporter.post({Event::Kind::downloaded, entry.step(), entry.path, cat("from ", source),
-                       entry.manifest.bytes(), steady_seconds() - began});
+    reporter.post({Event::Kind::downloaded, entry.step(), entry.path, cat("from ", source),
+                   entry.manifest.bytes(), steady_seconds() - began});
   });
 }
 
 }  // namespace
 
-void download_from_mirror(RunContext& run, Repository& repository, Entry& entry) {
+void download_from_mirror(Repository& repository, Entry& entry, Coordinator& ranks,
+                          Reporter& reporter, const Interrupt& interrupt) {
   try {
-    download_once(run, repository, entry);
+    download_once(repository, entry, ranks, reporter, interrupt);
   } catch (const Error& error) {
     // A bit that flips on the way must not cost a good checkpoint.
     if (error.code() != ErrorCode::checksum_mismatch) throw;
-    download_once(run, repository, entry);
+    download_once(repository, entry, ranks, reporter, interrupt);
   }
 }
 
-void download_best(RunContext& run, Repository& repository) {
-  if (repository.mirror() == nullptr || !run.settings.keep_best) return;
+void download_best(Repository& repository, Coordinator& ranks, Reporter& reporter,
+                   const Interrupt& interrupt) {
+  if (repository.mirror() == nullptr) return;
   Entry entry;
   const auto is_lacking = [&] {
     const auto view = repository.view();
@@ -64,11 +67,11 @@ void download_best(RunContext& run, Repository& repository) {
     return true;
   };
   try {
-    if (run.ranks.broadcast({"on_train_begin"}, is_lacking))
-      download_from_mirror(run, repository, entry);
+    if (ranks.broadcast({"on_train_begin"}, is_lacking))
+      download_from_mirror(repository, entry, ranks, reporter, interrupt);
   } catch (const Error& error) {
     if (!is_damage(error.code())) throw;
-    if (run.ranks.is_main()) run.reporter.post({.step = entry.step(), .message = error.what()});
+    if (ranks.is_main()) reporter.post({.step = entry.step(), .message = error.what()});
   }
 }
 

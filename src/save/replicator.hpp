@@ -3,7 +3,8 @@
 #include <condition_variable>
 #include <thread>
 
-#include "run/context.hpp"
+#include "base/reporter.hpp"
+#include "ranks/coordinator.hpp"
 #include "store/repository.hpp"
 
 namespace stepkeep {
@@ -15,7 +16,13 @@ namespace stepkeep {
 /// uploads a share of its files, and the main one publishes it, until nothing is left.
 class Replicator {
  public:
-  Replicator(RunContext& run, Repository& repository) : run_(run), repository_(repository) {}
+  Replicator(const Settings& settings, const Environment& environment, Repository& repository,
+             Coordinator& ranks, Reporter& reporter)
+      : settings_(settings),
+        environment_(environment),
+        repository_(repository),
+        ranks_(ranks),
+        reporter_(reporter) {}
 
   /// From any thread. Every rank must ask equally often.
   void catch_up();
@@ -41,8 +48,11 @@ class Replicator {
   void note_failure(Failures& failures, const std::optional<Entry>& entry,
                     const std::stop_token& stop);
 
-  RunContext& run_;
+  const Settings& settings_;
+  const Environment& environment_;
   Repository& repository_;
+  Coordinator& ranks_;
+  Reporter& reporter_;
 
   // The thread has these to itself.
   std::set<std::string> uploaded_;  ///< Ids, since the last rollback.
