@@ -21,20 +21,29 @@ class Reporter {
   void add_listener(Listener listener) { listeners_.push_back(std::move(listener)); }
 
   void post(Event event);
+  void warn(Step step, std::filesystem::path path, std::string message) {
+    post({Event::Kind::warning, step, std::move(path), std::move(message)});
+  }
+  void post_skipped(Step step, std::string reason) {
+    post({.kind = Event::Kind::skipped, .step = step, .message = std::move(reason)});
+  }
   /// A listener that posts here.
   Listener inbox();
   /// Posts a `failed` event for the exception being handled.
   void post_failed(Step step, const std::filesystem::path& path);
-  /// Runs part of a background job, and returns whether it succeeded. A failure is posted, and kept
-  /// for `take_failure` unless an earlier one is waiting.
+  /// Posts that event, and keeps the exception as `keep_failure` does.
+  void fail_later(Step step, const std::filesystem::path& path) {
+    post_failed(step, path);
+    keep_failure(std::current_exception());
+  }
+  /// Runs part of a background job, and returns whether it succeeded. See `fail_later`.
   template <class Work>
   bool attempt(Step step, const std::filesystem::path& path, const Work& work) noexcept {
     try {
       work();
       return true;
     } catch (...) {
-      post_failed(step, path);
-      keep_failure(std::current_exception());
+      fail_later(step, path);
       return false;
     }
   }

@@ -32,7 +32,7 @@ class FrozenWeights {
 
   /// Takes the starting weights that are still frozen out of `tensors`, and returns them.
   std::vector<Tensor> leave_out(std::vector<Tensor>& tensors) const;
-  /// Of tensors that `leave_out` has returned.
+  /// Stands for tensors that `leave_out` has returned.
   [[nodiscard]] Fingerprint fingerprint(std::vector<Tensor> left_out, std::int64_t owner) const;
 
  private:

@@ -201,6 +201,10 @@ void Items::note_starting_weights(const std::string& name, std::size_t threads) 
   frozen_.insert_or_assign(name, FrozenWeights(capture_one(name, at(name)).tensors, threads));
 }
 
+void Items::note_starting_weights(std::size_t threads) {
+  for (const auto& name : names({})) note_starting_weights(name, threads);
+}
+
 Items::WeightNames Items::changed_weights(const Scope& scope, std::size_t threads) {
   WeightNames changed;
   for (const auto& name : names(scope)) {
@@ -215,8 +219,16 @@ Items::WeightNames Items::changed_weights(const Scope& scope, std::size_t thread
   return changed;
 }
 
-void Items::always_save(const WeightNames& weights) {
-  for (const auto& [name, tensor] : weights) {
+/// A slice that has changed on one rank must be saved by all, or its tensor would have a hole.
+void Items::keep_changed_weights(const Scope& scope, Coordinator& ranks) {
+  if (!scope.trainable_only) return;
+  const auto report = [&] { return changed_weights(scope, ranks.threads()); };
+  const auto changed = ranks.gather({"a save"}, report, [](auto of_ranks) {
+    WeightNames all;
+    for (auto& each : of_ranks) all.merge(each);
+    return all;
+  });
+  for (const auto& [name, tensor] : changed) {
     if (frozen_.contains(name)) frozen_.at(name).always_save(tensor);
   }
 }

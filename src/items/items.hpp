@@ -13,6 +13,7 @@
 #include "policy/contract.hpp"
 #include "policy/division.hpp"
 #include "policy/resume.hpp"
+#include "ranks/coordinator.hpp"
 #include "stepkeep/checkpointer.hpp"
 
 namespace stepkeep {
@@ -48,15 +49,15 @@ class Items {
                                                   const RankInfo& rank_info) const;
   /// What the items have to say at `stage`, each under its name.
   [[nodiscard]] std::vector<std::string> warnings(const Scope& scope, Stage stage) const;
-  /// Of each Stateful, in order.
+  /// The names of the Statefuls, in order.
   [[nodiscard]] std::vector<std::string> names(const Scope& scope) const;
   [[nodiscard]] std::vector<Writer> writers(const Scope& scope) const;
-  /// Of each Stateful.
+  /// How each Stateful is shared among the ranks.
   [[nodiscard]] std::map<std::string, Sharing> sharing(const Scope& scope) const;
   [[nodiscard]] Needs needs(const Scope& scope) const;
   [[nodiscard]] std::map<std::string, Json> contracts(const Scope& scope) const;
 
-  /// Of each Stateful: the program's.
+  /// The options that the program has given each Stateful.
   [[nodiscard]] std::map<std::string, ItemOptions> options() const;
   /// Later saves record `values`, which a restore has put in place of the program's.
   void note_restored_options(const std::string& name, Json values);
@@ -66,12 +67,14 @@ class Items {
 
   // For `trainable_only`. See `FrozenWeights`.
 
-  using WeightNames = std::set<std::array<std::string, 2>>;  ///< An item's, and its tensor's.
   void note_starting_weights(const std::string& name, std::size_t threads);
-  /// An item whose starting weights have not been noted starts now.
-  WeightNames changed_weights(const Scope& scope, std::size_t threads);
-  void always_save(const WeightNames& weights);
-  /// Of the item's weights that are `left_out`. Reads them only if they `may_have_changed`.
+  /// Notes those of every item.
+  void note_starting_weights(std::size_t threads);
+  /// Collective: from now on, saves hold the frozen weights that have changed on any rank. An item
+  /// whose starting weights have not been noted starts now.
+  void keep_changed_weights(const Scope& scope, Coordinator& ranks);
+  /// Stands for the item's weights that are `left_out`. It reads them only if they
+  /// `may_have_changed`.
   [[nodiscard]] Fingerprint fingerprint(const std::string& name,
                                         const std::vector<std::string>& left_out,
                                         const RankInfo& rank_info, bool may_have_changed,
@@ -89,7 +92,10 @@ class Items {
     NonFiniteByName non_finite_at_start{};
   };
 
+  using WeightNames = std::set<std::array<std::string, 2>>;  ///< An item's, and its tensor's.
+
   void insert(Item item);
+  WeightNames changed_weights(const Scope& scope, std::size_t threads);
   [[nodiscard]] const Item* find(const std::string& name) const;
   [[nodiscard]] std::string list_names() const;
 
@@ -97,6 +103,13 @@ class Items {
   std::set<std::string> given_up_;
   std::map<std::string, FrozenWeights> frozen_;  ///< By item.
 };
+
+/// What the settings say to save and restore, unless a call has options of its own.
+inline Scope scope_of(const Settings& settings,
+                      const std::optional<std::vector<std::string>>& skip = {},
+                      std::optional<bool> trainable_only = {}) {
+  return {skip.value_or(settings.skip), trainable_only.value_or(settings.trainable_only)};
+}
 
 /// Throws, naming the tensor, unless each can be stored and reached, and has a name of its own.
 void require_usable(const std::vector<Tensor>& tensors);

@@ -21,7 +21,7 @@ class Load {
   /// For an item that another count of ranks has saved.
   void add_resharded(const std::string& name, Stateful& item, State first, Resharding resharding);
 
-  /// Fills the tensors, and lets each item take over the rest.
+  /// Fills the tensors, and lets each item apply the rest.
   void apply(std::size_t threads, StagingBuffer& buffer);
   /// After `apply`: the resharded items that start afresh.
   [[nodiscard]] const std::vector<std::string>& left_behind() const { return left_behind_; }

@@ -7,22 +7,50 @@
 #include "base/fail.hpp"
 #include "items/assets.hpp"
 #include "run/training_loop.hpp"
+#include "settings/validate.hpp"
 #include "store/checkpoint/checkpoint_reader.hpp"
 
 namespace stepkeep {
 
-class Checkpointer::Run : public RunContext {
+/// Owns the parts, and gives each those that it needs.
+class Checkpointer::Run {
  public:
-  using RunContext::RunContext;
-
-  [[nodiscard]] bool is_forked_copy() const {
-    return engine.is_forked_copy() || ranks.is_forked_copy();
+  Run(const Settings& given, Environment outside)
+      : rehearsal(given.dir),
+        settings(rehearsal.steer(overridden_and_validated(given))),
+        routed_files(route_addresses(outside.disk.file_system(), outside.open_bucket,
+                                     bucket_patience(settings))),
+        environment{Disk(*routed_files), std::move(outside.now), std::move(outside.open_bucket)} {
+    state.automatic_schedule.add_steps(rehearsal.steps_to_save());
+    if (const auto overrides = overrides_from_outside(); !overrides.empty())
+      reporter.post({.message = cat("STEPKEEP_SET overrides the program's settings: ", overrides)});
   }
 
-  SaveEngine engine{*this};
-  StepSaver saver{*this, engine};
-  Restorer restorer{*this, engine, saver};
-  TrainingLoop loop{*this, engine, saver, restorer};
+  [[nodiscard]] bool is_forked_copy() const {
+    return repository.is_forked_copy() || ranks.is_forked_copy();
+  }
+
+  Rehearsal rehearsal;  ///< First, as it steers the settings.
+  const Settings settings;
+  const std::unique_ptr<FileSystem> routed_files;
+  const Environment environment;
+  Reporter reporter{settings.quiet};
+  Interrupt interrupt;
+  SignalDelay signal_delay;
+  Coordinator ranks{settings, interrupt.check};
+  Items items;
+  Annotations annotations;
+  LoopState state{settings};
+
+  Repository repository{settings, environment, reporter.inbox(), interrupt};
+  HistoryWriter history{repository, settings, reporter.inbox()};
+  Saves saves{settings, environment, repository, history, ranks, reporter, interrupt, signal_delay};
+  StepSaver saver{settings, environment, ranks, reporter, history,
+                  items,    annotations, state, saves};
+  StateLoader loader{settings, environment, repository, history,   ranks, reporter, interrupt,
+                     items,    annotations, state,      rehearsal, saves, saver};
+  TrainingLoop loop{settings,     environment, repository, history,   ranks, reporter, interrupt,
+                    signal_delay, items,       state,      rehearsal, saves, saver,    loader};
 };
 
 namespace {
@@ -100,7 +128,8 @@ Checkpointer::~Checkpointer() {
 void Checkpointer::join(World world) {
   reporting<Failures::leave>(*run_, [&] {
     run_->state.require_not_training("join must come before on_train_begin");
-    run_->engine.release();
+    run_->saves.release(true);
+    run_->repository.unlock();
     run_->ranks.join(std::move(world));
     run_->reporter.set_quiet(run_->settings.quiet || !run_->ranks.is_main());
   });
@@ -110,12 +139,12 @@ void Checkpointer::track(const std::string& name, std::shared_ptr<Stateful> item
                          std::optional<Sharing> sharing) {
   run_->items.add(name, std::move(item), sharing);
   // For a program that calls no hook. One that does may still load its weights before the start.
-  run_->items.note_non_finite(name, run_->threads());
-  if (run_->settings.trainable_only) run_->items.note_starting_weights(name, run_->threads());
+  run_->items.note_non_finite(name, run_->ranks.threads());
+  if (run_->settings.trainable_only) run_->items.note_starting_weights(name, run_->ranks.threads());
 }
 
 void Checkpointer::track_files(const std::string& name, const std::filesystem::path& source) {
-  track_writer(name, asset_copier(run_->disk, name, source, run_->settings.dir));
+  track_writer(name, asset_copier(run_->environment.disk, name, source, run_->settings.dir));
 }
 
 void Checkpointer::track_writer(const std::string& name, FileWriter writer, Sharing sharing) {
@@ -123,15 +152,15 @@ void Checkpointer::track_writer(const std::string& name, FileWriter writer, Shar
 }
 
 void Checkpointer::pin_contract(Json contract) {
-  run_->contract = storable("the contract", std::move(contract));
+  run_->annotations.contract = storable("the contract", std::move(contract));
 }
 
 void Checkpointer::set_metadata(Json metadata) {
-  run_->metadata = storable("the metadata", std::move(metadata));
+  run_->annotations.metadata = storable("the metadata", std::move(metadata));
 }
 
 void Checkpointer::set_progress(Json progress) {
-  run_->progress = storable("the progress record", std::move(progress));
+  run_->annotations.progress = storable("the progress record", std::move(progress));
 }
 
 void Checkpointer::add_listener(Listener listener) {
@@ -192,7 +221,7 @@ Control Checkpointer::release_saves(bool failed, bool stopped) {
                                                    : reporting(*run_, release);
 }
 
-const Start& Checkpointer::last_restore() const { return run_->restorer.last_restore(); }
+const Start& Checkpointer::last_restore() const { return run_->loader.last_restore(); }
 
 std::filesystem::path Checkpointer::save(Step step, const SaveOptions& options) {
   return reporting(*run_, [&] { return run_->loop.save(step, options); });
@@ -201,21 +230,21 @@ std::filesystem::path Checkpointer::save(Step step, const SaveOptions& options) 
 void Checkpointer::request_save() noexcept { run_->loop.request_save(); }
 
 void Checkpointer::wait() {
-  reporting(*run_, [&] { run_->engine.wait_alone(); });
+  reporting(*run_, [&] { run_->saves.queue.wait_noncollective(); });
 }
 
 Start Checkpointer::restore(const Which& which, const RestoreOptions& options) {
   return reporting<Failures::leave>(*run_,
-                                    [&] { return run_->restorer.restore(which.text, options); });
+                                    [&] { return run_->loader.restore(which.text, options); });
 }
 
 Start Checkpointer::rollback(const Which& which) {
-  return reporting<Failures::leave>(*run_, [&] { return run_->restorer.rollback(which.text); });
+  return reporting<Failures::leave>(*run_, [&] { return run_->loader.rollback(which.text); });
 }
 
 LoadReport Checkpointer::load_weights(const Which& source, const LoadOptions& options) {
   return reporting<Failures::leave>(
-      *run_, [&] { return run_->restorer.load_weights(source.text, options); });
+      *run_, [&] { return run_->loader.load_weights(source.text, options); });
 }
 
 std::filesystem::path Checkpointer::export_weights(const ExportOptions& options) {
@@ -223,14 +252,15 @@ std::filesystem::path Checkpointer::export_weights(const ExportOptions& options)
 }
 
 std::vector<CheckpointInfo> Checkpointer::list() const {
-  return run_->engine.view_home().describe();
+  return run_->repository.view_home().describe();
 }
 
 void Checkpointer::verify(const Which& which) const {
-  const auto entry = run_->engine.view_home().find(which.text).entry();
-  if (!run_->contract.is_null())
-    require_contract(entry, {.pinned = run_->contract}, run_->settings.accept_changes);
-  verify_checkpoint(run_->disk, entry, run_->threads(), run_->interrupt.while_reading());
+  const auto entry = run_->repository.view_home().find(which.text).entry();
+  if (!run_->annotations.contract.is_null())
+    require_contract(entry, {.pinned = run_->annotations.contract}, run_->settings.accept_changes);
+  verify_checkpoint(run_->environment.disk, entry, run_->ranks.threads(),
+                    run_->interrupt.while_reading());
 }
 
 }  // namespace stepkeep

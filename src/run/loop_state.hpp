@@ -29,14 +29,14 @@ class LoopState {
     std::int64_t epoch = 0;
     Phase phase = Phase::between_updates;
     LiveWeights weights = LiveWeights::as_started;
-    bool is_chosen_start =
-        false;  ///< It was restored outside training, and the next start keeps it.
-    bool awaits_step_end = false;          ///< `save` has reached `step` before `on_step_end` did.
-    Step unfinished_step = -1;             ///< A callback has thrown in it.
-    std::map<Step, Metrics> metrics{};     ///< Of `step` and later ones.
-    std::optional<Origin> unsettled{};     ///< Restored, and not yet trained on or saved from.
-    std::vector<std::string> untracked{};  ///< Saved items that the restore had no place for.
-    std::vector<std::string> dropped{};    ///< See `require_nothing_dropped`.
+    /// It was restored outside training, and the next start keeps it.
+    bool is_chosen_start = false;
+    bool awaits_step_end = false;       ///< `save` has reached `step` before `on_step_end` did.
+    Step unfinished_step = -1;          ///< A callback has thrown in it.
+    std::map<Step, Metrics> metrics{};  ///< The metrics of `step` and later steps.
+    std::optional<Origin> pending_origin{};  ///< Restored, and not yet trained on or saved from.
+    std::vector<std::string> untracked{};    ///< Saved items that the restore had no place for.
+    std::vector<std::string> dropped{};      ///< See `require_nothing_dropped`.
   };
 
   explicit LoopState(const Settings& settings)
@@ -47,7 +47,7 @@ class LoopState {
   Schedule schedule;
   Schedule local_schedule;
   Schedule automatic_schedule;
-  /// Whichever of the two for `dir` goes by the clock, if one does.
+  /// Whichever of the two schedules for `dir` goes by the clock, if one does.
   Schedule& timed_schedule() { return schedule.has_timer() ? schedule : automatic_schedule; }
 
   [[nodiscard]] const Position& position() const { return at_; }
@@ -58,13 +58,18 @@ class LoopState {
   [[nodiscard]] bool has_written() const { return lifecycle_ >= Lifecycle::training; }
   [[nodiscard]] bool is_half_restored() const { return is_half_restored_; }
 
+  /// Whether nothing has changed the weights that the program has built.
+  [[nodiscard]] bool has_starting_weights() const {
+    return is(Lifecycle::created) && !is_half_restored_;
+  }
+
   // Transitions.
 
   void started_afresh(double now);
   /// Runs `apply`, which changes live values. If it throws, saving is refused until a restore.
   void loading(const std::function<void()>& apply);
   void restored(Position position, double now);
-  void settled() { at_.unsettled.reset(); }
+  void history_continued() { at_.pending_origin.reset(); }
   void training_began() { lifecycle_ = Lifecycle::training; }
   void update_began() { at_.phase = Phase::updating; }
   /// Throws if `step` goes backwards.

@@ -2,6 +2,7 @@
 
 #include "format/keywords.hpp"
 #include "format/names.hpp"
+#include "weights/live_export.hpp"
 
 namespace stepkeep {
 namespace {
@@ -36,108 +37,115 @@ bool is_partial(const SaveJob& job, const Needs& needs) {
 
 }  // namespace
 
+std::optional<Path> StepSaver::save(Step step, const SaveOptions& options, Occasion occasion,
+                                    bool is_automatic) try {
+  const auto stalled = saves_.stall.run();
+  items_.keep_changed_weights(scope_of(settings_, options.skip, options.trainable_only), ranks_);
+  // Nothing is set aside for a save that is going to be refused.
+  if (state_.position().pending_origin)
+    ranks_.on_all({"a save"}, [&] { std::ignore = capture(step, options, occasion); });
+  continue_history_from_restore();
+  saves_.queue.wait();
+  auto job = job_for(step, options, occasion);
+  job.manifest.is_automatic = is_automatic;
+  if (!job.failure && !job.manifest.partial) state_.timed_schedule().save_began(environment_.now());
+  return saves_.home.save(std::move(job));
+} catch (...) {
+  reporter_.post_failed(step, settings_.dir);
+  throw;
+}
+
+void StepSaver::save_locally(Occasion occasion) {
+  const auto stalled = saves_.stall.run();
+  items_.keep_changed_weights(scope_of(settings_), ranks_);
+  saves_.local.wait_for_turn();
+  auto* memory = saves_.home.is_using_memory() ? nullptr : &saves_.queue.memory();
+  saves_.local.save(job_for(state_.step(), {}, occasion), memory);
+}
+
 Manifest StepSaver::describe_state(Step step) const {
-  const auto& at = run_.state.position();
+  const auto& at = state_.position();
   return {.step = step,
           .epoch = at.epoch,
-          .folder = names::Pattern(run_.settings.name).format(step),
-          .world_size = run_.ranks.rank_info().size,
-          .contract = run_.contract,
-          .metadata = run_.metadata,
-          .progress = run_.progress,
+          .folder = names::Pattern(settings_.name).format(step),
+          .world_size = ranks_.rank_info().size,
+          .contract = annotations_.contract,
+          .metadata = annotations_.metadata,
+          .progress = annotations_.progress,
           .metrics = at.metrics.contains(step) ? at.metrics.at(step) : Metrics{}};
 }
 
-SaveJob StepSaver::prepare(Step step, const SaveOptions& options, Occasion occasion) const {
-  const auto& state = run_.state;
-  state.require_savable(step, run_.items);
-  require_nothing_dropped(state.position().dropped);
-  const auto scope = run_.scope(options.skip, options.trainable_only);
-  run_.items.require_valid(scope);
+SaveJob StepSaver::capture(Step step, const SaveOptions& options, Occasion occasion) const {
+  state_.require_savable(step, items_);
+  require_nothing_dropped(state_.position().dropped);
+  const auto scope = scope_of(settings_, options.skip, options.trainable_only);
+  items_.require_valid(scope);
   SaveJob job{
       .manifest = describe_state(step),
-      .items = run_.items.capture(scope, run_.ranks.rank_info()),
-      .writers = run_.items.writers(scope),
-      .is_unfinished = state.is(Lifecycle::training) && step == state.position().unfinished_step,
-      .prune = occasion != Occasion::before_loading,
-      .overlap = occasion == Occasion::overlapping};
-  if (auto folder = chosen_folder(step, options, run_.settings); !folder.empty()) {
+      .items = items_.capture(scope, ranks_.rank_info()),
+      .writers = items_.writers(scope),
+      .is_unfinished = state_.is(Lifecycle::training) && step == state_.position().unfinished_step,
+      .prunes = occasion != Occasion::before_loading,
+      .overlaps = occasion == Occasion::overlapping};
+  if (auto folder = chosen_folder(step, options, settings_); !folder.empty()) {
     job.manifest.folder = std::move(folder);
   }
   if (options.epoch.value_or(0) < 0) fail(ErrorCode::invalid_use, "the epoch is negative");
   job.manifest.epoch = options.epoch.value_or(job.manifest.epoch);
   for (const auto& [name, value] : options.metrics) job.manifest.metrics[name] = value;
   job.manifest.tag = options.tag;
-  job.manifest.skipped = run_.items.skipped(scope);
-  job.manifest.partial = is_partial(job, run_.items.needs(run_.scope()));
+  job.manifest.skipped = items_.skipped(scope);
+  job.manifest.partial = is_partial(job, items_.needs(scope_of(settings_)));
   return job;
 }
 
-/// A slice that has changed on one rank must be saved by all, or its tensor would have a hole.
-void StepSaver::keep_changed_weights(const Scope& scope) {
-  if (!scope.trainable_only) return;
-  const auto report = [&] { return run_.items.changed_weights(scope, run_.threads()); };
-  run_.items.always_save(run_.ranks.gather({"a save"}, report, [](auto of_ranks) {
-    Items::WeightNames all;
-    for (auto& each : of_ranks) all.merge(each);
-    return all;
-  }));
-}
-
-void StepSaver::settle_origin() {
-  const auto& origin = run_.state.position().unsettled;
-  if (!origin) return;
-  run_.ranks.broadcast({"going on from a restore"},
-                       [&] { engine_.history().continue_from(*origin); });
-  engine_.start_over();
-  run_.state.settled();
-}
-
-std::optional<Path> StepSaver::save(Step step, const SaveOptions& options, Occasion occasion,
-                                    bool is_automatic) try {
-  const auto waiting = run_.waiting.run();
-  keep_changed_weights(run_.scope(options.skip, options.trainable_only));
-  // Nothing is set aside for a save that is going to be refused.
-  if (run_.state.position().unsettled) {
-    run_.ranks.on_all({"a save"}, [&] { std::ignore = prepare(step, options, occasion); });
+SaveJob StepSaver::job_for(Step step, const SaveOptions& options, Occasion occasion) const {
+  SaveJob job{.manifest = {.step = step}};
+  try {
+    job = capture(step, options, occasion);
+  } catch (...) {
+    job.failure = std::current_exception();
   }
-  settle_origin();
-  const bool is_periodic = occasion == Occasion::periodic || occasion == Occasion::overlapping;
-  return engine_.save(step, is_periodic, [&] {
-    auto job = prepare(step, options, occasion);
-    job.manifest.is_automatic = is_automatic;
-    if (!job.manifest.partial) run_.state.timed_schedule().save_began(run_.environment.now());
-    return job;
-  });
-} catch (...) {
-  run_.reporter.post_failed(step, run_.settings.dir);
-  throw;
+  job.is_periodic = occasion == Occasion::periodic || occasion == Occasion::overlapping;
+  return job;
 }
 
-void StepSaver::save_locally(Occasion occasion) {
-  const auto waiting = run_.waiting.run();
-  const auto step = run_.state.step();
-  keep_changed_weights(run_.scope());
-  engine_.save_locally([&] { return prepare(step, {}, occasion); });
+void StepSaver::continue_history_from_restore() {
+  const auto& origin = state_.position().pending_origin;
+  if (!origin) return;
+  saves_.queue.wait();
+  ranks_.broadcast({"going on from a restore"}, [&] { history_.continue_from(*origin); });
+  saves_.start_over();
+  state_.history_continued();
 }
 
 bool StepSaver::has_unsaved_step() const {
-  return run_.state.is(LiveWeights::trained) && !engine_.has_saved(run_.state.step());
+  return state_.is(LiveWeights::trained) && !saves_.record.has_saved(state_.step());
 }
 
-bool StepSaver::secure_step(Occasion occasion) {
-  const auto step = run_.state.step();
-  engine_.wait();
+bool StepSaver::save_and_wait_if_unsaved(Occasion occasion) {
+  const auto step = state_.step();
+  saves_.queue.wait();
   if (!has_unsaved_step()) return true;
-  if (run_.state.is(Phase::accumulating)) {
-    run_.reporter.post({.step = step,
-                        .message =
-                            "saving between two micro-batches: a resume will not repeat those "
-                            "that have come since this step"});
+  if (state_.is(Phase::accumulating)) {
+    reporter_.warn(step, {},
+                   "saving between two micro-batches: a resume will not repeat those that have "
+                   "come since this step");
   }
   save(step, {}, occasion);
-  engine_.wait();
-  return engine_.has_saved(step);
+  saves_.queue.wait();
+  return saves_.record.has_saved(step);
+}
+
+Path StepSaver::export_weights(const ExportOptions& options) {
+  auto manifest = describe_state(state_.step());
+  saves_.queue.wait();
+  ranks_.on_all({"export_weights"}, [&] { state_.require_savable(manifest.step, items_); });
+  history_.label(manifest);
+  auto folder = export_live_weights(items_, std::move(manifest), options, settings_, environment_,
+                                    ranks_, reporter_);
+  saves_.uploads.request();
+  return folder;
 }
 
 }  // namespace stepkeep

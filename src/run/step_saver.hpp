@@ -1,6 +1,8 @@
 #pragma once
 
-#include "run/save_engine.hpp"
+#include "run/annotations.hpp"
+#include "run/loop_state.hpp"
+#include "save/saves.hpp"
 
 namespace stepkeep {
 
@@ -10,33 +12,65 @@ class StepSaver {
  public:
   /// Why a save is made, which decides what it may do.
   enum class Occasion : std::uint8_t {
-    plain,           ///< The state may change as soon as the call returns.
-    periodic,        ///< A trigger has fired, so the caller need not hear of a refusal at once.
-    overlapping,     ///< The same, and `on_before_optimizer_step` comes before the state changes.
+    plain,        ///< The state may change as soon as the call returns.
+    periodic,     ///< A trigger has fired, so the caller need not hear of a refusal at once.
+    overlapping,  ///< As `periodic`, and `on_before_optimizer_step` comes before the state changes.
     before_loading,  ///< It does not prune, which could take the wanted checkpoint.
   };
 
-  StepSaver(RunContext& run, SaveEngine& engine) : run_(run), engine_(engine) {}
+  StepSaver(const Settings& settings, const Environment& environment, Coordinator& ranks,
+            Reporter& reporter, HistoryWriter& history, Items& items, Annotations& annotations,
+            LoopState& state, Saves& saves)
+      : settings_(settings),
+        environment_(environment),
+        ranks_(ranks),
+        reporter_(reporter),
+        history_(history),
+        items_(items),
+        annotations_(annotations),
+        state_(state),
+        saves_(saves) {}
 
-  /// Empty if some rank's callback has failed in that step, which is then not saved.
+  /// Waits for the save before. Empty if some rank's callback has failed in that step, which is
+  /// then not saved.
   std::optional<Path> save(Step step, const SaveOptions& options, Occasion occasion,
                            bool is_automatic = false);
-  /// Saves the current step to the fast tier.
+  /// Saves the current step to `local_dir`.
   void save_locally(Occasion occasion);
-  [[nodiscard]] bool has_unsaved_step() const;
   /// Makes the current step durable, unless it is. Returns false if that cannot be done.
-  bool secure_step(Occasion occasion);
+  bool save_and_wait_if_unsaved(Occasion occasion);
   Path export_weights(const ExportOptions& options);
   /// Lets the saves go on from a checkpoint that `restore` has loaded, or refuses to.
-  void settle_origin();
+  void continue_history_from_restore();
+
+  [[nodiscard]] bool has_unsaved_step() const;
+  /// Whether the last save was of `step`, and only automatic, so that retention will soon take it.
+  [[nodiscard]] bool is_saved_only_automatically(Step step) const {
+    return automatic_step_ == step;
+  }
+  /// Whether the program's own triggers can count on a save of `step`.
+  [[nodiscard]] bool has_lasting_save(Step step) const {
+    return saves_.record.has_saved(step) && !is_saved_only_automatically(step);
+  }
+  void set_automatic_step(std::optional<Step> step) { automatic_step_ = step; }
 
  private:
   [[nodiscard]] Manifest describe_state(Step step) const;
-  [[nodiscard]] SaveJob prepare(Step step, const SaveOptions& options, Occasion occasion) const;
-  void keep_changed_weights(const Scope& scope);
+  /// Throws unless the live state may be saved so.
+  [[nodiscard]] SaveJob capture(Step step, const SaveOptions& options, Occasion occasion) const;
+  /// As `capture`, but a failure goes into the job, for all ranks to hear.
+  [[nodiscard]] SaveJob job_for(Step step, const SaveOptions& options, Occasion occasion) const;
 
-  RunContext& run_;
-  SaveEngine& engine_;
+  const Settings& settings_;
+  const Environment& environment_;
+  Coordinator& ranks_;
+  Reporter& reporter_;
+  HistoryWriter& history_;
+  Items& items_;
+  Annotations& annotations_;
+  LoopState& state_;
+  Saves& saves_;
+  std::optional<Step> automatic_step_;
 };
 
 }  // namespace stepkeep

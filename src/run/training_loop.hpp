@@ -1,17 +1,34 @@
 #pragma once
 
-#include "base/signals.hpp"
-#include "policy/metric_watch.hpp"
-#include "policy/overhead.hpp"
-#include "ranks/step_agreement.hpp"
-#include "run/restorer.hpp"
+#include "run/evaluations.hpp"
+#include "run/state_loader.hpp"
+#include "run/timers.hpp"
 
 namespace stepkeep {
 
 /// The Checkpointer's hooks. Each moves the LoopState on, and then saves or stops if that is due.
+/// The ways to end are in training_end.cpp.
 class TrainingLoop {
  public:
-  TrainingLoop(RunContext& run, SaveEngine& engine, StepSaver& saver, Restorer& restorer);
+  TrainingLoop(const Settings& settings, const Environment& environment, Repository& repository,
+               HistoryWriter& history, Coordinator& ranks, Reporter& reporter,
+               const Interrupt& interrupt, SignalDelay& signal_delay, Items& items,
+               LoopState& state, Rehearsal& rehearsal, Saves& saves, StepSaver& saver,
+               StateLoader& loader)
+      : settings_(settings),
+        environment_(environment),
+        repository_(repository),
+        history_(history),
+        ranks_(ranks),
+        reporter_(reporter),
+        interrupt_(interrupt),
+        signal_delay_(signal_delay),
+        items_(items),
+        state_(state),
+        rehearsal_(rehearsal),
+        saves_(saves),
+        saver_(saver),
+        loader_(loader) {}
 
   Start train_begin();
   void before_optimizer_step();
@@ -19,16 +36,17 @@ class TrainingLoop {
   Control evaluation(Step step, const Metrics& metrics);
   Control epoch_end();
   Control poll();
-  void train_end();
-  void exit();
-  void failure();
   void hold_saves() { is_holding_saves_ = true; }
   Control release_saves(bool failed, bool stopped);
   Path save(Step step, const SaveOptions& options);
   /// From any thread.
-  void request_save() noexcept { run_.save_requested = true; }
+  void request_save() noexcept { requests_.ask_for_save(); }
+
+  void train_end();
+  void exit();
+  void failure();
   /// Finishes what is under way, and lets go of the folder and the ranks. See `Coordinator::leave`.
-  void release(std::string_view reason);
+  void release(std::string_view reason, bool waits_for_mirror = true);
 
  private:
   using Occasion = StepSaver::Occasion;
@@ -43,67 +61,63 @@ class TrainingLoop {
     bool is_in_step_end = false;  ///< The last hook was `step_end`.
     /// The step whose `step_end` has answered "stop". Loops may ignore the other hooks' answers.
     std::optional<Step> told_to_stop{};
-    std::optional<Step> automatic_step{};  ///< Saved last, and only automatically.
     bool callback_stop = false;
   };
 
-  void weights_reach(Step step);
+  /// After the resume: brings the pointer and the mirror up to date, and prepares the first save.
+  void prepare_run(bool is_fresh);
+  /// The live weights are those of `step`, perhaps before that step's end.
+  void note_optimizer_advanced(Step step);
   void report_warnings(Stage stage);
   void prepare_first_save();
-  /// For a Checkpointer that only evaluates. Returns whether the run has a checkpoint of `step`.
-  bool record_for_saved_step(Step step, const Metrics& metrics);
-  void take_metrics(Step step, const Metrics& metrics);
-  [[nodiscard]] bool wants_to_stop() const {
-    return out_of_time_ || (signals_ && signals_->received());
+  [[nodiscard]] std::vector<CapturedItem> capture() const {
+    return items_.capture(scope_of(settings_), ranks_.rank_info());
   }
-  Requests take_requests();
-  /// Saves if that is due, and stops if that is wanted. Several ranks go by `agreed`.
-  Control act(Requests agreed);
-  void watch_the_clocks();
+  /// Several ranks go by what they have `agreed` on.
+  Control save_or_stop_if_due(Requests agreed);
   void save_if_due();
   void save_to_home(Occasion occasion, bool is_automatic);
-  /// Whether the program's own triggers can count on a save of `step`.
-  [[nodiscard]] bool has_lasting_save(Step step) const {
-    return engine_.has_saved(step) && seen_.automatic_step != step;
-  }
   void save_and_release_signal();
   void report_before_signal();
   void rehearse_first_epoch_end();
   [[noreturn]] void end_rehearsal();
-  void watch_the_deadline();
-  void warn_of_missing_metric();
+
   /// The ranks' first round at the end. Until all are there, one may need this rank's vote.
-  void meet_at_the_end(std::stop_token stop = {});
+  void wait_for_ranks_to_end(std::stop_token stop = {});
   /// The rest of `train_end`.
   void end_together();
   void close_after_failed_end();
+  /// Makes the final save, marks the run as finished, and exports, as far as each is wanted.
   void finish();
   /// For weights that no save has looked at.
   void require_healthy_weights();
-  void close(std::string_view reason);
+  /// Deletes the local saves, unless the home's newest checkpoint is unhealthy.
+  void clear_local_saves();
+  void close(std::string_view reason, bool waits_for_mirror = true);
 
-  RunContext& run_;
-  LoopState& state_ = run_.state;
-  const Settings& settings_ = run_.settings;
-  SaveEngine& engine_;
+  const Settings& settings_;
+  const Environment& environment_;
+  Repository& repository_;
+  HistoryWriter& history_;
+  Coordinator& ranks_;
+  Reporter& reporter_;
+  const Interrupt& interrupt_;
+  SignalDelay& signal_delay_;
+  Items& items_;
+  LoopState& state_;
+  Rehearsal& rehearsal_;
+  Saves& saves_;
   StepSaver& saver_;
-  Restorer& restorer_;
+  StateLoader& loader_;
 
+  RequestBox requests_{signal_delay_, saves_.record};
+  Timers timers_{settings_, environment_, ranks_, state_, saves_, requests_};
+  Evaluations evaluations_{settings_, repository_, history_, ranks_,
+                           reporter_, state_,      saves_,   saver_};
   Seen seen_;
-  MetricWatch metric_watch_{settings_};
-  std::optional<Deadline> deadline_;
-  std::optional<OverheadBudget> overhead_;  ///< On the main rank.
-  double guessed_save_seconds_ = 0;
   bool is_holding_saves_ = false;
   std::optional<Requests> held_back_;  ///< What a hook would have acted on, but for `hold_saves`.
-
-  // The agreement's thread reads these.
-  std::optional<SignalWatch> signals_;
-  std::atomic<bool> out_of_time_ = false;
-  std::atomic<bool> local_save_requested_ = false;
-  std::atomic<bool> automatic_save_requested_ = false;
-  std::atomic<bool> has_reported_signal_ = false;  ///< The one that is being delayed.
-  std::optional<StepAgreement> agreement_;         ///< While several ranks train.
+  std::optional<StepAgreement> agreement_;  ///< While several ranks train.
 };
 
 }  // namespace stepkeep

@@ -4,30 +4,15 @@
 
 #include "base/parallel.hpp"
 #include "base/text.hpp"
-#include "io/spare_memory.hpp"
+#include "tensor/staging_budget.hpp"
 
 namespace stepkeep {
 namespace {
 
-/// Enough to keep the disk busy, for a save that takes no snapshot.
-constexpr std::size_t streaming_budget = std::size_t{64} << 20U;
-
-std::size_t staging_budget(const Settings& settings, std::size_t wanted, std::size_t held,
-                           const HostShare& share) {
-  if (settings.mode == Mode::sync) wanted = std::min(wanted, streaming_budget);
-  if (settings.max_staging_bytes) {
-    return std::min(wanted, static_cast<std::size_t>(*settings.max_staging_bytes));
-  }
-  if (wanted <= std::max(held, streaming_budget)) return wanted;
-  // Training keeps at least half of the memory that it has not used yet.
-  return std::clamp<std::size_t>((spare_memory() / share.of_memory + held) / 2, streaming_budget,
-                                 wanted);
-}
-
 Pipeline make_pipeline(std::vector<FilePlan> files, const Settings& settings, StagingBuffer& buffer,
                        const HostShare& share, bool digest_chunks) {
   const auto budget =
-      staging_budget(settings, ChunkMap::full_budget(files), buffer.capacity(), share);
+      staging_budget(settings, share, ChunkMap::full_budget(files), buffer.capacity());
   return {std::move(files),
           buffer,
           {.threads = thread_count(settings.threads, share),
@@ -52,13 +37,9 @@ CheckpointPlan plan_for(std::vector<CapturedItem> items, const Settings& setting
        .writers = static_cast<std::size_t>(settings.spread_writes ? rank_info.size : 1)});
 }
 
-std::size_t snapshot_budget(const Settings& settings, const HostShare& share) {
-  return staging_budget(settings, std::numeric_limits<std::size_t>::max(), 0, share);
-}
-
 StagingNeed staging_need(const std::vector<FilePlan>& files, const Settings& settings,
                          const HostShare& share) {
-  StagingNeed need{.bytes = staging_budget(settings, ChunkMap::full_budget(files), 0, share)};
+  StagingNeed need{.bytes = staging_budget(settings, share, ChunkMap::full_budget(files))};
   for (const auto& file : files) {
     const auto tensor = std::ranges::find_if(file.tensors, is_on_accelerator);
     if (tensor != file.tensors.end()) need.device = tensor->device.index;

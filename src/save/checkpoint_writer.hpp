@@ -19,9 +19,6 @@ std::size_t lanes_of(const Settings& settings, const HostShare& share = {});
 CheckpointPlan plan_for(std::vector<CapturedItem> items, const Settings& settings,
                         std::size_t lanes, const RankInfo& rank_info = {});
 
-/// The most memory that a snapshot may take now.
-std::size_t snapshot_budget(const Settings& settings, const HostShare& share);
-
 struct StagingNeed {
   std::size_t bytes = 0;
   std::optional<int> device{};  ///< One that will copy into it.

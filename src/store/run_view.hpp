@@ -11,8 +11,6 @@ struct Lookup {
   History candidates;
   /// Whether the newest usable candidate is meant. If not, all are copies of one checkpoint.
   bool means_latest = false;
-  /// There is one candidate, in `local_dir`, and every rank has its own node's view of it.
-  bool is_local = false;
 
   /// The same without a fallback to an older checkpoint. Throws the `problem` of one that cannot be
   /// read, as it may be the newest.

@@ -8,7 +8,7 @@
 #include "policy/division.hpp"
 #include "policy/history.hpp"
 #include "policy/matching.hpp"
-#include "policy/renaming.hpp"
+#include "restore/rename.hpp"
 #include "stepkeep/checkpoint.hpp"
 #include "stepkeep/stateful.hpp"
 
@@ -31,13 +31,6 @@ std::optional<Weights> read_weight_files(Disk disk, const Path& path, const std:
 /// items may be damaged.
 Weights read_weights(Disk disk, const Entry& entry, const std::string& item, std::size_t threads,
                      Verify method, const RankInfo& rank_info = {});
-
-using Warn = std::function<void(std::string message)>;
-
-/// Renames the tensors of weights, or the parameters of an optimizer. See `renamed` for `used`.
-void rename_item(State& saved, const ItemRecord& record, const Renames& rules,
-                 std::set<std::string>& used);
-void warn_of_unused(const Renames& rules, const std::set<std::string>& used, const Warn& warn);
 
 /// Renames and converts as `options` say, and warns of each rule that matches nothing.
 /// Throws Error{invalid_use} if they exclude everything.

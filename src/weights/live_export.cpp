@@ -1,9 +1,9 @@
-// `Checkpointer::export_weights`: an export of the live state.
+#include "weights/live_export.hpp"
 
 #include "format/names.hpp"
 #include "ranks/assignments.hpp"
 #include "ranks/same_folder.hpp"
-#include "run/step_saver.hpp"
+#include "save/written_files.hpp"
 #include "store/checkpoint/tensor_files.hpp"
 #include "tensor/slices.hpp"
 #include "weights/export_source.hpp"
@@ -17,12 +17,12 @@ namespace {
 /// instead, as the weights may have been replaced since any save.
 class SpreadItems {
  public:
-  SpreadItems(RunContext& run, Step step) : run_(run), step_(step) {}
+  SpreadItems(const Settings& settings, Disk disk, Coordinator& ranks, Step step)
+      : settings_(settings), disk_(disk), ranks_(ranks), step_(step) {}
   SpreadItems(const SpreadItems&) = delete;
   SpreadItems& operator=(const SpreadItems&) = delete;
   ~SpreadItems() {
-    if (run_.ranks.is_main() && !folder_.empty())
-      best_effort([&] { run_.disk.remove_scratch(folder_); });
+    if (ranks_.is_main() && !folder_.empty()) best_effort([&] { disk_.remove_scratch(folder_); });
   }
 
   /// Collective. The main rank's `items` then read from the folder, for as long as this lives.
@@ -33,13 +33,13 @@ class SpreadItems {
       if (!item.is_common()) spread.push_back(item);
     }
     assign_parts(spread);
-    const auto parent = run_.settings.dir / names::exports;
+    const auto parent = settings_.dir / names::exports;
     const auto make_folder = [&] {
-      run_.disk.ensure_private_folder(folder_ = parent / names::scratch());
+      disk_.ensure_private_folder(folder_ = parent / names::scratch());
       return folder_.filename().string();
     };
-    folder_ = parent / run_.ranks.broadcast({"export_weights"}, make_folder);
-    run_.ranks.gather(
+    folder_ = parent / ranks_.broadcast({"export_weights"}, make_folder);
+    ranks_.gather(
         {"export_weights"}, [&] { return write(std::move(spread)); },
         [&](const std::vector<Parts>& of_ranks) {
           for (auto& item : items) {
@@ -62,22 +62,22 @@ class SpreadItems {
       }
       return assign(all);
     };
-    const auto assigned = run_.ranks.scatter(
+    const auto assigned = ranks_.scatter(
         {"export_weights", {{"items", item_terms(spread)}}},
-        [&] { return holdings_of(spread, run_.ranks.rank_info()); }, divide_among);
+        [&] { return holdings_of(spread, ranks_.rank_info()); }, divide_among);
     for (auto& item : spread) item.assignment = assigned.items.at(item.name);
   }
 
   [[nodiscard]] Parts write(std::vector<CapturedItem> spread) const {
-    if (!names::is_address(folder_)) require_visible(run_.disk, folder_);
-    auto settings = run_.settings;
+    require_visible(disk_, folder_);
+    auto settings = settings_;
     settings.on_nan = OnNan::flag;
-    auto plan = plan_for(std::move(spread), settings, lanes_of(settings, run_.host_share),
-                         run_.ranks.rank_info());
+    auto plan = plan_for(std::move(spread), settings, lanes_of(settings, ranks_.host_share()),
+                         ranks_.rank_info());
     if (plan.files.empty()) return {};
-    const auto written = write_at_once(std::move(plan), settings, run_.disk, folder_);
+    const auto written = write_at_once(std::move(plan), settings, disk_, folder_);
     if (!written.unhealthy.empty()) refuse_diverged(step_, written.unhealthy);
-    run_.disk.sync_folder(folder_);
+    disk_.sync_folder(folder_);
     Parts parts;
     for (const auto& [name, record] : written.items)
       parts[name] = {record.parts.at(0).tensors, record.nan_at_start};
@@ -86,8 +86,8 @@ class SpreadItems {
 
   void read(CapturedItem& item, const std::vector<Parts>& of_ranks) const {
     const auto open = [&](const std::string& file) {
-      std::ignore = run_.disk.appears(folder_ / file);
-      return std::make_shared<const InputFile>(run_.disk.open_lazily(folder_ / file));
+      std::ignore = disk_.appears(folder_ / file);
+      return std::make_shared<const InputFile>(disk_.open_lazily(folder_ / file));
     };
     std::vector<Tensor> slices;
     std::set<std::string> nan_at_start;
@@ -101,7 +101,9 @@ class SpreadItems {
     mark_as_healthy_when_saved(item, nan_at_start);
   }
 
-  RunContext& run_;
+  const Settings& settings_;
+  Disk disk_;
+  Coordinator& ranks_;
   Step step_;
   Path folder_;
 };
@@ -119,8 +121,9 @@ std::pair<std::string, std::set<std::string>> planned_for_adapters(const ExportJ
 }
 
 /// Leaves out the frozen weights that have not changed since the start, but for the `wanted` ones.
-void drop_unchanged_weights(RunContext& run, CapturedItem& item, std::set<std::string> wanted) {
-  for (const auto& each : run.items.capture({.trainable_only = true}, run.ranks.rank_info())) {
+void drop_unchanged_weights(const Items& items, const RankInfo& rank_info, CapturedItem& item,
+                            std::set<std::string> wanted) {
+  for (const auto& each : items.capture({.trainable_only = true}, rank_info)) {
     if (each.name != item.name) continue;
     for (const auto& tensor : each.state.tensors) wanted.insert(tensor.name);
   }
@@ -130,16 +133,15 @@ void drop_unchanged_weights(RunContext& run, CapturedItem& item, std::set<std::s
 
 }  // namespace
 
-Path StepSaver::export_weights(const ExportOptions& options) {
-  const auto step = run_.state.step();
-  const auto& settings = run_.settings;
+Path export_live_weights(Items& items, Manifest manifest, const ExportOptions& options,
+                         const Settings& settings, const Environment& environment,
+                         Coordinator& ranks, Reporter& reporter) {
+  const auto step = manifest.step;
   ExportJob job{.module = options.module,
                 .dtype = options.dtype.value_or(settings.export_as),
-                .manifest = describe_state(step)};
-  engine_.wait();
-  const bool is_spread = run_.ranks.any({"export_weights"}, [&] {
-    run_.state.require_savable(step, run_.items);
-    job.items = run_.items.capture({}, run_.ranks.rank_info());
+                .manifest = std::move(manifest)};
+  const bool is_spread = ranks.any({"export_weights"}, [&] {
+    job.items = items.capture({}, ranks.rank_info());
     const ModulePath module(options.module);
     std::erase_if(job.items, [&](const CapturedItem& item) {
       return module.item.empty() ? !item.is_weights() : item.name != module.item;
@@ -149,35 +151,33 @@ Path StepSaver::export_weights(const ExportOptions& options) {
 
   // What the writers give now may be newer than any checkpoint.
   std::optional<WrittenFiles> written;
-  const auto adapted = run_.ranks.broadcast({"export_weights", {{"step", step}}}, [&] {
-    if (const auto writers = run_.items.writers(run_.scope()); !writers.empty()) {
-      written.emplace(run_.disk, Disk::is_open_to_writers(settings.dir)
-                                     ? settings.dir / names::exports
-                                     : std::filesystem::temp_directory_path());
+  const auto adapted = ranks.broadcast({"export_weights", {{"step", step}}}, [&] {
+    if (const auto writers = items.writers(scope_of(settings)); !writers.empty()) {
+      written.emplace(environment.disk, Disk::is_open_to_writers(settings.dir)
+                                            ? settings.dir / names::exports
+                                            : std::filesystem::temp_directory_path());
       for (const auto& [write, sharing] : writers) {
         if (sharing == Sharing::replicated) write(written->folder());
       }
-      describe_live_model(job, run_.disk, written->folder());
+      describe_live_model(job, environment.disk, written->folder());
     }
     return planned_for_adapters(job);
   });
   if (!adapted.first.empty()) {
-    keep_changed_weights({.trainable_only = true});
-    run_.ranks.on_all({"export_weights"},
-                      [&] { drop_unchanged_weights(run_, job.items.at(0), adapted.second); });
+    items.keep_changed_weights({.trainable_only = true}, ranks);
+    ranks.on_all({"export_weights"}, [&] {
+      drop_unchanged_weights(items, ranks.rank_info(), job.items.at(0), adapted.second);
+    });
   }
-  SpreadItems spread(run_, step);
+  SpreadItems spread(settings, environment.disk, ranks, step);
   if (is_spread) spread.join(job.items);
 
-  const auto name = run_.ranks.broadcast({"export_weights"}, [&] {
-    add_live_adapters(job, run_.disk);
-    engine_.history().label(job.manifest);
-    return stepkeep::export_weights(std::move(job), settings, run_.environment,
-                                    run_.reporter.inbox())
+  const auto name = ranks.broadcast({"export_weights"}, [&] {
+    add_live_adapters(job, environment.disk);
+    return export_weights(std::move(job), settings, environment, reporter.inbox())
         .filename()
         .string();
   });
-  engine_.update_mirror();
   return settings.dir / names::exports / name;
 }
 

@@ -1,6 +1,5 @@
-#include "run/choose.hpp"
+#include "restore/choose.hpp"
 
-#include "format/names.hpp"
 #include "ranks/same_folder.hpp"
 #include "restore/download.hpp"
 
@@ -8,12 +7,13 @@ namespace stepkeep {
 namespace {
 
 struct Proposal {
-  std::string path;  ///< Relative inside the run folder, which hosts may mount in different places.
+  std::string path;
+  bool is_in_home = false;  ///< `path` is then a name in `dir`, which hosts may mount anywhere.
   std::string id;
   bool may_fall_back = false;
   bool is_in_mirror = false;
 };
-BOOST_DESCRIBE_STRUCT(Proposal, (), (path, id, may_fall_back, is_in_mirror))
+BOOST_DESCRIBE_STRUCT(Proposal, (), (path, is_in_home, id, may_fall_back, is_in_mirror))
 
 /// The main rank's walk from the newest candidate to the oldest.
 class Candidates {
@@ -79,11 +79,10 @@ class Candidates {
   bool any_lacking_ = false;
 };
 
-Entry find_proposed(const RunContext& run, const Proposal& proposal) {
-  const bool is_address = names::is_address(proposal.path);
-  const auto path = is_address ? Path(proposal.path) : run.settings.dir / proposal.path;
-  if (!names::is_address(path)) require_visible(run.disk, path);
-  auto entry = read_entry(run.disk, path);
+Entry find_proposed(Disk disk, const Path& dir, const Proposal& proposal) {
+  const auto path = proposal.is_in_home ? dir / proposal.path : Path(proposal.path);
+  require_visible(disk, path);
+  auto entry = read_entry(disk, path);
   if (entry && entry->problem) throw Error(*entry->problem);
   if (!entry || entry->manifest.id != proposal.id) {
     fail(ErrorCode::ranks_disagree, path, " is not the checkpoint that rank 0 sees there");
@@ -93,40 +92,35 @@ Entry find_proposed(const RunContext& run, const Proposal& proposal) {
 
 }  // namespace
 
-Origin choose(RunContext& run, Repository& repository, const Lookup& lookup,
-              const Demands& demands) {
-  if (lookup.is_local) {
-    const auto& entry = lookup.candidates.at(0);
-    run.ranks.broadcast({"the choice of a checkpoint"}, [&] { demands.check_manifest(entry); });
-    run.ranks.on_all({"the verification of a checkpoint"}, [&] { demands.read(entry); });
-    return {entry, demands.needs};
-  }
-  Candidates candidates(lookup, demands.needs, run.reporter.inbox());
+Origin Chooser::first_readable(const Lookup& lookup, const Needs& needs, const CheckManifest& check,
+                               const std::function<void(const Entry&)>& read) {
+  Candidates candidates(lookup, needs, reporter_.inbox());
   Entry entry;
   const auto propose = [&] {
     entry = candidates.next();
     if (entry.problem) throw Error(*entry.problem);
-    demands.check_manifest(entry);
+    check(entry);
     const bool is_in_mirror = entry.tier == Entry::mirror_tier;
-    const auto path = is_in_mirror ? run.settings.dir / entry.name : entry.path;
-    return Proposal{path.parent_path() == run.settings.dir ? path.filename() : path,
-                    entry.manifest.id, candidates.may_fall_back(), is_in_mirror};
+    const auto path = is_in_mirror ? settings_.dir / entry.name : entry.path;
+    const bool is_in_home = path.parent_path() == settings_.dir;
+    return Proposal{is_in_home ? path.filename() : path, is_in_home, entry.manifest.id,
+                    candidates.may_fall_back(), is_in_mirror};
   };
   while (true) {
-    const auto proposal = run.ranks.broadcast({"the choice of a checkpoint"}, propose);
+    const auto proposal = ranks_.broadcast({"the choice of a checkpoint"}, propose);
     try {
       if (proposal.is_in_mirror) {
-        download_from_mirror(repository, entry, run.ranks, run.reporter, run.interrupt);
+        download_from_mirror(repository_, entry, ranks_, reporter_, interrupt_);
         candidates.reasons.erase(entry.path);  // It was about the copy that this one has replaced.
       }
-      run.ranks.on_all({"the verification of a checkpoint"}, [&] {
-        if (!run.ranks.is_main()) entry = find_proposed(run, proposal);
-        demands.read(entry);
+      ranks_.on_all({"the verification of a checkpoint"}, [&] {
+        if (!ranks_.is_main()) entry = find_proposed(repository_.disk(), settings_.dir, proposal);
+        read(entry);
       });
-      return {std::move(entry), demands.needs, std::move(candidates.reasons)};
+      return {std::move(entry), needs, std::move(candidates.reasons)};
     } catch (const Error& error) {
       if (!is_damage(error.code()) || !proposal.may_fall_back) throw;
-      if (run.ranks.is_main()) candidates.pass_over(entry, error.what());
+      if (ranks_.is_main()) candidates.pass_over(entry, error.what());
     }
   }
 }

@@ -1,0 +1,90 @@
+#include "ranks/local_tier.hpp"
+
+#include "format/names.hpp"
+#include "ranks/move_files.hpp"
+#include "ranks/store_transport.hpp"
+
+namespace stepkeep {
+
+BOOST_DESCRIBE_STRUCT(LocalSeries, (), (id, run_id, generation, after))
+
+namespace {
+
+Round look() { return {"a look at local_dir"}; }
+
+/// Hosts may mount the run folder in different places, so the main rank's name for it counts.
+std::string name_of_run(Coordinator& ranks, const Path& dir) {
+  return ranks.broadcast(look(), [&] { return printable(dir.native()); });
+}
+
+}  // namespace
+
+LocalTier::LocalTier(const Settings& settings, Disk disk, Coordinator& ranks, Reporter& reporter)
+    : disk_(disk),
+      ranks_(ranks),
+      folder_(disk, settings.local_dir, name_of_run(ranks, settings.dir)) {
+  find_nodes();
+  has_transport_ = !ranks_.any(look(), [&] { return ranks_.transport() == nullptr; });
+  if (ranks_.is_main()) choose_copies(settings, reporter);
+}
+
+void LocalTier::find_nodes() {
+  const auto rank = ranks_.rank_info().rank;
+  const auto attempt = ranks_.broadcast(look(), names::random_id);
+  const OnExit sign_out([&] { folder_.sign_out(attempt, rank); });
+  ranks_.on_all(look(), [&] { folder_.sign_in(attempt, rank); });
+  const auto seat_all = [&](const std::vector<int>& leaders) {
+    nodes_ = Nodes(leaders);
+    std::vector<std::pair<std::size_t, std::size_t>> seats(leaders.size());
+    for (std::size_t node = 0; node < nodes_.count(); ++node) {
+      const auto& on_node = nodes_.ranks_on(node);
+      for (std::size_t i = 0; i < on_node.size(); ++i) seats[on_node[i]] = {i, on_node.size()};
+    }
+    return seats;
+  };
+  std::tie(seat_.index, seat_.count) =
+      ranks_.scatter(look(), [&] { return folder_.lowest_signed_in(attempt, rank); }, seat_all);
+}
+
+void LocalTier::choose_copies(const Settings& settings, Reporter& reporter) {
+  const auto wanted =
+      static_cast<std::size_t>(settings.local_copies.value_or(nodes_.count() > 1 ? 2 : 1));
+  copies_ = has_transport_ ? std::min(wanted, nodes_.count()) : 1;
+  const auto warn = [&](std::string text) {
+    reporter.post({.path = settings.local_dir, .message = std::move(text)});
+  };
+  if (copies_ < wanted) {
+    warn(cat("local saves have ", copies_ == 1 ? "one copy" : cat(copies_, " copies"), ", not ",
+             wanted, ", as ",
+             nodes_.count() > 1 && !has_transport_
+                 ? "the program has given no transport between its ranks"
+                 : cat("the job has ", count_of(nodes_.count(), "node"))));
+  }
+  if (!settings.local_every_steps && !settings.local_every_seconds && !settings.max_overhead)
+    warn("nothing is saved here without local_every_steps, local_every_seconds or max_overhead");
+}
+
+std::vector<std::string> LocalTier::list(const std::optional<LocalSeries>& series) const {
+  const auto wanted = ranks_.broadcast(look(), [&] { return series; });
+  if (!wanted) return {};
+  const auto report = [&] { return seat_.index == 0 ? folder_.saves_of(*wanted) : FileNames(); };
+  return ranks_.gather(look(), report, [](auto of_ranks) {
+    FileNames all;
+    for (auto& names : of_ranks) all.merge(names);
+    return std::vector(all.rbegin(), all.rend());
+  });
+}
+
+void LocalTier::move(const std::vector<Transfer>& transfers, const Path& folder) const {
+  if (transfers.empty()) return;
+  best_effort([&] { folder_.create(); });  // A rank that fails here must still take part.
+  StoreTransport through_store(ranks_.messenger());
+  move_files(has_transport_ ? *ranks_.transport() : through_store, ranks_.rank_info().rank,
+             transfers, disk_, folder);
+}
+
+void LocalTier::keep_only(const std::string& name) const noexcept {
+  if (seat_.index == 0) best_effort([&] { folder_.keep_only(name); });
+}
+
+}  // namespace stepkeep

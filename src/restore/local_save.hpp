@@ -1,0 +1,41 @@
+#pragma once
+
+#include "base/interrupt.hpp"
+#include "ranks/local_tier.hpp"
+#include "store/checkpoint/checkpoint_files.hpp"
+
+namespace stepkeep {
+
+/// A save in `local_dir`, open for a restore. No node need hold all its files, so they are fetched
+/// from the others. Every rank makes the same calls, which throw damage for a node's failing disk
+/// too.
+class LocalSave {
+ public:
+  /// Verifies what each node has, and brings it the files that its ranks are sure to read. Throws
+  /// damage unless the nodes have all files between them.
+  LocalSave(const LocalTier& tier, const std::string& name, Verify method, Disk disk,
+            Coordinator& ranks, const Interrupt& interrupt);
+
+  /// As this rank's node sees it.
+  [[nodiscard]] const Entry& entry() const { return entry_; }
+
+  /// As `Coordinator::on_all`, and fetches any of `files` that `work` needs, as it needs it. Which
+  /// parts of the other ranks those are shows only when the items are checked.
+  void on_all(const Round& round, CheckpointFiles& files, const std::function<void()>& work);
+
+ private:
+  void open(const std::string& name);
+  /// If any rank has `wanted` files, fetches them all, and returns true.
+  bool fetch_wanted(const FileNames& wanted);
+  void fetch(const FileNames& wanted);
+
+  const LocalTier& tier_;
+  Verify method_;
+  Disk disk_;
+  Coordinator& ranks_;
+  const Interrupt& interrupt_;
+  Entry entry_;
+  FileNames held_;  ///< The files that this rank answers for.
+};
+
+}  // namespace stepkeep

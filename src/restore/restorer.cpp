@@ -1,0 +1,233 @@
+#include "restore/restorer.hpp"
+
+#include "policy/keep_live.hpp"
+#include "restore/rename.hpp"
+#include "tensor/staging_budget.hpp"
+
+namespace stepkeep {
+
+VerifiedCheckpoint Restorer::verify(const Lookup& lookup, const RestoreRequest& request) {
+  const auto check_manifest = manifest_check(request);
+  std::vector<std::string> accepted;
+  auto [origin, contents] = chooser_.choose(
+      lookup, items_.needs(request.scope),
+      [&](const Entry& entry) { accepted = check_manifest(entry); },
+      [&](const Entry& entry) {
+        auto reader = open(entry);
+        auto items = read_items(reader, request.scope);
+        return std::pair(std::move(reader), std::move(items));
+      });
+  warn_of_flaws(origin.entry, accepted);
+  return {std::move(origin), std::move(contents.first), std::move(contents.second)};
+}
+
+VerifiedCheckpoint Restorer::verify(const LocalTier& tier, const std::string& name,
+                                    const RestoreRequest& request) {
+  const auto local =
+      std::make_shared<LocalSave>(tier, name, settings_.verify, disk_, ranks_, interrupt_);
+  const auto& entry = local->entry();
+  const auto check_manifest = manifest_check(request);
+  std::vector<std::string> accepted;
+  ranks_.broadcast({"the choice of a checkpoint"}, [&] { accepted = check_manifest(entry); });
+  VerifiedCheckpoint saved{
+      .origin = {entry, items_.needs(request.scope)}, .reader = open(entry), .local = local};
+  local->on_all({"the verification of a checkpoint"}, saved.reader.files(),
+                [&] { saved.items = read_items(saved.reader, request.scope); });
+  warn_of_flaws(entry, accepted);
+  return saved;
+}
+
+std::function<std::vector<std::string>(const Entry&)> Restorer::manifest_check(
+    const RestoreRequest& request) {
+  items_.require_some(request.scope);
+  std::set<std::int64_t> positions;
+  ranks_.gather(
+      {"the choice of a checkpoint"}, [&] { return ranks_.rank_info().position; },
+      [&](const auto& all) { positions.insert(all.begin(), all.end()); });
+  const auto& scope = request.scope;
+  const Contract contract{.pinned = request.contract, .items = items_.contracts(scope)};
+  return [this, &scope, contract, positions](const Entry& entry) {
+    items_.require_valid(scope, entry.manifest);
+    require_world(entry, ranks_.rank_info().size, settings_.on_world_change);
+    auto accepted = require_contract(entry, contract, settings_.accept_changes);
+    const auto needs = items_.needs(scope);
+    if (const auto absent = lacking(entry.manifest, needs); !absent.empty())
+      fail(ErrorCode::state_mismatch, "cannot restore ", entry.path, ": ", absent, ". ",
+           way_around_lacking);
+    for (const auto& name : needs.items) require_positions(entry, name, positions);
+    return accepted;
+  };
+}
+
+CheckpointReader Restorer::open(const Entry& entry) const {
+  CheckpointReader reader(disk_, entry, settings_.verify);
+  reader.files().keep_downloads(staging_budget(settings_, ranks_.host_share()));
+  return reader;
+}
+
+std::map<std::string, VerifiedCheckpoint::Item> Restorer::read_items(CheckpointReader& reader,
+                                                                     const Scope& scope) const {
+  const auto& manifest = reader.entry().manifest;
+  reader.verify(ranks_.threads(), interrupt_.while_reading(), ranks_.rank_info());
+  std::map<std::string, VerifiedCheckpoint::Item> saved;
+  for (const auto& [name, sharing] : items_.sharing(scope)) {
+    if (!manifest.items.contains(name)) continue;  // A companion item.
+    const auto owner = saved_owner(manifest, name, sharing, ranks_.rank_info());
+    const auto first = manifest.items.at(name).parts.at(0).owner;
+    saved[name] = {reader.item_on_demand(name, owner.value_or(first)), owner.has_value()};
+  }
+  return saved;
+}
+
+void Restorer::warn_of_flaws(const Entry& entry, const std::vector<std::string>& accepted) {
+  if (!accepted.empty()) warn(entry, describe_accepted(accepted));
+  if (!entry.is_healthy()) warn(entry, why_unfit(entry, {}));
+}
+
+CheckedRestore Restorer::check(VerifiedCheckpoint saved, const RestoreRequest& request) {
+  CheckedRestore checked{.origin = saved.origin,
+                         .reader = saved.reader,
+                         .is_local = saved.local != nullptr,
+                         .kept_options = kept_options(items_.options(), settings_.keep_live)};
+  const auto& entry = saved.origin.entry;
+  std::set<std::string> used_rules;
+  for (auto& [name, item] : saved.items) {
+    checked.is_own[name] = item.is_own;
+    rename_item(item.state, entry.manifest.items.at(name), request.rename, used_rules);
+  }
+  warn_of_unused(request.rename, used_rules,
+                 [&](std::string text) { warn(entry, std::move(text)); });
+
+  const Round round{"the check of a checkpoint"};
+  Unused unused;
+  const auto check_own = [&] { unused = check_items(saved, request, checked); };
+  if (saved.local) saved.local->on_all(round, saved.reader.files(), check_own);
+  const auto report = [&] {
+    if (!saved.local) check_own();
+    return std::move(unused.for_other_ranks);
+  };
+  ranks_.gather(round, report,
+                [&](const auto& by_rank) { require_a_rank_for_each(entry, by_rank); });
+
+  checked.left_out = std::move(unused.left_out);
+  for (const auto& [name, record] : entry.manifest.items) {
+    if (!saved.items.contains(name)) checked.left_out.push_back(name);
+  }
+  return checked;
+}
+
+Restorer::Unused Restorer::check_items(VerifiedCheckpoint& saved, const RestoreRequest& request,
+                                       CheckedRestore& checked) {
+  const auto& [entry, needs, passed_over] = saved.origin;
+  const auto sharing = items_.sharing(request.scope);
+  Unused unused;
+  for (const auto& name : items_.names(request.scope)) {
+    try {
+      if (!entry.manifest.items.contains(name))
+        fail(ErrorCode::state_mismatch, "it was saved without ", name);
+      auto tensors = check_item(name, std::move(saved.items.at(name)), request, checked);
+      const bool is_shared_out = sharing.at(name) == Sharing::partitioned &&
+                                 !checked.kept_options[name].contains(changed_parameters);
+      std::ranges::move(
+          tensors, std::back_inserter(is_shared_out ? unused.for_other_ranks : unused.left_out));
+    } catch (const Error& error) {
+      // The user has not asked for a companion item, so it is no reason to refuse.
+      if (std::ranges::count(needs.items, name) > 0) throw;
+      warn(entry, cat(error.what(), ", so this run may differ from an unbroken one"));
+    }
+  }
+  return unused;
+}
+
+std::vector<std::string> Restorer::check_item(const std::string& name,
+                                              VerifiedCheckpoint::Item saved,
+                                              const RestoreRequest& request,
+                                              CheckedRestore& checked) {
+  const auto& entry = checked.origin.entry;
+  const auto& kept = checked.kept_options[name];
+  auto& item = items_.at(name);
+  item.keep_live(kept);
+  if (!saved.is_own) {
+    checked.load.add_resharded(name, item, std::move(saved.state),
+                               resharding_of(entry, name, ranks_.rank_info()));
+    return {};
+  }
+  const auto& record = entry.manifest.items.at(name);
+  const bool may_differ = kept.contains(changed_parameters);
+  const Allowances allowances{
+      .may_be_missing =
+          [&](const Tensor& live) {
+            return may_differ || (record.trainable_only && live.role == Role::frozen_parameter);
+          },
+      .leave_unused = [](const Tensor&) { return false; },
+      .may_be_surplus = may_differ || items_.sharing({}).at(name) == Sharing::partitioned};
+  auto report = checked.load.add(name, item, std::move(saved.state), allowances, entry.path);
+  if (may_differ && !record.trainable_only && !report.missing.empty())
+    warn(entry, cat(item_label(name), " keeps the program's values for ", join(report.missing)));
+  const auto found = compare_frozen_weights(record, items_, name, report.missing,
+                                            request.has_starting_weights, ranks_, reporter_);
+  const auto accepted = require_accepted(entry, found, settings_.accept_changes);
+  if (!accepted.empty()) warn(entry, describe_accepted(accepted));
+  for (auto& tensor : report.unused) tensor = cat(name, '.', tensor);
+  return std::move(report.unused);
+}
+
+void Restorer::apply(Load& checked, StagingBuffer& buffer) {
+  ranks_.on_all({"a restore"}, [&] { checked.apply(ranks_.threads(), buffer); });
+}
+
+Start Restorer::conclude(const CheckedRestore& checked, const Scope& scope) {
+  const auto& entry = checked.origin.entry;
+  const auto& manifest = entry.manifest;
+  note_options(checked);
+  for (const auto& [name, is_own] : checked.is_own) {
+    if (entry.is_healthy()) items_.note_non_finite(name, ranks_.threads());
+  }
+  items_.give_up_untracked(scope);
+  items_.give_up_untracked(scope_of(settings_));
+
+  reporter_.post({Event::Kind::restored, manifest.step, entry.path,
+                  checked.left_out.empty() ? "" : cat("left out ", join(checked.left_out))});
+  const auto& left_behind = checked.load.left_behind();
+  if (!left_behind.empty()) {
+    warn(entry, cat("it was saved by ", count_of(manifest.world_size, "rank"),
+                    ", so these items of each rank's own start afresh: ", join(left_behind)));
+  }
+  return {manifest.step,     manifest.epoch, entry.path,      manifest.progress,
+          manifest.metadata, left_behind,    manifest.metrics};
+}
+
+void Restorer::note_options(const CheckedRestore& checked) {
+  const auto& entry = checked.origin.entry;
+  std::vector<std::string> overridden;
+  for (const auto& [name, live] : items_.options()) {
+    if (!checked.is_own.contains(name) || !checked.is_own.at(name)) continue;
+    auto resumed = resume_options(name, entry.manifest.items.at(name).options, live.values,
+                                  checked.kept_options.at(name));
+    items_.note_restored_options(name, std::move(resumed.values));
+    std::ranges::move(resumed.overridden, std::back_inserter(overridden));
+  }
+  if (!overridden.empty() && overridden != overridden_) warn(entry, join(overridden, "; "));
+  overridden_ = std::move(overridden);
+}
+
+std::vector<Difference> compare_frozen_weights(const ItemRecord& record, const Items& items,
+                                               const std::string& item,
+                                               const std::vector<std::string>& left_out,
+                                               bool has_starting_weights, const Coordinator& ranks,
+                                               Reporter& reporter) {
+  const auto& recorded = record.frozen_weights;
+  if (recorded.empty()) return {};
+  const auto [layout, digest] =
+      items.fingerprint(item, left_out, ranks.rank_info(), !has_starting_weights, ranks.threads());
+  if (recorded.contains(layout))
+    return differences(Json(recorded.at(layout)), Json(digest), item + ".frozen_weights");
+  if (!digest.empty()) {
+    reporter.post(
+        {.message = cat("the frozen weights of ", quote(item),
+                        " cannot be checked, as they were divided differently among the ranks")});
+  }
+  return {};
+}
+
+}  // namespace stepkeep

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "base/stopwatch.hpp"
+#include "save/snapshot.hpp"
+
+namespace stepkeep {
+
+/// The snapshot that `mode=overlap` is copying while the next step's passes run. It belongs to the
+/// trainer's thread.
+class Overlap {
+ public:
+  explicit Overlap(Stopwatch& stall) : stall_(stall) {}
+
+  void begin(std::shared_ptr<Snapshot> snapshot);
+  /// Waits until the tensors that the snapshot has deferred may change.
+  void end();
+  /// Ends the overlap if that takes no waiting. Its save can then be published before the next
+  /// update.
+  void end_if_copied();
+  /// Fails the overlapping save, because the optimizer has run without `end`.
+  void abort_save();
+  /// The step of the last overlap, unless it has been taken.
+  std::optional<Step> take_last_step() { return std::exchange(last_step_, std::nullopt); }
+
+ private:
+  Stopwatch& stall_;
+  std::shared_ptr<Snapshot> snapshot_;
+  std::optional<Step> last_step_;
+};
+
+}  // namespace stepkeep

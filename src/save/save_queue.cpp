@@ -1,0 +1,56 @@
+#include "save/save_queue.hpp"
+
+namespace stepkeep {
+
+void SaveQueue::take_snapshot(const std::shared_ptr<Snapshot>& snapshot) {
+  if (snapshot->writer && snapshot->overlaps) {
+    overlap_.begin(snapshot);
+  } else if (snapshot->writer) {
+    snapshot->writer->pipeline().snapshot();
+  }
+  if (settings_.mode == Mode::sync) wait();
+}
+
+void SaveQueue::warm_up(std::vector<CapturedItem> items) {
+  const auto& share = ranks_.host_share();
+  const auto plan =
+      plan_for(std::move(items), settings_, lanes_of(settings_, share), ranks_.rank_info());
+  const auto need = staging_need(plan.files, settings_, share);
+  warming_ = {};
+  local_.post([&buffer = memory(), need, threads = ranks_.threads(), stop = warming_.get_token()] {
+    best_effort([&] {  // The save will try again, and report.
+      buffer.warm(need.bytes, threads, stop);
+      if (need.device) buffer.pin(*need.device);
+    });
+  });
+}
+
+void SaveQueue::hurry() {
+  warming_.request_stop();
+  overlap_.end();
+}
+
+void SaveQueue::wait(Thread thread) {
+  const auto stalled = stall_.run();
+  hurry();
+  while (!jobs_of(thread).is_idle(Interrupt::interval)) interrupt_.check();
+  drain(thread);
+}
+
+void SaveQueue::wait() {
+  wait(Thread::local);
+  wait(Thread::home);
+}
+
+void SaveQueue::wait_noncollective() {
+  const auto step = overlap_.take_last_step();
+  if (step && !ranks_.is_alone() && !is_idle()) ranks_.messenger().announce_wait(*step);
+  wait();
+}
+
+bool SaveQueue::wait_briefly(Thread thread, std::chrono::seconds patience) {
+  hurry();
+  return jobs_of(thread).is_idle(patience);
+}
+
+}  // namespace stepkeep
