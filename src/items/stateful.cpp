@@ -12,7 +12,7 @@ void Stateful::apply(const State& saved) {
   const auto found = differences(saved.value, live, "value");
   if (found.empty()) return;
   fail(ErrorCode::state_mismatch, "its ", found[0].field, " was saved as ", found[0].left,
-       " and is live as ", found[0].right, ", and the item has no `apply` to take it over. ",
+       " and is live as ", found[0].right, ", and the item has no `apply` to restore it. ",
        "Give it one, or skip the item");
 }
 

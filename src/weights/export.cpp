@@ -176,13 +176,12 @@ void require_no_step_name(Disk disk, const Path& destination) {
   }
 }
 
-/// It takes over nothing that the program may have put keys, hosts or paths in.
+/// It copies nothing that the program may have put keys, hosts or paths in.
 Manifest export_manifest(const Manifest& source, const Path& destination) {
   const auto name = destination.filename().string();
   if (const auto problem = names::entry_name_problem(name); !problem.empty()) {
     fail(ErrorCode::invalid_use, "cannot export to ", destination, ": ", problem);
   }
-  // The tag keeps the retention of earlier releases away from an export in a run folder.
   return {.id = names::random_id(),
           .run_id = source.run_id,
           .generation = source.generation,

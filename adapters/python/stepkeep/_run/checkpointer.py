@@ -777,15 +777,15 @@ class Checkpointer(Callback):
         It returns when the export is on stable storage. Exports are never overwritten or pruned.
         That of a Hugging Face model has its config and a tracked tokenizer, and opens with
         `from_pretrained`. That of a PEFT model is its adapter. To export an earlier checkpoint,
-        `restore` it first. If the weights are sharded over ranks, the current step is saved too.
+        `restore` it first.
 
         Args:
             module: An item, such as `"model"`, or a submodule, such as `"model.encoder"`. A
                 submodule's prefix is dropped from the names. `None` means every item that has
                 parameters.
             dtype: `"bf16"` or `"f16"` rounds floats to that type, and `"none"` keeps each tensor's
-                dtype. `None` uses the setting `export`, whose default is `"none"`. A value that
-                overflows becomes infinite, with a warning.
+                dtype. `None` uses the setting `export`, whose default is `"none"`. A tensor that
+                would overflow keeps its dtype, and a warning names it.
 
         Returns:
             The export's folder. If an equal export is there already, that one is returned.
