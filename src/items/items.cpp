@@ -40,6 +40,11 @@ State capture_one(const std::string& name, Stateful& item) {
   });
 }
 
+NonFiniteByName non_finite_of(const CapturedItem& item, std::size_t threads) {
+  return with_context(item_label(item.name), ErrorCode::callback_failed,
+                      [&] { return note_non_finite(item, threads); });
+}
+
 Json contract_of_one(const std::string& name, Stateful& item) {
   return with_context(item_label(name), ErrorCode::callback_failed,
                       [&] { return item.contract(); });
@@ -62,23 +67,25 @@ void require_usable(const std::vector<Tensor>& tensors) {
 }
 
 void Items::add(const std::string& name, std::shared_ptr<Stateful> state,
-                std::optional<Sharing> sharing) {
-  if (state) {
-    const auto value = capture_one(name, *state).value;
-    with_context(item_label(name), ErrorCode::unsupported, [&] { dump_json(value); });
-    if (!sharing) sharing = state->sharing();
+                std::optional<Sharing> sharing, const Scope& scope, std::size_t threads) {
+  Item item{.name = name, .state = std::move(state), .writer = {}, .sharing = Sharing::replicated};
+  std::optional<FrozenWeights> frozen;
+  std::vector<NamedItem> companions;
+  if (item.state) {
+    const CapturedItem live{.name = name, .state = capture_one(name, *item.state)};
+    with_context(item_label(name), ErrorCode::unsupported, [&] { dump_json(live.state.value); });
+    item.sharing = sharing ? *sharing : item.state->sharing();
+    companions = item.state->companion_items();
+    item.options = item.state->options();
+    if (!item.options.values.empty()) item.options_in_effect = item.options.values;
+    item.non_finite_at_start = non_finite_of(live, threads);
+    if (scope.trainable_only) frozen.emplace(live.state.tensors, threads);
   }
-  auto companions = state ? state->companion_items() : std::vector<NamedItem>();
-  const auto options = state ? state->options() : ItemOptions();
-  insert({.name = name,
-          .state = std::move(state),
-          .writer = {},
-          .sharing = sharing.value_or(Sharing::replicated),
-          .options = options,
-          .options_in_effect = options.values.empty() ? Json() : Json(options.values)});
+  insert(std::move(item));
+  if (frozen) frozen_.insert_or_assign(name, std::move(*frozen));
   for (auto& companion : companions) {
     if (contains(companion.name)) continue;
-    add(companion.name, std::move(companion.item), {});
+    add(companion.name, std::move(companion.item), {}, {}, threads);
     std::ranges::find(items_, companion.name, &Item::name)->is_companion = true;
   }
 }
@@ -192,9 +199,7 @@ std::vector<CapturedItem> Items::capture(const Scope& scope, const RankInfo& ran
 
 void Items::note_non_finite(const std::string& name, std::size_t threads) {
   const CapturedItem item{.name = name, .state = capture_one(name, at(name))};
-  std::ranges::find(items_, name, &Item::name)->non_finite_at_start =
-      with_context(item_label(name), ErrorCode::callback_failed,
-                   [&] { return stepkeep::note_non_finite(item, threads); });
+  std::ranges::find(items_, name, &Item::name)->non_finite_at_start = non_finite_of(item, threads);
 }
 
 void Items::note_starting_weights(const std::string& name, std::size_t threads) {

@@ -26,8 +26,10 @@ class Items {
     Sharing sharing;
   };
 
-  void add(const std::string& name, std::shared_ptr<Stateful> state,
-           std::optional<Sharing> sharing);
+  /// Also notes what the item starts with, for a program that calls no hook. One that does may
+  /// still load its weights before the start. If this throws, the item is not tracked.
+  void add(const std::string& name, std::shared_ptr<Stateful> state, std::optional<Sharing> sharing,
+           const Scope& scope, std::size_t threads);
   void add_writer(const std::string& name, FileWriter writer, Sharing sharing);
 
   [[nodiscard]] bool contains(const std::string& name) const { return find(name) != nullptr; }

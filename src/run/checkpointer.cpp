@@ -137,10 +137,7 @@ void Checkpointer::join(World world) {
 
 void Checkpointer::track(const std::string& name, std::shared_ptr<Stateful> item,
                          std::optional<Sharing> sharing) {
-  run_->items.add(name, std::move(item), sharing);
-  // For a program that calls no hook. One that does may still load its weights before the start.
-  run_->items.note_non_finite(name, run_->ranks.threads());
-  if (run_->settings.trainable_only) run_->items.note_starting_weights(name, run_->ranks.threads());
+  run_->items.add(name, std::move(item), sharing, scope_of(run_->settings), run_->ranks.threads());
 }
 
 void Checkpointer::track_files(const std::string& name, const std::filesystem::path& source) {

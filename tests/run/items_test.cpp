@@ -24,6 +24,27 @@ TEST_F(Tracking, PlainValuesProgressAndMetadataComeBack) {
   EXPECT_EQ(dump_json(start.metadata), R"({"git":"abc"})");
 }
 
+TEST_F(Tracking, ItemThatFailsAtAnyCaptureIsNotTracked) {
+  struct Flaky : Stateful {
+    int captures_left = 0;
+    State capture() override {
+      if (captures_left-- == 0) throw std::runtime_error("interrupted");
+      return {};
+    }
+  };
+  for (int good_captures = 0; good_captures < 3; ++good_captures) {
+    Checkpointer checkpoints({.dir = dir, .trainable_only = true, .quiet = true});
+    const auto item = std::make_shared<Flaky>();
+    item->captures_left = good_captures;
+    try {
+      checkpoints.track("model", item);
+      EXPECT_GT(good_captures, 0);
+    } catch (const Error&) {
+      EXPECT_NO_THROW(checkpoints.track("model", item));
+    }
+  }
+}
+
 TEST_F(Tracking, ValueOfAnotherTypeChangesNothing) {
   {
     Job job({.dir = dir});

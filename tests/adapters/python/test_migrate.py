@@ -55,9 +55,15 @@ def saved_by(routine, root, steps=(2, 4), **options):
     return [routine(run.train_to(step), root, **options) for step in steps][-1]
 
 
+def settings_for(routine):
+    """One routine saves named generators, for which `Run` has no use."""
+    skip = ["rng_tracker"] if routine is old.model_parallel else []
+    return {"contract": CONTRACTS.get(routine), "skip": skip}
+
+
 def resume(routine, folder, **settings):
     run = Run(routine, seed=7)
-    with stepkeep.Checkpointer(folder, contract=CONTRACTS.get(routine), **settings) as checkpoints:
+    with stepkeep.Checkpointer(folder, **settings_for(routine) | settings) as checkpoints:
         checkpoints.track(**run.items)
         run.start = checkpoints.on_train_begin()
         run.step = run.start.step
@@ -176,7 +182,7 @@ def test_each_of_two_ranks_goes_on_with_what_it_had(routine, source, new, migrat
     def go_on(rank):
         run, is_a_part = Run(routine, seed=7), routine is old.model_parallel
         model = stepkeep.per_position(run.model) if is_a_part else run.model
-        options = {"contract": CONTRACTS.get(routine), "position": rank * is_a_part}
+        options = settings_for(routine) | {"position": rank * is_a_part}
         with stepkeep.Checkpointer(new, **options) as checkpoints:
             checkpoints.track(**run.items | {"model": model})
             run.step = checkpoints.on_train_begin().step

@@ -376,7 +376,7 @@ def test_frozen_parameters_can_be_left_out_but_buffers_stay(tmp_path):
 def test_infinity_is_unhealthy_in_a_parameter_and_fine_in_a_mask(tmp_path):
     model = nn.Linear(1, 1).requires_grad_(False)
     model.register_buffer("mask", torch.tensor(float("-inf")))
-    with stepkeep.Checkpointer(tmp_path) as checkpoints:
+    with stepkeep.Checkpointer(tmp_path, on_nan="flag") as checkpoints:
         checkpoints.track(model=model, log={"best": torch.tensor(float("nan"))})
         checkpoints.save(1)
         model.bias.fill_(float("inf"))
