@@ -21,6 +21,11 @@ stepkeep_need(libssl-dev openssl OpenSSL 3 COMPONENTS Crypto)
 stepkeep_need(libdlpack-dev dlpack dlpack)
 stepkeep_need(libcli11-dev cli11 CLI11 2.1)
 stepkeep_need(libxxhash-dev xxhash xxHash)
+# pip's backend names the headers' folder even if it lacks them, which FindPython3 fails on.
+if(NOT EXISTS ${Python3_INCLUDE_DIR}/Python.h)
+  unset(Python3_INCLUDE_DIR CACHE)
+endif()
+stepkeep_need(python3-dev python Python3 3.11 COMPONENTS Interpreter Development.Module)
 if(missing_debian)
   # The leading space keeps CMake from wrapping the line.
   message(FATAL_ERROR " stepkeep needs more packages: run 'apt-get install${missing_debian}', "

@@ -32,8 +32,8 @@ tidy() {
 python -B tools/check_layers.py
 on_files '\.(c|h|cpp|hpp)$' clang-format-22 --dry-run --Werror
 on_files '(\.sh|^dev|^\.ci/run)$' shellcheck --external-sources
-on_files '\.py$' ruff check --quiet
-on_files '\.py$' ruff format --quiet --diff
-on_files '^(adapters|samples|tools)/.*\.py$' mypy
+on_files '\.pyi?$' ruff check --quiet
+on_files '\.pyi?$' ruff format --quiet --diff
+on_files '^(adapters|samples|tools)/.*\.pyi?$' mypy
 on_files '\.(c|cpp)$' tidy
 echo "lint: clean"

@@ -38,7 +38,7 @@ activate_system() {
   # Debian 12's default Boost is older than Boost.JSON.
   if grep -qx VERSION_CODENAME=bookworm /etc/os-release; then boost=libboost1.81-dev; fi
   install_packages "$boost" "${boost/libboost/libboost-filesystem}" cmake g++ libcli11-dev libdlpack-dev libgmock-dev libgtest-dev \
-    libssl-dev libxxhash-dev ninja-build pkg-config python3-venv
+    libssl-dev libxxhash-dev ninja-build pkg-config python3-dev python3-venv
   if ! is_current "$prefix" tools/requirements.txt; then
     echo "dev: installing PyTorch's wheel into .dev/venv" >&2
     rm -rf "$prefix" build

@@ -68,13 +68,14 @@ def installed(wheel, tmp_path_factory):
 
 def test_one_wheel_for_every_python_has_the_version_of_the_command(wheel, installed):
     version = installed("stepkeep", "--version").split()[-1]
-    assert wheel.name.startswith(f"stepkeep-{version}-py3-none-manylinux_2_")
+    assert wheel.name.startswith(f"stepkeep-{version}-cp311-abi3-manylinux_2_")
 
 
 def test_it_holds_the_package_the_library_and_the_command_and_no_more(wheel):
     package = SOURCE / "adapters/python"
     expected = {str(file.relative_to(package)) for file in package.glob("**/*.py")}
     expected |= {"stepkeep/py.typed", "stepkeep/libstepkeep.so", "stepkeep/stepkeep"}
+    expected |= {"stepkeep/_binding/catcher.abi3.so", "stepkeep/_binding/catcher.pyi"}
     with zipfile.ZipFile(wheel) as archive:
         files = {entry.filename for entry in archive.infolist() if not entry.is_dir()}
     if HAS_S3:
@@ -87,7 +88,7 @@ def test_it_holds_the_package_the_library_and_the_command_and_no_more(wheel):
 def test_its_programs_need_no_path_of_the_builder_and_share_no_symbol(wheel, tmp_path):
     shutil.unpack_archive(wheel, tmp_path, "zip")
     bundled = list(tmp_path.glob("stepkeep.libs/*"))
-    files = [tmp_path / "stepkeep/stepkeep", *tmp_path.glob("stepkeep/lib*"), *bundled]
+    files = [tmp_path / "stepkeep/stepkeep", *tmp_path.glob("stepkeep/**/*.so*"), *bundled]
     assert [file.name for file in files if sys.prefix.encode() in file.read_bytes()] == []
     assert "libstdc++" not in run("readelf", "--dynamic", *files)
     symbols = run("nm", "--dynamic", "--defined-only", *bundled)
@@ -160,12 +161,13 @@ def test_https_trusts_the_hosts_certificates_or_those_named(installed, no_s3_ser
 
 
 def test_a_build_without_its_packages_says_in_one_line_what_to_install(tmp_path):
-    absent = [f"cmake.define.CMAKE_DISABLE_FIND_PACKAGE_{name}=ON" for name in ("dlpack", "CLI11")]
+    packages = ("dlpack", "CLI11", "Python3")
+    absent = [f"cmake.define.CMAKE_DISABLE_FIND_PACKAGE_{name}=ON" for name in packages]
     command = [*PIP, "wheel", "--no-deps", *OFFLINE, "--wheel-dir", tmp_path, SOURCE]
     command += [f"--config-settings={setting}" for setting in absent]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode != 0
     assert (
-        "run 'apt-get install libdlpack-dev libcli11-dev', "
-        "or 'conda install -c conda-forge dlpack cli11'\n"
+        "run 'apt-get install libdlpack-dev libcli11-dev python3-dev', "
+        "or 'conda install -c conda-forge dlpack cli11 python'\n"
     ) in result.stdout + result.stderr

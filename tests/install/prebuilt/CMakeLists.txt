@@ -7,6 +7,9 @@ set_target_properties(stepkeep_cli PROPERTIES IMPORTED_LOCATION ${BUILT}/bin/ste
 file(REAL_PATH ${BUILT}/lib/libstepkeep.so library)
 add_library(stepkeep_c UNKNOWN IMPORTED)
 set_target_properties(stepkeep_c PROPERTIES IMPORTED_LOCATION ${library})
+add_library(stepkeep_python UNKNOWN IMPORTED)
+set_target_properties(stepkeep_python PROPERTIES
+  IMPORTED_LOCATION ${BUILT}/lib/python/catcher.abi3.so)
 file(GLOB s3_library ${BUILT}/lib/libstepkeep_s3.so.*)
 if(s3_library)
   add_library(stepkeep_s3 UNKNOWN IMPORTED)
