@@ -153,7 +153,7 @@ class Session:
         if group := world.several_ranks():
             self.call(
                 abi.join,
-                world.describe(group, self._side_bridge),
+                world.describe(group, self._side_bridge()),
                 then=lambda: world.enter(group),
             )
 

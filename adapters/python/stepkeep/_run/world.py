@@ -2,7 +2,6 @@
 
 import logging
 import sys
-from collections.abc import Callable
 from ctypes import c_char_p, sizeof, string_at
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
@@ -56,9 +55,8 @@ class World:
         # The group is let go of, or `destroy_process_group` could not end its threads.
         self.rank, self.size, self._group = group.rank(), group.size(), "alone"
 
-    def describe(self, group: Any, new_bridge: Callable[[], Bridge]) -> abi.World:
-        """A bridge serves one thread at a time."""
-        store, bridge = _Store(group), new_bridge()
+    def describe(self, group: Any, bridge: Bridge) -> abi.World:
+        store = _Store(group)
         world = abi.World(
             struct_size=sizeof(abi.World),
             rank=group.rank(),
@@ -69,8 +67,8 @@ class World:
             remove=bridge.callback(store.remove, 2),
         )
         if self.transport_timeout and (transport := open_transport(group, self.transport_timeout)):
-            world.send = new_bridge().callback(transport.send, 4)
-            world.receive = new_bridge().callback(transport.receive, 4)
+            world.send = bridge.callback(transport.send, 4)
+            world.receive = bridge.callback(transport.receive, 4)
         return world
 
 
