@@ -2,7 +2,7 @@
 add_library(stepkeep_python MODULE src/catcher.c)
 stepkeep_warnings(stepkeep_python)
 target_include_directories(stepkeep_python PRIVATE ../c/include)
-target_link_libraries(stepkeep_python PRIVATE dlpack::dlpack Python3::Module)
+target_link_libraries(stepkeep_python PRIVATE dlpack::dlpack Python3::Module Threads::Threads)
 
 # Python 3.11's stable ABI serves every later Python, except a free-threaded one.
 if(Python3_SOABI MATCHES "^cpython-[0-9]+t")

@@ -6,6 +6,8 @@
  * functions, because Python's macros suit only the version whose headers they come from. */
 
 #include <Python.h>
+#include <pthread.h>
+#include <unistd.h>
 
 #include "stepkeep.h"
 
@@ -131,11 +133,31 @@ static PyObject* call(PyObject* Py_UNUSED(module), PyObject* given) {
   return NULL;
 }
 
+static void sleep_forever(void* Py_UNUSED(user)) {
+  for (;;) pause();
+}
+
+/* Python ends a daemon thread that asks for the GIL during shutdown, by unwinding its stack. That
+ * aborts the process once it reaches the library, so a thread that is caught out stops here. */
+static stepkeep_error* check_until_shutdown(void* check) {
+  if (!Py_IsInitialized()) return NULL;
+  stepkeep_error* error = NULL;
+  pthread_cleanup_push(sleep_forever, NULL);
+  error = (__extension__(__typeof__(&check_until_shutdown)) check)(NULL);
+  pthread_cleanup_pop(0);
+  return error;
+}
+
+static PyObject* address_of_check(PyObject* Py_UNUSED(module), PyObject* Py_UNUSED(arguments)) {
+  return PyLong_FromUnsignedLong((unsigned long)&check_until_shutdown);
+}
+
 /* NOLINTNEXTLINE(misc-use-internal-linkage): Python looks it up by name. */
 PyMODINIT_FUNC PyInit_catcher(void) {
   static PyMethodDef functions[] = {
       {"wrap", wrap, METH_VARARGS, NULL},
       {"call", call, METH_VARARGS, NULL},
+      {"check_until_shutdown", address_of_check, METH_NOARGS, NULL},
       {NULL, NULL, 0, NULL},
   };
   static PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "catcher", .m_methods = functions};

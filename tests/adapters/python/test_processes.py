@@ -79,6 +79,26 @@ def test_a_save_that_fails_at_exit_is_reported(tmp_path, quiet):
     assert verified_steps(tmp_path / "run") == []
 
 
+@pytest.mark.parametrize("waits_for_gil", [False, True])
+def test_a_daemon_thread_that_follows_a_run_does_not_spoil_the_exit(tmp_path, waits_for_gil):
+    program = f"""
+        import atexit, ctypes, threading, time, types
+
+        class SlowToGo:
+            def __del__(self, sleep=time.sleep):
+                sleep(0.3)
+
+        sys.modules["slow"] = types.ModuleType("slow")
+        sys.modules["slow"].part = SlowToGo()
+        threading.Thread(target=list, args=[stepkeep.Reader("run").follow()], daemon=True).start()
+        time.sleep(0.1)
+        if {waits_for_gil}:
+            sys.setswitchinterval(1)
+            atexit.register(ctypes.PyDLL(None).usleep, 200_000)  # It keeps the GIL.
+        """
+    assert run(tmp_path, program).stderr == ""
+
+
 def test_a_forked_worker_that_exits_leaves_the_parents_save_alone(tmp_path):
     program = """
         import numpy

@@ -59,6 +59,10 @@ class Bridge:
         error: int = abi.error_create(CallbackFailedError.code, b"it was interrupted")
         return error
 
+    def daemon_safe_interrupt(self) -> tuple[int, int | None]:
+        """`check_interrupt` as a C function and its `user`, for a call that may outlast Python."""
+        return catcher.check_until_shutdown(), self.callback(self.check_interrupt, 1)
+
     def call(
         self,
         function: Callable[..., int | None],

@@ -29,3 +29,9 @@ def call(
 
     That exception is taken out and raised. No signal's handler runs between these steps.
     """
+
+def check_until_shutdown() -> int:
+    """The address of an interrupt check whose `user` is the address of another check.
+
+    It calls that one until the interpreter shuts down, and is safe on a daemon thread.
+    """

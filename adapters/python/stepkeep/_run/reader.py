@@ -215,8 +215,8 @@ class Reader:
     def _call(self, function: Callable[..., int | None], *given: object) -> Bridge:
         """Returns the bridge that carries Ctrl-C, which a checkpoint that was opened must keep."""
         bridge = Bridge()
-        check = bridge.callback(bridge.check_interrupt, 1)
+        check, user = bridge.daemon_safe_interrupt()
         with self._lock:
-            raise_if(abi.reader_set_interrupt(self._handle, check, None))
+            raise_if(abi.reader_set_interrupt(self._handle, check, user))
             bridge.call(function, (self._handle, *given), [])
         return bridge
