@@ -160,6 +160,13 @@ PyMODINIT_FUNC PyInit_catcher(void) {
       {"check_until_shutdown", address_of_check, METH_NOARGS, NULL},
       {NULL, NULL, 0, NULL},
   };
-  static PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "catcher", .m_methods = functions};
+  static PyModuleDef_Slot slots[] = {
+#ifdef Py_GIL_DISABLED /* Threads share only lists, which lock themselves. */
+      {Py_mod_gil, Py_MOD_GIL_NOT_USED},
+#endif
+      {0, NULL},
+  };
+  static PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "catcher", .m_methods = functions,
+                               .m_slots = slots};
   return PyModuleDef_Init(&module);
 }
