@@ -36,15 +36,15 @@ std::vector<Difference> differences(const Contract& left, const Contract& right)
 std::vector<std::string> require_contract(const Entry& entry, const Contract& live,
                                           const std::vector<std::string>& accepted);
 
-/// The same, for differences that have been found already.
+/// As `require_contract`, for differences that have been found already.
 std::vector<std::string> require_accepted(const Entry& entry, const std::vector<Difference>& found,
                                           const std::vector<std::string>& accepted);
 
 /// The warning for what those two have returned.
 std::string describe_accepted(const std::vector<std::string>& changes);
 
-/// Of two contracts of `item`, those that make the same weights compute something else: the
-/// settings of each adapter under "adapters", apart from dropout.
+/// The differences between two contracts of `item` that make the same weights compute something
+/// else: the settings of each adapter under "adapters", apart from dropout.
 std::vector<Difference> adapter_differences(const Json& saved, const Json& live,
                                             const std::string& item);
 

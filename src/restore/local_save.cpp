@@ -2,6 +2,8 @@
 
 #include <thread>
 
+#include "ranks/move_files.hpp"
+
 namespace stepkeep {
 namespace {
 

@@ -1,6 +1,7 @@
 #include "save/local_saver.hpp"
 
 #include "format/names.hpp"
+#include "ranks/move_files.hpp"
 
 namespace stepkeep {
 

@@ -43,7 +43,7 @@ class LocalSaver {
   class Target;
   /// What the saves so far have left.
   struct Kept {
-    std::string name;  ///< Of the last save that is whole.
+    std::string name;  ///< The last whole save's.
     std::optional<SavePlan> plan;
     bool is_failing = false;
   };

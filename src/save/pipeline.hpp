@@ -30,7 +30,7 @@ class Pipeline {
     std::size_t threads = 1;
     std::size_t budget = 0;  ///< The most memory to use.
     bool check_health = false;
-    bool digest_chunks = false;  ///< Of tensor files that have more than one.
+    bool digest_chunks = false;  ///< In tensor files that have more than one chunk.
   };
 
   struct Written {
@@ -106,7 +106,7 @@ class Pipeline {
   std::condition_variable filled_;
   std::condition_variable copied_;
   std::condition_variable room_made_;
-  std::vector<Progress> progress_;  ///< Of each chunk.
+  std::vector<Progress> progress_;  ///< By chunk.
   std::size_t oldest_held_ = 0;
   bool snapshot_ended_ = false;
   std::mutex check_mutex_;  ///< Held during `check_overlap`.

@@ -15,7 +15,7 @@ struct Published {
   std::uint64_t bytes = 0;
   std::string unhealthy;  ///< Where the checkpoint holds NaN or infinity, or an empty string.
   double seconds = 0;
-  double idle_seconds = 0;  ///< Of those, an overlapping save has only waited for the trainer.
+  double idle_seconds = 0;  ///< For so long an overlapping save has only waited for the trainer.
 };
 
 /// The stages that all saves share, in their order. Every rank takes each, and a failure on one is

@@ -19,7 +19,7 @@ struct ChunkMap {
   };
   struct File {
     FilePlan plan;
-    std::vector<std::uint64_t> starts;  ///< Of each tensor in the file, and then the file's end.
+    std::vector<std::uint64_t> starts;  ///< Each tensor's offset, and then the file's end.
     std::vector<std::size_t> chunks{};
   };
 

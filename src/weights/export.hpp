@@ -33,7 +33,7 @@ struct ExportJob {
   Path model_folder{};   ///< Where the model's files are.
   std::string module{};  ///< As in ExportOptions.
   ExportType dtype = ExportType::none;
-  Manifest manifest{};  ///< Of the state exported. `folder` is its checkpoint's name.
+  Manifest manifest{};  ///< Describes the exported state. `folder` is its checkpoint's name.
   Path destination{};   ///< Empty means a name of its own under `dir`/exports.
   /// Hears that a stage such as "writing" begins. What it returns, if anything, hears how that
   /// goes.

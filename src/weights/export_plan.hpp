@@ -47,7 +47,7 @@ struct ExportPlan {
   std::set<std::string> left_out{};
   PublishedNames renamed{};
   std::vector<MadeTensor> made{};
-  std::map<std::string, Shape> shapes{};  ///< Of the model's tensors that `made` reads.
+  std::map<std::string, Shape> shapes{};  ///< For each of the model's tensors that `made` reads.
   /// PEFT's adapters, by their folder: empty, or with a slash at its end.
   std::map<std::string, PublishedNames> adapters{};
   std::set<std::string> trained{};  ///< Tensors that belong to no adapter, and go with each.

@@ -20,7 +20,7 @@ std::vector<PublishedTensor> to_published(const std::vector<Tensor>& own, const 
 /// The way back.
 std::vector<Tensor> from_published(const std::vector<Tensor>& published, const ExportPlan& plan);
 
-/// The same values, stored by themselves even if `tensor` is tied.
+/// The values of `tensor`, stored by themselves even if it is tied.
 Tensor untied(const Tensor& tensor);
 
 }  // namespace stepkeep

@@ -1,5 +1,6 @@
 #include "weights/weight_loader.hpp"
 
+#include "settings/validate.hpp"
 #include "weights/exported_names.hpp"
 
 namespace stepkeep {

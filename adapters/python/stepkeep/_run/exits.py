@@ -6,6 +6,8 @@ import traceback
 from types import FrameType
 from typing import Any
 
+from .._codec.arrays import is_tensor
+
 
 def is_deliberate_exit(error: BaseException | None) -> bool:
     """A signal's handler may exit at any point of an update, and a framework's subclass of
@@ -31,7 +33,7 @@ class Updates:
     """Knows whether an update has begun that `on_step_end` has not reported."""
 
     def __init__(self) -> None:
-        self._watched: list[tuple[Any, Any]] = []  # Each optimizer's state, and one parameter.
+        self._watched: list[tuple[Any, Any]] = []  # Each optimizer, and one of its parameters.
         self._versions: list[int] = []
         self._has_begun = False
 
@@ -56,12 +58,12 @@ class Updates:
         self._watched.clear()
 
     def _versions_now(self) -> list[int]:
-        """Of each count of steps if there is one: a fused optimizer leaves the parameter's version
-        alone, and swapping averaged weights in and out does not."""
-        counts = (
-            (optimizer.state.get(each, {}).get("step"), each) for optimizer, each in self._watched
-        )
-        return [
-            count._version if hasattr(count, "_version") else each._version
-            for count, each in counts
-        ]
+        return [_version_of(optimizer, each) for optimizer, each in self._watched]
+
+
+def _version_of(optimizer: Any, parameter: Any) -> int:
+    """Goes by the count of steps if there is one: a fused optimizer leaves the parameter's version
+    alone, and swapping averaged weights in and out does not. A wrapper may have no `state`."""
+    count = getattr(optimizer, "state", {}).get(parameter, {}).get("step")
+    tensor = count if is_tensor(count) else parameter
+    return 0 if tensor.is_inference() else int(tensor._version)

@@ -55,7 +55,7 @@ def plan_conversion(module: torch.nn.Module, saved: SavedItem) -> Conversion:
         with (
             module.register_load_state_dict_post_hook(lambda _, keys: results.append(keys)),  # type: ignore[no-untyped-call]
             _stand_ins_for_weights(module),
-            _HeldWrites(live) as writes,  # type: ignore[no-untyped-call]
+            _HeldWrites(live) as writes,
         ):
             loader_of(module)(given)
             written = writes.written(module.state_dict(keep_vars=True), keys)
