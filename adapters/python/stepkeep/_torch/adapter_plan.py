@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from collections.abc import Iterable
 from importlib import import_module
 from typing import Any
 from unittest.mock import patch
@@ -60,6 +61,10 @@ class AdapterPlanner:
 
     def note_trainable(self, tensors: dict[str, SavedTensor]) -> None:
         self._trained |= {name for name, each in tensors.items() if each.role == Role.PARAMETER}
+
+    def note_trained(self, names: Iterable[str]) -> None:
+        """`names` are the model's, or those of an adapter's file."""
+        self._trained |= {name.removeprefix(_prefix(self._model)) for name in names}
 
     def plan(self, tensors: dict[str, SavedTensor], is_sharded: bool) -> dict[str, Any]:
         model, names = self._model, self.names(tensors)

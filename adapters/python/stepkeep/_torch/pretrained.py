@@ -77,6 +77,9 @@ class ModelWriter(ABC):
                 )
         (folder / _PLAN).write_text(self._plan_text)
 
+    def note_loaded(self, folder: Path, item: str) -> None:  # noqa: B027 - Most have nothing to note.
+        """The model has been given the weights of `item` in a checkpoint or an export."""
+
     def require_exportable(self) -> None:
         """For a run that is to export at its end."""
         self._update_plan()
@@ -155,6 +158,15 @@ class AdapterWriter(ModelWriter):
         self.planner.note_trainable(self.tensors())
         # PEFT asks the Hub whether the embedding has new rows, so it is left to decide only once.
         self._with_embedding: bool | None = None
+
+    def note_loaded(self, folder: Path, item: str) -> None:
+        """What was trained beside those adapters stays in exports, also if it is frozen now."""
+        for plan in filter(Path.is_file, (folder / _PLAN, folder / item / _PLAN)):
+            self.planner.note_trained(json.loads(plan.read_text()).get("trained", ()))
+        if (adapter := folder / "adapter_model.safetensors").is_file():
+            with import_module("safetensors").safe_open(adapter, "pt") as file:
+                self.planner.note_trained(file.keys())
+        self._planned_for = None
 
     def _is_sharded(self) -> bool:
         return any(

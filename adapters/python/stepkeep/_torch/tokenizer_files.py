@@ -13,6 +13,7 @@ from typing import Any
 Writer = Callable[[Path], object]
 
 _LIST = "export.files.json"
+_LONGEST_SETTING = 256
 
 
 def is_tokenizer(value: object) -> bool:
@@ -32,19 +33,39 @@ def _add_to_list(folder: Path, names: Iterable[Path]) -> None:
     file.write_text(json.dumps(sorted({*listed, *map(str, names)})))
 
 
+def _outline(tokenizer: Any) -> object:
+    """What a program changes in a tokenizer or processor. It leaves out the vocabulary, which is long."""
+    outline: dict[str, object] = {"added": repr(getattr(tokenizer, "added_tokens_decoder", None))}
+    for name, value in getattr(tokenizer, "__dict__", {}).items():
+        if is_tokenizer(value):
+            outline[name] = _outline(value)
+        elif isinstance(value, str | float | int | None) or (
+            isinstance(value, dict | list | tuple) and len(value) <= _LONGEST_SETTING
+        ):
+            outline[name] = repr(value)
+    return outline
+
+
 class TokenizerWriter:
-    """Keeps its files from the first save, as training waits while a vocabulary is serialised."""
+    """Keeps the files until the tokenizer changes, as training waits while a vocabulary is serialised."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._files: dict[Path, bytes] = {}
+        self._written_for: object = None
+
+    def files(self, parent: Path) -> dict[Path, bytes]:
+        if _outline(self._tokenizer) != self._written_for:
+            self._files = _files_of(self._tokenizer, parent)
+            self._written_for = _outline(self._tokenizer)
+        return self._files
 
     def __call__(self, folder: Path) -> None:
-        self._files = self._files or _files_of(self._tokenizer, folder)
-        for name, content in self._files.items():
+        files = self.files(folder)
+        for name, content in files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(content)
-        _add_to_list(folder, self._files)
+        _add_to_list(folder, files)
 
 
 class WatchedWriter:
@@ -52,19 +73,15 @@ class WatchedWriter:
 
     def __init__(self, write: Writer) -> None:
         self._write = write
-        self._names: set[Path] | None = None
+        self._saved: list[tuple[TokenizerWriter, Path]] | None = None
 
     def __call__(self, folder: Path) -> None:
-        if self._names is None and "transformers" in sys.modules and sys.getprofile() is None:
-            self._names = {
-                place / name
-                for tokenizer, place in self._watch(folder)
-                for name in _files_of(tokenizer, folder)
-            }
+        if self._saved is None and "transformers" in sys.modules and sys.getprofile() is None:
+            self._saved = [(TokenizerWriter(each), place) for each, place in self._watch(folder)]
         else:
             self._write(folder)
-        if self._names:
-            _add_to_list(folder, self._names)
+        for tokenizer, place in self._saved or ():
+            _add_to_list(folder, (place / name for name in tokenizer.files(folder)))
 
     def _watch(self, folder: Path) -> list[tuple[Any, Path]]:
         """Returns each tokenizer, and where in `folder` it went."""
