@@ -36,13 +36,11 @@ void Load::check(Part& part, const Allowances& allowances) {
   }
   require_usable(part.plan.targets);
   const std::set<std::string_view> ignored(part.plan.ignored.begin(), part.plan.ignored.end());
-  const auto leave_unused = [&](const Tensor& tensor) {
+  auto with_ignored = allowances;
+  with_ignored.leave_unused = [&](const Tensor& tensor) {
     return ignored.contains(tensor.name) || allowances.leave_unused(tensor);
   };
-  part.match = match_tensors(part.saved.tensors, part.plan.targets,
-                             {.may_be_missing = allowances.may_be_missing,
-                              .leave_unused = leave_unused,
-                              .may_be_surplus = allowances.may_be_surplus});
+  part.match = match_tensors(part.saved.tensors, part.plan.targets, with_ignored);
   for (const auto& [first, second] : part.match.must_be_equal) {
     if (have_equal_bytes(*first, *second)) continue;
     fail(ErrorCode::state_mismatch, quote(first->name), " and ", quote(second->name),
