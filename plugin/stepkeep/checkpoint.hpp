@@ -98,6 +98,9 @@ struct LoadOptions {
   /// The `Stateful::contract` that the weights were trained under, if their file records none. An
   /// adapter with other settings than the item's is refused.
   Json contract{};
+  /// With false, names that only one side has are skipped and reported. A different shape is still
+  /// an error, so `exclude` that tensor. So is having no name in common.
+  bool strict = true;
 };
 
 /// What `load_weights` did not load.

@@ -40,12 +40,17 @@ Match match_tensors(std::span<const Tensor> saved, std::span<const Tensor> live,
   boost::unordered_flat_map<std::string_view, std::size_t> live_index(live.size());
   for (std::size_t i = 0; i < live.size(); ++i) live_index.emplace(live[i].name, i);
   const auto live_first = first_of_ties(live);
+  const auto is_loaded = [&](const Tensor& source) {
+    return live_index.contains(source.name) && !allowances.leave_unused(source);
+  };
+  const bool names_may_differ =
+      !allowances.strict && (allowances.may_be_surplus || std::ranges::any_of(saved, is_loaded));
+  const bool may_be_surplus = names_may_differ || allowances.may_be_surplus;
 
   std::vector<const Tensor*> source_of(live.size());
   for (const auto& source : saved) {
     const auto found = live_index.find(source.name);
-    if (allowances.leave_unused(source) ||
-        (allowances.may_be_surplus && found == live_index.end())) {
+    if (allowances.leave_unused(source) || (may_be_surplus && found == live_index.end())) {
       match.report.unused.push_back(source.name);
       continue;
     }
@@ -68,8 +73,8 @@ Match match_tensors(std::span<const Tensor> saved, std::span<const Tensor> live,
   }
   for (std::size_t i = 0; i < live.size(); ++i) {
     if (source_of[live_first[i]] != nullptr) continue;
-    (allowances.may_be_missing(live[i]) ? match.report.missing : faults.missing)
-        .push_back(live[i].name);
+    const bool may_be_missing = names_may_differ || allowances.may_be_missing(live[i]);
+    (may_be_missing ? match.report.missing : faults.missing).push_back(live[i].name);
   }
   faults.require_none(match);
   return match;

@@ -30,6 +30,9 @@ struct Allowances {
   std::function<bool(const Tensor& live)> may_be_missing;
   std::function<bool(const Tensor& saved)> leave_unused;
   bool may_be_surplus = false;  ///< Any saved tensor that has no live one.
+  /// With false, any name may be missing or surplus, provided that some tensor is loaded. Where
+  /// `may_be_surplus` is set too, as for one stage of a pipeline, none need be.
+  bool strict = true;
 };
 
 /// Pairs tensors by name. Throws Error{state_mismatch} listing every other difference in names,

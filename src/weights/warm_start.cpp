@@ -114,7 +114,8 @@ Allowances allowances_for(const LoadOptions& options, bool trainable_only) {
                 return excluded(tensor) ||
                        (trainable_only && tensor.role == Role::frozen_parameter);
               },
-          .leave_unused = excluded};
+          .leave_unused = excluded,
+          .strict = options.strict};
 }
 
 }  // namespace stepkeep

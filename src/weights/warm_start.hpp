@@ -37,7 +37,8 @@ Weights read_weights(Disk disk, const Entry& entry, const std::string& item, std
 std::vector<Tensor> adapt(std::vector<Tensor> saved, Stateful& live, const LoadOptions& options,
                           const Warn& warn);
 
-/// What `options` exclude, and frozen parameters if the saved item is `trainable_only`.
+/// The differences that `options` allow. If the saved item is `trainable_only`, frozen parameters
+/// may be missing too.
 Allowances allowances_for(const LoadOptions& options, bool trainable_only);
 
 }  // namespace stepkeep

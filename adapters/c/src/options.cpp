@@ -88,6 +88,7 @@ LoadOptions load_options(const char* json) {
   members.take<Names>("exclude", options.exclude);
   members.take<bool>("convert", options.convert);
   members.take<Json>("contract", options.contract);
+  members.take<bool>("strict", options.strict);
   members.require_all_taken();
   return options;
 }

@@ -226,6 +226,20 @@ TEST_F(CInterface, OptionsFilesExportsAndWarmStarts) {
   EXPECT_STREQ(text, R"({"missing":[],"unused":[]})");
 }
 
+TEST_F(CInterface, ALoadThatIsNotStrictReportsTheNamesThatDiffer) {
+  runtime.arrays["pooler"] = {7};
+  ok(stepkeep_save(checkpoints, 1, nullptr, nullptr));
+  std::array<float, 1> value{};
+  std::array<std::int64_t, 1> shape{1};
+  auto tensor = float_tensor("pooler", value.data(), shape);
+  ok(track_tensor("part", tensor));
+  const char* report = nullptr;
+  ok(stepkeep_load_weights(checkpoints, "1",
+                           R"({"item": "part", "from_item": "model", "strict": false})", &report));
+  EXPECT_STREQ(report, R"({"missing":[],"unused":["weight"]})");
+  EXPECT_EQ(value[0], 7);
+}
+
 TEST_F(CInterface, ErrorsCarryTheCoresCodes) {
   ok(stepkeep_pin_contract(checkpoints, R"({"batch": 32})"));
   ok(stepkeep_save(checkpoints, 1, nullptr, nullptr));

@@ -766,8 +766,9 @@ class Checkpointer(Callback):
         given = {"item": item, "from_item": from_item, "rename": rename, "exclude": exclude}
         if isinstance(which, str | os.PathLike) and os.path.exists(which):
             given["contract"] = self._tracked.contract_beside(Path(which), item)
-        encoded = options({**given, "convert": convert}, "options")
-        return self._session.load_weights(arguments.which(which), encoded, strict=strict)
+        encoded = options({**given, "convert": convert, "strict": bool(strict)}, "options")
+        report = json.loads(self._session.text(abi.load_weights, arguments.which(which), encoded))
+        return LoadReport(report["missing"], report["unused"])
 
     def export_weights(
         self, *, module: str | None = None, dtype: Literal["bf16", "f16", "none"] | None = None

@@ -12,10 +12,9 @@ from typing import Any
 from .._binding import abi
 from .._binding.bridge import Bridge
 from .._binding.errors import InvalidUseError, raise_if
-from .._codec.results import Control, LoadReport
+from .._codec.results import Control
 from .._codec.saved import NewArrays, SavedItem
 from .._codec.tree import dump
-from .._items.common_targets import CommonTargets
 from .._items.deferred import DeferredTensors
 from .._items.reserved_memory import ReservedMemory
 from .._items.state import Descriptions, Item, RankChange, Saved, State
@@ -68,8 +67,6 @@ class Session:
         self._pending: dict[Item, tuple[State, Callable[[], object]]] = {}
         self._reserved: ReservedMemory | None = None
         self._weights_only = False
-        # During `load_weights(strict=False)`, it receives the item's targets.
-        self._common_targets: list[CommonTargets] | None = None
         self._world: World | None = None
         raise_if(abi.create(None, settings, byref(self._handle)))
         self._destroyer = _Destroyer(self._handle, self._lock, self._bridge)
@@ -137,17 +134,6 @@ class Session:
         self.call(function, *arguments, result)
         return os.fsdecode(result.value or b"")
 
-    def load_weights(self, which: bytes, options: bytes, *, strict: bool) -> LoadReport:
-        self._require_idle()
-        common: list[CommonTargets] = []
-        try:
-            self._common_targets = None if strict else common
-            report = json.loads(self.text(abi.load_weights, which, options))
-        finally:
-            self._common_targets = None
-        missing = common[0].missing(report["missing"]) if common else report["missing"]
-        return LoadReport(missing, report["unused"])
-
     def join(self, world: World) -> None:
         self._world = world
         if group := world.several_ranks():
@@ -209,14 +195,8 @@ class Session:
                 )
             source = Saved(saved, self._reserved, weights_only=self._weights_only)
             targets = State(pointer, restoring=True)
-            if self._weights_only and self._common_targets is not None:
-                targets = CommonTargets(pointer, source.specs)
-                self._common_targets.append(targets)
             self._borrowed.append(targets)
-            finish = item.check(source, targets)
-            if isinstance(targets, CommonTargets):
-                targets.finish(item.sharing)
-            self._pending[item] = (targets, finish)
+            self._pending[item] = (targets, item.check(source, targets))
 
         def apply(_user: Any, _saved: int) -> None:
             targets, finish = self._pending.pop(item)
