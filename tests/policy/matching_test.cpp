@@ -1,5 +1,6 @@
-// Which saved tensor goes into which live one.
+// Which saved tensor or parameter group goes into which live one.
 
+#include "stepkeep/parameter_groups.hpp"
 #include "support/core_test.hpp"
 
 namespace stepkeep::test {
@@ -69,6 +70,29 @@ TEST_F(LoadThatIsNotStrict, ChecksTheFrozenWeightsThatAnAdapterWasTrainedOn) {
               ElementsAre("base"));
   EXPECT_ERROR(other.checkpoints.load_weights(root / "adapter", {.strict = false}),
                contract_mismatch, "frozen_weights");
+}
+
+TEST(GroupMatching, GoesByNamesAndPairsEqualGroupsInTheirOrder) {
+  EXPECT_THAT(match_groups({{"a", "b"}, {}, {}}, {{}, {"b", "a"}, {}}, GroupRule::same_parameters),
+              ElementsAre(1U, 0U, 2U));
+}
+
+TEST(GroupMatching, NamesWhatDiffers) {
+  const ParameterGroups saved(1, {"a", "b", "c"});
+  const auto match = [&](const ParameterGroups& live) {
+    return match_groups(saved, live, GroupRule::same_order);
+  };
+  EXPECT_ERROR(match({}), state_mismatch, "1 in the checkpoint and 0");
+  EXPECT_ERROR(match({{"a", "b", "d"}}), state_mismatch, "live group has [d]", "saved one [c]");
+  EXPECT_ERROR(match({{"a", "c", "b"}}), state_mismatch, "'c' in the place of 'b'");
+  EXPECT_ERROR(match({{"a", "b", "c", "c"}}), state_mismatch, "saved order");
+}
+
+TEST(GroupMatching, TakesTheSavedGroupWithMostInCommonAndTheFirstOfATie) {
+  const ParameterGroups saved{{"a", "shared"}, {"b", "c", "shared"}, {"d"}};
+  const ParameterGroups live{{"a", "b", "c"}, {"d", "a"}, {}, {"shared", "b"}, {"new"}, {}};
+  EXPECT_THAT(match_groups(saved, live, GroupRule::most_in_common),
+              ElementsAre(1U, 0U, 2U, 1U, std::nullopt, std::nullopt));
 }
 
 }  // namespace

@@ -226,6 +226,22 @@ typedef struct stepkeep_item {
   stepkeep_error* (*keep_live)(void* user, const char* options);
 } stepkeep_item;
 
+/* How an optimizer's saved parameter groups are paired with its live ones. */
+enum {
+  STEPKEEP_GROUPS_SAME_PARAMETERS = 0, /* In any order. Equal groups pair up in their order. */
+  STEPKEEP_GROUPS_SAME_ORDER = 1,      /* The same parameters in the same order, as LBFGS needs. */
+  /* For `keep_live=params`. A live group gets the saved one that has most of its parameters, and
+   * the first of those if there is a tie. An empty group gets the saved one at its own index. */
+  STEPKEEP_GROUPS_MOST_IN_COMMON = 2
+};
+
+/* For an optimizer's `check`. `saved` and `live` list the names in each group, as in [["a", "b"],
+ * ["c"]]. `matches` gets the index of each live group's saved one, as in [1, null], and is valid
+ * until this thread's next call of this function. Only MOST_IN_COMMON gives null: the other rules
+ * fail with STEPKEEP_STATE_MISMATCH. Since version 3. */
+stepkeep_error* stepkeep_match_groups(const char* saved, const char* live, int32_t rule,
+                                      const char** matches);
+
 /* ---- Events ---------------------------------------------------------------------------------- */
 
 enum {

@@ -11,6 +11,7 @@
 #include "field_writer.hpp"
 #include "optimizer_formats.hpp"
 #include "refuse.hpp"
+#include "stepkeep/parameter_groups.hpp"
 
 namespace stepkeep::libtorch {
 namespace {
@@ -21,13 +22,9 @@ using Entries = std::remove_reference_t<decltype(std::declval<Optimizer&>().stat
 
 constexpr std::string_view way_out = "; skip this item to start the optimizer afresh";
 
-constexpr std::string_view way_around =
-    "; to keep the state of the parameters that remain, set keep_live=params, "
-    "or skip this item to start the optimizer afresh";
-
 /// What the live optimizer updates.
 struct Parameters {
-  std::vector<Names> groups;
+  ParameterGroups groups;
   std::map<std::string, at::Tensor, std::less<>> by_name;
 };
 
@@ -77,69 +74,6 @@ Names saved_names(const Json& group) {
     names.emplace_back(name.get_string());
   }
   return names;
-}
-
-Names sorted(Names names) {
-  std::ranges::sort(names);
-  return names;
-}
-
-/// The names of `a` beyond those of `b`, for a message. Both are sorted.
-std::string surplus(const Names& a, const Names& b) {
-  constexpr std::size_t shown = 5;
-  Names names;
-  std::ranges::set_difference(a, b, std::back_inserter(names));
-  const auto count = names.size();
-  names.resize(std::min(count, shown));
-  if (count > shown) names.push_back(c10::str("and ", count - shown, " more"));
-  return c10::str('[', c10::Join(", ", names), ']');
-}
-
-/// For each live group, the index of a saved one, if any.
-using Matches = std::vector<std::optional<std::size_t>>;
-
-/// By the most parameters in common.
-Matches match_loosely(const std::vector<Names>& live, const boost::json::array& saved) {
-  std::map<std::string, std::size_t> group_of;
-  for (std::size_t i = 0; i < saved.size(); ++i) {
-    for (auto& name : saved_names(saved[i])) group_of.emplace(std::move(name), i);
-  }
-  Matches matches;
-  for (const auto& group : live) {
-    std::map<std::size_t, std::size_t> counts;
-    for (const auto& name : group) {
-      if (group_of.contains(name)) ++counts[group_of.at(name)];
-    }
-    const auto most = std::ranges::max_element(counts, {}, [](auto each) { return each.second; });
-    matches.push_back(most == counts.end() ? std::nullopt : std::optional(most->first));
-  }
-  return matches;
-}
-
-/// By the same parameters.
-Matches match_groups(const std::vector<Names>& live, const boost::json::array& saved) {
-  if (live.size() != saved.size()) {
-    refuse(ErrorCode::state_mismatch, "the count of parameter groups is ", saved.size(),
-           " in the checkpoint and ", live.size(), " in the live optimizer", way_around);
-  }
-  std::multimap<Names, std::size_t> unmatched;
-  for (std::size_t i = 0; i < saved.size(); ++i)
-    unmatched.emplace(sorted(saved_names(saved[i])), i);
-
-  Matches matches;
-  for (const auto& group : live) {
-    const auto names = sorted(group);
-    const auto match = unmatched.lower_bound(names);
-    if (match == unmatched.end() || match->first != names) {
-      const auto counterpart = sorted(saved_names(saved[matches.size()]));
-      refuse(ErrorCode::state_mismatch, "no saved group has the parameters of group ",
-             matches.size(), ": only the live group has ", surplus(names, counterpart),
-             ", only the saved one ", surplus(counterpart, names), way_around);
-    }
-    matches.emplace_back(match->second);
-    unmatched.erase(match);
-  }
-  return matches;
 }
 
 /// The `param_names` that torch has recorded in a group, if they are all live ones.
@@ -243,11 +177,11 @@ class OptimizerState final : public Stateful {
     NamedTensors live;
     write(parameters, live);
 
-    const auto match = may_differ() ? match_loosely : match_groups;
-    auto matches = match(parameters.groups, saved_groups(saved));
+    ParameterGroups groups;
+    for (const auto& group : saved_groups(saved)) groups.push_back(saved_names(group));
+    auto matches = match_groups(groups, parameters.groups, group_rule());
     auto pending = std::make_unique<Pending>(
         Pending{.staging = {stored, live}, .named = saved, .matches = std::move(matches)});
-    check_order(saved, parameters, pending->matches);
     read_groups(saved, *pending, FieldReader::Pass::check);
     pending->entries = read_entries(saved, parameters, pending->staging);
     pending_ = std::move(pending);
@@ -266,13 +200,13 @@ class OptimizerState final : public Stateful {
   struct Pending {
     Staging staging;
     State named;  ///< The saved value, with names for any positions.
-    Matches matches;
+    std::vector<std::optional<std::size_t>> matches;  ///< The saved group of each live one.
     Entries entries{};
   };
 
-  /// Whether parameters may have been added or removed. State over all of them allows for neither.
-  [[nodiscard]] bool may_differ() const {
-    return kept_.contains("params") && format_.order == ParameterOrder::free;
+  [[nodiscard]] GroupRule group_rule() const {
+    if (format_.order != ParameterOrder::free) return GroupRule::same_order;
+    return kept_.contains("params") ? GroupRule::most_in_common : GroupRule::same_parameters;
   }
 
   FieldWriter write_options(std::size_t group, NamedTensors& tensors) const {
@@ -302,17 +236,6 @@ class OptimizerState final : public Stateful {
     return value;
   }
 
-  void check_order(const State& saved, const Parameters& parameters, const Matches& matches) const {
-    if (format_.order == ParameterOrder::free) return;
-    for (std::size_t i = 0; i < matches.size(); ++i) {
-      const auto names = saved_names(saved_groups(saved)[matches[i].value_or(i)]);
-      const auto [was, is] = std::ranges::mismatch(names, parameters.groups[i]);
-      if (was == names.end()) continue;
-      refuse(ErrorCode::state_mismatch, format_.type, " needs its parameters in the saved order, ",
-             "but has '", *is, "' in the place of '", *was, "'");
-    }
-  }
-
   void read_groups(const State& saved, Pending& pending, FieldReader::Pass pass) const {
     for (std::size_t i = 0; i < pending.matches.size(); ++i) {
       const auto match = pending.matches[i];
@@ -335,7 +258,7 @@ class OptimizerState final : public Stateful {
       const std::string_view name = entry.key();
       const auto parameter = parameters.by_name.find(name);
       if (parameter == parameters.by_name.end()) {
-        if (may_differ()) continue;
+        if (group_rule() == GroupRule::most_in_common) continue;
         refuse(ErrorCode::state_mismatch, "the checkpoint has state for '", name,
                "', which is in none of the optimizer's groups", way_out);
       }

@@ -240,6 +240,18 @@ TEST_F(CInterface, ALoadThatIsNotStrictReportsTheNamesThatDiffer) {
   EXPECT_EQ(value[0], 7);
 }
 
+TEST_F(CInterface, MatchesAnOptimizersGroups) {
+  const char* saved = R"([["a"], ["b"]])";
+  const char* live = R"([["b", "a"], ["new"]])";
+  const char* matches = nullptr;
+  ok(stepkeep_match_groups(saved, live, STEPKEEP_GROUPS_MOST_IN_COMMON, &matches));
+  EXPECT_STREQ(matches, "[0,null]");
+  EXPECT_C_ERROR(stepkeep_match_groups(saved, live, STEPKEEP_GROUPS_SAME_PARAMETERS, &matches),
+                 STATE_MISMATCH, "only the live group has [b]");
+  EXPECT_C_ERROR(stepkeep_match_groups(saved, "[[1]]", 0, &matches), INVALID_USE, "live groups");
+  EXPECT_C_ERROR(stepkeep_match_groups(saved, live, 3, &matches), INVALID_USE, "rule");
+}
+
 TEST_F(CInterface, ErrorsCarryTheCoresCodes) {
   ok(stepkeep_pin_contract(checkpoints, R"({"batch": 32})"));
   ok(stepkeep_save(checkpoints, 1, nullptr, nullptr));

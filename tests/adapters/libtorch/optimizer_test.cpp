@@ -208,6 +208,21 @@ TEST_F(TorchOptimizer, OtherGroupsAreRefusedWithTheDifference) {
   EXPECT_ERROR(restore(model, more), state_mismatch, "1 in the checkpoint and 2");
 }
 
+TEST_F(TorchOptimizer, AGroupMergedFromTwoTakesTheOptionsOfTheFirstSavedOne) {
+  const auto model = twins();
+  const auto parameters = model->parameters();
+  optim::Adam saved({group(parameters[0], 0.01), group(parameters[1], 0.02)});
+  save(model, saved);
+
+  for (const auto& merged : {parameters, Parameters{parameters[1], parameters[0]}}) {
+    optim::Adam live(merged, 0.5);
+    Checkpointer checkpoints({.dir = dir, .quiet = true, .keep_live = {"params"}});
+    libtorch::track(checkpoints, model, live);
+    checkpoints.restore();
+    EXPECT_EQ(live.param_groups()[0].options().get_lr(), 0.01);
+  }
+}
+
 TEST_F(TorchOptimizer, AParameterOutsideTheModelIsRefusedWhenTracked) {
   const auto model = twins();
   optim::Adam optimizer(Parameters{model->parameters()[0], torch::zeros({7}).requires_grad_()});

@@ -73,10 +73,11 @@ def test_each_function_has_the_headers_signature():
 
 def test_roles_events_and_error_codes_have_the_headers_numbers():
     assert {each.name: each.value for each in abi.Sharing} == constants("STEPKEEP_SHARING_")
+    assert {each.name: each.value for each in abi.GroupRule} == constants("STEPKEEP_GROUPS_")
     assert {role.name: role.value for role in abi.Role} == constants("STEPKEEP_ROLE_")
     assert {kind.upper(): n for n, kind in enumerate(events.LEVELS)} == constants("_EVENT_")
     assert typing.get_args(events.Kind) == tuple(events.LEVELS)
-    codes = constants("STEPKEEP_(?!ROLE_|EVENT_|SHARING_|OK)")
+    codes = constants("STEPKEEP_(?!ROLE_|EVENT_|SHARING_|GROUPS_|OK)")
     assert len(codes) == len(stepkeep.Error.__subclasses__())
     for name, code in codes.items():
         assert getattr(stepkeep, name.title().replace("_", "") + "Error").code == code

@@ -91,6 +91,19 @@ def test_the_saved_options_replace_the_live_ones_in_the_same_groups(tmp_path):
     assert_same({key: second[key] for key in options}, options)
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_group_merged_from_two_takes_the_options_of_the_first_saved_one(tmp_path, order):
+    model = network()
+    first, second = model.parameters()
+    saved = optim.Adam([{"params": first, "lr": 0.01}, {"params": second, "lr": 0.02}])
+    save(tmp_path, model=model, optimizer=saved)
+    live = optim.Adam([first, second][::order], lr=0.5)
+    with stepkeep.Checkpointer(tmp_path, keep_live=["params"]) as checkpoints:
+        checkpoints.track(model=model, optimizer=live)
+        checkpoints.restore()
+    assert live.param_groups[0]["lr"] == 0.01
+
+
 @pytest.mark.parametrize("saved_rate", [0.25, torch.tensor(0.25)], ids=type)
 def test_a_tensor_rate_stays_a_tensor(tmp_path, saved_rate):
     save(tmp_path, **trained(lambda each: optim.Adam(each, lr=saved_rate)))

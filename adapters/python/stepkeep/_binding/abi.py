@@ -39,6 +39,12 @@ class Sharing(IntEnum):
     PARTITIONED = 3
 
 
+class GroupRule(IntEnum):
+    SAME_PARAMETERS = 0
+    SAME_ORDER = 1
+    MOST_IN_COMMON = 2
+
+
 class DLDevice(Structure):
     _fields_ = (("device_type", c_int32), ("device_id", c_int32))
 
@@ -181,6 +187,7 @@ saved_count = _quick("saved_count", c_size_t, c_void_p)
 saved_tie = _quick("saved_tie", c_size_t, c_void_p, c_size_t)
 saved_describe = _quick("saved_describe", c_void_p, c_void_p, c_size_t, POINTER(Tensor))
 saved_read = _call("saved_read", c_size_t, c_size_t, c_void_p, c_size_t)
+match_groups = _quick("match_groups", c_void_p, c_char_p, c_char_p, c_int32, _Text)
 
 create = _quick("create", c_void_p, c_char_p, c_char_p, POINTER(c_void_p))
 read_settings = _quick("read_settings", c_void_p, c_char_p, _Text)

@@ -1,16 +1,19 @@
 """Matches a saved optimizer with the live one. torch's own loading checks no name and no shape."""
 
-from collections import Counter, defaultdict
+import json
 from collections.abc import Callable, Collection, KeysView
+from ctypes import c_char_p
 from itertools import chain
 from typing import Any
 
 import torch
 
-from .._binding.errors import StateMismatchError
+from .._binding import abi
+from .._binding.abi import GroupRule
+from .._binding.errors import StateMismatchError, raise_if
 from .._codec.structures import Builder
 from .._codec.torch_tensors import spec
-from .._codec.tree import Json, decode
+from .._codec.tree import Json, decode, dump
 from .._items.state import Saved
 from .recorded_names import live_names_for
 
@@ -46,11 +49,14 @@ def _mismatch(reason: str) -> StateMismatchError:
     return StateMismatchError(f"{reason}; skip this item to start the optimizer afresh")
 
 
-def _other_parameters(reason: str) -> StateMismatchError:
-    return StateMismatchError(
-        f"{reason}; to keep the state of the parameters that remain, set keep_live=params, or "
-        "skip this item to start the optimizer afresh"
-    )
+def _match_groups(
+    saved: list[list[Any]], live: list[list[str]], rule: GroupRule
+) -> list[int | None]:
+    """For each live group, the index of its saved one."""
+    names, answer = [list(map(str, group)) for group in saved], c_char_p()
+    raise_if(abi.match_groups(dump(names), dump(live), rule, answer))
+    matches: list[int | None] = json.loads(answer.value or b"")
+    return matches
 
 
 def _members(value: Json, what: str) -> dict[Any, Json]:
@@ -62,7 +68,7 @@ def _members(value: Json, what: str) -> dict[Any, Json]:
     return _members(value["$ordered_dict"], what) if "$ordered_dict" in value else dict(value)
 
 
-def _plain(name: Any) -> Any:
+def _without_fabric_prefix(name: Any) -> Any:
     """Early checkpoints have the name that Fabric's wrapper gives a parameter."""
     return name.replace("_forward_module.", "") if isinstance(name, str) else name
 
@@ -100,23 +106,24 @@ class SavedOptimizer:
         listed = [group.pop("params", None) for group in self._groups]
         if not all(isinstance(each, list) for each in listed):
             raise _mismatch("the saved optimizer lacks a group's 'params'")
-        listed = [[_plain(name) for name in group] for group in listed]
-        self._entries = {_plain(name): entry for name, entry in self._entries.items()}
+        listed = [[_without_fabric_prefix(name) for name in group] for group in listed]
+        self._entries = {
+            _without_fabric_prefix(name): entry for name, entry in self._entries.items()
+        }
         self._by_position = any(type(key) is int for keys in listed for key in keys)
         is_named = not self._by_position
         recorded = [group.get("param_names") for group in self._groups]
         if self._by_position and all(isinstance(each, list) for each in recorded):
             listed, is_named = self._name(listed, recorded, names, labels), True
-        if may_differ and is_named and not keep_order:
-            self._match_loosely(listed, names)
-            return
-        if len(groups) != len(names):
-            raise _other_parameters(
-                f"the count of parameter groups is {len(groups)} in the checkpoint "
-                f"and {len(names)} in the live optimizer"
-            )
-        (self._match if is_named else self._bind)(listed, names)
-        if strays := self._entries.keys() - {name for group in names for name in group}:
+        if not is_named and len(listed) == len(names):
+            self._bind(listed, names)
+            listed = names
+        rule = GroupRule.MOST_IN_COMMON if may_differ and is_named else GroupRule.SAME_PARAMETERS
+        rule = GroupRule.SAME_ORDER if keep_order else rule
+        matches = _match_groups(listed, names, rule)
+        self._groups = [{} if index is None else self._groups[index] for index in matches]
+        strays = self._entries.keys() - chain(*names)
+        if strays and rule != GroupRule.MOST_IN_COMMON:
             raise _mismatch(f"there is saved state for {_some(set(map(str, strays)))}, in no group")
 
     def _name(
@@ -150,35 +157,6 @@ class SavedOptimizer:
             name_of.update(zip(positions, live, strict=True))
         name_of |= {str(position): name for position, name in name_of.items()}
         self._entries = {name_of.get(key, key): entry for key, entry in self._entries.items()}
-
-    def _match(self, listed: list[list[Any]], names: list[list[str]]) -> None:
-        saved_sets = [frozenset(map(str, each)) for each in listed]
-        unmatched = defaultdict(list)  # Last first, so that equal groups match in their order.
-        for index in reversed(range(len(listed))):
-            unmatched[saved_sets[index]].append(index)
-        matches = []
-        for number, live in enumerate(map(frozenset, names)):
-            if not unmatched[live]:
-                raise _other_parameters(
-                    f"no saved group has the parameters of group {number}: only the live group "
-                    f"has {_some(live - saved_sets[number])}, only the saved one "
-                    f"{_some(saved_sets[number] - live)}"
-                )
-            match = unmatched[live].pop()
-            if self._keep_order and listed[match] != names[number]:
-                raise _mismatch("this optimizer needs its parameters in the saved order")
-            matches.append(self._groups[match])
-        self._groups = matches
-
-    def _match_loosely(self, listed: list[list[Any]], names: list[list[str]]) -> None:
-        """Each live group takes the options of the saved one that it has most in common with."""
-        group_of = {name: number for number, group in enumerate(listed) for name in group}
-        counts = [Counter(group_of[name] for name in live if name in group_of) for live in names]
-        by_place = [*self._groups, *[{}] * len(names)]  # For a rank that has none of a group.
-        self._groups = [
-            self._groups[each.most_common(1)[0][0]] if each else {} if live else by_place[number]
-            for number, (each, live) in enumerate(zip(counts, names, strict=True))
-        ]
 
     def keys(self) -> KeysView[str]:
         return self._value.keys()
