@@ -125,6 +125,7 @@ class CallbackList final : public Callback {
   Control poll() override;
   /// Callbacks with state are called last, so that their clean-up comes after the final save.
   void on_train_end() override;
+  /// Callbacks with state are called last, so that their clean-up comes after a save in progress.
   void on_failure() noexcept override;
 
  private:
@@ -132,14 +133,15 @@ class CallbackList final : public Callback {
     Callback* callback;
     NamedItem state;
     std::vector<Checkpointer*> connected{};
-    bool is_restored = false;  ///< Since the last `on_train_begin` or `on_train_end`.
+    bool is_restored = false;  ///< Since training last began or ended.
   };
 
-  /// With the members of nested lists in the place of those lists.
+  /// The members, with each nested list replaced by its own members.
   [[nodiscard]] std::vector<std::shared_ptr<Member>> all_members() const;
   void connect();
   template <class Hook>
   Control dispatch(const Hook& hook);
+  void end_with(void (Callback::*hook)());
 
   std::vector<std::shared_ptr<Member>> members_;  ///< Listeners hold them weakly.
 };

@@ -1,40 +1,18 @@
 #include "stepkeep/callback.hpp"
 
 #include <algorithm>
-#include <exception>
 #include <utility>
 
+#include "base/fail.hpp"
 #include "restore/load.hpp"
 #include "stepkeep/checkpointer.hpp"
+#include "stepkeep/dispatch.hpp"
 #include "weights/warm_start.hpp"
 
 namespace stepkeep {
 namespace {
 
-/// Lets every call run, and keeps the first failure for afterwards.
-class FirstFailure {
- public:
-  /// Returns whether `work` has succeeded.
-  template <class Work>
-  bool attempt(const Work& work) {
-    try {
-      work();
-      return true;
-    } catch (...) {
-      if (!first_) first_ = std::current_exception();
-      return false;
-    }
-  }
-
-  void throw_first() const {
-    if (first_) std::rethrow_exception(first_);
-  }
-
- private:
-  std::exception_ptr first_;
-};
-
-/// The same values, in memory of their own.
+/// A copy of `state` whose tensors have memory of their own.
 State copy_of(State state) {
   for (auto& tensor : state.tensors) {
     const auto bytes = std::make_shared<std::vector<std::byte>>(tensor.bytes());
@@ -49,6 +27,23 @@ State copy_of(State state) {
 }
 
 Checkpointer* as_checkpointer(Callback* callback) { return dynamic_cast<Checkpointer*>(callback); }
+
+/// Binds each of `members` to `hook`, which takes the member's index. Both must outlive the result.
+template <class Members, class Hook>
+std::vector<ListMember> bind_hook(const Members& members, const Hook& hook) {
+  std::vector<ListMember> bound(members.size());
+  for (std::size_t i = 0; i < members.size(); ++i) {
+    bound[i].hook = [&hook, i] { return hook(i); };
+    bound[i].has_state = members[i]->state.item != nullptr;
+    if (auto* checkpoints = as_checkpointer(members[i]->callback)) {
+      bound[i].hold_saves = [checkpoints] { checkpoints->hold_saves(); };
+      bound[i].release_saves = [checkpoints](bool failed, bool stopped) {
+        return checkpoints->release_saves(failed, stopped);
+      };
+    }
+  }
+  return bound;
+}
 
 }  // namespace
 
@@ -95,57 +90,40 @@ void CallbackList::connect() {
   }
 }
 
-/// A Checkpointer hears of a hook first, so that the others find it at the right step, and acts on
-/// it last.
 template <class Hook>
 Control CallbackList::dispatch(const Hook& hook) {
-  std::vector<Checkpointer*> checkpointers;
-  std::vector<Callback*> others;
-  for (const auto& member : all_members()) {
-    auto* checkpoints = as_checkpointer(member->callback);
-    if (checkpoints != nullptr) checkpointers.push_back(checkpoints);
-    if (checkpoints == nullptr) others.push_back(member->callback);
-  }
+  const auto members = all_members();
+  const auto call = [&](std::size_t i) { return HookAnswer{hook(*members[i]->callback).stop}; };
+  return dispatch_in_training(bind_hook(members, call));
+}
 
-  FirstFailure failures;
-  for (auto* checkpoints : checkpointers) {
-    failures.attempt([&] {
-      checkpoints->hold_saves();
-      hook(*checkpoints);
-    });
-  }
-  bool failed = false;
-  bool stopped = false;
-  for (auto* callback : others)
-    failed |= !failures.attempt([&] { stopped |= hook(*callback).stop; });
-  Control answer{stopped};
-  for (auto* checkpoints : checkpointers) {
-    failures.attempt([&] { answer.stop |= checkpoints->release_saves(failed, stopped).stop; });
-  }
-  failures.throw_first();
-  return answer;
+void CallbackList::end_with(void (Callback::*hook)()) {
+  const auto members = all_members();
+  const auto call = [&](std::size_t i) {
+    members[i]->is_restored = false;
+    (members[i]->callback->*hook)();
+    return HookAnswer{};
+  };
+  dispatch_end(bind_hook(members, call));
 }
 
 Start CallbackList::on_train_begin() {
   connect();  // A nested list may have grown.
-  auto members = all_members();
-  std::ranges::stable_partition(members,
-                                [](const auto& each) { return each->state.item != nullptr; });
-  Start start;
-  for (const auto& member : members) {
-    const auto& [name, item] = member->state;
+  const auto members = all_members();
+  std::vector<Start> starts(members.size());
+  const auto call = [&](std::size_t i) {
+    const auto& [name, item] = members[i]->state;
     Load restored;
-    if (item && member->is_restored)
+    if (item && members[i]->is_restored)
       restored.add(name, *item, copy_of(item->capture()), allowances_for({}, false), name);
-    auto answer = member->callback->on_train_begin();
+    starts[i] = members[i]->callback->on_train_begin();
     StagingBuffer buffer;
     restored.apply(1, buffer);
-    if (start.path.empty() && (!answer.path.empty() || answer.step > start.step)) {
-      start = std::move(answer);
-    }
-  }
+    return HookAnswer{.step = starts[i].step, .has_resumed = !starts[i].path.empty()};
+  };
+  const auto chosen = dispatch_begin(bind_hook(members, call));
   for (const auto& member : members) member->is_restored = false;
-  return start;
+  return chosen ? starts[*chosen] : Start{};
 }
 
 void CallbackList::on_before_optimizer_step() {
@@ -168,20 +146,10 @@ Control CallbackList::poll() {
   return dispatch([](Callback& each) { return each.poll(); });
 }
 
-void CallbackList::on_train_end() {
-  FirstFailure failures;
-  auto members = all_members();
-  std::ranges::stable_partition(members,
-                                [](const auto& each) { return each->state.item == nullptr; });
-  for (const auto& member : members) {
-    member->is_restored = false;
-    failures.attempt([&] { member->callback->on_train_end(); });
-  }
-  failures.throw_first();
-}
+void CallbackList::on_train_end() { end_with(&Callback::on_train_end); }
 
 void CallbackList::on_failure() noexcept {
-  for (const auto& member : members_) member->callback->on_failure();
+  best_effort([&] { end_with(&Callback::on_failure); });
 }
 
 }  // namespace stepkeep

@@ -265,6 +265,28 @@ TEST_P(InAnyOrder, TheFinalCheckpointHoldsStateAsItWasBeforeTheEnd) {
   EXPECT_EQ(tidy.updates, 1);
 }
 
+TEST_F(Callbacks, ThoseWithStateHearOfAFailureLastAndAfterTheSaveInProgress) {
+  struct Plain : Callback {
+    bool has_heard = false;
+    void on_failure() noexcept override { has_heard = true; }
+  } plain;
+  struct Tidy : Counter {
+    const Plain* other = nullptr;
+    bool was_last = false;
+    void on_failure() noexcept override { was_last = other->has_heard && !commits.empty(); }
+  } tidy;
+  tidy.other = &plain;
+  Job job({.dir = dir, .every_steps = 1});
+  CallbackList list;
+  list.add(tidy);
+  list.add(job.checkpoints);
+  list.add(plain);
+  list.on_train_begin();
+  list.on_step_end(1);
+  list.on_failure();
+  EXPECT_TRUE(tidy.was_last);
+}
+
 TEST_P(InAnyOrder, AFailureBeforeTheStepsEndLeavesItUnsavedToo) {
   struct Failing : Callback {
     bool fails = true;

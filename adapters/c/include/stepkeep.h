@@ -432,9 +432,49 @@ typedef struct stepkeep_callback {
 stepkeep_error* stepkeep_add_callback(stepkeep_checkpointer* checkpoints,
                                       const stepkeep_callback* callback);
 
-/* For a binding that dispatches callbacks by itself. Between these two calls the hooks only take
- * note. The second does what they have left undone: `failed` says that a callback has failed, so
- * that the step is not to be saved, and `stopped` that one has answered "stop". */
+/* For a binding whose list of callbacks holds objects of its own language, its checkpointers among
+ * them. `stepkeep_dispatch` decides which is called when, as it does for C++'s `CallbackList`. */
+
+enum {
+  STEPKEEP_PHASE_BEGIN = 0,    /* on_train_begin */
+  STEPKEEP_PHASE_TRAINING = 1, /* Any hook between the begin and the end. */
+  STEPKEEP_PHASE_END = 2       /* on_train_end or on_failure */
+};
+
+/* Flags that describe a member of the list. */
+enum { STEPKEEP_MEMBER_HAS_STATE = 1, STEPKEEP_MEMBER_IS_CHECKPOINTER = 2 };
+
+enum {
+  STEPKEEP_ACTION_HOOK = 0,         /* Call the member's hook. */
+  STEPKEEP_ACTION_HOLD_SAVES = 1,   /* Call `stepkeep_hold_saves` on the member. */
+  STEPKEEP_ACTION_RELEASE_SAVES = 2 /* Call `stepkeep_release_saves` on the member. */
+};
+
+/* One call for the binding to make. */
+typedef struct stepkeep_call {
+  size_t struct_size;
+  size_t member; /* An index into `members`. */
+  int32_t action;
+  bool failed; /* These two are the arguments of `stepkeep_release_saves`. */
+  bool stopped;
+
+  /* Set the rest to the member's answer. The last two are those of `on_train_begin`. */
+  bool stop;
+  bool has_resumed;
+  int64_t step;
+} stepkeep_call;
+
+/* Dispatches one hook. `members` has the flags of each of `count` members, and `make_call` is given
+ * each call in turn. The first error is returned: at once at the begin, and otherwise once all
+ * members have been called. At the begin, `start_from` gets the index of the member whose start
+ * counts, or -1 for step 0. Since version 3. */
+stepkeep_error* stepkeep_dispatch(int32_t phase, const int32_t* members, size_t count,
+                                  stepkeep_error* (*make_call)(void* user, stepkeep_call* call),
+                                  void* user, bool* stop, int64_t* start_from);
+
+/* Between these two calls the hooks only take note. The second does what they have left undone:
+ * `failed` says that a callback has failed, so that the step is not to be saved, and `stopped` that
+ * one has answered "stop". */
 stepkeep_error* stepkeep_hold_saves(stepkeep_checkpointer* checkpoints);
 stepkeep_error* stepkeep_release_saves(stepkeep_checkpointer* checkpoints, bool failed,
                                        bool stopped, bool* stop);

@@ -477,6 +477,30 @@ TEST_F(CInterface, ACallbackIsSavedRestoredAndObeyed) {
   EXPECT_FALSE(fs::exists(dir / "exports"));
 }
 
+TEST_F(CInterface, DispatchOrdersABindingsCallsAndReportsTheFirstError) {
+  const std::array<std::int32_t, 3> members{STEPKEEP_MEMBER_HAS_STATE,
+                                            STEPKEEP_MEMBER_IS_CHECKPOINTER, 0};
+  std::string calls;
+  const auto make_call = [](void* user, stepkeep_call* call) -> stepkeep_error* {
+    const std::array actions{"hook ", "hold ", call->failed ? "skip " : "release "};
+    const auto name = actions.at(call->action) + std::to_string(call->member);
+    *static_cast<std::string*>(user) += name + ". ";
+    return call->member == 1 ? nullptr : stepkeep_error_create(0, name.c_str());
+  };
+  const auto dispatch = [&](std::int32_t phase) {
+    calls.clear();
+    return stepkeep_dispatch(phase, members.data(), members.size(), make_call, &calls, nullptr,
+                             nullptr);
+  };
+  EXPECT_C_ERROR(dispatch(STEPKEEP_PHASE_BEGIN), CALLBACK_FAILED, "hook 0");
+  EXPECT_EQ(calls, "hook 0. ");
+  EXPECT_C_ERROR(dispatch(STEPKEEP_PHASE_TRAINING), CALLBACK_FAILED, "hook 0");
+  EXPECT_EQ(calls, "hold 1. hook 1. hook 0. hook 2. skip 1. ");
+  EXPECT_C_ERROR(dispatch(STEPKEEP_PHASE_END), CALLBACK_FAILED, "hook 2");
+  EXPECT_EQ(calls, "hook 1. hook 2. hook 0. ");
+  EXPECT_C_ERROR(dispatch(3), INVALID_USE, "phase");
+}
+
 TEST_F(CInterface, AReaderListsOpensReadsAndFollows) {
   stepkeep_reader* reader = nullptr;
   stepkeep_checkpoint* checkpoint = nullptr;

@@ -54,7 +54,7 @@ def constants(prefix):
 
 
 @pytest.mark.parametrize(
-    "struct", [abi.Tensor, abi.Item, abi.Resharding, abi.Event, abi.Start, abi.World]
+    "struct", [abi.Tensor, abi.Item, abi.Resharding, abi.Event, abi.Start, abi.Call, abi.World]
 )
 def test_a_struct_has_the_headers_fields(struct):
     body = re.search(rf"struct stepkeep_{struct.__name__.lower()} {{([^}}]*)}}", HEADER)[1]
@@ -72,12 +72,13 @@ def test_each_function_has_the_headers_signature():
 
 
 def test_roles_events_and_error_codes_have_the_headers_numbers():
-    assert {each.name: each.value for each in abi.Sharing} == constants("STEPKEEP_SHARING_")
-    assert {each.name: each.value for each in abi.GroupRule} == constants("STEPKEEP_GROUPS_")
-    assert {role.name: role.value for role in abi.Role} == constants("STEPKEEP_ROLE_")
+    enums = {"SHARING_": abi.Sharing, "ROLE_": abi.Role, "GROUPS_": abi.GroupRule}
+    enums |= {"PHASE_": abi.Phase, "MEMBER_": abi.Member, "ACTION_": abi.Action}
+    for prefix, enum in enums.items():
+        assert {each.name: each.value for each in enum} == constants(f"STEPKEEP_{prefix}")
     assert {kind.upper(): n for n, kind in enumerate(events.LEVELS)} == constants("_EVENT_")
     assert typing.get_args(events.Kind) == tuple(events.LEVELS)
-    codes = constants("STEPKEEP_(?!ROLE_|EVENT_|SHARING_|GROUPS_|OK)")
+    codes = constants(f"STEPKEEP_(?!{'|'.join(enums)}|EVENT_|OK)")
     assert len(codes) == len(stepkeep.Error.__subclasses__())
     for name, code in codes.items():
         assert getattr(stepkeep, name.title().replace("_", "") + "Error").code == code

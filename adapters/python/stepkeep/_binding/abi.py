@@ -45,6 +45,23 @@ class GroupRule(IntEnum):
     MOST_IN_COMMON = 2
 
 
+class Phase(IntEnum):
+    BEGIN = 0
+    TRAINING = 1
+    END = 2
+
+
+class Member(IntEnum):
+    HAS_STATE = 1
+    IS_CHECKPOINTER = 2
+
+
+class Action(IntEnum):
+    HOOK = 0
+    HOLD_SAVES = 1
+    RELEASE_SAVES = 2
+
+
 class DLDevice(Structure):
     _fields_ = (("device_type", c_int32), ("device_id", c_int32))
 
@@ -133,6 +150,19 @@ class Start(Structure):
     )
 
 
+class Call(Structure):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("member", c_size_t),
+        ("action", c_int32),
+        ("failed", c_bool),
+        ("stopped", c_bool),
+        ("stop", c_bool),
+        ("has_resumed", c_bool),
+        ("step", c_int64),
+    )
+
+
 class World(Structure):
     _fields_ = (
         ("struct_size", c_size_t),
@@ -216,6 +246,9 @@ poll = _call("poll", _Stop)
 on_train_end = _call("on_train_end")
 on_exit = _call("on_exit")
 on_failure = _call("on_failure")
+dispatch = _quick(
+    "dispatch", c_void_p, c_int32, c_void_p, c_size_t, c_void_p, c_void_p, _Stop, POINTER(c_int64)
+)
 hold_saves = _call("hold_saves")
 release_saves = _call("release_saves", c_bool, c_bool, _Stop)
 

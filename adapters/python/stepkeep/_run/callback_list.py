@@ -1,13 +1,15 @@
-"""Calls several callbacks as one. The library decides what their failures and answers mean."""
+"""Calls several callbacks as one. The library decides which is called when."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from contextlib import contextmanager
 from copy import deepcopy
+from ctypes import c_bool, c_int32, c_int64
 from functools import partial
-from operator import methodcaller, setitem
-from typing import Any, Self, SupportsFloat
+from operator import setitem
+from typing import Any, Self, SupportsFloat, cast
 
-from .._binding.errors import InvalidUseError
+from .._binding import abi
+from .._binding.bridge import Bridge
+from .._binding.errors import CallbackFailedError, InvalidUseError
 from .._binding.events import Event
 from .._codec.arrays import can_be_made, is_tensor
 from .._codec.results import Control, Start
@@ -102,18 +104,14 @@ class CallbackList(Callback):
         """
         self._connect()  # A nested list may have grown.
         self._training = True
-        start = Start(0, 0, None, None, None)
-        for member in sorted(self._all_members(), key=lambda each: not each.state):
-            answer = member.begin()
-            if answer and not start.path and (answer.path or answer.step > start.step):
-                start = answer
+        _, start = self._dispatch(abi.Phase.BEGIN, _Member.begin)
         for member in self._all_members():
             member.is_restored = False
         return start
 
     def on_before_optimizer_step(self) -> None:
         """Calls each callback's `on_before_optimizer_step`."""
-        self._dispatch(methodcaller("on_before_optimizer_step"))
+        self._in_training(lambda each: each.on_before_optimizer_step())
 
     def on_step_end(self, step: int) -> Control:
         """Calls each callback's `on_step_end`, and then saves if a save is due.
@@ -124,7 +122,7 @@ class CallbackList(Callback):
         Returns:
             Whether any callback asks to stop.
         """
-        return self._dispatch(methodcaller("on_step_end", step))
+        return self._in_training(lambda each: each.on_step_end(step))
 
     def on_evaluation(self, step: int, metrics: Mapping[str, SupportsFloat]) -> Control:
         """Calls each callback's `on_evaluation`, and then saves if a save is due.
@@ -136,7 +134,7 @@ class CallbackList(Callback):
         Returns:
             Whether any callback asks to stop.
         """
-        return self._dispatch(methodcaller("on_evaluation", step, metrics))
+        return self._in_training(lambda each: each.on_evaluation(step, metrics))
 
     def on_epoch_end(self) -> Control:
         """Calls each callback's `on_epoch_end`, and then saves if a save is due.
@@ -144,7 +142,7 @@ class CallbackList(Callback):
         Returns:
             Whether any callback asks to stop.
         """
-        return self._dispatch(methodcaller("on_epoch_end"))
+        return self._in_training(lambda each: each.on_epoch_end())
 
     def poll(self) -> Control:
         """Calls each callback's `poll`, and then saves if a save is due.
@@ -152,18 +150,21 @@ class CallbackList(Callback):
         Returns:
             Whether any callback asks to stop.
         """
-        return self._dispatch(methodcaller("poll"))
+        return self._in_training(lambda each: each.poll())
 
     def on_train_end(self) -> None:
         """Calls each callback's `on_train_end`.
 
         Callbacks with state are called last, so that their clean-up comes after the final save.
         """
-        self._end(methodcaller("on_train_end"))
+        self._end(lambda each: each.on_train_end())
 
     def on_failure(self) -> None:
-        """Calls each callback's `on_failure`. Use it in place of `on_train_end` after an error."""
-        self._end(methodcaller("on_failure"))
+        """Calls each callback's `on_failure`. Use it in place of `on_train_end` after an error.
+
+        Callbacks with state are called last, so that their clean-up comes after a save in progress.
+        """
+        self._end(lambda each: each.on_failure())
 
     def _all_members(self) -> Iterator["_Member"]:
         for member in self._members:
@@ -181,56 +182,95 @@ class CallbackList(Callback):
             for member in self._all_members():
                 member.connect(checkpoints)
 
-    def _dispatch(self, hook: Callable[[Callback], Any]) -> Control:
-        """A Checkpointer hears of a hook first, so that the others find it at the right step, and
-        acts on it last."""
-        checkpointers = self._checkpointers()
-        own, others = _Failures(), _Failures()
-        stopped = finished = stop = False
-        try:
-            for checkpoints in checkpointers:
-                with own.kept():
-                    checkpoints._hold_saves()
-                    hook(checkpoints)
-            for member in self._all_members():
-                if not isinstance(member.callback, Checkpointer):
-                    with others.kept():
-                        stopped |= bool(hook(member.callback))
-            finished = not others
-        finally:
-            for checkpoints in checkpointers:
-                with (others or own).kept():
-                    stop |= checkpoints._release_saves(not finished, stopped).stop
-        _Failures(own + others).raise_first()
-        return Control(stop or stopped)
+    def _in_training(self, hook: Callable[[Callback], Any]) -> Control:
+        return self._dispatch(abi.Phase.TRAINING, lambda member: hook(member.callback))[0]
 
     def _end(self, hook: Callable[[Callback], Any]) -> None:
-        """Callbacks with state end last, so that the final checkpoint holds that of its step."""
         self._training = False
-        failures = _Failures()
-        for member in sorted(self._all_members(), key=lambda each: bool(each.state)):
+        for member in self._all_members():
             member.is_restored = False
-            with failures.kept():
-                hook(member.callback)
-        failures.raise_first()
+        self._dispatch(abi.Phase.END, lambda member: hook(member.callback))
+
+    def _dispatch(self, phase: abi.Phase, hook: "_Hook") -> tuple[Control, Start]:
+        return _Dispatch(list(self._all_members()), phase, hook).run()
+
+
+_Hook = Callable[["_Member"], Any]
+
+
+class _Dispatch:
+    """Makes the calls that the library asks for, for one hook."""
+
+    def __init__(self, members: list["_Member"], phase: abi.Phase, hook: _Hook) -> None:
+        self._members, self._phase, self._hook = members, phase, hook
+        self._bridge = Bridge()  # One for each hook, as a callback may call its own list.
+        self._starts = {-1: Start(0, 0, None, None, None)}
+        self._failures: list[Exception] = []
+
+    def run(self) -> tuple[Control, Start]:
+        flags = (c_int32 * len(self._members))(*(each.flags for each in self._members))
+        stop, start_from = c_bool(), c_int64()
+        try:
+            make_call = self._bridge.callback(self._make_call, 2)
+            arguments = (self._phase, flags, len(flags), make_call, None, stop, start_from)
+            self._bridge.call(abi.dispatch, arguments, [])
+        except CallbackFailedError:
+            if not self._failures:
+                raise
+        finally:
+            self._bridge.close()
+        if self._failures:
+            raise self._failures[0]
+        return Control(stop.value), self._starts[start_from.value]
+
+    def _make_call(self, user: int, pointer: int) -> int | None:
+        call = abi.Call.from_address(pointer)
+        member = self._members[call.member]
+        checkpoints = cast(Checkpointer, member.callback)
+        # After Ctrl-C or an exit, no other hook runs, and the step is not saved.
+        interruption = self._bridge.check_interrupt(user)
+        if interruption and call.action != abi.Action.RELEASE_SAVES:
+            return interruption
+        abi.error_destroy(interruption)
+        try:
+            if call.action == abi.Action.HOLD_SAVES:
+                checkpoints._hold_saves()
+            elif call.action == abi.Action.RELEASE_SAVES:
+                failed = call.failed or bool(interruption)
+                call.stop = checkpoints._release_saves(failed, call.stopped).stop
+            else:
+                self._pass_on(self._hook(member), call)
+        except Exception as failure:
+            self._failures.append(failure)  # The bridge would make a stepkeep.Error anew.
+            raise CallbackFailedError("a callback has failed") from failure
+        return None
+
+    def _pass_on(self, answer: Any, call: abi.Call) -> None:
+        if self._phase == abi.Phase.TRAINING:
+            call.stop = bool(answer)
+        elif self._phase == abi.Phase.BEGIN and answer:
+            call.step, call.has_resumed = answer.step, bool(answer.path)
+            self._starts[call.member] = answer
 
 
 class _Member:
     def __init__(self, callback: Callback) -> None:
         self.callback = callback
         self.state = callback.checkpoint_state()
+        self.flags = abi.Member.HAS_STATE * bool(self.state)
+        self.flags |= abi.Member.IS_CHECKPOINTER * isinstance(callback, Checkpointer)
         self.is_restored = False
         self._connected: list[Checkpointer] = []
 
     def begin(self) -> Start | None:
-        undo = [_remember(unwrap(item)[0]) for item in self.state.values() if self.is_restored]
+        undo = [_snapshot(unwrap(item)[0]) for item in self.state.values() if self.is_restored]
         answer = self.callback.on_train_begin()
         for put_back in undo:
             put_back()
         return answer
 
     def connect(self, checkpoints: Checkpointer) -> None:
-        """Has it track this callback's state, and tell of its restores and commits."""
+        """Has `checkpoints` track the callback's state, and report its restores and commits."""
         if checkpoints is self.callback or checkpoints in self._connected:
             return
         checkpoints.track(**self.state)
@@ -243,12 +283,12 @@ class _Member:
         self.callback.on_restore(start)
 
 
-def _remember(item: Any) -> Callable[[], object]:
-    """Returns what gives `item` its present state again."""
+def _snapshot(item: Any) -> Callable[[], object]:
+    """Returns a function that gives `item` its present state again."""
     if hasattr(item, "load_state_dict"):
         return partial(item.load_state_dict, deepcopy(item.state_dict()))
     if isinstance(item, MutableMapping):
-        members, undo = dict(item), [_remember(each) for each in item.values()]
+        members, undo = dict(item), [_snapshot(each) for each in item.values()]
         steps: list[Callable[[], object]] = [item.clear, partial(item.update, members), *undo]
         return lambda: [step() for step in steps]
     if isinstance(item, list):
@@ -262,18 +302,3 @@ def _remember(item: Any) -> Callable[[], object]:
 def _tell_of_commit(callback: Callback, event: Event) -> None:
     if event.kind == "committed":
         callback.on_commit(event)
-
-
-class _Failures(list[Exception]):
-    """Lets every call run, and keeps the exceptions for afterwards. Ctrl-C is not kept waiting."""
-
-    @contextmanager
-    def kept(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as failure:  # noqa: BLE001
-            self.append(failure)
-
-    def raise_first(self) -> None:
-        if self:
-            raise self[0]
