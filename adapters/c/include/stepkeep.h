@@ -25,8 +25,9 @@
  * mistake is an error. `stepkeep_request_save` alone is exempt. Callbacks run inside your call, on
  * your thread, except for a tensor's `read`, `write` and `has_changed`, and those of a world.
  *
- * GROWTH. Set `struct_size` to the struct's `sizeof`, and zero what you do not use. Later releases
- * only add functions, constants, and fields at the ends of structs. */
+ * GROWTH. Set `struct_size` to the struct's `sizeof`, and zero what you do not use. Fields past
+ * `struct_size` count as zero, and are never written. Later releases only add functions, constants,
+ * and fields at the ends of structs. */
 
 #ifndef STEPKEEP_H
 #define STEPKEEP_H

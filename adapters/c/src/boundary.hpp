@@ -2,6 +2,8 @@
 
 // What every function of the C interface does at its edge.
 
+#include <algorithm>
+#include <cstring>
 #include <string>
 #include <string_view>
 
@@ -39,14 +41,31 @@ T* required(T* pointer, std::string_view argument) {
   return pointer;
 }
 
-/// Also refuses a struct smaller than its first version. Fields past ours are never looked at.
+/// How many bytes of the caller's struct this library knows. Refuses a `struct_size` that no struct
+/// can have.
 template <class Struct>
-Struct& required_struct(Struct* pointer, std::string_view argument,
-                        std::size_t first_size = sizeof(Struct)) {
-  if (required(pointer, argument)->struct_size < first_size) {
+std::size_t known_size(const Struct* given, std::string_view argument) {
+  const auto size = required(given, argument)->struct_size;
+  if (size <= sizeof size || size % alignof(Struct) != 0)
     refuse(argument, "set its struct_size to its sizeof");
-  }
-  return *pointer;
+  return std::min(size, sizeof(Struct));
+}
+
+/// A copy of the caller's struct, in which the fields past its `struct_size` are zero.
+template <class Struct>
+Struct read_struct(const Struct* given, std::string_view argument) {
+  const auto size = known_size(given, argument);
+  Struct copy{};  // NOLINT(bugprone-invalid-enum-default-initialization): as C callers do.
+  std::memcpy(&copy, given, size);
+  return copy;
+}
+
+/// Fills the caller's struct up to its `struct_size`, which stays as it is.
+template <class Struct>
+void write_struct(Struct value, Struct* out, std::string_view argument) {
+  const auto size = known_size(out, argument);
+  value.struct_size = out->struct_size;
+  std::memcpy(out, &value, size);
 }
 
 /// As `parse_json`, but the fault is the caller's and not a file's.

@@ -62,11 +62,9 @@ stepkeep_error* with_text(stepkeep_checkpointer* handle, const char** text, cons
 template <class Call>
 stepkeep_error* with_start(stepkeep_checkpointer* handle, stepkeep_start* out, const Call& call) {
   return with(handle, [&](Checkpointer& core) {
-    if (out != nullptr) required_struct(out, "start");
-    auto start = handle->start.emplace(call(core)).get();
-    if (out == nullptr) return;
-    start.struct_size = out->struct_size;
-    *out = start;
+    if (out != nullptr) known_size(out, "start");  // Refused before the call changes anything.
+    const auto& start = handle->start.emplace(call(core)).get();
+    if (out != nullptr) write_struct(start, out, "start");
   });
 }
 
@@ -116,9 +114,7 @@ stepkeep_error* stepkeep_read_settings(const char* settings_file, const char** j
 void stepkeep_destroy(stepkeep_checkpointer* checkpoints) { delete checkpoints; }
 
 stepkeep_error* stepkeep_join(stepkeep_checkpointer* checkpoints, const stepkeep_world* world) {
-  return with(checkpoints, [&](auto& core) {
-    core.join(world_of(required_struct(world, "world", offsetof(stepkeep_world, send))));
-  });
+  return with(checkpoints, [&](auto& core) { core.join(world_of(read_struct(world, "world"))); });
 }
 
 stepkeep_error* stepkeep_track(stepkeep_checkpointer* checkpoints, const char* name,
@@ -237,7 +233,7 @@ stepkeep_error* stepkeep_add_callback(stepkeep_checkpointer* checkpoints,
                                       const stepkeep_callback* callback) {
   return with(checkpoints, [&](auto&) {
     auto& made =
-        checkpoints->callbacks.emplace_back(make_callback(required_struct(callback, "callback")));
+        checkpoints->callbacks.emplace_back(make_callback(read_struct(callback, "callback")));
     checkpoints->list.add(*made);
   });
 }

@@ -1,8 +1,6 @@
 #include "item.hpp"
 
-#include <algorithm>
 #include <cstddef>
-#include <cstring>
 #include <exception>
 #include <utility>
 
@@ -122,10 +120,7 @@ const Tensor& saved_tensor(const stepkeep_saved* saved, std::size_t index) {
 }  // namespace
 
 std::shared_ptr<Stateful> make_item(const stepkeep_item* given, std::string_view argument) {
-  required_struct(given, argument, offsetof(stepkeep_item, reshard));
-  stepkeep_item item{};
-  std::memcpy(&item, given, std::min(given->struct_size, sizeof item));
-  return std::make_shared<CallbackItem>(item);
+  return std::make_shared<CallbackItem>(read_struct(given, argument));
 }
 
 std::shared_ptr<Stateful> make_item(Tensor tensor) {
@@ -138,7 +133,7 @@ using namespace stepkeep::c;
 
 stepkeep_error* stepkeep_state_add(stepkeep_state* state, const stepkeep_tensor* tensor) {
   return change(state, [&] {
-    auto borrowed = borrow(required_struct(tensor, "tensor"));
+    auto borrowed = borrow(read_struct(tensor, "tensor"));
     required(state, "state")->state.tensors.push_back(std::move(borrowed));
   });
 }
@@ -146,7 +141,7 @@ stepkeep_error* stepkeep_state_add(stepkeep_state* state, const stepkeep_tensor*
 stepkeep_error* stepkeep_state_add_flat(stepkeep_state* state, const stepkeep_tensor* tensor,
                                         const int64_t* whole, size_t ndim, int64_t offset) {
   return change(state, [&] {
-    auto borrowed = borrow(required_struct(tensor, "tensor"));
+    auto borrowed = borrow(read_struct(tensor, "tensor"));
     if (ndim > 0) required(whole, "whole");
     borrowed.slice = {.whole = stepkeep::Shape(whole, whole + ndim), .offset = {offset}};
     required(state, "state")->state.tensors.push_back(std::move(borrowed));
@@ -186,12 +181,7 @@ size_t stepkeep_saved_tie(const stepkeep_saved* saved, size_t index) {
 
 stepkeep_error* stepkeep_saved_describe(const stepkeep_saved* saved, size_t index,
                                         stepkeep_tensor* tensor) {
-  return guarded([&] {
-    auto& out = required_struct(tensor, "tensor");
-    auto described = describe(saved_tensor(saved, index));
-    described.struct_size = out.struct_size;
-    out = described;
-  });
+  return guarded([&] { write_struct(describe(saved_tensor(saved, index)), tensor, "tensor"); });
 }
 
 stepkeep_error* stepkeep_saved_read(const stepkeep_saved* saved, size_t index, size_t offset,

@@ -19,7 +19,7 @@ struct stepkeep_saved {
 
 namespace stepkeep::c {
 
-/// The item whose state the callbacks of `given` supply. It may be of any version.
+/// The item whose state the callbacks of `given` supply.
 std::shared_ptr<Stateful> make_item(const stepkeep_item* given, std::string_view argument);
 
 /// The item whose whole state is `tensor`.

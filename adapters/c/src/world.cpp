@@ -1,8 +1,5 @@
 #include "world.hpp"
 
-#include <algorithm>
-#include <cstring>
-
 #include "boundary.hpp"
 
 namespace stepkeep::c {
@@ -49,9 +46,7 @@ class CallbackTransport final : public Transport {
 
 }  // namespace
 
-World world_of(const stepkeep_world& world) {
-  stepkeep_world given{};  // A caller's struct may end before the newer members.
-  std::memcpy(&given, &world, std::min(world.struct_size, sizeof given));
+World world_of(const stepkeep_world& given) {
   const bool has_transport = given.send != nullptr && given.receive != nullptr;
   const bool has_store = given.set != nullptr && given.get != nullptr && given.remove != nullptr;
   return {.rank = given.rank,

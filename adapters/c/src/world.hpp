@@ -6,7 +6,7 @@
 
 namespace stepkeep::c {
 
-World world_of(const stepkeep_world& world);
+World world_of(const stepkeep_world& given);
 Sharing sharing_of(std::int32_t given);
 
 }  // namespace stepkeep::c

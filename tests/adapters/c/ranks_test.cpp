@@ -68,8 +68,7 @@ struct Member {
       self(user).world.transport->receive(from, {static_cast<std::byte*>(bytes), size});
       return nullptr;
     };
-    // As in a program that was built before there were those two.
-    if (!world.transport) given.struct_size = offsetof(stepkeep_world, send);
+    if (!world.transport) given.send = nullptr, given.receive = nullptr;
     return given;
   }
 
@@ -100,7 +99,7 @@ struct Member {
 
 using CRanks = WithRanks;
 
-TEST_F(CRanks, AnItemOfAnotherCountIsReshardedUnlessItsStructIsTheFirstVersion) {
+TEST_F(CRanks, AnItemOfAnotherCountIsReshardedUnlessItsStructEndsBeforeReshard) {
   launch(2, [&](const Rank& rank) { Member(rank.world, dir).train(); });
   for (const auto size : {sizeof(stepkeep_item), offsetof(stepkeep_item, reshard)}) {
     std::int64_t saved_ranks = 0;
