@@ -44,10 +44,6 @@ class ArchiveFile final : public std::streambuf {
 
 }  // namespace
 
-FileWriter archive_writer(const torch::jit::Module& module, std::string file_name) {
-  return archive_writer(module, std::move(file_name), {});
-}
-
 FileWriter archive_writer(const torch::jit::Module& module, std::string file_name,
                           torch::jit::ExtraFilesMap extra_files) {
   if (file_name.empty() || file_name.starts_with('.') || file_name.find('/') != std::string::npos) {

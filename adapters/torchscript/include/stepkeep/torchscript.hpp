@@ -51,11 +51,11 @@ std::shared_ptr<Stateful> attributes_state(const torch::jit::Module& module,
 ///
 /// No restore loads it. It is a second copy of the weights, written while training waits, so `skip`
 /// it in saves that need none. A failed write is thrown as Error{io}.
-FileWriter archive_writer(const torch::jit::Module& module, std::string file_name = "model.pt");
-/// The same, with extra files. A module does not keep those of its archive, so pass the ones that
-/// `torch::jit::load` gave you.
-FileWriter archive_writer(const torch::jit::Module& module, std::string file_name,
-                          torch::jit::ExtraFilesMap extra_files);
+///
+/// A module does not keep the extra files of its archive, so pass the ones that `torch::jit::load`
+/// gave you.
+FileWriter archive_writer(const torch::jit::Module& module, std::string file_name = "model.pt",
+                          torch::jit::ExtraFilesMap extra_files = {});
 
 /// Tracks `module_state` as "model", `attributes_state` as "attributes", and torch's default
 /// generators as "rng". For an exact resume, also turn the graph optimizer off on the training
