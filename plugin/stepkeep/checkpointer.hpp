@@ -66,8 +66,8 @@ class Checkpointer final : public Callback {
   /// if the name is taken, and Error{unsupported} for a tensor that cannot be stored.
   void track(const std::string& name, std::shared_ptr<Stateful> item,
              std::optional<Sharing> sharing = {});
-  /// The same for a `Stateful`, or for a plain variable such as a number, a string or a container.
-  /// It must outlive every later save and restore.
+  /// Tracks a `Stateful`, or a plain variable such as a number, a string or a container, by
+  /// reference. It must outlive every later save and restore.
   template <class T>
     requires(!std::convertible_to<T&, std::shared_ptr<Stateful>>)
   void track(const std::string& name, T& item, std::optional<Sharing> sharing = {}) {

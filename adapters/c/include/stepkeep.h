@@ -204,7 +204,7 @@ typedef struct stepkeep_item {
   stepkeep_error* (*check)(void* user, const stepkeep_saved* saved, stepkeep_state* targets);
 
   /* The second phase, once every item has passed and the targets are filled, and before they are
-   * released. Takes over the value and any new tensors. If NULL, a value that differs from the live
+   * released. Adopts the value and any new tensors. If NULL, a value that differs from the live
    * one fails the restore. */
   stepkeep_error* (*apply)(void* user, const stepkeep_saved* saved);
 
@@ -220,7 +220,7 @@ typedef struct stepkeep_item {
   /* Since version 2. A JSON object, or NULL: what the program has chosen, and a restore replaces
    * unless the setting `keep_live` names it. A schedule's are together under "scheduler". */
   const char* options;
-  /* The same for an optimizer and its schedulers, whose "lr" and "scheduler" are kept together. */
+  /* Give an optimizer and its schedulers one pointer, to keep "lr" and "scheduler" together. */
   const void* optimizer;
   /* Before `check`: a JSON array of the options that this restore must leave as they are. "params"
    * allows for parameters that were added or removed since the save. May be NULL. */
@@ -396,10 +396,11 @@ stepkeep_error* stepkeep_on_epoch_end(stepkeep_checkpointer* checkpoints, bool* 
 stepkeep_error* stepkeep_poll(stepkeep_checkpointer* checkpoints, bool* stop);
 /* Saves the final step unless it is saved, exports, waits, and unlocks the run folder. */
 stepkeep_error* stepkeep_on_train_end(stepkeep_checkpointer* checkpoints);
-/* In its place, if the program exits between two updates. Short of `total_steps` it counts as a
- * stop, and it waits only 10 s for the other ranks. It calls no callback. Since version 3. */
+/* In place of `stepkeep_on_train_end`, if the program exits between two updates. Short of
+ * `total_steps` it counts as a stop, and it waits only 10 s for the other ranks. It calls no
+ * callback. Since version 3. */
 stepkeep_error* stepkeep_on_exit(stepkeep_checkpointer* checkpoints);
-/* In its place, if training failed: finishes a save in flight, and starts none. */
+/* In place of `stepkeep_on_train_end` after a failure: finishes a save in flight, starts none. */
 stepkeep_error* stepkeep_on_failure(stepkeep_checkpointer* checkpoints);
 
 /* ---- Callbacks ------------------------------------------------------------------------------- */
@@ -540,7 +541,7 @@ stepkeep_error* stepkeep_reader_open(stepkeep_reader* reader, const char* which,
 stepkeep_error* stepkeep_reader_follow(stepkeep_reader* reader, const char* options);
 stepkeep_error* stepkeep_reader_next(stepkeep_reader* reader, stepkeep_checkpoint** checkpoint);
 
-/* Its element of that list. Valid until it is closed. */
+/* The checkpoint's element of `stepkeep_reader_list`. Valid until the checkpoint is closed. */
 const char* stepkeep_checkpoint_info(const stepkeep_checkpoint* checkpoint);
 /* {"names": ["fc.bias"], "rank": 1}
  * An item with its slices joined. It is valid until the checkpoint's next read, or its close. */

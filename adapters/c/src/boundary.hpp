@@ -30,7 +30,7 @@ stepkeep_error* guarded(const Work& work) noexcept {
   }
 }
 
-/// Takes over what a callback returned, and throws it unless it is null.
+/// Destroys the error that a callback returned, and throws a copy. Does nothing for null.
 void throw_if_error(stepkeep_error* error);
 
 [[noreturn]] void refuse(std::string_view argument, std::string_view cause);

@@ -176,7 +176,7 @@ stepkeep_error* stepkeep_add_listener(stepkeep_checkpointer* checkpoints,
                                       stepkeep_listener listener, void* user) {
   return with(checkpoints, [&](Checkpointer& core) {
     required(listener, "listener");
-    core.add_listener(std::bind_front(tell, listener, user));
+    core.add_listener(std::bind_front(call_listener, listener, user));
   });
 }
 

@@ -99,7 +99,7 @@ class TensorItem final : public Stateful {
 };
 
 template <class Work>
-stepkeep_error* change(stepkeep_state* state, const Work& work) {
+stepkeep_error* update_state(stepkeep_state* state, const Work& work) {
   return guarded([&] {
     try {
       work();
@@ -132,7 +132,7 @@ std::shared_ptr<Stateful> make_item(Tensor tensor) {
 using namespace stepkeep::c;
 
 stepkeep_error* stepkeep_state_add(stepkeep_state* state, const stepkeep_tensor* tensor) {
-  return change(state, [&] {
+  return update_state(state, [&] {
     auto borrowed = borrow(read_struct(tensor, "tensor"));
     required(state, "state")->state.tensors.push_back(std::move(borrowed));
   });
@@ -140,7 +140,7 @@ stepkeep_error* stepkeep_state_add(stepkeep_state* state, const stepkeep_tensor*
 
 stepkeep_error* stepkeep_state_add_flat(stepkeep_state* state, const stepkeep_tensor* tensor,
                                         const int64_t* whole, size_t ndim, int64_t offset) {
-  return change(state, [&] {
+  return update_state(state, [&] {
     auto borrowed = borrow(read_struct(tensor, "tensor"));
     if (ndim > 0) required(whole, "whole");
     borrowed.slice = {.whole = stepkeep::Shape(whole, whole + ndim), .offset = {offset}};
@@ -149,13 +149,13 @@ stepkeep_error* stepkeep_state_add_flat(stepkeep_state* state, const stepkeep_te
 }
 
 stepkeep_error* stepkeep_state_set_value(stepkeep_state* state, const char* json) {
-  return change(state,
-                [&] { required(state, "state")->state.value = json_argument(json, "the value"); });
+  return update_state(
+      state, [&] { required(state, "state")->state.value = json_argument(json, "the value"); });
 }
 
 stepkeep_error* stepkeep_state_ignore(stepkeep_state* state, const char* name) {
-  return change(state,
-                [&] { required(state, "state")->ignored.emplace_back(required(name, "name")); });
+  return update_state(
+      state, [&] { required(state, "state")->ignored.emplace_back(required(name, "name")); });
 }
 
 const char* stepkeep_saved_value(const stepkeep_saved* saved) {

@@ -26,7 +26,7 @@ std::string list_as_json(const std::vector<CheckpointInfo>& infos) {
   return dump_json(std::move(rows));
 }
 
-void tell(stepkeep_listener listener, void* user, const Event& event) {
+void call_listener(stepkeep_listener listener, void* user, const Event& event) {
   const auto line = to_string(event);
   const stepkeep_event translated{.struct_size = sizeof translated,
                                   .kind = static_cast<int32_t>(event.kind),

@@ -28,6 +28,6 @@ class StartView {
 std::string list_as_json(const std::vector<CheckpointInfo>& infos);
 
 /// Calls `listener` with the event, and throws what it returns.
-void tell(stepkeep_listener listener, void* user, const Event& event);
+void call_listener(stepkeep_listener listener, void* user, const Event& event);
 
 }  // namespace stepkeep::c

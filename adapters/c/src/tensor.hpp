@@ -7,10 +7,10 @@
 
 namespace stepkeep::c {
 
-/// Takes over the duty to call `release`, even if it throws.
+/// The caller's tensor as the core's, which calls `release` when it dies. A throw calls it too.
 Tensor borrow(const stepkeep_tensor& given);
 
-/// Name, dtype and shape, which point into `tensor`.
+/// A struct with the name, dtype and shape of `tensor`, into which it points.
 stepkeep_tensor describe(const Tensor& tensor);
 
 }  // namespace stepkeep::c

@@ -118,7 +118,7 @@ std::vector<at::Device> devices_for(const std::vector<std::string>& saved) {
          " here; skip \"rng\" to go on with other random numbers");
 }
 
-/// The same generators under the same names as Python's item has.
+/// torch's default generators, under the names that Python's item gives them.
 class DefaultGenerators final : public Stateful {
  public:
   State capture() override { return in_use().capture(); }

@@ -72,7 +72,7 @@ int number_variable(const char* name, int least, int most) {
          "', not a whole number from ", least, " to ", most);
 }
 
-/// The same store that Python's `init_process_group` would use, or share with this process.
+/// The store that Python's `init_process_group` would use, or share with this process.
 StorePointer connect_to_master(int rank) {
   const auto host = required_variable("MASTER_ADDR");
   c10d::TCPStoreOptions options;

@@ -139,11 +139,11 @@ class Checkpointer(Callback):
         self._tracked = Tracked(self._session, self._hooks if overlap else None)
         self._training = False
         self._is_under_trainer = self._is_exiting = False
-        self._next_look_at_ctrl_c = 0.0
+        self._next_sigint_check = 0.0
         self._settings = effective
         if effective["local_dir"]:
             self._world.transport_timeout = effective["timeout_seconds"]
-        self._session.waiting.is_shown = self._speaks
+        self._session.waiting.is_shown = self._prints_notices
         self._restore_listeners: builtins.list[Callable[[Start], object]] = []
         self._has_restored = False
         self._pretrained: dict[str, ModelWriter] = {}  # Those that are yet to be tracked.
@@ -162,11 +162,17 @@ class Checkpointer(Callback):
             return
         if error is None or self._may_end_after(error):
             # A rehearsal ends in `on_train_end`, also for a program that calls no hook.
-            self._closing(self.on_train_end if self._training or self._rehearsal else self._finish)
+            self._close_after(
+                self.on_train_end
+                if self._training or self._rehearsal
+                else self._wait_for_saves_and_uploads
+            )
             return
         try:
             if isinstance(error, KeyboardInterrupt):
-                self._session.hurry(1)  # For uploads. A save to the run folder is always finished.
+                self._session.limit_waits(
+                    1
+                )  # For uploads. A save to the run folder is always finished.
             self.on_failure()
         finally:
             self._release()
@@ -181,7 +187,7 @@ class Checkpointer(Callback):
             Error: The save in progress failed. The Checkpointer is closed all the same.
         """
         if self._session.is_open:
-            self._closing(self._finish)
+            self._close_after(self._wait_for_saves_and_uploads)
 
     # Tracking
 
@@ -401,11 +407,11 @@ class Checkpointer(Callback):
             AlreadyExistsError: `resume` is `"never"`, and the folder has checkpoints.
         """
         self._is_exiting = False
-        self._look_at_ctrl_c()
+        self._check_sigint_handler()
         if self._rehearsal and (self._tracked.has_loader or self._is_under_trainer):
             self._rehearsal.expect_epochs()
         start = self._start(abi.on_train_begin)
-        if self._speaks:
+        if self._prints_notices:
             announce_start(start, self._settings, self._fresh_start_line)
         if self._rehearsal:
             self._rehearsal.begin()
@@ -445,11 +451,11 @@ class Checkpointer(Callback):
             UnhealthyError: A save has found NaN or infinity. See the setting `on_nan`.
             Error: This save or an earlier one failed, such as with `IoError` for a full disk.
         """
-        number = self._reach(step)
+        number = self._note_step(step)
         self._tracked.note_step(number)
         self._tracked.updates.ended()
-        if time.monotonic() >= self._next_look_at_ctrl_c:
-            self._look_at_ctrl_c()
+        if time.monotonic() >= self._next_sigint_check:
+            self._check_sigint_handler()
         return self._session.control(abi.on_step_end, number)
 
     def on_evaluation(self, step: SupportsIndex, metrics: Mapping[str, SupportsFloat]) -> Control:
@@ -479,7 +485,7 @@ class Checkpointer(Callback):
         numbers = arguments.metrics(metrics)
         count = len(numbers)
         names, values = (c_char_p * count)(*numbers), (c_double * count)(*numbers.values())
-        return self._session.control(abi.on_evaluation, self._reach(step), names, values, count)
+        return self._session.control(abi.on_evaluation, self._note_step(step), names, values, count)
 
     def on_epoch_end(self) -> Control:
         """Reports the end of an epoch, and saves if `every_epochs` says so.
@@ -583,7 +589,7 @@ class Checkpointer(Callback):
             Error: An earlier save failed in the background.
         """
         self._join()
-        self._track_what_comes_along()
+        self._track_companions()
         self._has_restored = False
         given: dict[str, Any] = {
             "tag": tag,
@@ -592,7 +598,7 @@ class Checkpointer(Callback):
             "trainable_only": trainable_only,
         }
         given |= {"epoch": epoch, "metrics": metrics}
-        number = self._reach(step)
+        number = self._note_step(step)
         self._tracked.updates.ended()
         return as_path(self._session.text(abi.save, number, options(given, "options")))
 
@@ -796,7 +802,7 @@ class Checkpointer(Callback):
             IoError: The files could not be written.
         """
         self._join()
-        self._track_what_comes_along()
+        self._track_companions()
         given = options({"module": module, "dtype": dtype}, "options")
         return as_path(self._session.text(abi.export_weights, given))
 
@@ -826,8 +832,8 @@ class Checkpointer(Callback):
         """
         self._session.call(abi.verify, arguments.which(which))
 
-    def _track_what_comes_along(self) -> None:
-        """As late as can be, so that the user's own writers go first."""
+    def _track_companions(self) -> None:
+        """Adds the generators and the models' configs, late, so that the user's writers go first."""
         self._tracked.add_generators()
         writers, self._pretrained = self._pretrained, {}
         # The value of such an item would be the same file.
@@ -843,21 +849,22 @@ class Checkpointer(Callback):
             writer.require_exportable()
 
     def _join(self) -> None:
-        """Before each call that the ranks make together, as the process group may be new."""
+        """Joins the process group, which may be new at any call that the ranks make together."""
         if not self._training:
             self._session.join(self._world)
-            self._session.waiting.is_shown = self._speaks
+            self._session.waiting.is_shown = self._prints_notices
 
     @property
-    def _speaks(self) -> bool:
+    def _prints_notices(self) -> bool:
         return self._world.rank == 0 and not self._settings["quiet"]
 
     def _set_runtime_handler(self, number: signal.Signals) -> None:
         self._session.call(abi.set_runtime_handler, number)
 
-    def _look_at_ctrl_c(self) -> None:
-        """Again and again, as `asyncio.run` and others swap Python's handler out and back."""
-        self._next_look_at_ctrl_c = time.monotonic() + 1e-3
+    def _check_sigint_handler(self) -> None:
+        """Tells the library if Ctrl-C has Python's own handler. It is called again and again, as
+        `asyncio.run` and others swap that handler out and back."""
+        self._next_sigint_check = time.monotonic() + 1e-3
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             self._set_runtime_handler(signal.SIGINT)
 
@@ -879,9 +886,9 @@ class Checkpointer(Callback):
         if self._training:
             self._session.call(abi.on_before_optimizer_step)
 
-    def _reach(self, step: SupportsIndex) -> int:
+    def _note_step(self, step: SupportsIndex) -> int:
         number = arguments.step(step)
-        if self._hooks.reach(number):
+        if self._hooks.note_step(number):
             self._tracked.updates.began()
         if self._rehearsal and number >= self._rehearsal.last_step:
             self._rehearsal.report(self._world.rank)
@@ -889,7 +896,7 @@ class Checkpointer(Callback):
 
     def _start(self, function: Any, *given: object) -> Start:
         self._join()
-        self._track_what_comes_along()
+        self._track_companions()
         start = abi.Start(sizeof(abi.Start))
         begins = function is abi.on_train_begin
         # After a restore, `on_train_begin` goes on from there and loads nothing.
@@ -915,14 +922,14 @@ class Checkpointer(Callback):
     def _release_saves(self, failed: bool, stopped: bool) -> Control:
         return self._session.control(abi.release_saves, failed, stopped)
 
-    def _finish(self) -> None:
+    def _wait_for_saves_and_uploads(self) -> None:
         """Waits for saves and uploads where Ctrl-C is answered, which it is not in a destructor."""
         self.wait()
         if self._settings["mirror"]:
             self.on_failure()
 
-    def _closing(self, last_call: Callable[[], None]) -> None:
-        """After Ctrl-C it stays open, as closing would wait. The save then ends at exit."""
+    def _close_after(self, last_call: Callable[[], None]) -> None:
+        """After Ctrl-C nothing is closed, as that would wait. The save then ends at exit."""
         try:
             last_call()
         except Exception:

@@ -19,7 +19,8 @@ def is_deliberate_exit(error: BaseException | None) -> bool:
 
 
 def _is_signal_handler(frame: FrameType, interrupted: FrameType) -> bool:
-    """It is installed, or has uninstalled itself and still has the interrupted frame."""
+    """Whether `frame` runs a handler that is installed, or one that has uninstalled itself and
+    still has the interrupted frame."""
     handlers = map(signal.getsignal, signal.valid_signals())
     if any(getattr(handler, "__code__", None) is frame.f_code for handler in handlers):
         return True

@@ -55,7 +55,7 @@ class _Destroyer:
 
 
 class Session:
-    """It ends with `close`, with its owner, or with the interpreter. Each finishes a save."""
+    """A session ends with `close`, its owner or the interpreter. Each finishes a save."""
 
     def __init__(self, owner: object, settings: bytes, *, overlap: bool) -> None:
         self._handle = c_void_p()
@@ -148,7 +148,7 @@ class Session:
         self._destroyer.side_bridges.append(bridge)
         return bridge
 
-    def hurry(self, seconds: float) -> None:
+    def limit_waits(self, seconds: float) -> None:
         """Later waits that can be interrupted end that long from now."""
         self._bridge.wait_until = time.monotonic() + seconds
 

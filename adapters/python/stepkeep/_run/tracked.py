@@ -73,7 +73,7 @@ class Tracked:
             self._hooks.hook(optimizer)
 
     def add_generators(self) -> None:
-        """As late as can be, so that they are restored after whatever might draw from them."""
+        """Call it last, so that the generators are restored after whatever might draw from them."""
         if self._holders and _GENERATORS not in self._holders:
             self.add({_GENERATORS: DefaultGenerators()})
 

@@ -21,7 +21,7 @@ _ABSENT = b"\0"  # No value of the library's holds a NUL.
 
 
 class World:
-    """It is a world of one until it has entered a process group."""
+    """This process's place among the ranks: a world of one, until it enters a process group."""
 
     def __init__(self, group: Group, position: int) -> None:
         is_named = isinstance(group, str) and group in ("world", "alone")

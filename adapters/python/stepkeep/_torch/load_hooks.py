@@ -60,7 +60,7 @@ def plan_conversion(module: torch.nn.Module, saved: SavedItem) -> Conversion:
             loader_of(module)(given)
             written = writes.written(module.state_dict(keep_vars=True), keys)
     except (RuntimeError, KeyError, ValueError, AssertionError):
-        return Conversion()  # They do not make it fit, so the library names what differs.
+        return Conversion()  # The hooks cannot convert them, so the library names what differs.
     if not results:
         return Conversion()
     refused = set(results[-1].unexpected_keys)

@@ -23,7 +23,7 @@ class ModuleIndex:
         self._visit(module, "")
 
     def _visit(self, module: torch.nn.Module, prefix: str) -> None:
-        if type(module).__name__ == "_FabricModule":  # Its state dict is that of this one.
+        if type(module).__name__ == "_FabricModule":  # It has the wrapped module's state dict.
             module = module.get_submodule("_original_module")
         for name, parameter in module._parameters.items():
             if parameter is not None:

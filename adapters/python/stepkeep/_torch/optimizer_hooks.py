@@ -46,7 +46,7 @@ class OptimizerHooks:
     def start_at(self, step: int) -> None:
         self._step, self._has_seen_update = step, False
 
-    def reach(self, step: int) -> bool:
+    def note_step(self, step: int) -> bool:
         """Returns whether the step is new. A GradScaler may have skipped its update, and with it
         the hook."""
         if step <= self._step:

@@ -16,7 +16,7 @@ class SavedTensor(NamedTuple):
     dtype: torch.dtype
     role: Role
     first_name: str
-    """Its own name, or that of an earlier tensor that it is tied to."""
+    """The name of the first tensor that this one is tied to, or else its own."""
 
 
 def saved_tensors(model: Any, wrapper: Any) -> dict[str, SavedTensor]:
