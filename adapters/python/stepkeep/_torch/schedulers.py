@@ -19,7 +19,7 @@ def scheduler_item(scheduler: Any, schedule: Schedule) -> Item:
         live = scheduler.state_dict()
         has_other_groups = "params" in item.kept and _groups(saved) != _groups(live)
         if "scheduler" in item.kept or has_other_groups:
-            schedule.take_over(scheduler, saved)
+            schedule.replay_to(scheduler, saved)
             return
         if "last_epoch" in saved and "_last_lr" in live.keys() - saved:
             rates = [group["lr"] for group in scheduler.optimizer.param_groups]

@@ -39,7 +39,7 @@ class Schedule:
                 f"tracked at step {first}; track it before it steps"
             )
 
-    def take_over(self, scheduler: Any, saved: dict[str, Any]) -> None:
+    def replay_to(self, scheduler: Any, saved: dict[str, Any]) -> None:
         """Puts `scheduler` where the `saved` one was, with the rates that it has there."""
         if isinstance(scheduler, ReduceLROnPlateau):
             counters = {key: saved[key] for key in _PLATEAU_COUNTERS if key in saved}

@@ -56,7 +56,7 @@ class Schedulers:
             if isinstance(scheduler, LRScheduler):
                 schedule = self._schedules[id(scheduler.optimizer)]
                 schedule.check(scheduler, saved)
-                schedule.take_over(scheduler, saved)
+                schedule.replay_to(scheduler, saved)
         return [
             each.state_dict() if isinstance(each, LRScheduler) else saved
             for each, saved in zip(self._live(), states, strict=False)
