@@ -4,6 +4,7 @@ import copy
 import math
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from accelerate.utils import gather_object  # type: ignore[import-untyped]
@@ -14,7 +15,7 @@ from ..loader import ResumableLoader
 from ..loader._fingerprint import fingerprint
 from ..loader._follow import place_of
 from ..loader._place import BareState, Place, length_of, report
-from ..loader._randomness import Generators, seeded, seeds_from
+from ..loader._randomness import Generators, seed_globals, seeded, seeds_from
 from ..loader._sharding import Sharding
 
 
@@ -32,7 +33,6 @@ class Batches:
         self.extra_epochs = 0
         """Beyond the Trainer's count, which it derives from the live length of an epoch."""
         self._trainer = trainer
-        self._wrapper: Any = None
         self._batches: Iterator[Any] | None = None
         self._evaluated_sets: list[str] = []
         self._saved: dict[str, Any] = {}
@@ -43,11 +43,11 @@ class Batches:
         loader = get_train_dataloader()
         is_shared = isinstance(loader, ResumableLoader) and self._trainer.args.world_size > 1
         if is_shared and _is_the_same_on_all_ranks(loader):
-            self._wrapper, loader = loader, self._trainer.accelerator.prepare(loader)
+            loader = self._trainer.accelerator.prepare(loader)
         return loader
 
     def follow(self, loader: Any) -> None:
-        self.loader, self.place = loader, place_of(loader, self._wrapper)
+        self.loader, self.place = loader, place_of(loader)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -194,6 +194,15 @@ def _is_the_same_on_all_ranks(loader: ResumableLoader[Any]) -> bool:
         return False
     with Generators(loader).preserved(), seeded(seeds_from(0)):
         probe = copy.copy(loader)
+        if not isinstance(loader.dataset, IterableDataset):
+            probe.worker_init_fn = partial(_seed_alike_on_all_ranks, loader.worker_init_fn)
         first = fingerprint(next(iter(probe), None))
         place_of(probe).close()
     return first != 0 and len(set(gather_object([first]))) == 1
+
+
+def _seed_alike_on_all_ranks(users_init: Callable[[int], None] | None, worker: int) -> None:
+    """The user's `worker_init_fn` may seed by rank, so that equal examples would look different."""
+    if users_init is not None:
+        users_init(worker)
+    seed_globals(seeds_from(worker))
