@@ -277,6 +277,15 @@ def test_a_resumable_loader_that_the_program_has_divided_is_not_divided_again(tm
     assert sorted(number for rank in ranks for (number,) in rank["examples"]) == list(range(SIZE))
 
 
+def test_a_resumable_loader_whose_workers_are_seeded_by_rank_is_still_divided(tmp_path):
+    def whole(run):
+        workers = {"num_workers": 1, "worker_init_fn": lambda _: hf.set_seed(run.rank)}
+        return stepkeep.ResumableLoader(data.DataLoader(Examples(range(SIZE)), **workers))
+
+    ranks = on_ranks(2, partial(train, "Hugging Face", tmp_path, whole, last_step=11))
+    assert sorted(number for rank in ranks for (number,) in rank["examples"]) == list(range(SIZE))
+
+
 def scaled_by_accelerate(model, optimizer):
     accelerator = accelerate.Accelerator(cpu=True)
     accelerator.scaler = torch.amp.GradScaler("cpu", growth_interval=2)

@@ -156,8 +156,16 @@ def test_a_run_cut_anywhere_goes_on_with_the_same_batches_and_draws(kind):
     check_every_cut((LOADERS | DRAWING_AS_THEY_GO | WITH_WORKERS)[kind])
 
 
-def test_replay_restores_what_a_dataset_keeps_in_its_workers():
-    check_every_cut(lambda: loader(OwnNoise(), num_workers=1), replay=True)
+@pytest.mark.parametrize("options", [{}, {"replay": True}], ids=str)
+def test_what_a_dataset_counts_in_its_workers_is_rebuilt(options):
+    class Counting(Augmented):
+        loaded = 0
+
+        def __getitem__(self, index):
+            self.loaded += 1
+            return torch.tensor([index, self.loaded])
+
+    check_every_cut(lambda: loader(Counting(), num_workers=1), **options)
 
 
 @pytest.mark.parametrize("kind", LOADERS)
@@ -168,9 +176,10 @@ def test_wrapping_changes_no_batch_and_no_draw(kind):
 
 
 @pytest.mark.parametrize("persistent", [False, True])
-def test_wrapping_keeps_the_order_and_the_trainers_draws_with_workers(persistent):
+def test_wrapping_changes_no_draw_of_workers_that_the_user_seeds(persistent):
     def make():
-        return loader(range(SIZE), shuffle=True, num_workers=2, persistent_workers=persistent)
+        workers = {"num_workers": 2, "persistent_workers": persistent, "worker_init_fn": seed}
+        return loader(shuffle=True, **workers)
 
     history, _ = unbroken(make)
     seed(0)
@@ -199,7 +208,7 @@ def test_a_run_killed_again_and_again_soon_after_each_resume(kind, batches_betwe
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_used_examples_are_not_loaded_again(workers):
+def test_of_the_used_batches_only_the_last_is_loaded_again(workers):
     loads = torch.zeros(SIZE, dtype=torch.int32).share_memory_()
 
     class Counted(Augmented):
@@ -212,13 +221,13 @@ def test_used_examples_are_not_loaded_again(workers):
 
     _, saves = unbroken(make)
     loads.zero_()
-    list(resumed(make, saves[1]))
+    list(resumed(make, saves[2]))
     assert loads.tolist() == [0] * 8 + [1] * 6
 
 
-def test_another_count_of_workers_gives_the_same_batches():
-    history, saves = unbroken(WITH_WORKERS["workers"])
-    batches = resumed(lambda: loader(shuffle=True, num_workers=1), saves[0])
+def test_another_count_of_workers_gives_the_same_examples():
+    history, saves = unbroken(lambda: loader(range(SIZE), shuffle=True, num_workers=2))
+    batches = resumed(lambda: loader(range(SIZE), shuffle=True, num_workers=1), saves[0])
     assert tuple(train(batches)) == history[1:]
 
 
@@ -249,10 +258,10 @@ def test_lightning_can_give_it_a_distributed_sampler(made_in_hook):
     from lightning.fabric.utilities.data import _replace_dunder_methods
 
     with _replace_dunder_methods(data.DataLoader, "dataset") if made_in_hook else nullcontext():
-        batches = ResumableLoader(loader(range(SIZE), shuffle=True), replay=True)
+        batches = ResumableLoader(loader(range(SIZE), shuffle=True))
     share = data.DistributedSampler(range(SIZE), 2, 1, shuffle=False)
     remade = utilities._update_dataloader(batches, share)
-    assert isinstance(remade, ResumableLoader) and remade.replay
+    assert isinstance(remade, ResumableLoader)
     assert [batch.tolist() for batch in remade] == [[1, 3, 5, 7], [9, 11, 13]]
 
 
@@ -322,13 +331,13 @@ def test_a_stream_in_persistent_workers_is_exact_in_its_first_epoch_and_warns_la
         list(resumed(make, saves[6]))
 
 
-def test_another_dataset_is_refused_in_mid_epoch_and_fine_between_epochs():
+def test_another_dataset_is_warned_of_in_mid_epoch_and_fine_between_epochs():
     def other():
         return loader(range(SIZE + 1))
 
     _, saves = unbroken(loader)
-    with pytest.raises(stepkeep.StateMismatchError, match="'examples': 14.*'examples': 15"):
-        resumed(other, saves[1])
+    with pytest.warns(UserWarning, match="had 14 examples, and has 15"):
+        assert torch.cat(list(resumed(other, saves[1]))).tolist() == list(range(8, SIZE + 1))
     assert len(list(resumed(other, saves[4]))) == len(other())
 
 
@@ -340,7 +349,7 @@ def test_another_batch_size_goes_on_with_the_same_examples(size):
     assert len(rest[0]) == size
 
 
-def test_what_cannot_resume_is_refused_when_it_is_wrapped():
+def test_what_a_copy_would_not_repeat_is_refused():
     class OwnIteration(data.DataLoader):
         def __iter__(self):
             yield from super().__iter__()
@@ -349,18 +358,22 @@ def test_what_cannot_resume_is_refused_when_it_is_wrapped():
         ResumableLoader([1, 2])
     with pytest.raises(stepkeep.InvalidUseError, match="got OwnIteration"):
         ResumableLoader(OwnIteration(range(4)))
-    with pytest.raises(stepkeep.InvalidUseError, match="in_order=False"):
-        ResumableLoader(loader(num_workers=2, in_order=False))
+
+
+def test_workers_that_deliver_out_of_order_are_warned_of():
+    with pytest.warns(UserWarning, match="in_order=False"):
+        batches = ResumableLoader(loader(range(SIZE), num_workers=2, in_order=False))
+    assert sorted(torch.cat(list(batches)).tolist()) == list(range(SIZE))
 
 
 @pytest.mark.parametrize("kind", ["own generator", "dataset's generator", "workers"])
-def test_a_checkpointer_resumes_it_after_every_step(kind, tmp_path):
+def test_it_and_a_plain_loader_resume_each_other_after_every_step(kind, tmp_path):
     make = (LOADERS | WITH_WORKERS)[kind]
     history, _ = unbroken(make)
     seen = []
     for attempt in range(len(history)):
         seed(attempt)
-        batches = stepkeep.ResumableLoader(make())
+        batches = stepkeep.ResumableLoader(make()) if attempt % 2 else make()
         with stepkeep.Checkpointer(tmp_path, every_steps=1, keep_last=1) as checkpoints:
             checkpoints.track(loader=batches)
             step = checkpoints.on_train_begin().step
@@ -397,17 +410,15 @@ next(batches := iter(stepkeep.ResumableLoader(plain)))
     assert subprocess.call([sys.executable, "-c", program], timeout=120) == 0
 
 
-def test_another_dataset_is_refused_before_any_item_is_restored(tmp_path):
-    def begin(size, counter):
-        batches = ResumableLoader(loader(range(size)))
+def test_a_state_that_is_no_loaders_is_refused_before_any_item_is_restored(tmp_path):
+    def begin(tracked, counter):
         with stepkeep.Checkpointer(tmp_path) as checkpoints:
-            checkpoints.track(counter=counter, loader=batches)
+            checkpoints.track(counter=counter, loader=tracked)
             checkpoints.on_train_begin()
-            next(iter(batches))
             checkpoints.on_step_end(1)
 
-    begin(4, {"count": 1})
+    begin(stepkeep.per_rank({"batches": 1}), {"count": 1})
     counter = {"count": 0}
-    with pytest.raises(stepkeep.StateMismatchError, match="mid-epoch"):
-        begin(5, counter)
+    with pytest.raises(stepkeep.StateMismatchError, match="something else was saved"):
+        begin(ResumableLoader(loader()), counter)
     assert counter == {"count": 0}

@@ -31,22 +31,14 @@ class ResumableLoader(DataLoader[T]):
     loader.load_state_dict(state)  # The next loop gets the batches that the epoch had left.
     ```
 
-    A batch counts as used once the loop has it, however far the workers have fetched ahead.
-
-    You may also track it. It then differs from a tracked plain loader in these ways:
-
-    - With a map-style dataset, workers seed their global generators for each batch. That overrides
-      a seed from `worker_init_fn`, and makes the batches the same for any number of workers above
-      0.
-    - A resume loads no used batch of a map-style dataset again, so it cannot notice or rebuild
-      state that the dataset keeps in its workers. Pass `replay=True` for such a dataset.
-    - It refuses `in_order=False`. In mid-epoch it also refuses a dataset of another length, and
-      another number of workers for an `IterableDataset`. A plain loader only warns of these.
+    A batch counts as used once the loop has it, however far the workers have fetched ahead. It
+    gives the same batches as a tracked plain loader, and resumes by the same rules. Either of the
+    two opens what the other has saved.
 
     Args:
         loader: The loader whose arguments to copy.
-        replay: Whether a resume loads all of the epoch's used batches again, and drops them. An
-            `IterableDataset` is always read again in this way.
+        replay: Has no effect. A resume finds out by itself whether the workers must load the
+            epoch's used batches again.
         **changes: Arguments of `DataLoader` that override those of `loader`.
 
     Attributes:
@@ -55,7 +47,7 @@ class ResumableLoader(DataLoader[T]):
         replay (bool): The argument of that name.
 
     Raises:
-        InvalidUseError: `loader` has an `__iter__` of its own, or workers with `in_order=False`.
+        InvalidUseError: `loader` has an `__iter__` of its own, which a copy would lack.
     """
 
     __slots__ = ("_place",)
@@ -67,19 +59,16 @@ class ResumableLoader(DataLoader[T]):
                 f"{type(loader).__name__}{'. Track that as it is' if is_loader(loader) else ''}"
             )
         super().__init__(**_arguments_of(loader) | changes)
-        if self.num_workers > 0 and not getattr(self, "in_order", True):
-            raise InvalidUseError(
-                "with in_order=False, the order never repeats and cannot resume; set in_order=True"
-            )
         self.loader = loader
         self.replay = replay
         self._make_place()
 
     def _make_place(self) -> None:
-        # It follows a twin with the same attributes. A cycle would keep dropped workers running.
+        # The place holds a twin with the same attributes. Holding `self` would make a reference
+        # cycle, which keeps a dropped loader's workers running.
         twin = object.__new__(DataLoader)
         twin.__dict__ = vars(self)
-        self._place = cursor_of(twin, wrapper=twin)
+        self._place = cursor_of(twin)
 
     def end_epoch(self) -> None:
         """Drops the rest of the epoch, so that the next loop starts a new one.
@@ -99,7 +88,7 @@ class ResumableLoader(DataLoader[T]):
             state: What `state_dict` returned.
 
         Raises:
-            StateMismatchError: The state does not fit this loader.
+            StateMismatchError: `state` is not the state of a loader.
         """
         report(self._place.load_state_dict(state))
 
@@ -121,7 +110,7 @@ class ResumableLoader(DataLoader[T]):
 
 
 def _arguments_of(loader: DataLoader[Any]) -> dict[str, Any]:
-    """Those that make an equal loader, less the ones that DataLoader derives from others."""
+    """The arguments that make an equal loader, less the ones that DataLoader derives from others."""
     if isinstance(loader.dataset, IterableDataset):
         derived = {"sampler", "batch_sampler"}
     elif loader.batch_size is None and loader.batch_sampler is not None:

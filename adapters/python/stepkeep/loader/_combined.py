@@ -7,6 +7,7 @@ from typing import Any
 
 from .._binding.errors import StateMismatchError
 from .._items.state import RankChange
+from ._cursor import Cursor
 from ._patching import plain_class, swapped
 from ._place import BareState, Place, has_keys, length_of
 
@@ -97,10 +98,28 @@ class CombinedPlace(Place):
     def take_over(self, bare: BareState) -> None:
         """Its state is Lightning's list, for the loaders that have one."""
         self.end_epoch()
-        states = list(bare.state)
-        for loader, place in zip(self.loader.flattened, self.places, strict=True):
-            has_state = states and hasattr(loader, "load_state_dict")
-            place.take_over(BareState(states.pop(0) if has_state else None, bare.used, bare.epoch))
+        for place, state in zip(self.places, self._state_for_each(bare.state), strict=True):
+            place.take_over(BareState(state, bare.used, bare.epoch))
+
+    def has_states_for_plain_loaders(self, states: list[Any]) -> bool:
+        """Whether Lightning's list has the state of a ResumableLoader that a plain one replaces."""
+        return len(states) > sum(self._which_keep_state()) and any(map(Cursor.is_own, states))
+
+    def _which_keep_state(self) -> list[bool]:
+        return [hasattr(loader, "load_state_dict") for loader in self.loader.flattened]
+
+    def _state_for_each(self, states: list[Any]) -> list[Any]:
+        """Lightning's list leaves out the loaders that had no state. They get None."""
+        if not self.has_states_for_plain_loaders(states):
+            rest = iter(states)
+            return [next(rest, None) if keeps else None for keeps in self._which_keep_state()]
+        if len(states) != len(self.places):
+            raise StateMismatchError(
+                f"the checkpoint has {len(states)} loaders' states for {len(self.places)} loaders, "
+                "and does not say whose they are; for this resume, wrap the same loaders in "
+                "ResumableLoader as before"
+            )
+        return states
 
     def batches_left(self) -> int | None:
         has_cycled = (self._restored or {}).get("_consumed") or [False] * len(self.places)

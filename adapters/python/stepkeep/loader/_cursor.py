@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -23,10 +23,8 @@ class Cursor(Place):
 
     KIND = ""
 
-    def __init__(self, loader: Any, wrapper: Any = None) -> None:
-        """`wrapper` is the ResumableLoader that the user has made of it, if any."""
+    def __init__(self, loader: Any) -> None:
         super().__init__(loader)
-        self._wrapper = wrapper
         self._handed_out = 0
         self.workers: int = getattr(loader, "num_workers", 0) or 0
         self._is_persistent = self.workers > 0 and getattr(loader, "persistent_workers", False)
@@ -92,10 +90,7 @@ class Cursor(Place):
         self._lookahead = batches
 
     def __iter__(self) -> Iterator[Any]:
-        if self._restored is not None:
-            return self._resume(self._restored)
-        # A ResumableLoader draws nothing until its first batch is asked for.
-        return self._begin() if self._wrapper is None else _lazily(self._begin)
+        return self._begin() if self._restored is None else self._resume(self._restored)
 
     def _begin(self) -> Iterator[Any]:
         self._generators = Generators(self.loader)
@@ -213,15 +208,6 @@ class Cursor(Place):
                 "a loader is tracked, but something else was saved under that name; skip its "
                 "item to start the epoch afresh"
             )
-        if self._wrapper is None or state["position"] is None:
-            return
-        live, saved = self._layout(), state["layout"]
-        fixed = "examples" if "examples" in live else "num_workers"
-        if saved.get(fixed) != live[fixed]:
-            raise StateMismatchError(
-                f"the loader was saved in mid-epoch with {saved}, but now has {live}; skip its "
-                "item to start the epoch afresh"
-            )
 
     def load_state_dict(self, state: Any, change: RankChange | None = None) -> list[str]:
         if change and not self.is_own(state):
@@ -299,7 +285,3 @@ class Cursor(Place):
             f"{examples // now * now}, so up to {examples} may be repeated, and as many skipped"
         )
         return Position(begun, Progress(examples // now)), [loss] if examples else []
-
-
-def _lazily(begin: Callable[[], Iterator[Any]]) -> Iterator[Any]:
-    yield from begin()

@@ -1,5 +1,6 @@
 """A copy of a DataLoader that does its work, so that the user's own stays as it is."""
 
+import copy
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -7,10 +8,11 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from .._codec.arrays import is_instance
+from ._fingerprint import fingerprint
 from ._patching import plain_class
-from ._randomness import Generators
+from ._randomness import Generators, global_states
 from ._signals import starting_workers
-from ._workers import Reporting, Start, end_promptly_when_collected
+from ._workers import Reporting, Start, Task, end_promptly_when_collected
 
 
 def is_torchdata(loader: object) -> bool:
@@ -76,6 +78,15 @@ class Feed:
                 feed.collate_fn = Reporting(feed.collate_fn)
             feed.worker_init_fn = Start(feed.worker_init_fn, feed.collate_fn, {})
         return feed
+
+
+def workers_keep_state(loader: Any, indices: object) -> bool:
+    """Whether a batch depends on more than its indices and the global generators. New workers load
+    `indices`, and the first of them does so twice. Draws from the loader's generator."""
+    task = Task(indices, {"global": global_states(), "own": {}})
+    feed = Feed(copy.copy(loader), reports=False)
+    first, *_, again = map(fingerprint, feed.iterate([task] * (loader.num_workers + 1)))
+    return first != again
 
 
 def warn_of_lost_workers() -> None:

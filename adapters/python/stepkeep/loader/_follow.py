@@ -42,28 +42,27 @@ def has_state(value: object) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
-def place_of(loader: Any, wrapper: Any = None) -> Place:
-    """Only the iterations of the place count. `wrapper` is the ResumableLoader from which
-    Accelerate has made `loader`."""
+def place_of(loader: Any) -> Place:
+    """Only an iteration of the returned place is counted, and not one of `loader` itself."""
     if hasattr(type(loader), "_stepkeep_place"):
         place: Place = loader._stepkeep_place()
         return place
     if is_instance(loader, "accelerate.data_loader", "DataLoaderAdapter"):
         if hasattr(type(loader), "set_epoch"):  # Its SkipDataLoader has another iteration.
-            return AcceleratePlace(loader, place_of(loader.base_dataloader, wrapper))
+            return AcceleratePlace(loader, place_of(loader.base_dataloader))
         return StreamCursor(loader)
     if _is_fabrics(loader):
         return FabricPlace(loader, place_of(loader._dataloader))
     if _is_combined(loader):
         return CombinedPlace(loader, [place_of(each) for each in loader.flattened])
     if is_torchdata(loader) and can_be_fed(loader) and not _has_stateful_part(loader):
-        return TorchdataPlace(loader, cursor_of(loader, wrapper))
-    return StatefulCursor(loader) if has_state(loader) else cursor_of(loader, wrapper)
+        return TorchdataPlace(loader, cursor_of(loader))
+    return StatefulCursor(loader) if has_state(loader) else cursor_of(loader)
 
 
-def cursor_of(loader: Any, wrapper: Any) -> Cursor:
+def cursor_of(loader: Any) -> Cursor:
     is_indexed = can_be_fed(loader) and not isinstance(loader.dataset, IterableDataset)
-    return (IndexedCursor if is_indexed else StreamCursor)(loader, wrapper)
+    return (IndexedCursor if is_indexed else StreamCursor)(loader)
 
 
 def _has_stateful_part(loader: Any) -> bool:

@@ -2,43 +2,34 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from .._items.state import RankChange
 from ._cursor import Cursor
-from ._feed import Feed, warn_of_lost_workers
+from ._feed import Feed, warn_of_lost_workers, workers_keep_state
 from ._order import Order, checksum_of
 from ._place import length_of, warn
-from ._position import Pass, Position, Progress, WorkerStates
+from ._position import Pass, Position, Progress
 from ._randomness import States, seed_of_pass
 from ._sharding import Sharding
-from ._workers import Report, Task
+from ._workers import Report
 
 
 class IndexedCursor(Cursor):
     """Workers report their generators with each batch, and get them back. A resume loads the last
-    used batch again, to see whether the dataset has other state too.
-
-    A ResumableLoader gives each batch a seed in its worker instead, and loads none again. With its
-    `replay`, it loads all.
-    """
+    used batch again, to see whether the dataset has other state too."""
 
     KIND = "indexed"
 
-    def __init__(self, loader: Any, wrapper: Any = None) -> None:
-        super().__init__(loader, wrapper)
+    def __init__(self, loader: Any) -> None:
+        super().__init__(loader)
         self._first_number = 0  # Of the batch that the first worker began with.
-        self._is_in_order = self.workers == 0 or getattr(loader, "in_order", True)
-        self._checks_batches = self._is_in_order and wrapper is None
+        is_in_order = self.workers == 0 or getattr(loader, "in_order", True)
+        self._checks_batches = is_in_order
         self._feed = Feed(loader, reports=self._checks_batches)
         self._rest: tuple[Pass, list[Any]] | None = None
-        if not self._is_in_order:
+        if not is_in_order:
             warn("has in_order=False, so a resume in mid-epoch can miss or repeat a few batches")
-
-    @property
-    def _replay(self) -> bool:
-        return self._wrapper is not None and bool(self._wrapper.replay)
 
     def close(self) -> None:
         self._feed.close()
@@ -61,18 +52,10 @@ class IndexedCursor(Cursor):
     def _open(self, begun: Pass) -> Iterator[Any]:
         seed = seed_of_pass(self.loader.generator, begun.number)
         if begun.had_workers and self._is_persistent and not self._feed.is_running:
-            if self._replay:
-                warn_of_lost_workers()
             self._feed.start_workers(())
         sharding = Sharding(self.loader)
         self._first_number = self._progress.consumed
         known = {key: value for key, value in self._progress.workers.items() if key < self.workers}
-        task = (
-            partial(_restoring_task, known)
-            if self._wrapper is None
-            else partial(_seeding_task, seed)
-        )
-
         is_shared = self._shared_seed is not None and sharding.shards > 1
         self._order = Order(
             sharding.sampler if begun.offset is None else self._rest_of(begun),
@@ -82,21 +65,21 @@ class IndexedCursor(Cursor):
             self._progress,
             seed,
             (self._shared_seed or 0) + (begun.number * 0x9E3779B1) if is_shared else None,
-            task if self.workers else None,
+            known,
         )
         return self._counted(self._feed.iterate(self._order), self._order)
 
     def _counted(self, batches: Iterator[Any], order: Order) -> Iterator[Any]:
         for batch in batches:
-            checksum, last = order.in_flight.popleft()
+            last = order.in_flight.popleft()
             workers = self._progress.workers
             if isinstance(batch, Report):
                 workers = {**workers, batch.worker: batch.states}
-            self._progress = Progress(self._progress.consumed, checksum, last, workers)
+            self._progress = Progress(self._progress.consumed, last, workers)
             yield batch.batch if isinstance(batch, Report) else batch
 
     def _catch_up(self, position: Position) -> Iterator[Any]:
-        batches, is_same_order = self._go_to(position, skips=not self._replay)
+        batches, is_same_order = self._go_to(position, skips=True)
         if not self._order.starts_the_same and self._order.keeps_state:
             return batches
         if not is_same_order:
@@ -104,6 +87,12 @@ class IndexedCursor(Cursor):
                 "did not repeat the start of its epoch, so this epoch will miss or repeat "
                 "examples: its order depends on something that is not in the checkpoint"
             )
+        elif position.lacks_worker_states:
+            # No fingerprint can show what the skip has lost, so the dataset is put to the test.
+            if workers_keep_state(self.loader, self._order.first_indices):
+                if self._is_persistent and position.begun.had_workers:
+                    warn_of_lost_workers()
+                batches, _ = self._go_to(position, skips=False)
         elif not self._repeats(position):
             if self.workers and self._starts_as_it_did(position):
                 batches, _ = self._go_to(position, skips=False)  # The workers count something.
@@ -170,6 +159,8 @@ class IndexedCursor(Cursor):
         elif saved["examples"] != live["examples"]:
             cause = f"its dataset had {saved['examples']} examples, and has {live['examples']}"
         elif not change and all(saved[key] == live[key] for key in ("batch_size", "shards")):
+            reports = self.workers > 0 and self._checks_batches
+            position.lacks_worker_states = reports and position.is_only_a_count
             if saved["num_workers"] != self.workers:
                 position.last_batch = None  # Other workers draw other numbers.
             return position, []
@@ -216,14 +207,6 @@ class IndexedCursor(Cursor):
     def end_epoch(self) -> None:
         super().end_epoch()
         self._rest = None
-
-
-def _restoring_task(workers: WorkerStates, number: int, index: object, _checksum: int) -> object:
-    return Task(index, workers[number]) if number in workers else index
-
-
-def _seeding_task(seed: int, _number: int, index: object, checksum: int) -> object:
-    return Task(index, seed + checksum)
 
 
 def _are_divided(saved: Mapping[str, Any], live: Mapping[str, Any], change: RankChange) -> bool:

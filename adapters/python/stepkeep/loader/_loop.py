@@ -50,6 +50,5 @@ def note_epoch_end(place: Place) -> None:
 def _warn_of_other_pass(what: str) -> None:
     warn(
         f"{what}, so a resume can miss or repeat examples. Peek or evaluate through another "
-        "loader, such as a ResumableLoader's attribute `loader`, and call end_epoch() where you "
-        "cut an epoch short"
+        "loader, and call end_epoch() where you cut an epoch short"
     )

@@ -2,16 +2,17 @@
 
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any
 
 from ._apart import drawing_apart, note_seeds
-from ._position import Pass, Progress
+from ._position import Pass, Progress, WorkerStates
 from ._randomness import Generators, seeded, seeds_from
 from ._sharding import Sharding
+from ._workers import Task
 
 
 @dataclass
@@ -27,13 +28,15 @@ class Order:
     seed: int
     shared_seed: int | None
     """If set, the order is drawn from it, and so is the same on all ranks."""
-    task: Callable[[int, object, int], object] | None
-    """Makes what a worker gets, from a batch's number, indices and checksum."""
+    worker_states: WorkerStates
+    """The generators that each worker gets back with its first indices."""
 
     starts_the_same: bool = True
     last_skipped: int | None = None
-    in_flight: deque[tuple[int, int]] = field(default_factory=deque)
-    """For each batch that is issued and not consumed: the checksum so far, and its own."""
+    first_indices: Any = None
+    """The indices of the pass's first batch, once they are drawn."""
+    in_flight: deque[int] = field(default_factory=deque)
+    """The checksum of the indices of each batch that is issued and not consumed."""
 
     def __iter__(self) -> Iterator[Any]:
         # Not a generator itself: a sampler may draw in iter(), and must do so when torch asks.
@@ -53,6 +56,7 @@ class Order:
             first = list(islice(self._source, 1))
             if not self.sharding.draws_at_once:
                 note_seeds(self.begun)
+        self.first_indices = first[0] if first else None
         checksum = checksum_of(first)
         if self.begun.first_indices is None:
             self.begun.first_indices = checksum
@@ -91,11 +95,9 @@ class Order:
         return nullcontext() if self.shared_seed is None else seeded(seeds_from(self.shared_seed))
 
     def _issue(self) -> Iterator[Any]:
-        checksum = self.progress.checksum
         for number, index in enumerate(self.skip_used()):
-            checksum = checksum_of(index, checksum)
-            self.in_flight.append((checksum, checksum_of(index)))
-            yield self.task(number, index, checksum) if self.task else index
+            self.in_flight.append(checksum_of(index))
+            yield Task(index, self.worker_states[number]) if number in self.worker_states else index
 
 
 class _Indices:
@@ -113,5 +115,5 @@ class _Indices:
         return next(self._indices)
 
 
-def checksum_of(index: object, so_far: int = 0) -> int:
-    return zlib.crc32(repr(index).encode(), so_far)
+def checksum_of(index: object) -> int:
+    return zlib.crc32(repr(index).encode())

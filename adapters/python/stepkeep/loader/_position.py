@@ -39,9 +39,8 @@ class Progress:
     """How far it has come."""
 
     consumed: int = 0
-    checksum: int = 0
-    """Of all indices so far."""
     last_indices: int | None = None
+    """The checksum of the last batch's indices."""
     workers: WorkerStates = field(default_factory=dict)
     state: Any = None
     """That of a loader that keeps its own."""
@@ -58,6 +57,15 @@ class Position:
     ahead: int = 0
     """How many of them training has not had."""
     last_batch: int | None = None
+    """The fingerprint of the last batch that was fetched."""
+    lacks_worker_states: bool = False
+    """Whether the loader has workers of which the checkpoint records nothing. It is not saved."""
+
+    @property
+    def is_only_a_count(self) -> bool:
+        """Whether batches were used that have no fingerprint, as 0.1's ResumableLoader saved it."""
+        has_fingerprint = self.begun.first_batch is not None or self.last_batch is not None
+        return self.begun.start is not None and self.progress.consumed > 0 and not has_fingerprint
 
     @property
     def fetched(self) -> int:

@@ -22,8 +22,8 @@ class StreamCursor(Cursor):
     KIND = "stream"
     _checks_batches = True
 
-    def __init__(self, loader: Any, wrapper: Any = None) -> None:
-        super().__init__(loader, wrapper)
+    def __init__(self, loader: Any) -> None:
+        super().__init__(loader)
         self._feed = Feed(loader, reports=False) if can_be_fed(loader) else None
 
     def close(self) -> None:

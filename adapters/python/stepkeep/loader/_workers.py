@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils.data import get_worker_info
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from ._randomness import Generators, States, seed_globals, seeds_from
+from ._randomness import Generators, States
 from ._signals import shielded
 
 _generators: Generators | None = None  # In a worker: those of its dataset and collator.
@@ -66,19 +66,17 @@ class Start:
 
 @dataclass
 class Task:
-    """Arrives in a worker as the bare index, having seeded or restored that worker's generators.
-    That travels in the pickle so that the dataset, which workers can see, needs no wrapper."""
+    """Arrives in a worker as the bare index, having restored that worker's generators. They travel
+    in the pickle so that the dataset, which workers can see, needs no wrapper."""
 
     index: object
-    seed_or_states: int | States
+    states: States
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (self.index, self.seed_or_states)
+        return _restore_generators, (self.index, self.states)
 
 
-def _arrive(index: object, seed_or_states: int | States) -> object:
-    if isinstance(seed_or_states, int):
-        seed_globals(seeds_from(seed_or_states))
-    elif _generators is not None:
-        _generators.set(seed_or_states)
+def _restore_generators(index: object, states: States) -> object:
+    if _generators is not None:
+        _generators.set(states)
     return index
