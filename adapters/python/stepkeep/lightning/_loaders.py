@@ -28,8 +28,13 @@ class Loaders:
         cleanup.callback(self._close)
 
     def _on_built(self, load_states: Callable[[], None]) -> None:
-        load_states()
         self._follow()
+        assert self._place is not None
+        states = self._loop._combined_loader_states_to_load
+        if self._loop.restarting and self._place.has_states_for_plain_loaders(states):
+            self._place.take_over(BareState(states))  # Lightning would refuse this `.ckpt`.
+            self._loop._combined_loader_states_to_load = []
+        load_states()
 
     def _follow(self) -> None:
         combined = self._loop._combined_loader

@@ -18,6 +18,7 @@ _MEMBERS = {
         *("run", "on_run_start", "on_advance_end", "on_run_end", "on_iteration_done"),
         *("on_save_checkpoint", "_restarting", "_combined_loader", "_data_fetcher"),
         *("_load_combined_loader_states", "_last_train_dl_reload_epoch"),
+        "_combined_loader_states_to_load",
     ),
     "fit_loop.epoch_loop.": (
         *("reset", "on_run_start", "advance", "on_advance_end", "on_iteration_done"),
