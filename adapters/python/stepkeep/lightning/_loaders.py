@@ -32,7 +32,7 @@ class Loaders:
         assert self._place is not None
         states = self._loop._combined_loader_states_to_load
         if self._loop.restarting and self._place.has_states_for_plain_loaders(states):
-            self._place.take_over(BareState(states))  # Lightning would refuse this `.ckpt`.
+            self._place.load_bare_state(BareState(states))  # Lightning would refuse this `.ckpt`.
             self._loop._combined_loader_states_to_load = []
         load_states()
 
@@ -113,7 +113,7 @@ class Loaders:
             report(place.load_state_dict(saved["place"], change), change)
         elif not change:
             epoch = self._loop.epoch_progress.current.processed
-            place.take_over(BareState(saved["states"], batches.ready if in_mid_epoch else 0, epoch))
+            place.load_bare_state(BareState(saved["states"], batches.ready if in_mid_epoch else 0, epoch))
         elif in_mid_epoch:
             report([f"starts afresh, and repeats {batches.ready} batches of each rank"], change)
 

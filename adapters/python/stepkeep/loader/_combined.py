@@ -95,11 +95,11 @@ class CombinedPlace(Place):
         pairs = zip(self.places, saved, strict=True)
         return [loss for place, own in pairs for loss in place.load_state_dict(own, change)]
 
-    def take_over(self, bare: BareState) -> None:
+    def load_bare_state(self, bare: BareState) -> None:
         """Its state is Lightning's list, for the loaders that have one."""
         self.end_epoch()
         for place, state in zip(self.places, self._state_for_each(bare.state), strict=True):
-            place.take_over(BareState(state, bare.used, bare.epoch))
+            place.load_bare_state(BareState(state, bare.used, bare.epoch))
 
     def has_states_for_plain_loaders(self, states: list[Any]) -> bool:
         """Whether Lightning's list has the state of a ResumableLoader that a plain one replaces."""

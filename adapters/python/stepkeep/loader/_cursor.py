@@ -244,7 +244,7 @@ class Cursor(Place):
         if position is not None:
             self._progress = position.progress
 
-    def take_over(self, bare: BareState) -> None:
+    def load_bare_state(self, bare: BareState) -> None:
         if self.is_own(bare.state):
             report(self.load_state_dict(bare.state))
             return

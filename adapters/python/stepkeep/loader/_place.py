@@ -89,7 +89,8 @@ class Place(ABC):
         """With a `change`, the state is rank 0's. Returns what will be repeated or skipped."""
 
     @abstractmethod
-    def take_over(self, bare: BareState) -> None: ...
+    def load_bare_state(self, bare: BareState) -> None:
+        """Restores the place as far as `bare` tells it, and warns if the epoch must start again."""
 
     @abstractmethod
     def batches_left(self) -> int | None:

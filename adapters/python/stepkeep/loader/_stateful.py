@@ -110,7 +110,7 @@ class StatefulCursor(Cursor):
 
     def load_state_dict(self, state: Any, change: RankChange | None = None) -> list[str]:
         if not self.is_own(state) and not change:
-            self.take_over(BareState(state))
+            self.load_bare_state(BareState(state))
             return []
         losses = super().load_state_dict(state, change)
         if (position := self._restored) is not None:
@@ -125,9 +125,9 @@ class StatefulCursor(Cursor):
             self.loader.load_state_dict(state)
             self._has_loaded, self._has_loaded_an_ended_pass = True, has_ended
 
-    def take_over(self, bare: BareState) -> None:
+    def load_bare_state(self, bare: BareState) -> None:
         if bare.state is None:
-            super().take_over(replace(bare, start=None))
+            super().load_bare_state(replace(bare, start=None))
             return
         self._load_own(bare.state, has_ended=False)
         self._has_loaded = bare.used > 0

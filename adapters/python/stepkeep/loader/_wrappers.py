@@ -49,8 +49,8 @@ class Wrapper(Place):
         super().end_epoch()
         return self.inner.load_state_dict(state, change)
 
-    def take_over(self, bare: BareState) -> None:
-        self.inner.take_over(bare)
+    def load_bare_state(self, bare: BareState) -> None:
+        self.inner.load_bare_state(bare)
 
     def batches_left(self) -> int | None:
         return self.inner.batches_left()
@@ -99,9 +99,9 @@ class TorchdataPlace(Wrapper):
         self.inner = self._reader_of(state)
         return super().load_state_dict(state, change)
 
-    def take_over(self, bare: BareState) -> None:
+    def load_bare_state(self, bare: BareState) -> None:
         self.inner = self._reader_of(bare.state)
-        super().take_over(bare)
+        super().load_bare_state(bare)
 
     def close(self) -> None:
         self._usual.close()
@@ -242,8 +242,8 @@ class AcceleratePlace(Wrapper):
     def _restore(self, phase: str) -> None:
         self._phase, self._is_restored, self._ahead = phase, phase != "ended", 0
 
-    def take_over(self, bare: BareState) -> None:
-        super().take_over(replace(bare, used=bare.used * self._per_batch))
+    def load_bare_state(self, bare: BareState) -> None:
+        super().load_bare_state(replace(bare, used=bare.used * self._per_batch))
         self._restore("open" if self.inner.is_restored else "ended")
 
     def batches_left(self) -> int | None:

@@ -105,7 +105,7 @@ class Batches:
     def skip(self, steps: int) -> None:
         """As the stock Trainer does: the epoch begins with the generators as they are now."""
         self.used = steps * self._trainer.args.gradient_accumulation_steps
-        self.place.take_over(BareState(None, self.used, self.epoch, skips=True))
+        self.place.load_bare_state(BareState(None, self.used, self.epoch, skips=True))
 
     def _restore_place(self, saved: dict[str, Any], accumulation: int) -> list[str]:
         if "place" in saved:
@@ -125,7 +125,7 @@ class Batches:
         )
         used = self.used // accumulation * self._trainer.args.gradient_accumulation_steps
         state = saved["loader"] if self.used == saved["used"] else None
-        self.place.take_over(BareState(state, used, self.epoch, start, before_last))
+        self.place.load_bare_state(BareState(state, used, self.epoch, start, before_last))
         return []
 
     def _count_again(self, saved_accumulation: int) -> None:
