@@ -40,10 +40,10 @@ def step(value: SupportsIndex) -> int:
 def which(value: Which) -> bytes:
     if not isinstance(value, str | os.PathLike):
         value = str(step(value))
-    return text(_unmistakable(value), "the checkpoint")
+    return text(_as_explicit_path(value), "the checkpoint")
 
 
-def _unmistakable(value: Any) -> Any:
+def _as_explicit_path(value: Any) -> Any:
     """A path object is never to be taken for "best", a step or a tag."""
     if isinstance(value, os.PathLike) and os.sep not in (name := os.fsdecode(value)):
         return os.path.join(os.curdir, name)
@@ -51,7 +51,7 @@ def _unmistakable(value: Any) -> Any:
 
 
 def settings(values: Mapping[str, object]) -> bytes:
-    resume = {"resume": _unmistakable(values["resume"])} if "resume" in values else {}
+    resume = {"resume": _as_explicit_path(values["resume"])} if "resume" in values else {}
     return options({**values, **resume}, "settings", InvalidSettingError)
 
 

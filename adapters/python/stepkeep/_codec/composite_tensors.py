@@ -19,7 +19,7 @@ _COMPRESSED = {
 
 
 def take_apart(tensor: Any) -> tuple[str, dict[str, Any]]:
-    """Its kind and its parts."""
+    """The kind of a composite tensor, and its parts."""
     parts: dict[str, Any] = {"shape": list(tensor.shape)}
     if tensor.layout == torch.strided:
         names, context = tensor.__tensor_flatten__()
@@ -41,7 +41,7 @@ def take_apart(tensor: Any) -> tuple[str, dict[str, Any]]:
 
 
 def is_trusted(kind: type) -> bool:
-    """Whether a restore may make one although none is live, as `torch.load` would."""
+    """Whether a restore may make a `kind` although none is live, as `torch.load` would."""
     return kind in torch.serialization.get_safe_globals()
 
 

@@ -18,7 +18,7 @@ Framework = Literal["torch", "numpy"]
 
 
 class SavedItem:
-    """It is verified, and valid for as long as the library's pointer."""
+    """A verified item of a checkpoint. It is valid for as long as the library's pointer."""
 
     def __init__(self, pointer: int, bridge: Bridge | None = None) -> None:
         """`bridge` carries Ctrl-C, outside a call that already does."""
@@ -53,7 +53,7 @@ class SavedItem:
             self._bridge.call(abi.saved_read, given, [])
 
     def tie_group(self, name: str) -> int:
-        """Equal for tensors that are tied."""
+        """A number that is equal for tensors that are tied."""
         self.spec(name)
         return int(abi.saved_tie(self._pointer, self._indices[name]))
 

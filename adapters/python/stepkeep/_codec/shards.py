@@ -16,7 +16,7 @@ Runs = list[range]
 
 
 def block_of(tensor: DTensor) -> tuple[torch.Tensor, Slice | None]:
-    """Its local tensor, and where that lies in the whole, unless every rank has all of it."""
+    """The local tensor, and where that lies in the whole, unless every rank has all of it."""
     local, placements = tensor._local_tensor, tuple(tensor.placements)
     mesh = tensor.device_mesh
     coordinate = mesh.get_coordinate()
@@ -59,7 +59,7 @@ def _locate(
 
 
 def _chunk(runs: Runs, count: int, index: int) -> Runs:
-    """As `torch.chunk` divides: equal pieces, then a short one, then empty ones."""
+    """Piece `index` of `count`, as `torch.chunk` divides: equal ones, a short one, empty ones."""
     size = -(-sum(map(len, runs)) // count)
     start, chunk = index * size, []
     for run in runs:

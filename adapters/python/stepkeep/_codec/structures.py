@@ -140,12 +140,12 @@ class Builder:
         self._lenient, self._with_torch = lenient, with_torch
         self._classes: dict[str, Any] = {}
         self.is_filled = live is None
-        self.has_waited = False
+        self._has_postponed_objects = False
 
     def finish(self, first: Any, decode_again: Callable[[], Any]) -> Any:
         """The tree, once its arrays are filled. `first` is what it was decoded to before."""
         self.is_filled = True
-        return decode_again() if self.has_waited else first
+        return decode_again() if self._has_postponed_objects else first
 
     def __call__(self, saved: Mapping[str, Any], parts: Any) -> Any:
         if not self._with_torch and (
@@ -159,7 +159,7 @@ class Builder:
                 raise
             return tuple(parts.values()) if saved["kind"] == "named_tuple" else parts
         if saved["kind"] in _NEEDS_VALUES and not self.is_filled:
-            self.has_waited = True
+            self._has_postponed_objects = True
             return parts
         return build()
 
@@ -190,7 +190,7 @@ class Builder:
         return composite_tensors.builder_for(kind, name, parts, type(self._live_of(name)))
 
     def _live_of(self, name: str) -> Any:
-        """Its module may differ, as a script's own is `__main__`."""
+        """A live object of the class `name`, in any module, as a script's own is `__main__`."""
         wanted = name.partition(":")[2]
         return next(
             (each for each in self._live.values() if type(each).__qualname__ == wanted), None

@@ -52,7 +52,7 @@ def are_small_integers(values: Collection[Any]) -> bool:
     return set(map(type, values)) == {int} and min(values) in _SMALL and max(values) in _SMALL
 
 
-def _way_out(value: object) -> str:
+def _advice(value: object) -> str:
     for base in (str, int, float, tuple, list, dict):
         if isinstance(value, base):
             return f"convert it with {base.__name__}()"
@@ -65,9 +65,9 @@ class Encoder:
     def __init__(self, subject: str = "state", taken: Iterable[str] = ()) -> None:
         self.arrays: dict[str, Any] = {}
         self.objects: dict[str, Any] = {}
-        """Those that are stored as their parts, by path."""
+        """The objects that are stored as their parts, by path."""
         self.needing_live: dict[str, str] = {}
-        """Of those that a restore cannot make: what must be live then, and where they are."""
+        """For each object that a restore cannot make: what must be live then, and where it is."""
         self._subject = subject
         self._first_names: dict[int, str] = {}
         self._taken = {"__metadata__", *taken}
@@ -142,7 +142,7 @@ class Encoder:
         raise self._refusal(
             path,
             f"is a {kind.__module__}.{kind.__qualname__}, which cannot be stored without pickle; "
-            + _way_out(value),
+            + _advice(value),
         )
 
     def _encode_object(self, value: Any, kind: str, members: Any, path: Path) -> Json:
@@ -266,7 +266,7 @@ _DECODERS: Decoders = {
 
 
 def encode_value(value: Any, subject: str) -> Json:
-    """For the manifest, which holds no arrays."""
+    """Encodes a value for the manifest, and so refuses arrays."""
     encoder = Encoder(subject)
     encoded = encoder.encode(value)
     for name in encoder.arrays:

@@ -20,13 +20,13 @@ from .._codec.tree import Encoder, decode
 from .objects import TreeItem
 from .state import Item, RankChange, Saved, State
 
-_WAY_OUT = 'skip "rng" to go on with other random numbers'
+_ADVICE = 'skip "rng" to go on with other random numbers'
 _ACCELERATORS = ("cuda", "xpu")
 
 
 @dataclass
 class GeneratorStates:
-    """Any of them may be absent."""
+    """The states of the default generators, of which any may be absent."""
 
     python: Any = None
     """As from `random.getstate()`."""
@@ -37,7 +37,7 @@ class GeneratorStates:
 
 
 def _in_use(torch: Any, kind: str) -> list[Any]:
-    """Without the GPUs on which this process has no context, such as those of other ranks."""
+    """The devices' generators, less those of GPUs on which this process has no context."""
     generators = list(getattr(torch, kind).default_generators)
     if kind != "cuda":
         return generators
@@ -45,7 +45,7 @@ def _in_use(torch: Any, kind: str) -> list[Any]:
 
 
 def _live_states() -> GeneratorStates:
-    """Imports no library, and starts no accelerator."""
+    """Reads the default generators, without importing a library or starting an accelerator."""
     states = GeneratorStates(python=random.getstate())
     if "numpy" in sys.modules:
         states.numpy = sys.modules["numpy"].random.get_state(legacy=False)
@@ -63,7 +63,7 @@ def _try_state(name: str, attempt: Callable[[], object]) -> None:
         attempt()
     except (ValueError, TypeError, LookupError, RuntimeError, OverflowError) as error:
         raise StateMismatchError(
-            f"the generator {name!r} rejects its saved state ({error}); {_WAY_OUT}"
+            f"the generator {name!r} rejects its saved state ({error}); {_ADVICE}"
         ) from error
 
 
@@ -85,7 +85,7 @@ class DefaultGenerators(Item):
     def check(self, saved: Saved, targets: State) -> Callable[[], object]:
         value = decode(saved.value) or {}
         if not isinstance(value, dict):
-            raise StateMismatchError(f"something other than generators was saved; {_WAY_OUT}")
+            raise StateMismatchError(f"something other than generators was saved; {_ADVICE}")
         steps = _check_torch(saved, targets)
         if python := value.get("python"):
             _try_state("python", lambda: random.Random(0).setstate(_as_tuples(python)))
@@ -138,7 +138,7 @@ def _check_torch(saved: Saved, targets: State) -> list[Callable[[], object]]:
 
 
 def _torch_generators(saved_names: list[str]) -> dict[str, Any]:
-    """Those of this machine for which there is a saved state, under its name. A rank may have
+    """This machine's generators that have a saved state, under the saved name. A rank may have
     been given another device since."""
     if not saved_names or not importlib.util.find_spec("torch"):
         return {}
@@ -157,7 +157,7 @@ def _torch_generators(saved_names: list[str]) -> dict[str, Any]:
         if len(names) != len(live):
             raise StateMismatchError(
                 f"the count of accelerator devices is {len(names)} in the checkpoint and "
-                f"{len(backend.default_generators)} here; {_WAY_OUT}"
+                f"{len(backend.default_generators)} here; {_ADVICE}"
             )
         generators.update(zip(sorted(names, key=lambda name: (len(name), name)), live, strict=True))
     return generators

@@ -101,7 +101,7 @@ class ArrayItem(Item):
         return [self._array]
 
 
-def _way_out(value: object) -> str:
+def _advice(value: object) -> str:
     if isinstance(value, os.PathLike):
         return "to save a file or a folder, use track_files"
     return "keep it in a dict and track that, or give it state_dict and load_state_dict"
@@ -112,6 +112,6 @@ def stateful_item(value: Any) -> Item:
         hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
     ):
         raise InvalidUseError(
-            f"an object of type {type(value).__name__} cannot be restored in place; {_way_out(value)}"
+            f"an object of type {type(value).__name__} cannot be restored in place; {_advice(value)}"
         )
     return TreeItem(value.state_dict, value.load_state_dict)

@@ -12,7 +12,7 @@ Groups = list[dict[str, Any]]
 
 
 class ParameterNames:
-    """If one item holds them all, they have that item's names. Else each is `<item>.<name>`."""
+    """Parameters that one item holds have that item's names. Else each is `<item>.<name>`."""
 
     def __init__(self, items: Mapping[str, Item]) -> None:
         self._items = items

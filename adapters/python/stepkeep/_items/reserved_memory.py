@@ -17,10 +17,10 @@ _LONGEST_BLOCK = 2048
 
 
 class _Spans:
-    """Disjoint and sorted. They are kept in blocks, so that adding one moves few others."""
+    """Disjoint spans in order. They are kept in blocks, so that adding one moves few others."""
 
     def __init__(self, spans: list[Span]) -> None:
-        """Those that overlap are joined."""
+        """Joins the `spans` that overlap."""
         joined = [(-1, -1)]  # So that any span has one before it.
         for start, end in sorted(spans):
             if start < joined[-1][1]:
@@ -30,7 +30,7 @@ class _Spans:
         self._blocks = [joined]
 
     def add(self, span: Span) -> bool:
-        """Unless it overlaps another."""
+        """Adds `span` and returns true, unless it overlaps another."""
         number = bisect(self._blocks, span, key=itemgetter(0)) - 1
         block = self._blocks[number]
         place = bisect(block, span)

@@ -63,7 +63,7 @@ class State:
         return TorchViews()
 
     def spec(self, name: str, array: Any) -> Spec:
-        """As it would be saved: for a DTensor, that of the whole."""
+        """The dtype and shape that `array` is saved with. A DTensor has the shape of the whole."""
         local, place = _block_of(name, array)
         spec = spec_of(self._describe(name, local).layout)
         return spec if place is None else Spec(spec.dtype, place.whole)
@@ -76,7 +76,7 @@ class State:
             raise UnsupportedError(f"the tensor {name!r} {reason}") from None
 
     def add(self, name: str, array: Any, role: Role = Role.OTHER, run: Slice | None = None) -> None:
-        """With `run`, it has one axis, and is the elements of a whole from a single offset on."""
+        """With `run`, `array` has one axis, and holds a whole's elements from one offset on."""
         local, place = _block_of(name, array)
         earlier = self._earlier.get(name)
         if earlier is not None and earlier[0] == (self._torch.fingerprint(local), place):
@@ -133,12 +133,12 @@ class State:
 
 
 class Saved(SavedItem):
-    """An item during `check`."""
+    """The saved item that `Item.check` is given."""
 
     def __init__(self, pointer: int, reserved: ReservedMemory, *, weights_only: bool) -> None:
         super().__init__(pointer)
         self.reserved = reserved
-        """Shared by the items of one restore."""
+        """The memory that this restore will fill. All of its items share the record."""
         self.weights_only = weights_only
         """Whether this is for `load_weights`, which has no value."""
 
@@ -151,7 +151,7 @@ class RankChange:
     ranks: int
     rank: int
     seed: int
-    """Differs by rank, item and saved state."""
+    """A seed that differs by rank, item and saved state."""
 
 
 class Item(ABC):
@@ -166,7 +166,7 @@ class Item(ABC):
     """What the program has chosen, and a restore replaces unless `keep_live` names it."""
 
     optimizer_id: int | None = None
-    """The same for an optimizer and its schedulers, whose rates are kept together."""
+    """An id that an optimizer shares with its schedulers, as their rates are kept together."""
 
     kept: frozenset[str] = frozenset()
     """The options that the coming restore must leave as they are."""
@@ -184,8 +184,8 @@ class Item(ABC):
         the restore, once every item has passed and the targets are filled."""
 
     def reshard(self, first: Callable[[], Any], change: RankChange) -> bool:
-        """In place of `check`. `first` reads what rank 0 has saved. Returns whether the item goes
-        on from there."""
+        """Replaces `check` if another count of ranks has saved. `first` reads what rank 0 saved.
+        Returns whether the item goes on from there."""
         return False
 
     def contract_beside(self, weights: Path) -> Json:
@@ -193,10 +193,10 @@ class Item(ABC):
         return None
 
     def note_step(self, name: str, step: int) -> None:  # noqa: B027
-        """Before the step's end is reported."""
+        """Called before the step's end is reported."""
 
     def note_epoch_end(self) -> None:  # noqa: B027
-        """Before it is reported."""
+        """Called before the epoch's end is reported."""
 
     def parameters(self) -> dict[str, Any]:
         """The tensors that an optimizer may update, by name."""

@@ -26,5 +26,5 @@ def load_metadata(file: Any) -> Any:
 
 
 def in_place_of_dcp_pickle() -> AbstractContextManager[None]:
-    """For a framework that loads its own folders."""
+    """Restricts how a framework that loads its own folders reads `.metadata`."""
     return swapped(filesystem, "pickle", SimpleNamespace(load=load_metadata, dump=pickle.dump))

@@ -25,7 +25,7 @@ class Record:
         self._asked: set[str] = set()
 
     def get(self, key: str, kind: type = object) -> Any:
-        """None if it is absent."""
+        """The field `key`, which must be a `kind`, or None if it is absent."""
         self._asked.add(key)
         value = self.fields.get(key)
         if kind is dict:
@@ -49,7 +49,7 @@ class Record:
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Parsers raise errors of many kinds, few of which name the file."""
+    """Turns a parser's error, which seldom names the file, into a MalformedError that does."""
     if not path.is_file():
         raise FileListMismatchError(f"{path} is missing")
     try:

@@ -14,7 +14,7 @@ _TRAINING_STATE = {"state_dict", "optimizer_states", "lr_schedulers", "callbacks
 
 
 def upgrade(checkpoint: dict[str, Any]) -> None:
-    """Changes it in place. Outside the training state, objects that were not made become data."""
+    """Upgrades `checkpoint` in place. Outside the training state, stand-ins become plain data."""
     for key in checkpoint.keys() & HYPERPARAMETERS:
         values = as_state_dict(checkpoint[key])
         checkpoint[key] = {name: _as_data(each) for name, each in values.items()}

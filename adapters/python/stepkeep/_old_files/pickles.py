@@ -72,7 +72,7 @@ def _refuse_script(archive: Any, name: object) -> None:
 def in_place_of_torch_load(
     makers: Makers | None = None, prepare: Callable[[Any], object] = lambda _: None
 ) -> Iterator[None]:
-    """For a framework that loads its own files. `prepare` may change what each holds."""
+    """Makes `torch.load` run no code when a framework calls it. `prepare` may edit the result."""
 
     def load_for_framework(f: Any, map_location: Any = None, *_: Any, **__: Any) -> Any:
         if isinstance(f, str | os.PathLike):

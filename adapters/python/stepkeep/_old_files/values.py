@@ -14,7 +14,7 @@ _OTHER = object()
 
 
 class Simplifier:
-    """Keeps what is shared shared, and cycles too."""
+    """Replaces the stand-ins in a value. Shared parts stay shared, and cycles are kept."""
 
     def __init__(self) -> None:
         self._done: dict[int, tuple[Any, Any]] = {}  # It holds the originals, to keep their ids.

@@ -11,7 +11,7 @@ from ._cursor import Cursor
 from ._patching import plain_class, swapped
 from ._place import BareState, Place, has_keys, length_of
 
-_COUNTERS = ("_idx", "_iterator_idx", "_consumed")  # Of the iterator of its mode.
+_COUNTERS = ("_idx", "_iterator_idx", "_consumed")  # Attributes of the mode's iterator.
 
 
 class CombinedPlace(Place):
@@ -35,7 +35,7 @@ class CombinedPlace(Place):
 
     @property
     def length(self) -> int | None:
-        """Without limits."""
+        """The count of batches in a pass, whatever limits the trainer has set."""
         return self._combine([length_of(place) for place in self.places])
 
     def _combine(self, counts: list[int | None]) -> int | None:
@@ -96,7 +96,7 @@ class CombinedPlace(Place):
         return [loss for place, own in pairs for loss in place.load_state_dict(own, change)]
 
     def load_bare_state(self, bare: BareState) -> None:
-        """Its state is Lightning's list, for the loaders that have one."""
+        """`bare.state` is Lightning's list of states, for the loaders that have one."""
         self.end_epoch()
         for place, state in zip(self.places, self._state_for_each(bare.state), strict=True):
             place.load_bare_state(BareState(state, bare.used, bare.epoch))

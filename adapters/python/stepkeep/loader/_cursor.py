@@ -11,15 +11,15 @@ import torch
 
 from .._binding.errors import StateMismatchError
 from .._items.state import RankChange
-from ._apart import END
 from ._fingerprint import fingerprint
+from ._own_seeds import END
 from ._place import BareState, Place, has_keys, length_of, report, warn
 from ._position import Pass, Position, Progress
 from ._randomness import Generators, States
 
 
 class Cursor(Place):
-    """It draws when the loader would, and what the loader would."""
+    """A place that draws the same random numbers as its loader would, at the same moments."""
 
     KIND = ""
 
@@ -28,9 +28,9 @@ class Cursor(Place):
         self._handed_out = 0
         self.workers: int = getattr(loader, "num_workers", 0) or 0
         self._is_persistent = self.workers > 0 and getattr(loader, "persistent_workers", False)
-        self._has_workers = False  # Persistent ones, which an unbroken run would have started.
+        self._has_workers = False  # Whether an unbroken run has persistent workers by now.
         self._generators = Generators(loader)
-        self._passes = 0  # Those that have had a batch.
+        self._passes = 0  # The count of passes that have had a batch.
         self._shared_seed: int | None = None
         self._pass: Pass | None = None
         self._progress = Progress()
@@ -47,14 +47,14 @@ class Cursor(Place):
 
     @abstractmethod
     def _open(self, begun: Pass) -> Iterator[Any]:
-        """Iterates the loader from `_progress` on, and keeps all of that up but for its count."""
+        """Iterates the loader from `_progress` on, and updates all of that but `consumed`."""
 
     @abstractmethod
-    def _catch_up(self, position: Position) -> Iterator[Any]:
+    def _return_to(self, position: Position) -> Iterator[Any]:
         """Gets back to `position`, through `_fetch_again`. It may change any generator."""
 
     @abstractmethod
-    def _fit(
+    def _adapt_position(
         self, position: Position, state: Mapping[str, Any], change: RankChange | None
     ) -> tuple[Position | None, list[str]]:
         """The saved position for the live loader and ranks, and what is lost on the way."""
@@ -113,7 +113,7 @@ class Cursor(Place):
         if position.ahead or not position.begun.is_exhausted:
             is_new = position.begun.start is None  # Its draws are still to be made.
             with nullcontext() if is_new else self._generators.preserved():
-                batches = self._catch_up(position)
+                batches = self._return_to(position)
         self._restored = None
         yield from self._hand_out(position.begun, batches)
 
@@ -154,8 +154,8 @@ class Cursor(Place):
         return True
 
     def _fetch_again(self, position: Position, batches: Iterator[Any], until: int) -> bool:
-        """Up to that count of batches. Only those that training has not had are kept. Returns
-        whether there were as many."""
+        """Fetches until the pass has given `until` batches, and keeps those that training has not
+        had. Returns whether there were as many."""
         for number in range(self._progress.consumed, until):
             index = number - position.progress.consumed
             if index >= 0 and (mark := position.marks[index]):
@@ -225,17 +225,17 @@ class Cursor(Place):
             losses = ["is of another kind than the saved one, and starts its epoch afresh"]
         elif state["position"] is not None:
             position = Position.from_dict(state["position"], self._passes)
-            position, losses = self._fit(position, state, change)
+            position, losses = self._adapt_position(position, state, change)
         if change:
-            # They may have drawn one order from equal seeds, and now have different ones.
+            # The ranks may have drawn one order from equal seeds, and now have different ones.
             self._shared_seed = self._shared_seed or state.get("seed", 0)
-            own = self._for_other_ranks(state, change)
+            own = self._generators_after_rank_change(state, change)
         self._generators.set_own(own)
         self._restore(position)
         return losses
 
-    def _for_other_ranks(self, state: Mapping[str, Any], change: RankChange) -> States:
-        """Those of rank 0's generators and numbers that every rank is to have."""
+    def _generators_after_rank_change(self, state: Mapping[str, Any], change: RankChange) -> States:
+        """The generators and numbers of rank 0 that every rank is to have."""
         return {path: each for path, each in state["generators"].items() if type(each) is int}
 
     def _restore(self, position: Position | None) -> None:
@@ -269,10 +269,10 @@ class Cursor(Place):
         is_over = position.begun.is_exhausted and not position.ahead
         return 0 if is_over else max(length - position.used, 0)
 
-    def _fit_by_count(
+    def _position_by_count(
         self, position: Position, saved_size: int | None, change: RankChange | None, cause: str
     ) -> tuple[Position, list[str]]:
-        """For when only the count of used examples can be kept."""
+        """A position that keeps only the count of used examples, and what that loses."""
         then, now = saved_size or 1, self._layout()["batch_size"] or 1
         if change:
             then, now = then * change.saved_ranks, now * change.ranks

@@ -16,7 +16,7 @@ def is_datasets_stream(dataset: object) -> bool:
 
 
 def forget_saved_state(stream: Any) -> None:
-    """It would start every later pass from there too, unless its epoch is set to another."""
+    """`datasets` would start every later pass from the loaded state, unless the epoch changes."""
     stream.load_state_dict(None)
 
 

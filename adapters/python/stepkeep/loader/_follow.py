@@ -11,13 +11,13 @@ from .._codec.arrays import is_instance
 from . import _loop
 from ._combined import CombinedPlace
 from ._cursor import Cursor
-from ._feed import can_be_fed, is_torchdata
 from ._indexed import IndexedCursor
 from ._patching import override, plain_class
 from ._place import Place
 from ._sharding import Sharding
 from ._stateful import StatefulCursor
 from ._stream import StreamCursor
+from ._working_copy import has_stock_iteration, is_torchdata
 from ._wrappers import AcceleratePlace, FabricPlace, TorchdataPlace
 
 _FABRIC = [f"{package}.wrappers" for package in ("lightning.fabric", "lightning_fabric")]
@@ -55,13 +55,13 @@ def place_of(loader: Any) -> Place:
         return FabricPlace(loader, place_of(loader._dataloader))
     if _is_combined(loader):
         return CombinedPlace(loader, [place_of(each) for each in loader.flattened])
-    if is_torchdata(loader) and can_be_fed(loader) and not _has_stateful_part(loader):
+    if is_torchdata(loader) and has_stock_iteration(loader) and not _has_stateful_part(loader):
         return TorchdataPlace(loader, cursor_of(loader))
     return StatefulCursor(loader) if has_state(loader) else cursor_of(loader)
 
 
 def cursor_of(loader: Any) -> Cursor:
-    is_indexed = can_be_fed(loader) and not isinstance(loader.dataset, IterableDataset)
+    is_indexed = has_stock_iteration(loader) and not isinstance(loader.dataset, IterableDataset)
     return (IndexedCursor if is_indexed else StreamCursor)(loader)
 
 

@@ -6,13 +6,13 @@ from typing import Any
 
 from .._items.state import RankChange
 from ._cursor import Cursor
-from ._feed import Feed, warn_of_lost_workers, workers_keep_state
 from ._order import Order, checksum_of
 from ._place import length_of, warn
 from ._position import Pass, Position, Progress
 from ._randomness import States, seed_of_pass
 from ._sharding import Sharding
-from ._workers import Report
+from ._workers import WorkerBatch
+from ._working_copy import WorkingCopy, warn_of_lost_workers, workers_keep_state
 
 
 class IndexedCursor(Cursor):
@@ -23,16 +23,16 @@ class IndexedCursor(Cursor):
 
     def __init__(self, loader: Any) -> None:
         super().__init__(loader)
-        self._first_number = 0  # Of the batch that the first worker began with.
+        self._first_number = 0  # The number of the batch that the first worker began with.
         is_in_order = self.workers == 0 or getattr(loader, "in_order", True)
         self._checks_batches = is_in_order
-        self._feed = Feed(loader, reports=self._checks_batches)
+        self._copy = WorkingCopy(loader, reports=self._checks_batches)
         self._rest: tuple[Pass, list[Any]] | None = None
         if not is_in_order:
             warn("has in_order=False, so a resume in mid-epoch can miss or repeat a few batches")
 
     def close(self) -> None:
-        self._feed.close()
+        self._copy.close()
 
     def _layout(self) -> dict[str, Any]:
         sharding = Sharding(self.loader)
@@ -51,14 +51,14 @@ class IndexedCursor(Cursor):
 
     def _open(self, begun: Pass) -> Iterator[Any]:
         seed = seed_of_pass(self.loader.generator, begun.number)
-        if begun.had_workers and self._is_persistent and not self._feed.is_running:
-            self._feed.start_workers(())
+        if begun.had_workers and self._is_persistent and not self._copy.is_running:
+            self._copy.start_workers(())
         sharding = Sharding(self.loader)
         self._first_number = self._progress.consumed
         known = {key: value for key, value in self._progress.workers.items() if key < self.workers}
         is_shared = self._shared_seed is not None and sharding.shards > 1
         self._order = Order(
-            sharding.sampler if begun.offset is None else self._rest_of(begun),
+            sharding.sampler if begun.offset is None else self._redivided_batches(begun),
             sharding,
             self._generators,
             begun,
@@ -67,19 +67,19 @@ class IndexedCursor(Cursor):
             (self._shared_seed or 0) + (begun.number * 0x9E3779B1) if is_shared else None,
             known,
         )
-        return self._counted(self._feed.iterate(self._order), self._order)
+        return self._counted(self._copy.iterate(self._order), self._order)
 
     def _counted(self, batches: Iterator[Any], order: Order) -> Iterator[Any]:
         for batch in batches:
             last = order.in_flight.popleft()
             workers = self._progress.workers
-            if isinstance(batch, Report):
+            if isinstance(batch, WorkerBatch):
                 workers = {**workers, batch.worker: batch.states}
             self._progress = Progress(self._progress.consumed, last, workers)
-            yield batch.batch if isinstance(batch, Report) else batch
+            yield batch.batch if isinstance(batch, WorkerBatch) else batch
 
-    def _catch_up(self, position: Position) -> Iterator[Any]:
-        batches, is_same_order = self._go_to(position, skips=True)
+    def _return_to(self, position: Position) -> Iterator[Any]:
+        batches, is_same_order = self._restart_and_advance(position, skips=True)
         if not self._order.starts_the_same and self._order.keeps_state:
             return batches
         if not is_same_order:
@@ -92,21 +92,23 @@ class IndexedCursor(Cursor):
             if workers_keep_state(self.loader, self._order.first_indices):
                 if self._is_persistent and position.begun.had_workers:
                     warn_of_lost_workers()
-                batches, _ = self._go_to(position, skips=False)
-        elif not self._repeats(position):
-            if self.workers and self._starts_as_it_did(position):
-                batches, _ = self._go_to(position, skips=False)  # The workers count something.
+                batches, _ = self._restart_and_advance(position, skips=False)
+        elif not self._last_batch_matches(position):
+            if self.workers and self._first_batch_matches(position):
+                # The workers count something, which only loading the used batches rebuilds.
+                batches, _ = self._restart_and_advance(position, skips=False)
             elif self.workers:
-                batches, _ = self._go_to(position, skips=True)
-            if not self._repeats(position):
+                batches, _ = self._restart_and_advance(position, skips=True)
+            if not self._last_batch_matches(position):
                 warn(
                     "has the examples of an unbroken run, but made another batch of them: the "
                     "dataset or collator has changed, or has state that is not in the checkpoint"
                 )
         return batches
 
-    def _go_to(self, position: Position, skips: bool) -> tuple[Iterator[Any], bool]:
-        """Also returns whether the indices are as they were."""
+    def _restart_and_advance(self, position: Position, skips: bool) -> tuple[Iterator[Any], bool]:
+        """Starts the pass again, and skips or loads its used batches. Returns the iterator, and
+        whether the indices are as they were."""
         self.close()
         begun, saved = position.begun, position.progress
         batches = self._start(begun, saved if skips else Progress(workers=begun.workers_at_start))
@@ -124,11 +126,11 @@ class IndexedCursor(Cursor):
         is_same = self._order.starts_the_same and saved.last_indices in (None, last)
         return batches, is_same and is_whole
 
-    def _repeats(self, position: Position) -> bool:
+    def _last_batch_matches(self, position: Position) -> bool:
         is_checked = self._checks_batches and position.marks and position.last_batch is not None
         return not is_checked or self._last_batch == position.last_batch
 
-    def _starts_as_it_did(self, position: Position) -> bool:
+    def _first_batch_matches(self, position: Position) -> bool:
         self.close()
         begun = position.begun
         self._fetch(begun, self._start(begun, Progress(workers=begun.workers_at_start)))
@@ -136,7 +138,7 @@ class IndexedCursor(Cursor):
 
     # Another count of ranks, or another batch size
 
-    def _for_other_ranks(self, state: Mapping[str, Any], change: RankChange) -> States:
+    def _generators_after_rank_change(self, state: Mapping[str, Any], change: RankChange) -> States:
         """If the ranks divide one order, they share its generators. The others get fresh seeds."""
         saved, layout = state["generators"], {"shards": 1} | state["layout"]
         shared = []
@@ -145,9 +147,9 @@ class IndexedCursor(Cursor):
         kept = {path: saved[path] for path in shared if path in saved}
         salt = checksum_of((state.get("seed"), state["passes"], change.ranks))
         self._generators.reseed(salt, kept)
-        return super()._for_other_ranks(state, change) | kept
+        return super()._generators_after_rank_change(state, change) | kept
 
-    def _fit(
+    def _adapt_position(
         self, position: Position, state: Mapping[str, Any], change: RankChange | None
     ) -> tuple[Position | None, list[str]]:
         live = self._layout()
@@ -168,7 +170,7 @@ class IndexedCursor(Cursor):
             return divided, []
         else:
             cause = "the order of that epoch cannot be made again"
-        return self._fit_by_count(position, saved["batch_size"], change, cause)
+        return self._position_by_count(position, saved["batch_size"], change, cause)
 
     def _divide_anew(self, position: Position, saved: Mapping[str, Any]) -> Position | None:
         old = position.begun
@@ -194,7 +196,7 @@ class IndexedCursor(Cursor):
         self._rest = begun, sharding.divide(order[begun.offset :])
         return True
 
-    def _rest_of(self, begun: Pass) -> list[Any]:
+    def _redivided_batches(self, begun: Pass) -> list[Any]:
         is_made = (self._rest and self._rest[0] is begun) or self._divide(begun)
         return self._rest[1] if is_made and self._rest else []
 
@@ -202,7 +204,7 @@ class IndexedCursor(Cursor):
         position = self._restored
         if position is None or position.begun.offset is None:
             return super().batches_left()
-        return max(len(self._rest_of(position.begun)) - position.used, 0)
+        return max(len(self._redivided_batches(position.begun)) - position.used, 0)
 
     def end_epoch(self) -> None:
         super().end_epoch()

@@ -39,7 +39,7 @@ class PlaceItem(TreeItem):
 
 
 class LoopsLoaderItem(PlaceItem):
-    """For a loop of the user's, which may iterate another loader than the tracked one."""
+    """The item for a loop of the user's. It warns if the loop iterates another loader."""
 
     follows_the_loop = True
     _STEPS_TO_WAIT = 2

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any
 
-from ._apart import drawing_apart, note_seeds
+from ._own_seeds import note_seeds, with_own_seeds
 from ._position import Pass, Progress, WorkerStates
 from ._randomness import Generators, seeded, seeds_from
 from ._sharding import Sharding
@@ -48,7 +48,7 @@ class Order:
         return _Indices(self._issue(), self._source)
 
     def skip_used(self) -> Iterator[Any]:
-        """Happens by itself before the first index, unless it is called sooner."""
+        """Passes over the used indices, once, and returns the rest. Iterating calls it too."""
         if self._rest is not None:
             return self._rest
         self._note_or_repeat_start()
@@ -71,7 +71,7 @@ class Order:
             self._rest = chain(first, self._source)
         else:
             unseeded = 0 if self.begun.draws_as_it_goes else max(skip - 1, 0)
-            later = drawing_apart(self._source, self.begun, self.seed, unseeded)
+            later = with_own_seeds(self._source, self.begun, self.seed, unseeded)
             self._rest = chain(first, islice(self._source, unseeded), later)
         for index in deque(islice(self._rest, skip), maxlen=1):
             self.last_skipped = checksum_of(index)

@@ -32,13 +32,13 @@ def wrapped(
 
 
 def plain_class(value: object) -> Any:
-    """Its class, as it was before `override`."""
+    """The class that `value` had before `override`."""
     return vars(type(value)).get(_PLAIN_CLASS, type(value))
 
 
 def override(target: object, **methods: Callable[[], Any]) -> Callable[[], None]:
-    """For methods such as `__iter__`, which Python looks up on the class. Clones, copies and
-    pickles of `target` get its plain class. Returns what undoes it."""
+    """Replaces methods such as `__iter__`, which Python looks up on the class, for `target` alone.
+    Its clones, copies and pickles get its plain class. Returns what undoes the change."""
     plain = plain_class(target)
 
     def reduce(_protocol: int) -> Any:

@@ -17,19 +17,19 @@ class BareState:
     state: Any = None
     """What the loader's `state_dict` gave, if it has one."""
     used: int = 0
-    """Batches of this epoch."""
+    """The count of this epoch's batches that training has had."""
     epoch: int = 0
     start: Any = None
     """The global generators before the epoch."""
     before_last: Any = None
-    """The same, before the last batch was asked for."""
+    """The global generators before the last batch was asked for."""
     skips: bool = False
     """Whether to begin the epoch anew and skip `used` batches, as the stock trainers do."""
 
 
 @dataclass
 class Loop:
-    """What a loop of the user's is doing with a place. See `_loop`."""
+    """What a loop of the user's is doing with a place, as `_loop.iterate` records it."""
 
     is_open: bool = False
     is_resumed: bool = False
@@ -94,7 +94,7 @@ class Place(ABC):
 
     @abstractmethod
     def batches_left(self) -> int | None:
-        """Of the restored pass, if the loader has a length."""
+        """The count of batches that the restored pass has left, if the loader has a length."""
 
     def end_epoch(self) -> None:
         """Gives up the rest of the pass."""
@@ -128,6 +128,6 @@ def warn(problem: str) -> None:
 
 
 def report(losses: list[str], change: RankChange | None = None) -> None:
-    """Once for all loaders, and once for all ranks."""
+    """Gives one warning for all loaders. After a change of ranks, only rank 0 gives it."""
     if losses and (change is None or change.rank == 0):
         warn("; and the loader ".join(dict.fromkeys(losses)))

@@ -16,19 +16,19 @@ class Pass:
 
     number: int
     start: States | None = None
-    """The generators before the loader was iterated. None is for those of the moment."""
+    """The generators before the loader was iterated. None means: as they are when it starts."""
     first: States | None = None
-    """The same, before the order was drawn, or before a stream's first batch."""
+    """The generators before the order was drawn, or before a stream's first batch."""
     had_workers: bool = False
     workers_at_start: WorkerStates = field(default_factory=dict)
     first_indices: int | None = None
     first_batch: int | None = None
     seeds: Seeds | None = None
-    """Those of the second batch, once it is due. Empty in early checkpoints, which derive them."""
+    """The second batch's seeds, once it is due. Empty in early checkpoints, which derive them."""
     draws_as_it_goes: bool = True
     """Whether the sampler or stream may have drawn from the global generators after its start."""
     order: dict[str, Any] | None = None
-    """What gives the order of all ranks together. See `_sharding`."""
+    """What gives the order of all ranks together, from `Sharding.describe_order`."""
     offset: int | None = None
     """If the pass was divided anew: how much of that order had been used by then."""
     is_exhausted: bool = False
@@ -36,14 +36,14 @@ class Pass:
 
 @dataclass(frozen=True)
 class Progress:
-    """How far it has come."""
+    """How far a pass has come."""
 
     consumed: int = 0
     last_indices: int | None = None
     """The checksum of the last batch's indices."""
     workers: WorkerStates = field(default_factory=dict)
     state: Any = None
-    """That of a loader that keeps its own."""
+    """The `state_dict` of a loader that keeps its own."""
 
 
 @dataclass

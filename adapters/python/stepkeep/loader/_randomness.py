@@ -24,7 +24,7 @@ _DEEPEST, _LONGEST_CONTAINER, _MOST_HOLDERS = 6, 64, 1000
 
 
 class Generators:
-    """The global ones, and those found in `root`, with the numbers that decide an order."""
+    """The global generators and those found in `root`, with the numbers that decide an order."""
 
     def __init__(self, root: object) -> None:
         self._slots = list(_slots(root))
@@ -54,12 +54,12 @@ class Generators:
                 _set_state(members[key], state)
 
     def paths_of(self, others: "Generators") -> list[str]:
-        """Where this has the generators of `others`."""
+        """The paths under which this object has the generators of `others`."""
         wanted = {id(members[key]) for _, members, key in others._slots}
         return [path for path, members, key in self._slots if id(members[key]) in wanted]
 
     def reseed(self, salt: int, kept: Container[str]) -> None:
-        """Each from its own state, so those that ranks share stay equal, and others apart."""
+        """Seeds each generator from its own state: those that ranks share stay equal."""
         for path, state in self.own().items():
             if path not in kept and not isinstance(state, int | None):
                 self.set_own({path: _state_of(_generator_for(state, _seed_from(state, salt)))})
@@ -93,7 +93,7 @@ def set_global_states(states: Mapping[str, Any]) -> None:
 
 
 def seed_of_pass(generator: torch.Generator | None, number: int) -> int:
-    """Follows from the generator that the loader uses, and leaves it as it is."""
+    """A seed that follows from the loader's generator, which is left as it is."""
     source = generator or torch.default_generator
     copy = torch.Generator(source.device).set_state(source.get_state())
     drawn = int(torch.randint(2**32, (), generator=copy, device=source.device))
@@ -101,17 +101,17 @@ def seed_of_pass(generator: torch.Generator | None, number: int) -> int:
 
 
 Seeds = Sequence[int]
-"""For torch, Python and NumPy."""
+"""One seed each for torch, Python and NumPy."""
 
 
 def seeds_from(seed: int) -> Seeds:
-    """Three different streams."""
+    """Seeds that give torch, Python and NumPy three different streams."""
     seed %= 2**32
     return seed, seed + 2**32, seed ^ 0x5BD1E995
 
 
 def seeds_from_states(salt: int) -> Seeds:
-    """Each follows from its own generator, so those that ranks share stay equal, and others apart."""
+    """A seed from each global generator's state: those that ranks share stay equal."""
     states = global_states()
     return [_seed_from(states[name], salt) for name in ("torch", "python", "numpy")]
 

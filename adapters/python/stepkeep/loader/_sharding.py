@@ -73,7 +73,7 @@ class Sharding:
 
     @property
     def batch_size(self) -> int | None:
-        """Of one rank."""
+        """The batch size of one rank."""
         if self._batcher is None:
             return None
         is_split = self._shard is not None and self._shard.split_batches
@@ -87,7 +87,7 @@ class Sharding:
         return first if self._batcher is None else list(first[0][:1])
 
     def describe_order(self) -> dict[str, Any]:
-        """With the global generators of this moment, it gives the order again."""
+        """What `order` needs, beside the present global generators, to give this order again."""
         distributed = self._distributed
         return {
             "base": type(self._base).__name__,
@@ -100,7 +100,7 @@ class Sharding:
         }
 
     def order(self, described: Mapping[str, Any]) -> list[Any] | None:
-        """That of all ranks together, if the live samplers can give it. It changes generators."""
+        """The order of all ranks together, if the live samplers can give it. Changes generators."""
         if described["is_batched"] != (self._batcher is not None):
             return None
         if described["length"] is not None:

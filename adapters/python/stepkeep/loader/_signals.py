@@ -22,7 +22,7 @@ _WARNINGS = [
 
 @contextmanager
 def starting_workers(loader: Any) -> Iterator[None]:
-    """They are born with the signals blocked. A spawned one takes seconds to reach
+    """Workers that start inside have the signals blocked. A spawned one takes seconds to reach
     `_start_worker`, and by then has threads, such as NumPy's, whose masks cannot be changed."""
     method = (
         loader.num_workers

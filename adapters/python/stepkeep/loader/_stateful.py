@@ -9,12 +9,12 @@ from typing import Any
 from .._items.state import RankChange
 from ._cursor import Cursor
 from ._datasets import forget_saved_state, is_datasets_stream, warn_of_shuffle_buffer
-from ._feed import is_torchdata
 from ._patching import swapped
 from ._place import BareState, length_of
 from ._position import Pass, Position, Progress
 from ._signals import starting_workers
-from ._workers import Report, Reporting, Start, end_promptly_when_collected
+from ._workers import ReportingCollator, WorkerBatch, WorkerInit, end_promptly_when_collected
+from ._working_copy import is_torchdata
 
 
 class StatefulCursor(Cursor):
@@ -65,8 +65,8 @@ class StatefulCursor(Cursor):
     def _prepare_torchdata(self, begun: Pass, changes: ExitStack) -> None:
         loader = self.loader
         if self.workers:
-            collate = Reporting(loader.collate_fn)
-            start = Start(loader.worker_init_fn, collate, self._progress.workers)
+            collate = ReportingCollator(loader.collate_fn)
+            start = WorkerInit(loader.worker_init_fn, collate, self._progress.workers)
             changes.enter_context(swapped(loader, "collate_fn", collate))
             changes.enter_context(swapped(loader, "worker_init_fn", start))
             changes.enter_context(starting_workers(loader))
@@ -84,12 +84,12 @@ class StatefulCursor(Cursor):
 
     def _counted(self, batches: Iterator[Any]) -> Iterator[Any]:
         for batch in batches:
-            if isinstance(batch, Report):
+            if isinstance(batch, WorkerBatch):
                 workers = {**self._progress.workers, batch.worker: batch.states}
                 self._progress = replace(self._progress, workers=workers)
-            yield batch.batch if isinstance(batch, Report) else batch
+            yield batch.batch if isinstance(batch, WorkerBatch) else batch
 
-    def _catch_up(self, position: Position) -> Iterator[Any]:
+    def _return_to(self, position: Position) -> Iterator[Any]:
         batches = self._start(position.begun, position.progress)
         self._fetch_again(position, batches, position.fetched)
         return batches
@@ -137,7 +137,7 @@ class StatefulCursor(Cursor):
             else None
         )
 
-    def _fit(
+    def _adapt_position(
         self, position: Position, state: Mapping[str, Any], change: RankChange | None
     ) -> tuple[Position | None, list[str]]:
         has_other_workers = self._is_torchdata and state["layout"]["num_workers"] != self.workers

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from .._items.state import RankChange
-from ._apart import drawing_apart, note_seeds
 from ._cursor import Cursor
-from ._feed import Feed, can_be_fed, warn_of_lost_workers
+from ._own_seeds import note_seeds, with_own_seeds
 from ._place import warn
 from ._position import Pass, Position, Progress
 from ._randomness import seed_of_pass
+from ._working_copy import WorkingCopy, has_stock_iteration, warn_of_lost_workers
 
 
 class StreamCursor(Cursor):
@@ -24,11 +24,11 @@ class StreamCursor(Cursor):
 
     def __init__(self, loader: Any) -> None:
         super().__init__(loader)
-        self._feed = Feed(loader, reports=False) if can_be_fed(loader) else None
+        self._copy = WorkingCopy(loader, reports=False) if has_stock_iteration(loader) else None
 
     def close(self) -> None:
-        if self._feed:
-            self._feed.close()
+        if self._copy:
+            self._copy.close()
 
     def _needs_marks(self) -> bool:
         return False
@@ -36,22 +36,22 @@ class StreamCursor(Cursor):
     def _open(self, begun: Pass) -> Iterator[Any]:
         generator = getattr(self.loader, "generator", None)
         seed = seed_of_pass(generator if type(generator) is torch.Generator else None, begun.number)
-        if self._feed and self._is_persistent and begun.had_workers and not self._feed.is_running:
+        if self._copy and self._is_persistent and begun.had_workers and not self._copy.is_running:
             warn_of_lost_workers()
-            self._feed.start_workers(None)
-        batches = self._feed.iterate(None) if self._feed else self._iterate_plainly()
-        return batches if self.workers else self._drawing_apart(batches, begun, seed)
+            self._copy.start_workers(None)
+        batches = self._copy.iterate(None) if self._copy else self._iterate_plainly()
+        return batches if self.workers else self._with_own_seeds(batches, begun, seed)
 
-    def _drawing_apart(self, batches: Iterator[Any], begun: Pass, seed: int) -> Iterator[Any]:
+    def _with_own_seeds(self, batches: Iterator[Any], begun: Pass, seed: int) -> Iterator[Any]:
         if begun.first is None:
             begun.first = self._generators.get()
         else:
             self._generators.set(begun.first)
         first = list(islice(batches, 1))
         note_seeds(begun)
-        yield from chain(first, drawing_apart(batches, begun, seed))
+        yield from chain(first, with_own_seeds(batches, begun, seed))
 
-    def _catch_up(self, position: Position) -> Iterator[Any]:
+    def _return_to(self, position: Position) -> Iterator[Any]:
         begun = position.begun
         if not position.fetched:
             return self._start(begun, Progress())
@@ -83,14 +83,14 @@ class StreamCursor(Cursor):
         batches = self._start(begun, Progress())
         return batches, self._last_batch if self._fetch(begun, batches) else begun.first_batch
 
-    def _fit(
+    def _adapt_position(
         self, position: Position, state: Mapping[str, Any], change: RankChange | None
     ) -> tuple[Position | None, list[str]]:
         saved, live = state["layout"], self._layout()
         if saved == live and not change:
             return position, []
         cause = "its stream depends on the count of ranks, workers or batches"
-        fitted, losses = self._fit_by_count(position, saved["batch_size"], change, cause)
+        fitted, losses = self._position_by_count(position, saved["batch_size"], change, cause)
         then, now = saved["batch_size"] or 0, live["batch_size"] or 0
         is_one_reader = not change and saved["num_workers"] == self.workers <= 1
         is_same_order = is_one_reader and not (

@@ -12,7 +12,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from ._randomness import Generators, States
 from ._signals import shielded
 
-_generators: Generators | None = None  # In a worker: those of its dataset and collator.
+_generators: Generators | None = None  # In a worker: the generators of its dataset and collator.
 
 
 def end_promptly_when_collected(batches: Any) -> None:
@@ -24,31 +24,31 @@ def end_promptly_when_collected(batches: Any) -> None:
 
 
 @dataclass
-class Report:
+class WorkerBatch:
     batch: Any
     worker: int
     states: States
 
-    def pin_memory(self) -> "Report":
+    def pin_memory(self) -> "WorkerBatch":
         """torch calls it for a loader that pins its batches."""
-        return Report(pin_memory(self.batch), self.worker, self.states)  # type: ignore[no-untyped-call]
+        return WorkerBatch(pin_memory(self.batch), self.worker, self.states)  # type: ignore[no-untyped-call]
 
 
-class Reporting:
-    """A `collate_fn` that gives a Report."""
+class ReportingCollator:
+    """A `collate_fn` that gives a WorkerBatch."""
 
     def __init__(self, collate: Callable[[Any], Any]) -> None:
         self.collate = collate
 
-    def __call__(self, examples: Any) -> Report:
+    def __call__(self, examples: Any) -> WorkerBatch:
         batch, worker = self.collate(examples), get_worker_info()
         assert worker is not None and _generators is not None
-        return Report(batch, worker.id, _generators.get())
+        return WorkerBatch(batch, worker.id, _generators.get())
 
 
 @dataclass
-class Start:
-    """A `worker_init_fn`."""
+class WorkerInit:
+    """A `worker_init_fn` that runs the user's, and then restores the worker's generators."""
 
     users_init: Callable[[int], None] | None
     collate: Callable[[Any], Any]

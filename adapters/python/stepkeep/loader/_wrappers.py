@@ -15,7 +15,7 @@ from ._stateful import StatefulCursor
 
 
 class Wrapper(Place):
-    """Leaves everything to `inner`."""
+    """A place that passes every call on to `inner`."""
 
     def __init__(self, loader: Any, inner: Place) -> None:
         super().__init__(loader)

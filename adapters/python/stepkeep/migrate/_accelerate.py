@@ -9,13 +9,13 @@ from .. import per_rank
 from .._old_files.pickles import read_pickle
 from .._old_files.weights import read_weights
 from ._items import Weights, as_optimizer
-from ._old import Old, generators_in, others_in, updates_counted_by
+from ._old import OldCheckpoint, generators_in, others_in, updates_counted_by
 
 # A second one of each kind ends in "_1".
 _FILE = re.compile(r"(?:pytorch_)?(model|optimizer|scheduler|scaler|custom_checkpoint)(_\d+)?\.\w+")
 
 
-def read_accelerate(folder: Path) -> Old:
+def read_accelerate(folder: Path) -> OldCheckpoint:
     found = {
         match[1] + (match[2] or ""): path
         for path in folder.iterdir()
@@ -32,7 +32,7 @@ def read_accelerate(folder: Path) -> Old:
         items["loader"] = per_rank(read_pickle(loader).fields)
         read.append(loader.name)
     counted = updates_counted_by(optimizer)
-    first = Old(
+    first = OldCheckpoint(
         folder,
         steps=() if counted is None else (counted,),
         is_step_a_guess=True,

@@ -27,10 +27,10 @@ from .._old_files.objects import as_json, as_state_dict, drop_objects, without_c
 from .._old_files.stand_ins import classes_in, has_stand_ins, leaves
 from ._destination import Staging, staging_for
 from ._dictionaries import Keys
-from ._epochs import settle_epochs
+from ._epochs import set_completed_epochs
 from ._history import Say, history
 from ._items import Weights, as_optimizer, generators_item
-from ._old import Old
+from ._old import OldCheckpoint
 
 _WORDS_FOR_STEP = "(|step|global[-_]?step|iter|iteration|update|checkpoint|ckpt)"
 _USUAL_ITEMS = ("model", "optimizer", "scheduler")
@@ -52,7 +52,7 @@ def migrate(source: str, destination: str, request: Request, say: Say) -> None:
     old_run = Path(source).expanduser()
     with staging_for(destination, old_run) as staging:
         olds = history(old_run.resolve(), request.step, request.keys, staging.scratch, say)
-        settle_epochs(olds, request.epoch)
+        set_completed_epochs(olds, request.epoch)
         while olds:
             step, old = olds.pop(0)
             name = _save(old, step, staging if not olds else Staging(staging.scratch), request, say)
@@ -67,7 +67,7 @@ def migrate(source: str, destination: str, request: Request, say: Say) -> None:
             say(f"  or name those that you do not need, as in skip={json.dumps(further)}")
 
 
-def _unread(old: Old) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
+def _sort_unread_fields(old: OldCheckpoint) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
     """The fields that no layout knows: as items if they are state, else as plain values, and the
     names of those that are state but cannot be items."""
     items, values, lost = {}, {}, []
@@ -92,17 +92,21 @@ def _unread(old: Old) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
     return items, values, lost
 
 
-def _items_of(old: Old, weights: Weights | None) -> dict[str, Any]:
+def _items_of(old: OldCheckpoint, weights: Weights | None) -> dict[str, Any]:
     usual = {
         "model": weights,
         "optimizer": old.optimizer and as_optimizer(old.optimizer),
         "scheduler": old.scheduler,
         "rng_tracker": old.named_generators,
     }
-    return _unread(old)[0] | {name: each for name, each in usual.items() if each} | old.items
+    return (
+        _sort_unread_fields(old)[0]
+        | {name: each for name, each in usual.items() if each}
+        | old.items
+    )
 
 
-def _drop_objects_from_state(old: Old) -> list[str]:
+def _drop_objects_from_state(old: OldCheckpoint) -> list[str]:
     """As plain data, they would replace the live objects of an optimizer or a scheduler."""
     lost = []
     for part in (old, *old.other_ranks):
@@ -113,10 +117,10 @@ def _drop_objects_from_state(old: Old) -> list[str]:
     return list(dict.fromkeys(lost))
 
 
-def _account_for(old: Old, request: Request) -> None:
-    """Notes what comes along and what does not."""
+def _check_and_note_losses(old: OldCheckpoint, request: Request) -> None:
+    """Notes what is carried over and what is not. Refuses to lose state, unless allowed to."""
     classes = classes_in([old.metadata, *(record.unread() for record in old.records)])
-    items, values, lost = _unread(old)
+    items, values, lost = _sort_unread_fields(old)
     lost += _drop_objects_from_state(old) + old.state_files()
     if lost and not request.allow_incomplete:
         raise UnsupportedError(
@@ -148,14 +152,14 @@ def _account_for(old: Old, request: Request) -> None:
     }
 
 
-def _save(old: Old, step: int, staging: Staging, request: Request, say: Say) -> str:
-    """As the old ranks would have, with a thread for each. Returns the name of the new folder."""
+def _save(old: OldCheckpoint, step: int, staging: Staging, request: Request, say: Say) -> str:
+    """Saves `old` with a thread for each of its ranks. Returns the name of the new folder."""
     parts, store = [old, *old.other_ranks], torch.distributed.HashStore()  # type: ignore[attr-defined]
     models = {
         read: Weights(read(), old.folder, request.trainable_only)
         for read in {part.weights for part in parts if "model" not in part.items}
     }
-    _account_for(old, request)
+    _check_and_note_losses(old, request)
     metadata = as_json(old.metadata) | {"migrated_from": old.folder.name}
 
     upload: dict[str, Any] = {}
@@ -166,7 +170,7 @@ def _save(old: Old, step: int, staging: Staging, request: Request, say: Say) -> 
         if event.kind in ("warning", "upload_failed"):
             say(f"{old.folder}: {event.message}")
 
-    def save_as(rank: int, part: Old) -> str:
+    def save_as(rank: int, part: OldCheckpoint) -> str:
         items = _items_of(part, models.get(part.weights)) | {
             "rng": generators_item(part.generators)
         }
@@ -207,7 +211,7 @@ def _save(old: Old, step: int, staging: Staging, request: Request, say: Say) -> 
     return name
 
 
-def _tags_for(old: Old, step: int) -> list[str | None]:
+def _tags_for(old: OldCheckpoint, step: int) -> list[str | None]:
     if not old.named_by_caller:
         return [None]
     name = old.folder.name

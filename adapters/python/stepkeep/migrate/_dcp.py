@@ -18,7 +18,7 @@ from .._old_files.dcp_metadata import load_metadata
 from .._old_files.files import Record, check_size, inside, reading
 from .._old_files.pickles import load as load_pickle
 from ._dictionaries import Keys, from_dictionary
-from ._old import Old
+from ._old import OldCheckpoint
 
 
 class _Reader(FileSystemReader):
@@ -41,7 +41,7 @@ class _Planner(DefaultLoadPlanner):
         self._values[name] = load_pickle(value, name)
 
 
-def read_dcp(folder: Path, keys: Keys, scratch: Path) -> Old:
+def read_dcp(folder: Path, keys: Keys, scratch: Path) -> OldCheckpoint:
     reader = _Reader(folder)
     metadata, sizes = reader.metadata, dict[Path, int]()
     for place in metadata.storage_data.values():
@@ -50,7 +50,7 @@ def read_dcp(folder: Path, keys: Keys, scratch: Path) -> Old:
     for file, size in sizes.items():
         check_size(file, size)
 
-    flat = {name: _room_for(each, scratch) for name, each in metadata.state_dict_metadata.items()}
+    flat = {name: _allocate(each, scratch) for name, each in metadata.state_dict_metadata.items()}
     values: dict[str, Any] = {}
     with reading(folder / ".metadata"), warnings.catch_warnings(action="ignore"):
         try:
@@ -71,8 +71,8 @@ def read_dcp(folder: Path, keys: Keys, scratch: Path) -> Old:
     return old
 
 
-def _room_for(described: Any, scratch: Path) -> Any:
-    """In a file, so that the state need not fit into memory."""
+def _allocate(described: Any, scratch: Path) -> Any:
+    """The target for one entry. A large tensor lies in a file, so that it needs no memory."""
     if not isinstance(described, TensorStorageMetadata):
         return io.BytesIO()
     shape, dtype = described.size, described.properties.dtype

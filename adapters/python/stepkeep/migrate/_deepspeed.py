@@ -17,7 +17,7 @@ from .._torch.flat import Piece
 from .._torch.optimizer_checks import ENGINE, PARTITIONED
 from .._torch.options import neutral_options
 from .._torch.zero import COUNTERS, OF_THE_SCALER, equal_share
-from ._old import Old, others_in
+from ._old import OldCheckpoint, others_in
 
 _OWN_FIELDS = (
     *("optimizer", "sparse_tensor_module_names", "dp_world_size", "ds_config", "ds_version"),
@@ -43,7 +43,7 @@ class _Tensors(Item):
         raise UnsupportedError("an old checkpoint is only read")
 
 
-def read_deepspeed(folder: Path) -> Old:
+def read_deepspeed(folder: Path) -> OldCheckpoint:
     [prefix, *_] = sorted(
         path.name.partition("zero_pp")[0] for path in folder.glob("*zero_pp_rank_*_optim_states.pt")
     )
@@ -76,7 +76,7 @@ def read_deepspeed(folder: Path) -> Old:
     for key in _OWN_FIELDS:
         first.get(key)
     read = [*(each.path.name for each in models), *(each.name for each in files)]
-    old = Old(
+    old = OldCheckpoint(
         folder,
         steps=(first.need("global_steps", int),),
         weights=dict,
@@ -91,7 +91,7 @@ def read_deepspeed(folder: Path) -> Old:
 
 
 def _by_group(model: Record, zero: Record, offsets: Counter[str]) -> Iterator[dict[str, Piece]]:
-    """Stages 1 and 2. `offsets` counts the elements of each parameter that earlier ranks have."""
+    """The pieces under stages 1 and 2. `offsets` counts the elements that earlier ranks have."""
     flats, mappings = (
         zero.need("single_partition_of_fp32_groups"),
         zero.need("param_slice_mappings"),

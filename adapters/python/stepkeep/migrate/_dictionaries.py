@@ -11,7 +11,7 @@ from .._old_files.files import Record
 from .._old_files.lightning_files import VERSION
 from .._old_files.pickles import read_pickle
 from ._lightning import read_lightning
-from ._old import Old, updates_counted_by
+from ._old import OldCheckpoint, updates_counted_by
 
 Keys = Mapping[str, str]
 """The user's word on which key holds what, such as {"model": "generator"}."""
@@ -37,7 +37,7 @@ USUAL_KEYS = {
 }
 
 
-def read_file(path: Path, keys: Keys) -> Old:
+def read_file(path: Path, keys: Keys) -> OldCheckpoint:
     record = read_pickle(path)
     if VERSION in record.fields:
         return read_lightning(record)
@@ -46,7 +46,7 @@ def read_file(path: Path, keys: Keys) -> Old:
     return from_dictionary(record, keys)
 
 
-def from_dictionary(record: Record, keys: Keys) -> Old:
+def from_dictionary(record: Record, keys: Keys) -> OldCheckpoint:
     def take(role: str, kind: type = object) -> Any:
         taken = set(keys.values())
         usual = [key for key in USUAL_KEYS[role] if key not in taken]
@@ -69,7 +69,7 @@ def from_dictionary(record: Record, keys: Keys) -> Old:
             by_kind = Record(record.path, record.get(key))
             generators = {kind: by_kind.get(kind) for kind in generators}
             generators["torch"] = rng.get("torch", rng.get("cpu"))
-    return Old(
+    return OldCheckpoint(
         record.path,
         steps=() if step is None else (step,),
         is_step_a_guess=True,

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .. import InvalidUseError
-from ._old import Old
+from ._old import OldCheckpoint
 
 # Only a plural is a count: `last_completed_epoch` may be an index from 0.
 _SAYS_COMPLETED = re.compile(r"(?=.*epochs).*(done|completed|finished|trained)", re.IGNORECASE)
@@ -18,7 +18,7 @@ _NO_POSITION = re.compile(r"best|max|total|warm|per_|every|loss|acc|time|size|le
 _CONFIG = re.compile(r"conf|cfg|arg|opt|param|setting|flags|sched", re.IGNORECASE)
 
 
-def settle_epochs(history: list[tuple[int, Old]], given: int | None) -> None:
+def set_completed_epochs(history: list[tuple[int, OldCheckpoint]], given: int | None) -> None:
     """`given` is the user's word for the last. A script that records epoch 3 may count from 0 or
     from 1, and may have saved in that epoch or after it. So such a number is never taken as it is."""
     if given is None:
@@ -35,7 +35,7 @@ def settle_epochs(history: list[tuple[int, Old]], given: int | None) -> None:
     last.epoch = given
 
 
-def _completed_by(old: Old, step: int) -> int:
+def _completed_by(old: OldCheckpoint, step: int) -> int:
     if old.epoch is not None:
         return old.epoch
     recorded = _recorded_in(old)
@@ -52,7 +52,7 @@ def _completed_by(old: Old, step: int) -> int:
     )
 
 
-def _recorded_in(old: Old) -> dict[str, int]:
+def _recorded_in(old: OldCheckpoint) -> dict[str, int]:
     """The numbers that may tell its epoch, the most likely first."""
     found = dict(old.epoch_fields)
     for fields in (*(record.unread() for record in old.records), old.progress):
@@ -65,7 +65,7 @@ def _recorded_in(old: Old) -> dict[str, int]:
 
 
 def _epoch_fields(fields: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Also from one level down, where scripts keep a dict of counters."""
+    """The fields named for epochs, also one level down, where scripts keep a dict of counters."""
     for key, value in fields.items() if isinstance(fields, dict) else ():
         name = str(key)
         if isinstance(value, dict):

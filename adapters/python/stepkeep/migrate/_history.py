@@ -7,7 +7,7 @@ from .. import Error, InvalidUseError, NotFoundError
 from .._old_files.files import Record, read_json, read_text
 from ._dictionaries import Keys, read_file
 from ._layouts import Layouts
-from ._old import Old, updates_counted_by
+from ._old import OldCheckpoint, updates_counted_by
 
 Say = Callable[[str], None]
 
@@ -16,8 +16,8 @@ _POINTERS = ("latest_checkpoint.txt", "latest_checkpointed_iteration.txt", "curr
 
 def history(
     source: Path, step: int | None, keys: Keys, scratch: Path, say: Say
-) -> list[tuple[int, Old]]:
-    """Oldest first. `step` is the user's word for the last, which is the one to resume from."""
+) -> list[tuple[int, OldCheckpoint]]:
+    """The checkpoints with their steps, oldest first. `step` is the user's for the last one."""
     layouts = Layouts(keys, scratch)
     if source.is_file():
         olds = [read_file(source, keys)]
@@ -33,7 +33,7 @@ def history(
     return [(old.steps[0] + offset, old) for old in olds[:-1]] + [(step, last)]
 
 
-def _read_run(run: Path, layouts: Layouts, say: Say) -> list[Old]:
+def _read_run(run: Path, layouts: Layouts, say: Say) -> list[OldCheckpoint]:
     newest = _pointed_at(run, layouts)
     olds = []
     for folder in sorted(filter(Path.is_dir, run.iterdir())):
@@ -83,7 +83,7 @@ def _pointed_at(run: Path, layouts: Layouts) -> Path | None:
     return folder
 
 
-def _step_of(old: Old, given: int | None, say: Say) -> int:
+def _step_of(old: OldCheckpoint, given: int | None, say: Say) -> int:
     allowed = " or ".join(map(str, old.steps))
     if given is not None:
         if old.steps and given not in old.steps and not old.is_step_a_guess:

@@ -50,7 +50,7 @@ def _seems_trained(value: object) -> bool:
 
 
 def as_optimizer(state_dict: dict[str, Any]) -> dict[str, Any]:
-    """In the form that LibTorch reads too. A restore goes by `param_names`, where there are any."""
+    """An optimizer's state in the form that LibTorch reads too, with any `param_names` kept."""
     state, groups = state_dict.get("state"), state_dict.get("param_groups")
     if not (isinstance(state, dict) and isinstance(groups, list)):
         return state_dict

@@ -12,14 +12,14 @@ from ._accelerate import read_accelerate
 from ._dcp import read_dcp
 from ._deepspeed import read_deepspeed
 from ._dictionaries import Keys
-from ._old import Old
+from ._old import OldCheckpoint
 
 _ANY_BUT_STAGING = r"(?s)(?!\.|tmp[_-])(?!.*[._-](tmp|partial|incomplete|staging)\b).*"
 
 
 @dataclass(frozen=True)
 class Layout:
-    read: Callable[[Path], Old]
+    read: Callable[[Path], OldCheckpoint]
     signs: tuple[str, ...]  # Patterns of files that no later layout has.
     published: str = _ANY_BUT_STAGING  # What the names of finished folders match.
 
@@ -50,7 +50,7 @@ class Layouts:
         return None
 
 
-def _refuse_trainers(folder: Path) -> Old:
+def _refuse_trainers(folder: Path) -> OldCheckpoint:
     raise InvalidUseError(
         f"{folder} is the Hugging Face Trainer's, and needs no migration: StepkeepTrainer goes on "
         "from it, given the same output_dir or resume_from_checkpoint"

@@ -8,10 +8,10 @@ from .._old_files.files import Record
 from .._old_files.lightning_files import HYPERPARAMETERS, upgrade
 from .._old_files.objects import as_json
 from ._items import as_optimizer
-from ._old import Old
+from ._old import OldCheckpoint
 
 
-def read_lightning(record: Record) -> Old:
+def read_lightning(record: Record) -> OldCheckpoint:
     upgrade(record.fields)
     for key in record.fields.keys() & HYPERPARAMETERS:
         values = as_json(record.fields[key])
@@ -32,7 +32,7 @@ def read_lightning(record: Record) -> Old:
         "logged": per_rank({"last": {}, "sums": {}}),
     }
     items |= {f"optimizer_{n}": as_optimizer(each) for n, each in enumerate(optimizers[1:], 1)}
-    return Old(
+    return OldCheckpoint(
         record.path,
         steps=(record.need("global_step", int),),
         epoch=_completed_epochs(record),

@@ -11,7 +11,7 @@ _STATE_FILES = {".pt", ".pth", ".bin", ".pkl", ".ckpt", ".safetensors", ".distcp
 
 
 @dataclass
-class Old:
+class OldCheckpoint:
     folder: Path
     steps: tuple[int, ...]  # Each count of updates that the files allow. Empty if they allow any.
     weights: Callable[[], dict[str, Any]]  # Lazy, so that a run's models are not all in memory.
@@ -27,19 +27,19 @@ class Old:
     # Their unread fields become items, or progress.
     records: list[Record] = field(default_factory=list)
     named_by_caller: bool = False
-    epoch: int | None = None  # The count of completed ones, if the layout tells it.
+    epoch: int | None = None  # The count of completed epochs, if the layout tells it.
     epoch_fields: dict[str, Any] = field(default_factory=dict)  # Read, but open to two readings.
     metrics: dict[str, float] = field(default_factory=dict)
     items: dict[str, Any] = field(default_factory=dict)  # Further ones, or in place of those above.
-    other_ranks: list["Old"] = field(default_factory=list)  # Only their state is used.
+    other_ranks: list["OldCheckpoint"] = field(default_factory=list)  # Only their state is used.
     is_by_position: bool = False  # Each rank has a part of the model under the same names.
-    other_files: list[Path] = field(default_factory=list)  # Those that nothing has read.
+    other_files: list[Path] = field(default_factory=list)  # The files that nothing has read.
     is_step_a_guess: bool = False
     is_for_trainer: bool = False  # Its items are those that a trainer's adapter tracks.
-    pointer: str = "none"  # As the settings that replace its routine have it.
+    pointer: str = "none"  # The setting `pointer` that the routine's replacement uses.
 
     def state_files(self) -> list[str]:
-        """Those among `other_files` that training may need."""
+        """The files among `other_files` that training may need."""
         paths = (path for each in self.other_files for path in (each, *each.rglob("*")))
         return [str(path) for path in paths if path.suffix in _STATE_FILES and path.is_file()]
 

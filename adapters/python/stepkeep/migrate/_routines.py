@@ -9,7 +9,7 @@ from .. import FileListMismatchError, MalformedError
 from .._old_files.files import Record, check_sha256, check_size, inside, read_json
 from .._old_files.pickles import read_pickle
 from .._old_files.weights import read_weights
-from ._old import Old, generators_in, others_in
+from ._old import OldCheckpoint, generators_in, others_in
 from ._pretrained import read_pretrained
 
 _WEIGHTS = re.compile(r"(model.*\.safetensors|pytorch_model.*\.bin)(\.index\.json)?")
@@ -20,11 +20,11 @@ def _of_one_rank(record: Record, fields: object) -> dict[str, Any]:
     return generators_in(Record(record.path, fields), **{kind: kind for kind in kinds})
 
 
-def interval(folder: Path) -> Old:
+def interval(folder: Path) -> OldCheckpoint:
     summary = read_pickle(folder / "metadata.pt")
     index = summary.need("global_step", int)
     metadata = {key: summary.get(key) for key in ("config", "timestamp")}
-    return Old(
+    return OldCheckpoint(
         folder,
         steps=(index, index + 1),
         weights=lambda: read_weights(folder / "model.safetensors"),
@@ -36,7 +36,7 @@ def interval(folder: Path) -> Old:
     )
 
 
-def pretrained(folder: Path) -> Old:
+def pretrained(folder: Path) -> OldCheckpoint:
     state = read_pickle(folder / "trainer_state.pt")
     step, world = state.need("step", int), state.get("world_size", int) or 1
     _check_step(folder / "state_summary.json", step, state)
@@ -49,7 +49,7 @@ def pretrained(folder: Path) -> Old:
     if (folder / "tokenizer").is_dir():
         files["assets/tokenizer"] = folder / "tokenizer"
     notes = [f"it was saved by {world} ranks, and holds only rank 0's generators"] * (world > 1)
-    return Old(
+    return OldCheckpoint(
         folder,
         steps=(step,),
         weights=lambda: read_pretrained(weights),
@@ -72,7 +72,7 @@ def _check_step(summary: Path, step: int, state: Record) -> None:
         raise MalformedError(f"{summary} has step {recorded!r}, but {state.path} has {step}")
 
 
-def model_parallel(folder: Path) -> Old:
+def model_parallel(folder: Path) -> OldCheckpoint:
     found = [path.name.split("_")[2] for path in folder.glob("mp_rank_*_model_states.pt")]
     count = 1 + max(int(each) for each in found if each.isdigit())
     names = [f"mp_rank_{position:02d}_model_states.pt" for position in range(count)]
@@ -90,8 +90,8 @@ def model_parallel(folder: Path) -> Old:
     )
 
 
-def _position(folder: Path, state: Record) -> Old:
-    return Old(
+def _position(folder: Path, state: Record) -> OldCheckpoint:
+    return OldCheckpoint(
         folder,
         steps=(state.need("iteration", int),),
         weights=lambda: state.need("module", dict),
@@ -111,7 +111,7 @@ def _position(folder: Path, state: Record) -> Old:
     )
 
 
-def pinned_contract(folder: Path) -> Old:
+def pinned_contract(folder: Path) -> OldCheckpoint:
     marker = Record(folder / "COMPLETE.json", read_json(folder / "COMPLETE.json"))
     path = folder / "training_state.pt"
     check_size(path, marker.need("state_bytes", int))
@@ -120,7 +120,7 @@ def pinned_contract(folder: Path) -> Old:
     step, by_rank = state.need("step", int), state.get("rng", list) or [{}]
     _check_step(marker.path, step, state)
     has_copy = (folder / "model_bf16.pt").exists()
-    first = Old(
+    first = OldCheckpoint(
         folder,
         steps=(step,),
         weights=lambda: state.need("model", dict),
@@ -138,7 +138,7 @@ def pinned_contract(folder: Path) -> Old:
     return replace(first, other_ranks=others)
 
 
-def identity(folder: Path) -> Old:
+def identity(folder: Path) -> OldCheckpoint:
     marker = Record(folder / "complete.json", read_json(folder / "complete.json"))
     digests = marker.need("files", dict)
     expected = ("model.safetensors", "training.pt", "progress.json")
@@ -149,7 +149,7 @@ def identity(folder: Path) -> Old:
     state, progress = read_pickle(folder / "training.pt"), read_json(folder / "progress.json")
     fields = progress if isinstance(progress, dict) else {}
     steps = [fields[key] for key in ("step", "global_step") if type(fields.get(key)) is int]
-    return Old(
+    return OldCheckpoint(
         folder,
         steps=tuple(steps[:1]),
         weights=lambda: read_weights(folder / "model.safetensors"),

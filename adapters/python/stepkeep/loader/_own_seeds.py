@@ -11,12 +11,12 @@ END = object()
 
 
 def note_seeds(begun: Pass) -> None:
-    """Just after the first batch, which may have seeded the generators."""
+    """Records the pass's seeds. Call it just after the first batch, which may seed generators."""
     if begun.seeds is None:
         begun.seeds = seeds_from_states(begun.number)
 
 
-def drawing_apart(items: Iterator[Any], begun: Pass, seed: int, skipped: int = 0) -> Iterator[Any]:
+def with_own_seeds(items: Iterator[Any], begun: Pass, seed: int, skipped: int = 0) -> Iterator[Any]:
     """Gives each of the items after a pass's first its own seeds. `seed` is for a pass without any."""
     for number in count(skipped):
         seeds = (
