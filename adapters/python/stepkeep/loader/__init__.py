@@ -32,8 +32,8 @@ class ResumableLoader(DataLoader[T]):
     ```
 
     A batch counts as used once the loop has it, however far the workers have fetched ahead. It
-    gives the same batches as a tracked plain loader, and resumes by the same rules. Either of the
-    two opens what the other has saved.
+    resumes by the same rules as a tracked plain loader, and either of the two opens what the other
+    has saved.
 
     Args:
         loader: The loader whose arguments to copy.
@@ -94,7 +94,8 @@ class ResumableLoader(DataLoader[T]):
 
     # torch annotates its private iterator class here.
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        return _loop.iterate(self._place)
+        # Starts with the first `next`: a resuming Lightning calls `iter` before `set_epoch`.
+        yield from _loop.iterate(self._place)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has a place of its own, and no workers."""
