@@ -6,6 +6,7 @@ from typing import Any
 
 from .._items.state import RankChange
 from ..loader._combined import CombinedPlace
+from ..loader._cursor import Cursor
 from ..loader._follow import place_of
 from ..loader._patching import override, wrapped
 from ..loader._place import BareState, report
@@ -35,6 +36,13 @@ class Loaders:
             self._place.load_bare_state(BareState(states))  # Lightning would refuse this `.ckpt`.
             self._loop._combined_loader_states_to_load = []
         load_states()
+        if any(map(Cursor.is_own, states)):
+            self._set_sampler_epochs()  # Lightning does so only after workers have fetched ahead.
+
+    def _set_sampler_epochs(self) -> None:
+        set_epoch = module_for(self._loop.trainer, "loops.fit_loop")._set_sampler_epoch
+        for loader in self._loop._combined_loader.flattened:
+            set_epoch(loader, self._loop.epoch_progress.current.processed)
 
     def _follow(self) -> None:
         combined = self._loop._combined_loader
@@ -100,9 +108,7 @@ class Loaders:
             if self._had_validated:
                 self._start_validation_workers()
         if in_mid_epoch:
-            set_epoch = module_for(self._loop.trainer, "loops.fit_loop")._set_sampler_epoch
-            for loader in self._loop._combined_loader.flattened:
-                set_epoch(loader, self._loop.epoch_progress.current.processed)
+            self._set_sampler_epochs()
             iter(self._loop._data_fetcher)
 
     def _restore_place(self, saved: dict[str, Any], in_mid_epoch: bool) -> None:
@@ -113,7 +119,9 @@ class Loaders:
             report(place.load_state_dict(saved["place"], change), change)
         elif not change:
             epoch = self._loop.epoch_progress.current.processed
-            place.load_bare_state(BareState(saved["states"], batches.ready if in_mid_epoch else 0, epoch))
+            place.load_bare_state(
+                BareState(saved["states"], batches.ready if in_mid_epoch else 0, epoch)
+            )
         elif in_mid_epoch:
             report([f"starts afresh, and repeats {batches.ready} batches of each rank"], change)
 
