@@ -575,7 +575,8 @@ def test_a_stock_ckpt_file_with_a_resumable_loaders_state_loads_as_weights(tmp_p
     trainer = fit(max_steps=1, enable_checkpointing=False).trainer
     trainer.save_checkpoint(tmp_path / "stock.ckpt")
     loops = torch.load(tmp_path / "stock.ckpt", weights_only=True)["loops"]
-    assert loops["fit_loop"]["state_dict"]["combined_loader"][0]["position"]["consumed"] == 2
+    (resumed := loader()).load_state_dict(loops["fit_loop"]["state_dict"]["combined_loader"][0])
+    assert len(list(resumed)) == len(resumed) - 2
 
 
 def test_under_pytorch_lightning_it_is_the_one_checkpoint_callback(tmp_path):
