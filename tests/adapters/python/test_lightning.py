@@ -783,7 +783,7 @@ def test_a_worker_process_gets_the_callback_and_its_parent_finds_the_checkpoints
     assert same_weights(run(8), whole)
 
 
-def test_rehearsals_leave_no_checkpoint(tmp_path):
+def test_trial_runs_leave_no_checkpoint(tmp_path):
     saving = StepkeepCheckpoint(tmp_path / "run", every_steps=1)
     fit(saving, fast_dev_run=3, accumulate_grad_batches=1)
     tuner = Tuner(make_trainer([saving], default_root_dir=tmp_path))
@@ -805,18 +805,6 @@ def test_a_callback_that_would_save_too_or_search_in_mid_run_is_refused(tmp_path
 def test_fit_refuses_a_folder_as_ckpt_path(tmp_path):
     with pytest.raises(stepkeep.InvalidUseError, match="init_from"):
         make_trainer([StepkeepCheckpoint(tmp_path)]).fit(Model(), ckpt_path=tmp_path)
-
-
-def test_an_older_lightning_is_refused_by_name(tmp_path, monkeypatch):
-    monkeypatch.setattr(pl, "__version__", "2.4.0")
-    with pytest.raises(stepkeep.InvalidUseError, match="Lightning 2.5 or later, and this is 2.4.0"):
-        fit(StepkeepCheckpoint(tmp_path))
-
-
-def test_a_lightning_that_lacks_a_private_name_is_refused_at_the_start(tmp_path, monkeypatch):
-    monkeypatch.delattr(pl.loops._TrainingEpochLoop, "_num_ready_batches_reached")
-    with pytest.raises(stepkeep.InvalidUseError, match="lacks .*_num_ready_batches_reached"):
-        fit(StepkeepCheckpoint(tmp_path))
 
 
 def test_another_contract_is_refused(tmp_path):

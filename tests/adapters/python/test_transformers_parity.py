@@ -11,8 +11,6 @@ import transformers as hf
 from test_transformers import assert_continues, base_model, history, make, train
 from trainer_runs import WARNINGS_ARE_ERRORS, same_weights
 
-import stepkeep
-
 pytestmark = pytest.mark.filterwarnings("ignore", *WARNINGS_ARE_ERRORS)
 
 KNOWN = {field.name for field in dataclasses.fields(hf.TrainingArguments)}
@@ -102,9 +100,3 @@ def test_adalora_resumes_with_its_estimates_of_importance(tmp_path):
         settings = {"init_from": tmp_path / f"whole/step-{step:08d}"}
         resumed = train(tmp_path / str(step), settings, Allocate(), model=adalora, init=1)
         assert same_weights(resumed.model, whole.model)
-
-
-def test_an_older_transformers_is_refused_by_name(tmp_path, monkeypatch):
-    monkeypatch.setattr("stepkeep.transformers._loops.__version__", "4.56.2")
-    with pytest.raises(stepkeep.InvalidUseError, match="4.57 or later, and this is 4.56.2"):
-        train(tmp_path, {})

@@ -15,13 +15,14 @@ from .._binding.paths import is_address
 from .._run.settings import inspect_settings, reusable
 from .._trainers import group_of, shield_workers
 from ..loader._patching import wrapped
+from ._artifacts import uploads_checkpoints
 from ._cli import allow_restarts
-from ._finders import search_first
+from ._finders import finders_of, search_first
 from ._fit import Fit
 from ._load import load_from_checkpoint
 from ._loaders import Loaders
+from ._names import names_for
 from ._package import Checkpoint, module_for
-from ._private import require_known_trainer
 from ._state import TrainerState
 from ._stock import load_stock
 
@@ -162,14 +163,12 @@ class StepkeepCheckpoint(Checkpoint):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Called by Lightning. Prepares `fit` to save and resume, or another stage to load."""
-        require_known_trainer(trainer)
+        names_for(trainer).check(trainer)
         if stage != "fit":
             self._wrap(trainer.strategy, "load_checkpoint", partial(self._load, trainer))
         elif not _is_rehearsal(trainer):
             _refuse_conflicts(trainer, self)
-            if self._is_in_bucket and any(
-                getattr(each, "_log_model", 0) for each in trainer.loggers
-            ):
+            if self._is_in_bucket and any(map(uploads_checkpoints, trainer.loggers)):
                 raise InvalidUseError(
                     "a logger's log_model uploads checkpoints from a folder, and dir is in a bucket. "
                     "Turn log_model off, or make dir a folder and the bucket its mirror"
@@ -258,21 +257,16 @@ def _shielded(trainer: Trainer, process: Callable[[object], object], loader: obj
     return loader
 
 
-def _is_rehearsal(trainer: Trainer) -> bool:
+def _is_rehearsal(trainer: Any) -> bool:
     """Whether this `fit` is a `fast_dev_run` or a Tuner's search, which must leave no trace."""
-    is_tuning = any(getattr(callback, "_early_exit", False) for callback in _callbacks(trainer))
-    return is_tuning or bool(getattr(trainer, "fast_dev_run", False))
+    return bool(trainer.fast_dev_run) or any(each._early_exit for each in finders_of(trainer))
 
 
-def _callbacks(trainer: Any) -> list[object]:
-    return list(trainer.callbacks)
-
-
-def _refuse_conflicts(trainer: Trainer, own: Checkpoint) -> None:
+def _refuse_conflicts(trainer: Any, own: Checkpoint) -> None:
     if type(trainer.strategy).__name__ == "XLAFSDPStrategy":
         raise InvalidUseError("StepkeepCheckpoint cannot save the shards of XLAFSDPStrategy")
     stock = module_for(trainer, "callbacks")
-    for callback in _callbacks(trainer):
+    for callback in trainer.callbacks:
         name = type(callback).__name__
         if isinstance(callback, stock.Checkpoint) and callback is not own:
             raise InvalidUseError(

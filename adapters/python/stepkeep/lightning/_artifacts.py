@@ -6,6 +6,11 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 
+def uploads_checkpoints(logger: object) -> bool:
+    """Whether `logger` has `log_model` on. Most kinds of logger have no such option."""
+    return bool(getattr(logger, "_log_model", False))
+
+
 class Archives:
     """Stands in for a ModelCheckpoint. Each path is a tar file, made when the logger asks for it."""
 

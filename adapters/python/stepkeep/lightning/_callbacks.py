@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ._names import names_for
 from ._package import module_for
 
 
@@ -17,12 +18,11 @@ class StockCallbacks:
 
     @property
     def have_stopped_early(self) -> bool:
-        """Before 2.5.6, Lightning does not record the reason."""
+        stoppers = self._all("EarlyStopping")
+        if names_for(self._trainer).declares(".callbacks:EarlyStopping", "stopping_reason"):
+            return any(each.stopping_reason.name != "NOT_STOPPED" for each in stoppers)
         return any(
-            each.stopping_reason.name != "NOT_STOPPED"
-            if hasattr(each, "stopping_reason")
-            else each.stopped_epoch > 0 or each.wait_count >= max(each.patience, 1)
-            for each in self._all("EarlyStopping")
+            each.stopped_epoch > 0 or each.wait_count >= max(each.patience, 1) for each in stoppers
         )
 
     @property

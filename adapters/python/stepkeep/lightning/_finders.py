@@ -8,13 +8,17 @@ from ..loader._patching import swapped
 from ._package import module_for
 
 
+def finders_of(trainer: Any) -> list[Any]:
+    stock = module_for(trainer, "callbacks")
+    kinds = stock.BatchSizeFinder, stock.LearningRateFinder
+    return [each for each in trainer.callbacks if isinstance(each, kinds)]
+
+
 def search_first(trainer: Any, cleanup: ExitStack) -> None:
     """A search trains, and then puts the state back, so it must be over before the run begins. As
     with Lightning's own checkpoints, a resumed run searches again, and the saved rate holds."""
     stock = module_for(trainer, "callbacks")
-    for finder in list(trainer.callbacks):
-        if not isinstance(finder, stock.BatchSizeFinder | stock.LearningRateFinder):
-            continue
+    for finder in finders_of(trainer):
         for hook in filter(lambda name: name.startswith("on_train_"), vars(stock.Callback)):
             if getattr(type(finder), hook) is not getattr(stock.Callback, hook):
                 raise InvalidUseError(

@@ -16,7 +16,7 @@ from .. import Checkpointer, Event, InvalidUseError, per_rank
 from .._trainers import Pauses, do_nothing, refuse_keep_live
 from ..loader._item import PlaceItem
 from ..loader._patching import swapped, wrapped
-from ._artifacts import Archives
+from ._artifacts import Archives, uploads_checkpoints
 from ._callbacks import StockCallbacks
 from ._loaders import Loaders
 from ._logged import Logged
@@ -238,8 +238,7 @@ class Fit:
                 figures = self._pauses.figures_of(event)
                 for logger in self._trainer.loggers if self._trainer.is_global_zero else ():
                     logger.log_metrics(figures, step=event.step)
-                    uploads = getattr(logger, "_log_model", False)
                     logger.after_save_checkpoint(
-                        self._archives if uploads else proxy(self._callback)
+                        self._archives if uploads_checkpoints(logger) else proxy(self._callback)
                     )
                 self._requeue.on_commit(event.step)

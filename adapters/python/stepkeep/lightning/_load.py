@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from .. import Reader
 from .._codec.arguments import Which
+from ._names import names_for
 from ._package import module_for
 from ._state import with_hyperparameters
 
@@ -36,6 +37,7 @@ def load_from_checkpoint(
         NotFoundError: There is no such checkpoint, or `StepkeepCheckpoint` did not write it.
         Error: The checkpoint is damaged, as with `ChecksumMismatchError`.
     """
+    names_for(kind).check_holder(".core.saving")
     with Reader(path).open(which) as checkpoint:
         state, weights = with_hyperparameters(checkpoint.read("trainer")), checkpoint.read("model")
     if "state_dict" in state:  # A hook has dropped some, or put in others.

@@ -78,13 +78,20 @@ class Loaders:
     def state_dict(self) -> dict[str, Any]:
         if self._place is None:
             return {}
-        ahead = len(getattr(self._loop._data_fetcher, "batches", ()))
         return {
-            "place": self._place.state_dict(ahead),
+            "place": self._place.state_dict(self._prefetched_batches()),
             "batches": self._place.length,
             "built_in_epoch": self._loop._last_train_dl_reload_epoch,
             "has_validated": self._had_validated or self._validation._data_fetcher is not None,
         }
+
+    def _prefetched_batches(self) -> int:
+        """A `training_step` that takes `dataloader_iter` gets a fetcher that does not prefetch."""
+        fetcher, fetchers = (
+            self._loop._data_fetcher,
+            module_for(self._loop.trainer, "loops.fetchers"),
+        )
+        return len(fetcher.batches) if isinstance(fetcher, fetchers._PrefetchDataFetcher) else 0
 
     def check_state(self, state: Any) -> None:
         """There is no loader to check it against yet."""

@@ -16,7 +16,8 @@ from .._run.settings import reusable
 from .._trainers import group_of, shield_workers
 from ._arguments import refuse_conflicts, settings_for
 from ._hub import not_uploading
-from ._loops import hook_into_loop, require_known_loop
+from ._loops import hook_into_loop
+from ._names import NAMES
 from ._run import Run
 from ._stock import is_ours, newest_in
 
@@ -151,7 +152,7 @@ class StepkeepTrainer(Trainer):
         """
         is_path = resume_from_checkpoint and not isinstance(resume_from_checkpoint, bool)
         self._stepkeep_start = Path(resume_from_checkpoint) if is_path else None
-        require_known_loop(self)
+        NAMES.check(self)
         refuse_conflicts(self)
         return super().train(None, *args, **kwargs)
 
@@ -217,22 +218,23 @@ class StepkeepTrainer(Trainer):
         """The generators came back with the checkpoint."""
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        with self._without_run_folder():
+        with _without_run_folder(self):
             super()._push_from_checkpoint(checkpoint_folder)
 
     def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
         """As in `Trainer`, but it does not upload the run's checkpoints along with the model."""
-        with self._without_run_folder():
+        with _without_run_folder(self):
             return super().push_to_hub(*args, **kwargs)
 
-    def _without_run_folder(self) -> AbstractContextManager[None]:
-        dir, _, _, settings = self._stepkeep_arguments
-        output = Path(self.args.output_dir or "")
-        return not_uploading(output, Path(dir or output), settings)
+
+def _without_run_folder(trainer: StepkeepTrainer) -> AbstractContextManager[None]:
+    dir, _, _, settings = trainer._stepkeep_arguments
+    output = Path(trainer.args.output_dir or "")
+    return not_uploading(output, Path(dir or output), settings)
 
 
 def _folder_of_trial(trainer: Any, trial: Any, dir: str | os.PathLike[str]) -> Path:
     """A later search numbers its trials from 0 again, and must not resume those of other values."""
-    values = getattr(trial, "params", None) or (trial if isinstance(trial, dict) else {})
+    values = trial if isinstance(trial, dict) else trial.params
     digest = hashlib.sha256(repr(sorted(values.items())).encode()).hexdigest()[:8]
     return Path(dir, f"{Path(trainer._get_output_dir(trial)).name}-{digest}")

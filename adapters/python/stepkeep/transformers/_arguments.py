@@ -7,6 +7,7 @@ from transformers import TrainingArguments
 from .. import InvalidUseError, Settings
 from .._run.settings import inspect_settings
 from ._model import has_adapter
+from ._names import NAMES
 
 
 def settings_for(trainer: Any, given: Settings) -> Settings:
@@ -42,7 +43,8 @@ def refuse_conflicts(trainer: Any) -> None:
     args = trainer.args
     if trainer.is_fsdp_xla_enabled:
         raise InvalidUseError("StepkeepTrainer cannot save the shards of FSDP on XLA")
-    if getattr(args, "enable_jit_checkpoint", False):
+    has_jit = NAMES.declares(".training_args:TrainingArguments", "enable_jit_checkpoint")
+    if has_jit and args.enable_jit_checkpoint:
         raise InvalidUseError(
             "enable_jit_checkpoint would have the Trainer answer SIGTERM with a save of its own. "
             'Turn it off, and give signals=["SIGTERM"] to configure_checkpoints'

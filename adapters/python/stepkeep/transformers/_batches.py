@@ -11,6 +11,7 @@ from accelerate.utils import gather_object  # type: ignore[import-untyped]
 from torch.utils.data import IterableDataset
 
 from .._items.state import RankChange
+from .._trainers import without_accelerate
 from ..loader import ResumableLoader
 from ..loader._fingerprint import fingerprint
 from ..loader._follow import place_of
@@ -57,6 +58,7 @@ class Batches:
             "used": self.used,
             "length": self.length,
             "extra_epochs": self.extra_epochs,
+            # The Trainer makes this attribute at its first evaluation with persistent workers.
             "evaluated_sets": list(getattr(self._trainer, "_eval_dataloaders", ())),
         }
 
@@ -185,7 +187,7 @@ class Batches:
         for name in names:
             loader = self._trainer.get_eval_dataloader(None if name == "eval" else name)
             if getattr(loader, "persistent_workers", False):
-                iter(getattr(loader, "base_dataloader", loader))
+                iter(without_accelerate(loader))
 
 
 def _is_the_same_on_all_ranks(loader: ResumableLoader[Any]) -> bool:

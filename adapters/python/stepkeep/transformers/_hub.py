@@ -13,6 +13,7 @@ from .. import Settings
 from .._codec import arguments
 from .._run.settings import effective_settings
 from ..loader._patching import swapped, wrapped
+from ._names import NAMES
 
 
 @contextmanager
@@ -24,7 +25,7 @@ def not_uploading(output_dir: Path, dir: Path, settings: Settings) -> Iterator[N
             options["ignore_patterns"] = [*options["ignore_patterns"], *patterns]
         return original(**options)
 
-    if hasattr(trainer, "upload_folder"):
+    if NAMES.declares(".trainer", "upload_folder"):
         with wrapped(trainer, "upload_folder", upload):
             yield
     else:

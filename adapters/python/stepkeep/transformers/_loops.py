@@ -9,32 +9,19 @@ from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, TensorDataset
-from transformers import Trainer, __version__
+from transformers import trainer as trainer_module
 
-from .._trainers import require_names, require_version
+from .._trainers import do_nothing
 from ..loader._patching import wrapped
+from ._names import NAMES
 from ._run import Run
 
 Method = Callable[..., Any]
 
-_OF_ANY_LOOP = (
-    *("_inner_training_loop", "_evaluate", "_save_checkpoint", "_load_rng_state"),
-    *("_get_output_dir", "_push_from_checkpoint", "_train_batch_size"),
-    *("_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_scaler", "_load_best_model"),
-)
-
-
-def require_known_loop(trainer: Any) -> None:
-    require_version("transformers", __version__, "4.57")
-    require_names(f"transformers {__version__}", trainer, (*_OF_ANY_LOOP, *_kind().WRAPS))
-
 
 def hook_into_loop(trainer: Any, run: Run, cleanup: ExitStack) -> "Loop":
-    return _kind()(trainer, run, cleanup)
-
-
-def _kind() -> "type[Loop]":
-    return _SplitLoop if hasattr(Trainer, "_run_epoch") else _SingleLoop
+    kind = _SplitLoop if NAMES.declares(".trainer:Trainer", "_run_epoch") else _SingleLoop
+    return kind(trainer, run, cleanup)
 
 
 class _NoBatches(DataLoader[Any]):
@@ -49,17 +36,12 @@ class _NoBatches(DataLoader[Any]):
 
 
 class Loop:
-    WRAPS: tuple[str, ...] = ()
-    """Methods of the Trainer. Each goes through this class's of that name, without the `_`."""
-
     resume_from: str | None = None
     """For the Trainer's `resume_from_checkpoint`."""
 
     def __init__(self, trainer: Any, run: Run, cleanup: ExitStack) -> None:
         self._trainer, self._run, self._cleanup = trainer, run, cleanup
         self._batches = run.batches
-        for name in self.WRAPS:
-            self._wrap(trainer, name, getattr(self, name.removeprefix("_")))
 
     def _wrap(self, holder: object, name: str, wrapper: Method) -> None:
         self._cleanup.enter_context(wrapped(holder, name, wrapper))
@@ -72,10 +54,15 @@ class _Stop(Exception):
 class _SplitLoop(Loop):
     """With a method for each stage."""
 
-    WRAPS = (
-        *("get_train_dataloader", "set_initial_training_values", "_init_training_state"),
-        *("_prepare_for_training", "_run_epoch", "get_batch_samples", "_finalize_training"),
-    )
+    def __init__(self, trainer: Any, run: Run, cleanup: ExitStack) -> None:
+        super().__init__(trainer, run, cleanup)
+        self._wrap(trainer, "get_train_dataloader", self.get_train_dataloader)
+        self._wrap(trainer, "set_initial_training_values", self.set_initial_training_values)
+        self._wrap(trainer, "_init_training_state", self.init_training_state)
+        self._wrap(trainer, "_prepare_for_training", self.prepare_for_training)
+        self._wrap(trainer, "_run_epoch", self.run_epoch)
+        self._wrap(trainer, "get_batch_samples", self.get_batch_samples)
+        self._wrap(trainer, "_finalize_training", self.finalize_training)
 
     def get_train_dataloader(self, get: Method) -> Any:
         return self._batches.build(get)
@@ -130,20 +117,29 @@ class _SingleLoop(Loop):
     """All in one method, as in 4.57 and 5.0. It is led through its own resume, from a folder whose
     state is empty, and is then given the step that it derives its place from."""
 
-    WRAPS = (
-        *("get_train_dataloader", "set_initial_training_values", "num_tokens"),
-        *("_load_optimizer_and_scheduler", "compare_trainer_and_checkpoint_args"),
-        *("_load_callback_state", "get_batch_samples", "training_step", "_maybe_log_save_evaluate"),
-    )
-
     def __init__(self, trainer: Any, run: Run, cleanup: ExitStack) -> None:
         super().__init__(trainer, run, cleanup)
         self.resume_from = cleanup.enter_context(TemporaryDirectory())
         Path(self.resume_from, "trainer_state.json").write_text("{}")
         self._is_at_epoch_end = False
         self._carried_loss: Any = None
-        for hook in ("on_train_begin", "on_epoch_begin", "on_step_end", "on_epoch_end"):
-            self._wrap(trainer.callback_handler, hook, getattr(self, hook))
+        self._wrap(trainer, "get_train_dataloader", self.get_train_dataloader)
+        self._wrap(trainer, "set_initial_training_values", self.set_initial_training_values)
+        self._wrap(trainer, "_load_optimizer_and_scheduler", self.load_optimizer_and_scheduler)
+        self._wrap(trainer, "_load_callback_state", self.load_callback_state)
+        self._wrap(trainer, "get_batch_samples", self.get_batch_samples)
+        self._wrap(trainer, "training_step", self.training_step)
+        self._wrap(trainer, "_maybe_log_save_evaluate", self.maybe_log_save_evaluate)
+        self._wrap(trainer.callback_handler, "on_train_begin", self.on_train_begin)
+        self._wrap(trainer.callback_handler, "on_epoch_begin", self.on_epoch_begin)
+        self._wrap(trainer.callback_handler, "on_step_end", self.on_step_end)
+        self._wrap(trainer.callback_handler, "on_epoch_end", self.on_epoch_end)
+        if NAMES.declares(".trainer:Trainer", "num_tokens"):
+            self._wrap(trainer, "num_tokens", self.num_tokens)
+        # The Trainer would compare its arguments with the folder's empty state.
+        is_method = NAMES.declares(".trainer:Trainer", "compare_trainer_and_checkpoint_args")
+        holder = trainer if is_method else trainer_module
+        self._wrap(holder, "compare_trainer_and_checkpoint_args", do_nothing)
 
     def get_train_dataloader(self, get: Method) -> Any:
         batches = self._batches
@@ -171,9 +167,6 @@ class _SingleLoop(Loop):
             state.epoch,
             first >= self._epochs,
         )
-
-    def compare_trainer_and_checkpoint_args(self, *_: Any) -> None:
-        """The folder's state is not the run's."""
 
     def load_callback_state(self, *_: Any) -> None:
         state = self._trainer.state = self._state

@@ -190,8 +190,7 @@ class Run(TrainerCallback):
             checkpoints.load_weights("best", item=self._weights_item)
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        if self.is_resumed:
-            self._totals.resume()
+        self._totals.begin(self.is_resumed)
         if not self.batches.place.is_restored:
             self._restored_generators.close()
 

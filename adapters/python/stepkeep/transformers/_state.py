@@ -17,6 +17,7 @@ _PROGRESS = (
     "best_global_step",
 )
 _IMPORTANCE = ("ipt", "exp_avg_ipt", "exp_avg_unc")
+_TOTALS = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "current_flos")
 
 
 class SharedState:
@@ -85,17 +86,22 @@ class RunningTotals:
         self._trainer = trainer
         self._saved: dict[str, Any] = {}
         self._first_step = 0
+        self._has_begun = False
 
     def state_dict(self) -> dict[str, Any]:
-        names = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "current_flos")
-        state = {name: value for name, value in vars(self._trainer).items() if name in names}
-        return state | {"first_step": self._first_step}
+        if not self._has_begun:  # The Trainer has not made its totals yet.
+            return {"first_step": self._first_step} | self._saved
+        totals = {name: getattr(self._trainer, name) for name in _TOTALS}
+        return totals | {"first_step": self._first_step}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._saved = state
 
-    def resume(self) -> None:
-        """To be called after the Trainer has zeroed them."""
+    def begin(self, is_resumed: bool) -> None:
+        """Call it once the Trainer has zeroed its totals. A resumed run gets the saved ones."""
+        self._has_begun = True
+        if not is_resumed:
+            return
         trainer, saved = self._trainer, dict(self._saved)
         self._first_step = saved.pop("first_step", 0 if saved else trainer.state.global_step)
         vars(trainer).update(saved)

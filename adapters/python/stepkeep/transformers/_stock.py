@@ -14,6 +14,7 @@ from .._old_files.dcp_metadata import in_place_of_dcp_pickle
 from .._old_files.files import Record, check_archive, read_json, reading
 from .._old_files.pickles import Makers, in_place_of_torch_load
 from .._old_files.unpickler import by_name
+from ._model import has_adapter
 from ._state import SharedState
 
 _WAY_OUT = 'Name an earlier one as resume_from_checkpoint, or set resume="never" for a new run'
@@ -38,7 +39,7 @@ def take_over(trainer: Any, folder: Path, shared: SharedState) -> None:
     with in_place_of_torch_load(classes), in_place_of_dcp_pickle():
         if trainer.is_deepspeed_enabled:
             integration = import_module("transformers.integrations.deepspeed")
-            is_strict = not hasattr(trainer.model, "peft_config")
+            is_strict = not has_adapter(trainer.model)
             integration.deepspeed_load_checkpoint(trainer.model_wrapped, str(folder), is_strict)
         else:
             trainer._load_from_checkpoint(

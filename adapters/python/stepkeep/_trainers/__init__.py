@@ -1,33 +1,14 @@
 """What the Lightning and Hugging Face adapters share."""
 
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from operator import attrgetter
 from typing import Any, Literal
 
-from packaging.version import Version
 from torch.utils.data import DataLoader
 
-from . import Checkpointer, Event, InvalidUseError
-from .loader._signals import shielded
-
-
-def require_version(package: str, version: str, oldest: str) -> None:
-    if Version(version).release < Version(oldest).release:
-        raise InvalidUseError(f"stepkeep needs {package} {oldest} or later, and this is {version}")
-
-
-def require_names(package: str, holder: object, names: Iterable[str]) -> None:
-    """Refuses a release that lacks a private name, such as "fit_loop._restarting" of `holder`."""
-    for name in names:
-        try:
-            attrgetter(name)(holder)
-        except AttributeError:
-            raise InvalidUseError(
-                f"stepkeep does not work with {package}, which lacks `{name}`. Install one of the "
-                "versions that the manual lists, or upgrade stepkeep"
-            ) from None
+from .. import Checkpointer, Event, InvalidUseError
+from ..loader._signals import shielded
 
 
 def refuse_keep_live(checkpoints: Checkpointer, source: object) -> None:
@@ -128,8 +109,13 @@ class Pauses:
         self.stopped |= any(answer.stop for answer in answers)
 
 
+def without_accelerate(loader: Any) -> Any:
+    """Returns the loader inside Accelerate's wrapper, or else `loader`."""
+    return getattr(loader, "base_dataloader", loader)
+
+
 def shield_workers(loader: Any) -> None:
     """Lets a loader's workers outlive a signal to the whole job, as a training loader's do."""
-    loader = getattr(loader, "base_dataloader", loader)  # That of Accelerate's wrapper.
+    loader = without_accelerate(loader)
     if isinstance(loader, DataLoader):
         loader.worker_init_fn = shielded(loader.worker_init_fn)
