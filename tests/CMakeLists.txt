@@ -57,6 +57,7 @@ target_compile_definitions(core_tests PRIVATE STEPKEEP_TESTS_DIR="${CMAKE_CURREN
 target_precompile_headers(core_tests PRIVATE support/core_test.hpp)
 
 stepkeep_python_test(LayersPointOneWay tools/test_layers.py "")
+stepkeep_python_test(PrivateNamesAreDeclared tools/test_private_names.py "")
 
 add_subdirectory(fuzz)
 add_subdirectory(reliability)

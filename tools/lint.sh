@@ -30,6 +30,7 @@ tidy() {
 }
 
 python -B tools/check_layers.py
+python -B tools/check_private_names.py
 on_files '\.(c|h|cpp|hpp)$' clang-format-22 --dry-run --Werror
 on_files '(\.sh|^dev|^\.ci/run)$' shellcheck --external-sources
 on_files '\.pyi?$' ruff check --quiet
