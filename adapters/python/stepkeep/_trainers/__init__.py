@@ -20,7 +20,8 @@ def refuse_keep_live(checkpoints: Checkpointer, source: object) -> None:
 
 
 def group_of(ranks: int) -> Literal["world", "alone"]:
-    """A trainer on one device may run while a process group exists, as for a test on rank 0."""
+    """Chooses by the trainer's count of ranks, because a trainer on one device may run while a
+    process group exists, as for a test on rank 0."""
     return "world" if ranks > 1 else "alone"
 
 
@@ -28,11 +29,12 @@ def do_nothing(*_: object, **__: object) -> None:
     """A wrapper that turns its method off."""
 
 
-class Pauses:
-    """Calls the hooks where a trainer has evaluated, scheduled, and not yet drawn its next batch.
+class StepReporter:
+    """Calls the Checkpointer's hooks once a trainer has evaluated and scheduled a step, and before
+    it draws its next batch.
 
-    Whatever happened since the last pause is reported at once, in the order that lets a single save
-    record all of it.
+    Whatever happened since the last report is reported at once, in the order that lets a single
+    save record all of it.
     """
 
     def __init__(self, checkpoints: Checkpointer, step: int) -> None:
@@ -44,8 +46,8 @@ class Pauses:
         checkpoints.add_listener(self._note)
         checkpoints._is_under_trainer = True
 
-    def figures_of(self, committed: Event) -> dict[str, float]:
-        """For the trainer's log. The wait is the time in the hooks of that save's step."""
+    def log_values_of(self, committed: Event) -> dict[str, float]:
+        """Returns what the trainer logs of a save. The wait is the time in that step's hooks."""
         return {
             "checkpoint/bytes": committed.bytes,
             "checkpoint/waited_seconds": self._waits.pop(committed.step or 0, 0.0),
@@ -75,8 +77,9 @@ class Pauses:
         ends_epoch: bool,
         save: bool = False,
     ) -> None:
-        """`trained` says that a batch was used, whether or not it completed an update. Ranks may
-        differ in their metrics, but not in whether those are None. `save` is for a new step."""
+        """Reports what happened up to `step`. `trained` says that a batch was used, whether or not
+        it completed an update. Ranks may differ in their metrics, but not in whether those are
+        None. `save` saves `step` if it is a new one."""
         with self._timed(step):
             self._report(step, metrics, trained, ends_epoch, save)
 

@@ -17,7 +17,7 @@ from .._trainers import group_of, shield_workers
 from ..loader._patching import wrapped
 from ._artifacts import uploads_checkpoints
 from ._cli import allow_restarts
-from ._finders import finders_of, search_first
+from ._finders import finders_of, run_finders_now
 from ._fit import Fit
 from ._load import load_from_checkpoint
 from ._loaders import Loaders
@@ -166,7 +166,7 @@ class StepkeepCheckpoint(Checkpoint):
         names_for(trainer).check(trainer)
         if stage != "fit":
             self._wrap(trainer.strategy, "load_checkpoint", partial(self._load, trainer))
-        elif not _is_rehearsal(trainer):
+        elif not _is_trial_run(trainer):
             _refuse_conflicts(trainer, self)
             if self._is_in_bucket and any(map(uploads_checkpoints, trainer.loggers)):
                 raise InvalidUseError(
@@ -176,7 +176,9 @@ class StepkeepCheckpoint(Checkpoint):
             self._wrap(trainer.strategy, "load_checkpoint", partial(_load_for_fit, trainer))
             loaders = Loaders(trainer, self._cleanup)  # `configure_optimizers` may build them.
             self._wrap(trainer.strategy, "setup", partial(self._begin, loaders))
-            self._wrap(trainer.strategy, "process_dataloader", partial(_shielded, trainer))
+            self._wrap(
+                trainer.strategy, "process_dataloader", partial(_process_and_shield_loader, trainer)
+            )
 
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
@@ -208,7 +210,7 @@ class StepkeepCheckpoint(Checkpoint):
     ) -> None:
         """Resumes once the optimizers exist, and before any `on_fit_start` looks at the state."""
         set_up_strategy(trainer)
-        search_first(trainer, self._cleanup)
+        run_finders_now(trainer, self._cleanup)
         checkpoints = self._cleanup.enter_context(self._open(group=group_of(trainer.world_size)))
         self._fit = Fit(trainer, self, checkpoints, loaders, self._cleanup)
 
@@ -248,16 +250,18 @@ class StepkeepCheckpoint(Checkpoint):
         return state.take_checkpoint()
 
 
-def _shielded(trainer: Trainer, process: Callable[[object], object], loader: object) -> object:
+def _process_and_shield_loader(
+    trainer: Trainer, process: Callable[[object], object], loader: object
+) -> object:
     loader = process(loader)
-    # Later, Lightning would find the place taken.
+    # Lightning adds its seeding only to a loader without a `worker_init_fn`, which the shield sets.
     connector = module_for(trainer, "trainer.connectors.data_connector")
     connector._auto_add_worker_init_fn(loader, trainer.global_rank)
     shield_workers(loader)
     return loader
 
 
-def _is_rehearsal(trainer: Any) -> bool:
+def _is_trial_run(trainer: Any) -> bool:
     """Whether this `fit` is a `fast_dev_run` or a Tuner's search, which must leave no trace."""
     return bool(trainer.fast_dev_run) or any(each._early_exit for each in finders_of(trainer))
 

@@ -11,7 +11,7 @@ def uploads_checkpoints(logger: object) -> bool:
     return bool(getattr(logger, "_log_model", False))
 
 
-class Archives:
+class TarArchives:
     """Stands in for a ModelCheckpoint. Each path is a tar file, made when the logger asks for it."""
 
     save_top_k = 1

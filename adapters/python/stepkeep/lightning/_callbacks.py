@@ -27,10 +27,10 @@ class StockCallbacks:
 
     @property
     def replace_schedulers(self) -> bool:
-        return bool(self._averaging())
+        return bool(self._begun_averagers())
 
-    def _averaging(self) -> list[Any]:
-        """Those of stochastic weight averaging that had begun."""
+    def _begun_averagers(self) -> list[Any]:
+        """The StochasticWeightAveraging callbacks that had begun to average."""
         return [each for each in self._all("StochasticWeightAveraging") if each._scheduler_state]
 
     def after_restore(self) -> None:
@@ -38,9 +38,9 @@ class StockCallbacks:
             each._restarting = False  # The optimizer has its groups, with newer rates than these.
 
     def reenter_epoch(self) -> None:
-        """These set up in `on_train_epoch_start` what is not in their state."""
+        """Repeats `on_train_epoch_start` for callbacks that set up there what they do not save."""
         trainer = self._trainer
         for each in self._all("GradientAccumulationScheduler"):
             each.on_train_epoch_start(trainer)
-        for each in self._averaging():
+        for each in self._begun_averagers():
             each.on_train_epoch_start(trainer, trainer.lightning_module)

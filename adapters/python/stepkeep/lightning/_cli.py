@@ -9,7 +9,8 @@ from typing import Any
 
 
 def allow_restarts(callback_type: type) -> None:
-    """On the class, as it refuses before any hook of ours has run. Other trainers see no change."""
+    """Patches the class SaveConfigCallback, which refuses before any hook of `callback_type` has
+    run. A trainer without such a callback sees no change."""
     for package in ("lightning.pytorch", "pytorch_lightning"):
         if cli := sys.modules.get(f"{package}.cli"):
             _patch(cli.SaveConfigCallback, callback_type)
@@ -21,8 +22,8 @@ def _patch(saver_type: Any, callback_type: type) -> None:
 
     @wraps(save)
     def setup(saver: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
-        is_ours = any(isinstance(each, callback_type) for each in trainer.callbacks)
-        if not is_ours or saver.overwrite or saver.already_saved or not saver.save_to_log_dir:
+        uses_stepkeep = any(isinstance(each, callback_type) for each in trainer.callbacks)
+        if not uses_stepkeep or saver.overwrite or saver.already_saved or not saver.save_to_log_dir:
             return save(saver, trainer, *args, **kwargs)
         config = Path(trainer.log_dir, saver.config_filename)
         earlier = config.read_bytes() if trainer.is_global_zero and config.is_file() else None

@@ -14,9 +14,9 @@ def finders_of(trainer: Any) -> list[Any]:
     return [each for each in trainer.callbacks if isinstance(each, kinds)]
 
 
-def search_first(trainer: Any, cleanup: ExitStack) -> None:
-    """A search trains, and then puts the state back, so it must be over before the run begins. As
-    with Lightning's own checkpoints, a resumed run searches again, and the saved rate holds."""
+def run_finders_now(trainer: Any, cleanup: ExitStack) -> None:
+    """Runs each finder's search before the run begins, because a search trains and then rewinds.
+    As with Lightning's own checkpoints, a resumed run searches again, and the saved rate holds."""
     stock = module_for(trainer, "callbacks")
     for finder in finders_of(trainer):
         for hook in filter(lambda name: name.startswith("on_train_"), vars(stock.Callback)):

@@ -13,18 +13,18 @@ from typing import Any
 from weakref import proxy
 
 from .. import Checkpointer, Event, InvalidUseError, per_rank
-from .._trainers import Pauses, do_nothing, refuse_keep_live
+from .._trainers import StepReporter, do_nothing, refuse_keep_live
 from ..loader._item import PlaceItem
 from ..loader._patching import swapped, wrapped
-from ._artifacts import Archives, uploads_checkpoints
+from ._artifacts import TarArchives, uploads_checkpoints
 from ._callbacks import StockCallbacks
 from ._loaders import Loaders
-from ._logged import Logged
+from ._logged import LoggedMetrics
 from ._package import Checkpoint, module_for
 from ._requeue import Requeue
 from ._state import TrainerState
 from ._stock import match_callbacks
-from ._watch import Watch
+from ._warnings import RunWarnings
 
 
 class Fit:
@@ -46,18 +46,18 @@ class Fit:
         self._state = TrainerState(trainer)
         self._loaders = loaders
         self._callbacks = StockCallbacks(trainer)
-        self._logged = Logged(trainer)
+        self._logged = LoggedMetrics(trainer)
         self._requeue = Requeue(trainer, checkpoints)
-        self._watch = Watch(trainer)
+        self._warnings = RunWarnings(trainer)
         self._events: list[Event] = []
         self._restored_generators = cleanup.enter_context(ExitStack())
         self._trained = self._validated = self._ended = False
 
         self._track()
-        self._let_lightning_take_its_signals()
-        self._pauses = Pauses(checkpoints, 0)
+        self._install_lightning_signal_handlers()
+        self._reporter = StepReporter(checkpoints, 0)
         start = checkpoints.on_train_begin()
-        self._pauses.step = start.step
+        self._reporter.step = start.step
         self._is_resumed = start.step > 0
         if self._is_resumed:
             self._restore()
@@ -74,11 +74,11 @@ class Fit:
 
     @property
     def stopped(self) -> bool:
-        return self._pauses.stopped
+        return self._reporter.stopped
 
     @cached_property
-    def _archives(self) -> Archives:
-        return Archives(self._callback, self._trainer.default_root_dir)
+    def _archives(self) -> TarArchives:
+        return TarArchives(self._callback, self._trainer.default_root_dir)
 
     @property
     def _is_in_mid_epoch(self) -> bool:
@@ -99,8 +99,8 @@ class Fit:
         self.checkpoints.track(loader=PlaceItem(self._loaders), logged=per_rank(self._logged))
         self.checkpoints.add_listener(self._events.append)
 
-    def _let_lightning_take_its_signals(self) -> None:
-        """Now and not later, so that those named in `signals` end up as stepkeep's alone."""
+    def _install_lightning_signal_handlers(self) -> None:
+        """Installs Lightning's handlers early, so that stepkeep's replace them for `signals`."""
         signals = self._trainer._signal_connector
         self._wrap(signals, "_slurm_sigusr_handler_fn", self._requeue.on_signal)
         if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
@@ -127,12 +127,12 @@ class Fit:
         self._wrap(connector, "_restore_modules_and_callbacks", do_nothing)
         self._callbacks.after_restore()
         if connector._loaded_checkpoint.get("from_lightning"):
-            # Migrated. Lightning saved it at a point from which only its own logic goes on.
+            # Lightning saved this migrated checkpoint, so only its restart logic can go on.
             self._is_resumed = False
             self._restored_generators.close()
         elif not self._callbacks.replace_schedulers:
             self._state.check_schedulers(connector._loaded_checkpoint)
-        if not self._state.has_other_options(connector._loaded_checkpoint):
+        if not self._state.hook_changed_optimizers(connector._loaded_checkpoint):
             self._wrap(connector, "restore_optimizers", do_nothing)
         trainer.should_stop = self._callbacks.have_stopped_early
         self._wrap(trainer, "_run_sanity_check", do_nothing)
@@ -141,7 +141,7 @@ class Fit:
         run()
         self._end()  # A finished run calls none of the other methods.
         if self._is_resumed and not self._state.is_training:
-            self._watch.after_idle_resume()
+            self._warnings.after_idle_resume()
 
     def _start_training(self, start: Callable[[], None]) -> None:
         start()
@@ -149,7 +149,7 @@ class Fit:
         self._loaders.begin()
         if not self._is_resumed:
             return
-        self._state.restore_switches()
+        self._state.restore_flags()
         self._loaders.resume(self._is_in_mid_epoch)
         # Lightning's restart logic is for saves that cut a batch or an epoch's end in two. Here it
         # would repeat or leave out a plateau scheduler's step.
@@ -173,7 +173,9 @@ class Fit:
 
         once.enter_context(wrapped(self._epoch_loop, "reset", do_nothing))
         once.enter_context(wrapped(self._epoch_loop, "on_run_start", start_without_iterating))
-        self._wrap(self._epoch_loop._results, "update_metrics", self._logged.add_up)
+        self._wrap(
+            self._epoch_loop._results, "update_metrics", self._logged.update_from_restored_sums
+        )
 
     def _train_on_batch(self, advance: Callable[[Any], None], fetcher: Any) -> None:
         advance(fetcher)
@@ -187,7 +189,7 @@ class Fit:
         validate_and_schedule(fetcher)
         if self._epoch_loop._num_ready_batches_reached():
             return  # An epoch's last step is complete only with the epoch's end.
-        self._pause(ends_epoch=False)
+        self._report_step(ends_epoch=False)
         if self.stopped:
             raise StopIteration
         if self._epoch_loop.done:
@@ -199,8 +201,8 @@ class Fit:
             if not self._ended:
                 self._loaders.end_epoch()
                 self._logged.end_epoch()
-                self._watch.after_epoch()
-                self._pause(ends_epoch=True)
+                self._warnings.after_epoch()
+                self._report_step(ends_epoch=True)
         if self.stopped:
             raise StopIteration
 
@@ -208,10 +210,10 @@ class Fit:
         self._end()  # First, as `on_train_end` hooks may swap in averaged weights.
         end()
 
-    def _pause(self, ends_epoch: bool) -> None:
+    def _report_step(self, ends_epoch: bool) -> None:
         # Reading a value waits for its device, so an ordinary step reports only what ranks it.
         report_all = ends_epoch or self._validated
-        stepped = self._trainer.global_step > self._pauses.step
+        stepped = self._trainer.global_step > self._reporter.step
         metrics = {
             name: float(value)
             for name, value in self._logged.take_new().items()
@@ -220,7 +222,7 @@ class Fit:
         trained, self._trained, self._validated = self._trained, False, False
         # With `rank_zero_only`, the other ranks have no metrics, but must make the same calls.
         reported = metrics if metrics or report_all else None
-        self._pauses.report(
+        self._reporter.report(
             self._trainer.global_step, reported, trained=trained, ends_epoch=ends_epoch
         )
         self._announce_saves()
@@ -228,14 +230,14 @@ class Fit:
     def _end(self) -> None:
         if not self._ended:
             self._ended = True
-            self._pauses.end()
+            self._reporter.end()
             self._announce_saves()
 
     def _announce_saves(self) -> None:
         while self._events:
             event = self._events.pop(0)
             if event.kind == "committed" and event.step is not None:
-                figures = self._pauses.figures_of(event)
+                figures = self._reporter.log_values_of(event)
                 for logger in self._trainer.loggers if self._trainer.is_global_zero else ():
                     logger.log_metrics(figures, step=event.step)
                     logger.after_save_checkpoint(

@@ -14,7 +14,7 @@ from ._package import module_for
 
 
 class Loaders:
-    """Lightning builds them only after the restore, and may build them anew for any epoch."""
+    """The training loaders. Lightning builds them after the restore, and anew for any epoch."""
 
     def __init__(self, trainer: Any, cleanup: ExitStack) -> None:
         self._loop = trainer.fit_loop
@@ -24,7 +24,7 @@ class Loaders:
         self._saved: dict[str, Any] = {}
         self._change: RankChange | None = None
         self._had_validated = False
-        # Lightning calls it between building the loaders and iterating them.
+        # Lightning calls this method between building the loaders and iterating them.
         cleanup.enter_context(wrapped(self._loop, "_load_combined_loader_states", self._on_built))
         cleanup.callback(self._close)
 
@@ -67,7 +67,7 @@ class Loaders:
             self._place.close()
 
     def begin(self) -> None:
-        if self._place is None:  # They were built before this callback's `setup`.
+        if self._place is None:  # The loaders were built before the callback's `setup`.
             self._follow()
             iter(self._loop._data_fetcher)
 
@@ -94,19 +94,19 @@ class Loaders:
         return len(fetcher.batches) if isinstance(fetcher, fetchers._PrefetchDataFetcher) else 0
 
     def check_state(self, state: Any) -> None:
-        """There is no loader to check it against yet."""
+        """Accepts any state, because the loaders are not built yet."""
 
     def load_state_dict(self, state: Any, change: RankChange | None = None) -> list[str]:
         self._saved, self._change = state, change
         return []
 
     def _saved_objects(self) -> list[Any]:
-        """For `stepkeep rehearse`."""
+        """The loaders that this item restores, which `stepkeep rehearse` compares."""
         both = self._loop._combined_loader, self._validation._combined_loader
         return [loader for each in both if each is not None for loader in each.flattened]
 
     def resume(self, in_mid_epoch: bool) -> None:
-        """Draws random numbers, so the generators must be put back afterwards."""
+        """Goes to the saved place. It draws random numbers, so restore the generators after it."""
         saved, self._saved = self._saved, {}
         if saved:
             self._restore_place(saved, in_mid_epoch)
@@ -124,7 +124,7 @@ class Loaders:
         batches = self._loop.epoch_loop.batch_progress.current
         if "place" in saved:
             report(place.load_state_dict(saved["place"], change), change)
-        elif not change:
+        elif not change:  # The first release stored the states that Lightning had collected.
             epoch = self._loop.epoch_progress.current.processed
             place.load_bare_state(
                 BareState(saved["states"], batches.ready if in_mid_epoch else 0, epoch)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 
-class Logged:
+class LoggedMetrics:
     """The last value of each metric, and the sums behind this epoch's training metrics.
 
     Lightning saves neither, though plateau schedulers and early stopping act on them.
@@ -30,7 +30,9 @@ class Logged:
         self._seen, self._restored_sums = dict(state["last"]), dict(state["sums"])
         self._connector._callback_metrics.update(self._seen)
 
-    def add_up(self, update: Callable[..., None], key: str, value: Any, batch_size: int) -> None:
+    def update_from_restored_sums(
+        self, update: Callable[..., None], key: str, value: Any, batch_size: int
+    ) -> None:
         """Wraps the update of a training metric, whose sums exist only once it has been logged."""
         for name, total in self._restored_sums.pop(key, {}).items():
             setattr(self._results[key], name, total.to(value.device))
@@ -40,8 +42,8 @@ class Logged:
         self._restored_sums = {}
 
     def take_new(self) -> dict[str, Tensor]:
-        """Those logged since the last call. Lightning keeps old values on show, but it gives every
-        new one memory of its own."""
+        """Returns the metrics logged since the last call. Lightning keeps old values too, but it
+        gives every new one memory of its own."""
         seen, self._seen = self._seen, self._last()
         return {
             name: value

@@ -9,7 +9,7 @@ from .._items.state import Saved
 from .._torch.modules import ModuleItem
 
 
-class Switches:
+class TrainingFlags:
     """Which parameters are frozen and which modules train, where that has changed during `fit`.
     Hooks at an epoch's start set them, and a resume does not call those again."""
 
@@ -25,24 +25,24 @@ class Switches:
 
     def _all(self) -> dict[str, dict[str, bool]]:
         return {
-            switch: {name: getattr(each, switch) for name, each in holders.items()}
-            for switch, holders in self._holders().items()
+            flag: {name: getattr(each, flag) for name, each in holders.items()}
+            for flag, holders in self._holders().items()
         }
 
     def changes(self) -> dict[str, dict[str, bool]]:
         return {
-            switch: {name: on for name, on in now.items() if self._at_start[switch].get(name) != on}
-            for switch, now in self._all().items()
+            flag: {name: on for name, on in now.items() if self._at_start[flag].get(name) != on}
+            for flag, now in self._all().items()
         }
 
     def apply(self, changes: dict[str, dict[str, bool]]) -> None:
-        for switch, holders in self._holders().items():
-            for name in changes.get(switch, {}).keys() & holders.keys():
-                setattr(holders[name], switch, changes[switch][name])
+        for flag, holders in self._holders().items():
+            for name in changes.get(flag, {}).keys() & holders.keys():
+                setattr(holders[name], flag, changes[flag][name])
 
 
 def pruned_names(module: Any) -> list[str]:
-    """Those that torch's pruning has replaced by a parameter and a mask."""
+    """The weights that torch's pruning has replaced by a parameter and a mask."""
     buffers = dict(module.named_buffers())
     names = (
         name.removesuffix("_orig")
@@ -53,7 +53,7 @@ def pruned_names(module: Any) -> list[str]:
 
 
 def prepare_for_pruning(module: Any, names: list[str]) -> None:
-    """Gives each a mask of ones for the restore to fill, which changes no result."""
+    """Gives each named weight a mask of ones for the restore to fill, which changes no result."""
     parameters = dict(module.named_parameters())
     for name in filter(parameters.__contains__, names):
         owner, _, own = name.rpartition(".")
@@ -61,7 +61,7 @@ def prepare_for_pruning(module: Any, names: list[str]) -> None:
 
 
 class Weights(ModuleItem):
-    """Without those that `on_save_checkpoint` drops. Track it after the state that names them."""
+    """The weights that `on_save_checkpoint` does not drop. Track them after the TrainerState."""
 
     def __init__(self, module: Any, dropped: set[str]) -> None:
         super().__init__(module)

@@ -25,4 +25,4 @@ else:
 
 
 class Checkpoint(_Base):
-    """A Trainer of either package takes it for its checkpoint callback."""
+    """The base class by which a Trainer of either package knows its checkpoint callback."""

@@ -11,7 +11,8 @@ from ..loader._patching import wrapped
 
 
 class Requeue:
-    """Lightning would pickle the trainer inside the handler, at any point of an update."""
+    """Delays Lightning's handler until stepkeep has saved. The handler would pickle the trainer at
+    any point of an update."""
 
     def __init__(self, trainer: Any, checkpoints: Checkpointer) -> None:
         self._trainer = trainer

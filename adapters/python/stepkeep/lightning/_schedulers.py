@@ -30,7 +30,8 @@ class Schedulers:
 
     @contextmanager
     def linking_optimizers(self) -> Iterator[None]:
-        """While they are tracked. One item holds all schedules, so their rates are kept together."""
+        """Links the scheduled optimizers while they are being tracked. One item holds all their
+        schedules, so `keep_live` keeps their rates together."""
         with ExitStack() as stack:
             for each in self._driven:
                 stack.enter_context(swapped(optimizer_in(each), LINKED_ID, self.optimizer_id))
@@ -43,14 +44,14 @@ class Schedulers:
         return [type(each).__name__ for each in self._live()]
 
     def check(self, types: list[str]) -> None:
-        """Lightning would hand each scheduler the state at its position, whatever its type."""
+        """Refuses other schedulers than the saved `types`, as Lightning restores by position."""
         if types != self.types():
             raise StateMismatchError(
                 f"the schedulers were saved as {types}, and are live as {self.types()}. To change "
                 "them on purpose, set keep_live=scheduler"
             )
 
-    def take_over(self, states: list[Any]) -> list[Any]:
+    def advance_to(self, states: list[Any]) -> list[Any]:
         """Puts the program's schedules at the saved steps. Returns the states for Lightning."""
         for scheduler, saved in zip(self._live(), states, strict=False):
             if isinstance(scheduler, LRScheduler):

@@ -14,7 +14,7 @@ from .._run.engines import flat_engine_of
 from .._torch.flat import FlatModuleItem
 from .._torch.module_index import ModuleIndex
 from ..loader._patching import swapped
-from ._module import Switches, Weights, prepare_for_pruning, pruned_names
+from ._module import TrainingFlags, Weights, prepare_for_pruning, pruned_names
 from ._package import module_for
 from ._schedulers import Schedulers
 
@@ -30,10 +30,10 @@ class TrainerState:
         self._trainer = trainer
         self._module = trainer.lightning_module
         self._engine = flat_engine_of(trainer.strategy.model)
-        # Such a strategy gathers for its own checkpoints, and loads nothing from their dictionary.
+        # A sharded strategy gathers for its own checkpoints, and loads nothing from the dictionary.
         self._is_sharded = trainer.strategy.restore_checkpoint_after_setup
-        self._switches = Switches(self._module)
-        self._saved_switches: dict[str, Any] = {}
+        self._flags = TrainingFlags(self._module)
+        self._saved_flags: dict[str, Any] = {}
         self._dropped: set[str] = set()
         self._optimizers = list(trainer.optimizers)
         self._saved: dict[str, Any] = {}
@@ -44,18 +44,18 @@ class TrainerState:
         self._item.optimizer_id = self.schedulers.optimizer_id
 
     def track(self, checkpoints: Checkpointer) -> None:
-        """With the model, whose item depends on this one."""
+        """Tracks this state and then the model, whose item leaves out what this one names."""
         weights = (
             FlatModuleItem(self._engine) if self._engine else Weights(self._module, self._dropped)
         )
         checkpoints.track(trainer=self._item, model=weights)
 
     def _live_weights(self) -> dict[str, Any]:
-        """Not those of an engine that would gather them."""
+        """The module's weights, or none if an engine would have to gather them."""
         return OrderedDict() if self._engine else self._module.state_dict()
 
     def _optimizer_state(self, optimizer: Any) -> dict[str, Any]:
-        """For the hooks to see, if this rank has it."""
+        """The state that the checkpoint hooks see. It is empty if ranks share the optimizer."""
         is_divided = self._is_sharded or hasattr(optimizer, "consolidate_state_dict")
         return {} if is_divided else optimizer.state_dict()
 
@@ -69,7 +69,7 @@ class TrainerState:
                 "repeat. Return them all from configure_optimizers, and keep them"
             )
         with (
-            swapped(trainer.fit_loop, "on_save_checkpoint", dict),  # It gives only the loaders.
+            swapped(trainer.fit_loop, "on_save_checkpoint", dict),  # Leaves out the loaders.
             swapped(trainer.strategy, "optimizer_state", self._optimizer_state),
             swapped(trainer.strategy, "lightning_module_state_dict", self._live_weights),
         ):
@@ -81,7 +81,7 @@ class TrainerState:
         for key in filter(state.__contains__, _HYPERPARAMETERS):
             state[key] = _storable(state[key])
         state["lr_scheduler_types"] = self.schedulers.types()
-        state["switches"] = self._switches.changes()
+        state["switches"] = self._flags.changes()
         state["pruned"] = pruned_names(self._module)
 
         # Weights are kept here only if a hook, such as WeightAveraging's, has put in other ones.
@@ -97,7 +97,7 @@ class TrainerState:
         return state
 
     def _note_dropped(self, state: dict[str, Any]) -> None:
-        """A hook that renames or replaces weights has not dropped them."""
+        """Records the weights that a hook has dropped. To rename or replace is not to drop."""
         self._dropped.clear()
         kept, live = state.get("state_dict"), self._live_weights()
         if kept is None or any(value is not None for value in kept.values()) or kept.keys() - live:
@@ -114,7 +114,7 @@ class TrainerState:
         self._saved = state
 
     def _saved_objects(self) -> list[Any]:
-        """For `stepkeep rehearse`."""
+        """The objects that this item restores, which `stepkeep rehearse` compares."""
         trainer = self._trainer
         holders = [*trainer.callbacks, trainer.datamodule, trainer.precision_plugin]
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
@@ -124,7 +124,7 @@ class TrainerState:
         """The whole dictionary, as Lightning would have loaded it, once every item is restored."""
         saved, self._saved = with_hyperparameters(self._saved), {}
         if "scheduler" in self._item.kept:
-            saved["lr_schedulers"] = self.schedulers.take_over(saved.get("lr_schedulers", []))
+            saved["lr_schedulers"] = self.schedulers.advance_to(saved.get("lr_schedulers", []))
             saved["lr_scheduler_types"] = self.schedulers.types()
         self._saved_schedulers = (
             saved.get("lr_scheduler_types", []),
@@ -132,7 +132,7 @@ class TrainerState:
         )
         module = self._trainer.lightning_module
         weights = self._live_weights()
-        self._saved_switches = saved.get("switches", {})
+        self._saved_flags = saved.get("switches", {})
         if "state_dict" in saved and not saved.get("pruned"):
             live = dict(weights)
             weights.clear()  # It keeps the modules' versions, which a new dictionary would lack.
@@ -147,10 +147,10 @@ class TrainerState:
             "optimizer_states": [self._optimizer_state(each) for each in self._optimizers],
         }
 
-    def restore_switches(self) -> None:
-        self._switches.apply(self._saved_switches)
+    def restore_flags(self) -> None:
+        self._flags.apply(self._saved_flags)
 
-    def has_other_options(self, checkpoint: dict[str, Any]) -> bool:
+    def hook_changed_optimizers(self, checkpoint: dict[str, Any]) -> bool:
         """Whether an `on_load_checkpoint` hook has changed an optimizer's groups, such as a rate."""
         live = [self._optimizer_state(each).get("param_groups") for each in self._optimizers]
         return live != [state.get("param_groups") for state in checkpoint["optimizer_states"]]
@@ -163,8 +163,8 @@ class TrainerState:
 
 
 def _storable(hyperparameters: Any) -> dict[str, Any]:
-    """They may be any object, and those that need pickle are left out. The others are stored
-    encoded, so that a class which has changed since is no reason to refuse a resume."""
+    """Leaves out the hyperparameters that need pickle. The others are stored encoded, so that a
+    class which has changed since is no reason to refuse a resume."""
     kept = {}
     for name, value in hyperparameters.items():
         with suppress(UnsupportedError):

@@ -9,7 +9,7 @@ from .._old_files.pickles import in_place_of_torch_load
 
 
 def load_stock(trainer: Any, load_file: Callable[..., Any], path: str, **options: Any) -> Any:
-    """`load_file` is the strategy's. With `weights_only=False`, the user has asked for pickle."""
+    """Calls the strategy's `load_file`, which runs pickled code only with `weights_only=False`."""
     if options.get("weights_only") is False:
         return load_file(path, **options)
     with in_place_of_torch_load(prepare=partial(_prepare, trainer)):
@@ -22,7 +22,8 @@ def _prepare(trainer: Any, checkpoint: Any) -> None:
 
 
 def match_callbacks(trainer: Any, checkpoint: dict[str, Any]) -> None:
-    """Before 1.5, Lightning kept a callback's state under its class, of which the name is left."""
+    """Moves each callback's state to its `state_key`. Lightning before 1.5 stored it under the
+    callback's class, which is read as the class's name."""
     states = checkpoint.get("callbacks") or {}
     for callback in trainer.callbacks:
         if callback.state_key not in states and type(callback).__name__ in states:

@@ -19,7 +19,7 @@ from ._hub import not_uploading
 from ._loops import hook_into_loop
 from ._names import NAMES
 from ._run import Run
-from ._stock import is_ours, newest_in
+from ._stock import is_stepkeep_checkpoint, newest_in
 
 __all__ = ["StepkeepTrainer"]
 
@@ -169,7 +169,7 @@ class StepkeepTrainer(Trainer):
             )
         if stock and is_address(stock):
             settings["resume"], stock = stock, None
-        elif stock and is_ours(stock):
+        elif stock and is_stepkeep_checkpoint(stock):
             settings["resume"], stock = stock.absolute(), None
         elif not stock and trial is None and settings.get("resume", "auto") == "auto":
             stock = newest_in(self._get_output_dir(None))
@@ -205,17 +205,17 @@ class StepkeepTrainer(Trainer):
     ) -> dict[str, float]:
         run = self._stepkeep
         if run and run.is_resumed and skip_scheduler:
-            return {}  # That of `eval_on_start`, which the run has had.
+            return {}  # Only `eval_on_start` skips the scheduler, and the run has had that.
         metrics = super()._evaluate(trial, ignore_keys_for_eval, skip_scheduler)
         if run:
-            run.note(metrics)
+            run.note_metrics(metrics)
         return metrics
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         self._stepkeep_run.request_save()
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
-        """The generators came back with the checkpoint."""
+        """Does nothing, because stepkeep has restored the generators."""
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
         with _without_run_folder(self):
@@ -234,7 +234,7 @@ def _without_run_folder(trainer: StepkeepTrainer) -> AbstractContextManager[None
 
 
 def _folder_of_trial(trainer: Any, trial: Any, dir: str | os.PathLike[str]) -> Path:
-    """A later search numbers its trials from 0 again, and must not resume those of other values."""
+    """Names the folder by the trial's values too, as a later search counts from 0 again."""
     values = trial if isinstance(trial, dict) else trial.params
     digest = hashlib.sha256(repr(sorted(values.items())).encode()).hexdigest()[:8]
     return Path(dir, f"{Path(trainer._get_output_dir(trial)).name}-{digest}")

@@ -5,15 +5,15 @@ from typing import Any
 from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 
 from .. import Checkpointer, Event
-from .._trainers import Pauses
+from .._trainers import StepReporter
 from ..loader._patching import swapped
 
 _LOGGERS = tuple(INTEGRATION_TO_CALLBACK.values())
 
 
 class Announcer:
-    def __init__(self, trainer: Any, checkpoints: Checkpointer, pauses: Pauses) -> None:
-        self._trainer, self._checkpoints, self._pauses = trainer, checkpoints, pauses
+    def __init__(self, trainer: Any, checkpoints: Checkpointer, reporter: StepReporter) -> None:
+        self._trainer, self._checkpoints, self._reporter = trainer, checkpoints, reporter
         self._events: list[Event] = []
         checkpoints.add_listener(self._events.append)
 
@@ -32,7 +32,7 @@ class Announcer:
         for event in (each for each in events if each.kind == "committed"):
             # Not through `Trainer.log`, whose history is state, and would differ after a resume.
             loggers = [each for each in handler.callbacks if isinstance(each, _LOGGERS)]
-            self._call(loggers, "on_log", logs=self._pauses.figures_of(event))
+            self._call(loggers, "on_log", logs=self._reporter.log_values_of(event))
             if pushes:
                 self._trainer._push_from_checkpoint(str(event.path))
             self._call(listening, "on_save")

@@ -21,7 +21,8 @@ from ..loader._sharding import Sharding
 
 
 class Batches:
-    """The Trainer's own way to resume gives other batches if a sampler or collator draws."""
+    """The training batches. The Trainer's own resume gives others if a sampler or collator draws
+    random numbers."""
 
     place: Place
 
@@ -30,9 +31,9 @@ class Batches:
         self.epoch = 0
         self.used = 0
         self.length: int | None = None
-        """Of this epoch, if its rest was divided anew."""
+        """The count of batches in this epoch, if its rest was divided anew."""
         self.extra_epochs = 0
-        """Beyond the Trainer's count, which it derives from the live length of an epoch."""
+        """Epochs beyond the Trainer's count, which it derives from the live length of an epoch."""
         self._trainer = trainer
         self._batches: Iterator[Any] | None = None
         self._evaluated_sets: list[str] = []
@@ -71,7 +72,7 @@ class Batches:
         return []
 
     def _saved_objects(self) -> list[Any]:
-        """For `stepkeep rehearse`."""
+        """The loader that this item restores, which `stepkeep rehearse` compares."""
         return [self.loader]
 
     def _layout(self) -> dict[str, Any]:
@@ -94,7 +95,7 @@ class Batches:
             self.used, self.length = saved["used"], saved.get("length")
         losses = self._restore_place(saved, layout["accumulation"])
         if self._change or layout != self._layout():
-            self._count_again(layout["accumulation"])
+            self._recount_used_batches(layout["accumulation"])
             self._allow_epochs_for(max_steps - step, steps_per_epoch)
             if not self._change and not losses:
                 warnings.warn(
@@ -104,8 +105,9 @@ class Batches:
                 )
         report(losses, self._change)
 
-    def skip(self, steps: int) -> None:
-        """As the stock Trainer does: the epoch begins with the generators as they are now."""
+    def take_over(self, steps: int) -> None:
+        """Goes on after `steps` of a stock Trainer's epoch. As in that Trainer, the epoch begins
+        with the generators as they are now, and its used batches are skipped."""
         self.used = steps * self._trainer.args.gradient_accumulation_steps
         self.place.load_bare_state(BareState(None, self.used, self.epoch, skips=True))
 
@@ -114,6 +116,7 @@ class Batches:
             ended = {"position": None, "accelerate": None}
             state = saved["place"] | (ended if self._trainer.args.ignore_data_skip else {})
             return self.place.load_state_dict(state, self._change)
+        # The first release stored counts of batches and states of generators, and no place.
         if self._change:
             return (
                 [f"starts afresh, and repeats {self.used} batches of each rank"]
@@ -130,8 +133,8 @@ class Batches:
         self.place.load_bare_state(BareState(state, used, self.epoch, start, before_last))
         return []
 
-    def _count_again(self, saved_accumulation: int) -> None:
-        """The Trainer takes a whole step at a time, and ends the epoch by its own count."""
+    def _recount_used_batches(self, saved_accumulation: int) -> None:
+        """Rounds `used` to whole steps of the new layout, as the Trainer ends an epoch by count."""
         accumulation = self._trainer.args.gradient_accumulation_steps
         length, left = length_of(self.loader), self.place.batches_left()
         if not self.place.is_restored:
@@ -168,7 +171,7 @@ class Batches:
         self._batches = iter(self.place)
 
     def draw(self) -> Iterator[Any]:
-        """Goes on with the epoch."""
+        """Yields the batches that the epoch has left."""
         assert self._batches is not None
         for batch in self._batches:
             self.used += 1
@@ -182,7 +185,7 @@ class Batches:
         self.epoch, self.used, self.length, self._batches = self.epoch + 1, 0, None, None
 
     def _start_evaluation_workers(self) -> None:
-        """Persistent ones draw a seed when they start, and the unbroken run's have started."""
+        """Persistent workers draw a seed when they start, and the unbroken run's have started."""
         names, self._evaluated_sets = self._evaluated_sets, []
         for name in names:
             loader = self._trainer.get_eval_dataloader(None if name == "eval" else name)

@@ -36,8 +36,10 @@ class _NoBatches(DataLoader[Any]):
 
 
 class Loop:
+    """Wraps the Trainer's methods for one `train`. Each wrapper gets the original first."""
+
     resume_from: str | None = None
-    """For the Trainer's `resume_from_checkpoint`."""
+    """The value to give the Trainer as `resume_from_checkpoint`."""
 
     def __init__(self, trainer: Any, run: Run, cleanup: ExitStack) -> None:
         self._trainer, self._run, self._cleanup = trainer, run, cleanup
@@ -47,12 +49,12 @@ class Loop:
         self._cleanup.enter_context(wrapped(holder, name, wrapper))
 
 
-class _Stop(Exception):
+class _LeaveEpoch(Exception):
     """Leaves an epoch without the evaluation at its end, which is the resumed run's to do."""
 
 
 class _SplitLoop(Loop):
-    """With a method for each stage."""
+    """The loop of transformers 5.3 and later, which has a method for each stage."""
 
     def __init__(self, trainer: Any, run: Run, cleanup: ExitStack) -> None:
         super().__init__(trainer, run, cleanup)
@@ -97,15 +99,15 @@ class _SplitLoop(Loop):
         if batches.length:
             steps = math.ceil(batches.length / self._trainer.args.gradient_accumulation_steps)
             arguments |= {"steps_in_epoch": batches.length, "num_update_steps_per_epoch": steps}
-        with suppress(_Stop):
+        with suppress(_LeaveEpoch):
             run_epoch(**arguments)
             self._run.end_epoch()
 
     def get_batch_samples(self, get: Method, _: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
         self._run.before_batches()
         if self._run.stopped:
-            raise _Stop
-        with self._run.drawing():
+            raise _LeaveEpoch
+        with self._run.restoring_stock_generators():
             return get(self._batches.draw(), *args, **kwargs)
 
     def finalize_training(self, finalize: Method, *args: Any, **kwargs: Any) -> Any:
@@ -114,8 +116,8 @@ class _SplitLoop(Loop):
 
 
 class _SingleLoop(Loop):
-    """All in one method, as in 4.57 and 5.0. It is led through its own resume, from a folder whose
-    state is empty, and is then given the step that it derives its place from."""
+    """The loop before transformers 5.3, which is one method. It is led through its own resume, from
+    a folder whose state is empty, and is then given the step that it derives its place from."""
 
     def __init__(self, trainer: Any, run: Run, cleanup: ExitStack) -> None:
         super().__init__(trainer, run, cleanup)
@@ -189,13 +191,13 @@ class _SingleLoop(Loop):
         return control
 
     def get_batch_samples(self, get: Method, _: Any, _count: int, *others: Any) -> Any:
-        """In a resumed epoch it is asked as often as in a whole one."""
+        """Gives no batches once the epoch is used up, as the Trainer asks for a whole epoch's."""
         if self._batches.is_used_up():
             return [], None
         self._run.before_batches()
         if self._run.stopped:
             return [], None
-        with self._run.drawing():
+        with self._run.restoring_stock_generators():
             return get(
                 self._batches.draw(), self._trainer.args.gradient_accumulation_steps, *others
             )

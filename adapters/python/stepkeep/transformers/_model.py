@@ -28,8 +28,8 @@ class _Trainable(ModuleItem):
         return Role.PARAMETER if is_kept and role == Role.FROZEN_PARAMETER else role
 
 
-def _kept_by_peft(writer: AdapterWriter) -> set[str]:
-    """It saves some frozen weights too, such as an embedding that has new rows."""
+def _weights_saved_by_peft(writer: AdapterWriter) -> set[str]:
+    """The weights in PEFT's file. Some are frozen, such as an embedding that has new rows."""
     tensors = writer.tensors()
     names = {own for each in writer.planner.names(tensors).values() for own in each.values()}
     kept = {tensors[name].first_name for name in names & tensors.keys()}
@@ -43,7 +43,7 @@ def track_model(checkpoints: Checkpointer, trainer: Any) -> str:
     # a resume reads an item of its own, whose name does not pass it off as a whole model.
     item = "trainable" if has_adapter(model) else "model"
     adapter = AdapterWriter(model, trainer.model_wrapped) if has_adapter(model) else None
-    kept = _kept_by_peft(adapter) if adapter else set()
+    kept = _weights_saved_by_peft(adapter) if adapter else set()
     engine = flat_engine_of(trainer.model_wrapped)
     checkpoints.track(**{item: FlatModuleItem(engine, kept) if engine else _Trainable(model, kept)})
     if adapter:

@@ -10,7 +10,7 @@ from typing import Any
 from transformers import EarlyStoppingCallback, TrainerCallback
 
 from .. import Checkpointer, Settings, per_rank
-from .._trainers import Pauses, refuse_keep_live, shield_workers
+from .._trainers import StepReporter, refuse_keep_live, shield_workers
 from ..loader._item import PlaceItem
 from ..loader._patching import swapped, wrapped
 from ..loader._randomness import Generators
@@ -23,8 +23,9 @@ from ._state import RunningTotals, SharedState
 
 
 class Run(TrainerCallback):
-    """A step is reported just before the next batches are drawn, or else after its epoch's end. By
-    then the Trainer has evaluated it and stepped every scheduler."""
+    """Saves and resumes one call of `train`. A step is reported just before the next batches are
+    drawn, or else after its epoch's end. By then the Trainer has evaluated it and stepped every
+    scheduler."""
 
     def __init__(
         self,
@@ -34,7 +35,7 @@ class Run(TrainerCallback):
         cleanup: ExitStack,
         stock: Path | None,
     ) -> None:
-        """It goes on from the `stock` checkpoint while it has none of its own."""
+        """The run takes over the `stock` checkpoint if it has no checkpoint of its own."""
         self._stock = stock
         self.batches = Batches(trainer)
         self.is_resumed = False
@@ -42,8 +43,8 @@ class Run(TrainerCallback):
         self._settings, self._cleanup = settings, cleanup
         self._shared = SharedState(trainer)
         self._totals = RunningTotals(trainer)
-        self._pauses = Pauses(checkpoints, 0)
-        self._announcer = Announcer(trainer, checkpoints, self._pauses)
+        self._reporter = StepReporter(checkpoints, 0)
+        self._announcer = Announcer(trainer, checkpoints, self._reporter)
         self._restored_generators = cleanup.enter_context(ExitStack())
         self._metrics: dict[str, float] = {}
         self._trained = self._should_save = False
@@ -52,7 +53,7 @@ class Run(TrainerCallback):
 
     @property
     def stopped(self) -> bool:
-        return self._pauses.stopped
+        return self._reporter.stopped
 
     def begin(self, loader: Any, max_steps: int, steps_per_epoch: int) -> int:
         """Resumes, once the optimizer is built. Returns the first epoch to run."""
@@ -63,7 +64,7 @@ class Run(TrainerCallback):
 
         trainer.add_callback(self)
         cleanup.callback(trainer.remove_callback, self)
-        cleanup.enter_context(wrapped(trainer.callback_handler, "on_save", _without_on_save))
+        cleanup.enter_context(wrapped(trainer.callback_handler, "on_save", _defer_on_save))
         cleanup.enter_context(wrapped(trainer, "log", self._log))
         if overrides_default_interval(trainer.args, self._settings):
             trainer.state.save_steps = 0
@@ -76,7 +77,7 @@ class Run(TrainerCallback):
         if self._stock:
             refuse_keep_live(self._checkpoints, self._stock)
             _stock.take_over(trainer, self._stock, self._shared)
-        step = self._pauses.step = trainer.state.global_step if self._stock else start.step
+        step = self._reporter.step = trainer.state.global_step if self._stock else start.step
         self.is_resumed = step > 0
         if self.is_resumed and not self._stock:
             self._restored_generators.enter_context(Generators(None).preserved())
@@ -89,7 +90,7 @@ class Run(TrainerCallback):
             return int(trainer.state.num_train_epochs)
         self.batches.resume(step, max_steps, steps_per_epoch)
         if self._stock and not trainer.args.ignore_data_skip:
-            self.batches.skip(step % steps_per_epoch)
+            self.batches.take_over(step % steps_per_epoch)
         return self.batches.epoch - self.batches.extra_epochs
 
     def _has_stopped_early(self) -> bool:
@@ -100,8 +101,9 @@ class Run(TrainerCallback):
         )
 
     @contextmanager
-    def drawing(self) -> Iterator[None]:
-        """Around a step's batches. In mid-epoch, a stock checkpoint's generators come after them."""
+    def restoring_stock_generators(self) -> Iterator[None]:
+        """Wraps the drawing of a step's batches. As in the stock Trainer, a stock checkpoint's
+        generators are loaded before the first draw, or after it in mid-epoch."""
         stock, self._stock, is_in_mid_epoch = self._stock, None, self.batches.used > 0
         if stock and not is_in_mid_epoch:
             _stock.load_generators(self._trainer, stock)
@@ -130,7 +132,7 @@ class Run(TrainerCallback):
             logged=per_rank(self._totals),
         )
 
-    def note(self, values: Mapping[str, object]) -> None:
+    def note_metrics(self, values: Mapping[str, object]) -> None:
         if self._trainer.state.global_step > 0:
             self._metrics |= {
                 name: float(value) for name, value in values.items() if isinstance(value, Real)
@@ -140,29 +142,29 @@ class Run(TrainerCallback):
         state = self._trainer.state
         if not state.save_steps and state.global_step >= state.max_steps:
             return  # `save_final` decides.
-        if self._trainer.args.world_size > 1 and state.global_step > self._pauses.step:
+        if self._trainer.args.world_size > 1 and state.global_step > self._reporter.step:
             self._should_save = True  # All ranks are here, and a request would take a later step.
         else:
             self._checkpoints.request_save()
 
     def before_batches(self) -> None:
-        self._pause(ends_epoch=False)
+        self._report_step(ends_epoch=False)
 
     def end_epoch(self) -> None:
         # If training ends in mid-epoch, a longer run will go on with that epoch.
         is_over = self.batches.is_used_up() or not self._trainer.control.should_training_stop
         if is_over:
             self.batches.end_epoch()
-        self._pause(ends_epoch=is_over)
+        self._report_step(ends_epoch=is_over)
 
-    def _pause(self, ends_epoch: bool) -> None:
+    def _report_step(self, ends_epoch: bool) -> None:
         metrics, self._metrics = self._metrics, {}
         trained, self._trained = self._trained, False
         step = self._trainer.state.global_step
         save, self._should_save = self._should_save, False
         if self._trainer.control.should_training_stop and hasattr(self._trainer.optimizer, "eval"):
-            self._trainer.optimizer.eval()  # A schedule-free one trains on other weights.
-        self._pauses.report(
+            self._trainer.optimizer.eval()  # A schedule-free optimizer trains on other weights.
+        self._reporter.report(
             step, metrics or None, trained=trained, ends_epoch=ends_epoch, save=save
         )
         if self.stopped:
@@ -171,7 +173,7 @@ class Run(TrainerCallback):
 
     def end(self) -> None:
         checkpoints = self._checkpoints
-        self._pauses.end()
+        self._reporter.end()
         self._announcer.announce()
         self._best_path = next((str(one.path) for one in checkpoints.list() if one.best), None)
         trainer = self._trainer
@@ -205,14 +207,14 @@ class Run(TrainerCallback):
         self._checkpoints.on_before_optimizer_step()
 
     def on_log(self, *_: Any, **arguments: Any) -> None:
-        self.note(arguments["logs"])
+        self.note_metrics(arguments["logs"])
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         # No sooner, or the Trainer would load and delete folders as if they were its own.
         self._trainer.state.best_model_checkpoint = self._best_path
 
 
-def _without_on_save(_on_save: object, _args: object, _state: object, control: Any) -> Any:
-    """Nothing is saved yet. The Announcer calls it."""
+def _defer_on_save(_on_save: object, _args: object, _state: object, control: Any) -> Any:
+    """Skips the callbacks' `on_save`, which the Announcer calls once the save is on the disk."""
     control.should_save = False
     return control

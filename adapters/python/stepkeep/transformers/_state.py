@@ -57,11 +57,11 @@ class SharedState:
                 _restore(callback, {"args": {}, "attributes": {}} | states.pop(0))
 
     def _rank_allocator(self) -> Any:
-        """AdaLoRA's, whose state is in neither the weights nor PEFT's files."""
+        """AdaLoRA's rank allocator, or None. Its state is in no weights and no file of PEFT's."""
         return getattr(getattr(self._trainer.model, "base_model", None), "rankallocator", None)
 
     def _saved_objects(self) -> list[Any]:
-        """For `stepkeep rehearse`."""
+        """The callbacks that this item restores, which `stepkeep rehearse` compares."""
         return self._callbacks()
 
     def _callbacks(self) -> list[Any]:
@@ -70,9 +70,11 @@ class SharedState:
 
 
 def _restore(callback: Any, saved: dict[str, Any]) -> None:
-    """Builds it anew only if it must, as that resets whatever its state leaves out."""
-    has_own_way = callback.from_state.__qualname__ != ExportableState.from_state.__qualname__
-    if has_own_way or callback.state().get("args", {}) != saved["args"]:
+    """Builds `callback` anew only if it must, as that resets whatever its state leaves out."""
+    overrides_from_state = (
+        callback.from_state.__qualname__ != ExportableState.from_state.__qualname__
+    )
+    if overrides_from_state or callback.state().get("args", {}) != saved["args"]:
         vars(callback).update(vars(callback.from_state(saved)))
     else:
         for name, value in saved["attributes"].items():
@@ -108,7 +110,7 @@ class RunningTotals:
         trainer._tr_loss = trainer._tr_loss.to(trainer.args.device)
 
     def mean_loss(self) -> float:
-        """Over the steps that the sum covers. The Trainer divides by all steps or by those of this
-        call, depending on its version."""
+        """The mean over the steps that the sum covers. The Trainer divides by all steps or by those
+        of this call, depending on its version."""
         steps = self._trainer.state.global_step - self._first_step
         return float(self._trainer._total_loss_scalar / max(steps, 1))

@@ -17,23 +17,25 @@ from .._old_files.unpickler import by_name
 from ._model import has_adapter
 from ._state import SharedState
 
-_WAY_OUT = 'Name an earlier one as resume_from_checkpoint, or set resume="never" for a new run'
+_ADVICE = 'Name an earlier one as resume_from_checkpoint, or set resume="never" for a new run'
 
 
 def newest_in(output_dir: str | os.PathLike[str]) -> Path | None:
     names = (each for each in Path(output_dir).glob("checkpoint-*") if each.is_dir())
     found = [
-        each for each in names if re.fullmatch(r"checkpoint-\d+", each.name) and not is_ours(each)
+        each
+        for each in names
+        if re.fullmatch(r"checkpoint-\d+", each.name) and not is_stepkeep_checkpoint(each)
     ]
     return max(found, key=lambda each: int(each.name.partition("-")[2]), default=None)
 
 
-def is_ours(folder: Path) -> bool:
+def is_stepkeep_checkpoint(folder: Path) -> bool:
     return (folder / "manifest.json").exists() or (folder / "SHA256SUMS").exists()
 
 
 def take_over(trainer: Any, folder: Path, shared: SharedState) -> None:
-    """Loads all but the generators, and changes no file."""
+    """Takes over a stock Trainer's run: loads all but the generators, and changes no file."""
     _require_whole(trainer, folder)
     classes = _deepspeed_classes() if trainer.is_deepspeed_enabled else None
     with in_place_of_torch_load(classes), in_place_of_dcp_pickle():
@@ -62,7 +64,7 @@ def load_generators(trainer: Any, folder: Path) -> None:
 
 
 def _read_state(path: Path) -> TrainerState:
-    """Other versions have other fields. Older ones name the best checkpoint only by its path."""
+    """Reads the state of any version. Older ones name the best checkpoint only by its path."""
     saved = Record(path, read_json(path)).fields
     state = TrainerState(
         **{each.name: saved[each.name] for each in fields(TrainerState) if each.name in saved}
@@ -73,14 +75,14 @@ def _read_state(path: Path) -> TrainerState:
 
 
 def _require_whole(trainer: Any, folder: Path) -> None:
-    """The Trainer passes over a missing optimizer, and checks no file's contents."""
+    """Refuses a torn checkpoint. The Trainer would skip a missing optimizer, and checks no file."""
     needed = ["trainer_state.json"]
     if not trainer.is_deepspeed_enabled:
         needed += ["scheduler.pt", *([] if trainer.is_fsdp_enabled else ["optimizer.pt"])]
     for name in needed:
         if not (folder / name).is_file():
             raise FileListMismatchError(
-                f"{folder / name} is missing, so it cannot be resumed. {_WAY_OUT}"
+                f"{folder / name} is missing, so it cannot be resumed. {_ADVICE}"
             )
     _read_state(folder / "trainer_state.json")
     ranks, rank = trainer.args.world_size, trainer.args.process_index
@@ -94,7 +96,7 @@ def _require_whole(trainer: Any, folder: Path) -> None:
 
 
 def _deepspeed_classes() -> Makers:
-    """Those whose objects its engine takes from a checkpoint as they are."""
+    """The classes whose objects DeepSpeed's engine takes from a checkpoint as they are."""
     names = {
         "runtime.fp16.loss_scaler": ("LossScaler", "DynamicLossScaler"),
         "runtime.zero.config": ("ZeroStageEnum",),

@@ -4,7 +4,7 @@ import warnings
 from typing import Any
 
 
-class Watch:
+class RunWarnings:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
 
