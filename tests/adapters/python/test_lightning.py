@@ -413,11 +413,11 @@ def test_sigterm_to_the_workers_too_still_ends_in_a_save(tmp_path, hook, count, 
     assert saved_steps(tmp_path) == [stops_at]
 
 
-def test_sigterm_stays_lightnings_unless_it_is_named(tmp_path):
-    saving = StepkeepCheckpoint(tmp_path, every_steps=2)
+def test_sigterm_that_is_not_named_saves_the_step_and_then_lightning_exits(tmp_path):
+    saving = StepkeepCheckpoint(tmp_path, every_steps=3)
     with pytest.raises(SystemExit):
         fit(saving, Act("on_train_batch_start", 6, send(signal.SIGTERM)))
-    assert saved_steps(tmp_path) == [2]
+    assert saved_steps(tmp_path) == [3, 4]
 
 
 def test_a_run_that_is_always_out_of_time_advances_by_a_step_each_time(tmp_path, unbroken):
@@ -530,7 +530,8 @@ def test_a_metric_belongs_only_to_the_step_that_logged_it(tmp_path):
                 self.log("rare", 1.0)
             return super().training_step(batch)
 
-    fit(StepkeepCheckpoint(tmp_path, every_steps=1, best_metric="rare"), model=Occasional)
+    saving = StepkeepCheckpoint(tmp_path, every_steps=1, best_metric="rare", best_mode="min")
+    fit(saving, model=Occasional)
     saved = checkpoints(tmp_path)
     assert [found.step for found in saved if "rare" in found.metrics] == [4]
     assert [found.step for found in saved if "val_loss" in found.metrics] == [3, 6, 9]
@@ -596,7 +597,7 @@ def test_under_pytorch_lightning_it_is_the_one_checkpoint_callback(tmp_path):
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 1.0)
 
-    saving = StepkeepCheckpoint(tmp_path, best_metric="score", keep_best=1)
+    saving = StepkeepCheckpoint(tmp_path, best_metric="score", best_mode="min", keep_best=1)
     trainer = standalone.Trainer(default_root_dir=tmp_path, callbacks=[saving], max_epochs=3)
     trainer.fit(Worsening(), once := data.DataLoader([0]), once)
     assert trainer.validate(Worsening(), once, ckpt_path="best") == [{"score": 1.0}]

@@ -390,7 +390,8 @@ def test_greater_is_better_holds_for_the_metric_that_it_is_about(tmp_path, metri
 
 @pytest.mark.parametrize("strategy", ["epoch", "no"])
 def test_a_misspelt_best_metric_is_warned_of(tmp_path, caplog, strategy):
-    train(tmp_path, {"best_metric": "accuracy"}, eval_strategy=strategy, max_steps=3)
+    settings = {"best_metric": "accuracy", "best_mode": "max"}
+    train(tmp_path, settings, eval_strategy=strategy, max_steps=3)
     assert "'accuracy' has not been reported" in caplog.text
 
 
