@@ -136,6 +136,8 @@ class _SingleLoop(Loop):
         self._wrap(trainer.callback_handler, "on_epoch_begin", self.on_epoch_begin)
         self._wrap(trainer.callback_handler, "on_step_end", self.on_step_end)
         self._wrap(trainer.callback_handler, "on_epoch_end", self.on_epoch_end)
+        self._wrap(trainer, "_load_from_checkpoint", self.load_weights)
+        self._wrap(trainer_module, "deepspeed_load_checkpoint", self.load_weights)
         if NAMES.declares(".trainer:Trainer", "num_tokens"):
             self._wrap(trainer, "num_tokens", self.num_tokens)
         # The Trainer would compare its arguments with the folder's empty state.
@@ -155,6 +157,11 @@ class _SingleLoop(Loop):
 
     def num_tokens(self, count: Method, _: Any, *others: Any) -> Any:
         return count(self._batches.loader, *others)
+
+    def load_weights(self, load: Method, *args: Any, **kwargs: Any) -> None:
+        """Under DeepSpeed or FSDP, the loop would look for weights in the empty folder."""
+        if not any(each is self.resume_from for each in args):
+            load(*args, **kwargs)
 
     def load_optimizer_and_scheduler(self, *_: Any) -> None:
         trainer = self._trainer

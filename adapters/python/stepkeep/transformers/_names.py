@@ -35,6 +35,7 @@ _ROWS = (
     # The loop that is one method
     Names(".trainer:Trainer", "_load_callback_state", "training_step", before="5.3"),
     Names(".trainer:Trainer", "_maybe_log_save_evaluate", before="5.3"),
+    Names(".trainer", "deepspeed_load_checkpoint", before="5.3"),
     Names(".trainer:Trainer", "num_tokens", before="5.0"),
     Names(".trainer:Trainer", "compare_trainer_and_checkpoint_args", before="5.2"),
     Names(".trainer", "compare_trainer_and_checkpoint_args", since="5.2", before="5.3"),
