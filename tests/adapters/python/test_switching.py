@@ -54,6 +54,20 @@ def resumed(folder, run, expected_step=2, **settings):
 # The Hugging Face Trainer
 
 
+@pytest.fixture
+def stock_resumes_in_order(monkeypatch):
+    """Mends the stock Trainer of 4.57.1, which finishes any epoch in the order of the first."""
+
+    def skip(loader, count):
+        rest = accelerate.skip_first_batches(loader, count)
+        if isinstance(rest, accelerate.data_loader.DataLoaderShard):
+            rest.set_epoch(loader.iteration)
+        return rest
+
+    monkeypatch.setattr("transformers.trainer.skip_first_batches", skip)
+
+
+@pytest.mark.usefixtures("stock_resumes_in_order")
 @pytest.mark.parametrize("step", [3, 5, 7])
 @pytest.mark.parametrize(
     "options",
@@ -173,6 +187,7 @@ def test_a_torn_stock_checkpoint_is_an_error_and_no_fresh_run(tmp_path, name):
     assert train(tmp_path, {"resume": "never"}).watcher.steps == 10
 
 
+@pytest.mark.usefixtures("stock_resumes_in_order")
 @pytest.mark.parametrize("stage", [2, 3])
 def test_the_trainer_goes_on_from_a_stock_deepspeed_checkpoint(tmp_path, stage):
     def job(folder, source=None, **options):
