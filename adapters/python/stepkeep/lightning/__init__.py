@@ -95,8 +95,9 @@ class StepkeepCheckpoint(Checkpoint):
     file, which is written while training waits. Unpack it, and give the folder to `init_from`.
 
     **Limits.** It needs Lightning 2.5 or later. No public hook lies between a plateau scheduler and
-    the next batch, so it wraps private methods, and refuses a release that lacks one. Slurm and the
-    services of W&B and MLflow have been run only as stand-ins. As with Lightning's own checkpoints:
+    the next batch, so it uses private names. If the installed release lacks one, `fit` raises
+    `InvalidUseError` with that name before it opens the run. Slurm and the services of W&B and
+    MLflow have been run only as stand-ins. As with Lightning's own checkpoints:
 
     - A resume builds the loaders anew. If they depend on `current_epoch`, reload them every epoch.
     - A `training_step` that takes `dataloader_iter` is not exact in mid-epoch under accumulation.

@@ -82,8 +82,9 @@ class StepkeepTrainer(Trainer):
       `init_from` resumes from a downloaded `last-checkpoint`.
     - In `hyperparameter_search`, each trial has a folder of its own. It has been run with Optuna.
 
-    **Limits.** It needs transformers 4.57 or later. It wraps private methods, and refuses a release
-    that lacks one. GaLore's state needs pickle, which the first save says; with
+    **Limits.** It needs transformers 4.57 or later. It uses private names of transformers,
+    Accelerate and PEFT. If an installed release lacks one, `train` raises `InvalidUseError` with
+    that name before it opens the run. GaLore's state needs pickle, which the first save says; with
     `skip=["optimizer"]` it starts afresh at a resume. Quantized models, adapters from `add_adapter`
     and the real Hub have not been run.
 
