@@ -201,7 +201,8 @@ class StepkeepCheckpoint(Checkpoint):
     def _open(self, **more: Any) -> Checkpointer:
         has_trigger = inspect_settings(self._settings).has_trigger
         default = {} if has_trigger else {"every_epochs": 1, "every_seconds": "auto"}
-        return self._make(**default | self._settings | more)
+        settings: dict[str, Any] = {**default, **self._settings, **more}
+        return self._make(**settings)
 
     def _wrap(self, holder: object, method: str, wrapper: Callable[..., Any]) -> None:
         self._cleanup.enter_context(wrapped(holder, method, wrapper))
