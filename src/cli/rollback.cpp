@@ -64,7 +64,7 @@ Change undo(RunToChange& run, const RunView& before, const Arguments& arguments)
     const auto& after = repository.home().contents();
     set_aside = find_set_aside(after, ids_of(set_aside));
     restored = after.history;
-    std::erase_if(restored, [&](const Entry& entry) { return !is_restored(entry, plan.fork); });
+    std::erase_if(restored, [&](const Entry& entry) { return !is_restored(entry, plan.rollback); });
   }
   return {.end = restored.back(), .set_aside = std::move(set_aside), .restored = restored};
 }

@@ -22,7 +22,7 @@ Settings with_flags(Settings base, const Arguments& arguments);
 RunView view_run(RunReader& reader);
 /// The checkpoint `which` of the reader's run, or what its path itself means if `which` is empty.
 Lookup find(RunReader& reader, const std::string& which);
-/// The same, at a path or an address.
+/// The checkpoint `which` of the run at a path or an address, without a fallback.
 Entry find(const std::string& path, const std::string& which);
 
 /// A run folder that a command changes. Events are printed, but for those of the command's own

@@ -25,20 +25,20 @@ void add_unless_empty(Json& object, std::string_view key, const auto& strings) {
 }  // namespace
 
 std::string encode_journal(const Journal& journal) {
-  boost::json::array forks;
-  for (const auto& fork : journal.forks) {
-    forks.push_back({{"generation", fork.generation},
-                     {"from_generation", fork.from_generation},
-                     {"from_step", fork.from_step},
-                     {"runs", boost::json::array(fork.runs.begin(), fork.runs.end())},
-                     {"target", or_null(fork.target)}});
-    add_unless_empty(forks.back(), "set_aside", fork.set_aside);
-    add_unless_empty(forks.back(), "restored", fork.restored);
+  boost::json::array rollbacks;
+  for (const auto& rollback : journal.rollbacks) {
+    rollbacks.push_back({{"generation", rollback.generation},
+                     {"from_generation", rollback.from_generation},
+                     {"from_step", rollback.from_step},
+                     {"runs", boost::json::array(rollback.runs.begin(), rollback.runs.end())},
+                     {"target", or_null(rollback.target)}});
+    add_unless_empty(rollbacks.back(), "set_aside", rollback.set_aside);
+    add_unless_empty(rollbacks.back(), "restored", rollback.restored);
   }
   boost::json::object late_metrics;
   for (const auto& [id, metrics] : journal.late_metrics) late_metrics[id] = encode_metrics(metrics);
   Json content{
-      {"forks", std::move(forks)},
+      {"forks", std::move(rollbacks)},
       {"late_metrics", std::move(late_metrics)},
       {"passed_over", boost::json::array(journal.passed_over.begin(), journal.passed_over.end())}};
   add_unless_empty(content, "returning", journal.returning);
@@ -59,15 +59,15 @@ Journal parse_journal(std::string_view text, std::string_view source) {
     root["sha256"].refuse("the digest of the content");
   }
   Journal journal;
-  for (const auto& fork : content["forks"].elements()) {
-    journal.forks.push_back(
-        {.generation = fork["generation"].counter(),
-         .from_generation = fork["from_generation"].count(),
-         .from_step = fork["from_step"].count(),
-         .runs = optional_strings(fork["runs"]),
-         .target = fork["target"].optional_string(),
-         .set_aside = optional_strings<std::vector<std::string>>(fork["set_aside"]),
-         .restored = optional_strings<std::vector<std::string>>(fork["restored"])});
+  for (const auto& rollback : content["forks"].elements()) {
+    journal.rollbacks.push_back(
+        {.generation = rollback["generation"].counter(),
+         .from_generation = rollback["from_generation"].count(),
+         .from_step = rollback["from_step"].count(),
+         .runs = optional_strings(rollback["runs"]),
+         .target = rollback["target"].optional_string(),
+         .set_aside = optional_strings<std::vector<std::string>>(rollback["set_aside"]),
+         .restored = optional_strings<std::vector<std::string>>(rollback["restored"])});
   }
   journal.returning = optional_strings(content["returning"]);
   journal.passed_over = optional_strings(content["passed_over"]);

@@ -14,9 +14,9 @@
 
 namespace stepkeep {
 
-/// A rollback. It abandons every checkpoint of `runs` that is of an earlier
-/// generation than `generation` and newer than the one it went back to.
-struct Fork {
+/// Abandons every checkpoint of `runs` that is of an earlier generation than `generation` and newer
+/// than the one it went back to.
+struct Rollback {
   std::int64_t generation = 0;
   std::int64_t from_generation = 0;
   Step from_step = 0;
@@ -31,7 +31,7 @@ struct Fork {
   /// For the undo of a rollback: that one's `set_aside`. No earlier rollback abandons those either.
   std::vector<std::string> restored{};
 
-  auto operator<=>(const Fork&) const = default;
+  auto operator<=>(const Rollback&) const = default;
 };
 
 /// Says which saves in the nodes' `local_dir` carry this run on. Without it, none does.
@@ -46,7 +46,7 @@ struct LocalSeries {
 };
 
 struct Journal {
-  std::vector<Fork> forks{};
+  std::vector<Rollback> rollbacks{};  ///< Stored under the key "forks".
   std::map<std::string, Metrics> late_metrics{};  ///< By the manifest's `id`.
   /// A bucket's checkpoints that a resume has passed over, which cannot be moved: "FOLDER ID".
   std::set<std::string> passed_over{};

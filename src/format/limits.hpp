@@ -15,7 +15,7 @@ inline constexpr std::size_t typed_bytes = 1'000'000;
 inline constexpr std::size_t json_depth = 128;
 inline constexpr std::size_t tensors_per_item = 1'000'000;
 inline constexpr std::size_t dimensions = 64;
-/// A list of stepkeep's own, such as the journal's forks.
+/// A list of stepkeep's own, such as the journal's rollbacks.
 inline constexpr std::size_t list_entries = 1'000'000;
 /// A generation or an epoch.
 inline constexpr std::int64_t counter = std::int64_t{1} << 62U;

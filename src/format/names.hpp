@@ -48,7 +48,7 @@ inline constexpr std::string_view bucket_scheme = "s3://";
 inline bool is_address(const std::filesystem::path& path) {
   return path.native().starts_with(bucket_scheme);
 }
-/// The id of the job that has last taken over a run whose home is in a bucket.
+/// The id of the job that owns a run whose home is in a bucket.
 inline constexpr std::string_view owner = ".stepkeep-owner";
 /// In place of SHA256SUMS, in a folder whose upload must never be committed.
 inline constexpr std::string_view closed_mark = "closed\n";

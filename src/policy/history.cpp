@@ -27,21 +27,21 @@ bool is_older(const Entry& left, const Entry& right) {
 
 bool is_ahead(const Entry& entry, const Entry& point) { return position(entry) > position(point); }
 
-bool is_restored(const Entry& entry, const Fork& fork) {
-  return std::ranges::find(fork.restored, entry.manifest.id) != fork.restored.end();
+bool is_restored(const Entry& entry, const Rollback& rollback) {
+  return std::ranges::find(rollback.restored, entry.manifest.id) != rollback.restored.end();
 }
 
-bool is_abandoned(const Entry& entry, std::span<const Fork> forks) {
+bool is_abandoned(const Entry& entry, std::span<const Rollback> rollbacks) {
   std::int64_t returned_to = 0;
-  for (const auto& fork : forks) {
-    if (fork.target == entry.manifest.id || is_restored(entry, fork))
-      returned_to = std::max(returned_to, fork.generation);
+  for (const auto& rollback : rollbacks) {
+    if (rollback.target == entry.manifest.id || is_restored(entry, rollback))
+      returned_to = std::max(returned_to, rollback.generation);
   }
-  return std::ranges::any_of(forks, [&](const Fork& fork) {
-    return fork.generation > returned_to &&
-           (fork.runs.empty() || fork.runs.contains(entry.manifest.run_id)) &&
-           entry.manifest.generation < fork.generation &&
-           position(entry) > std::pair(fork.from_generation, fork.from_step);
+  return std::ranges::any_of(rollbacks, [&](const Rollback& rollback) {
+    return rollback.generation > returned_to &&
+           (rollback.runs.empty() || rollback.runs.contains(entry.manifest.run_id)) &&
+           entry.manifest.generation < rollback.generation &&
+           position(entry) > std::pair(rollback.from_generation, rollback.from_step);
   });
 }
 

@@ -44,9 +44,9 @@ bool is_older(const Entry& left, const Entry& right);
 /// Whether `entry` holds a later point of training than `point`.
 bool is_ahead(const Entry& entry, const Entry& point);
 
-bool is_abandoned(const Entry& entry, std::span<const Fork> forks);
-/// Whether `fork` is an undo that has brought `entry` back.
-bool is_restored(const Entry& entry, const Fork& fork);
+bool is_abandoned(const Entry& entry, std::span<const Rollback> rollbacks);
+/// Whether `rollback` is an undo that has brought `entry` back.
+bool is_restored(const Entry& entry, const Rollback& rollback);
 
 bool contains(const History& history, const Entry& entry);  ///< By its id.
 
@@ -55,7 +55,7 @@ std::set<std::string> runs_in(const History& history);
 
 /// The newest entry with a readable manifest, or null.
 const Entry* newest(const History& history);
-/// Its id, or a word that stands for none.
+/// The id of `newest`, or a word that stands for none.
 std::string last_id(const History& history);
 /// The entry that "latest" means: the newest healthy one, or null.
 const Entry* newest_healthy(const History& history);

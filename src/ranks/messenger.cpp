@@ -292,14 +292,14 @@ void Messenger::await_rank(std::size_t rank, const std::function<bool()>& is_don
         [&] { return list_ranks({rank}); });
 }
 
-void Messenger::hand_over(std::size_t to, const std::string& text) {
+void Messenger::send(std::size_t to, const std::string& text) {
   const auto mailbox = key(cat("bytes/", rank_, '/', to));
   store_.send(mailbox + "/text", id_, text);
   store_.set(mailbox, id_);
   await_rank(to, [&] { return !store_.get(mailbox); });
 }
 
-std::string Messenger::take_over(std::size_t from) {
+std::string Messenger::receive(std::size_t from) {
   const auto mailbox = key(cat("bytes/", from, '/', rank_));
   await_rank(from, [&] { return store_.get(mailbox, id_).has_value(); });
   auto text = store_.receive(mailbox + "/text", id_).value_or("");

@@ -48,8 +48,8 @@ class Messenger {
 
   // From one rank straight to another, on any thread, while the caller's channel is in a round.
   // Each waits for the other side.
-  void hand_over(std::size_t to, const std::string& text);
-  std::string take_over(std::size_t from);
+  void send(std::size_t to, const std::string& text);
+  std::string receive(std::size_t from);
 
   /// Asks the other ranks to come to the next round on the vote channel.
   void call_vote();

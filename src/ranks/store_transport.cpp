@@ -18,11 +18,11 @@ void StoreTransport::send(int to_rank, std::span<const std::byte> bytes) {
   EVP_EncodeBlock(reinterpret_cast<unsigned char*>(text.data()),
                   reinterpret_cast<const unsigned char*>(bytes.data()),
                   static_cast<int>(bytes.size()));
-  messenger_.hand_over(to_rank, text);
+  messenger_.send(to_rank, text);
 }
 
 void StoreTransport::receive(int from_rank, std::span<std::byte> bytes) {
-  const auto text = messenger_.take_over(from_rank);
+  const auto text = messenger_.receive(from_rank);
   std::vector<unsigned char> decoded(text.size());
   if (text.size() != length_in_base64(bytes.size()) ||
       EVP_DecodeBlock(decoded.data(), reinterpret_cast<const unsigned char*>(text.data()),

@@ -164,8 +164,8 @@ void Replicator::copy_exports() {
 void Replicator::tidy_mirror(const Catalog& local, const Catalog& remote) {
   auto& mirror = *repository_.mirror();
   // A rollback can make a checkpoint wanted again that was pruned after its upload.
-  if (rollbacks_ != local.journal.forks.size()) uploaded_.clear();
-  rollbacks_ = local.journal.forks.size();
+  if (rollbacks_ != local.journal.rollbacks.size()) uploaded_.clear();
+  rollbacks_ = local.journal.rollbacks.size();
   auto kept = merge({.journal = merge(local, remote).journal}, remote);
   std::erase_if(kept.journal.late_metrics, [&](const auto& late) {
     const auto is_it = [&](const Entry& each) { return each.manifest.id == late.first; };

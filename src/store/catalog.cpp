@@ -88,7 +88,7 @@ void apply_journal(History found, Catalog& catalog) {
     if (late != catalog.journal.late_metrics.end()) {
       for (const auto& [name, value] : late->second) entry.manifest.metrics[name] = value;
     }
-    (is_abandoned(entry, catalog.journal.forks) ? catalog.abandoned : catalog.history)
+    (is_abandoned(entry, catalog.journal.rollbacks) ? catalog.abandoned : catalog.history)
         .push_back(std::move(entry));
   }
 }

@@ -43,7 +43,7 @@ HistoryWriter::Lineage HistoryWriter::newest_lineage(const Catalog& run) {
   return {last != nullptr ? last->manifest.run_id : names::random_id(), generation_of(run)};
 }
 
-/// It is newer than everything in the run, and shares no ranking with it.
+/// A new lineage is newer than everything in the run, and shares no ranking with it.
 HistoryWriter::Lineage HistoryWriter::new_lineage(const Catalog& run) {
   return {names::random_id(), generation_of(run) + (run.history.empty() ? 0 : 1)};
 }
@@ -102,7 +102,7 @@ void HistoryWriter::start_afresh() {
   follow(settings_.on_existing == OnExisting::skip ? newest_lineage(run) : new_lineage(run));
 }
 
-/// It records no fork: only a rollback may abandon what another host has trained meanwhile.
+/// A resume leaves the journal alone: only a rollback may abandon what another host has trained meanwhile.
 void HistoryWriter::continue_from(Origin origin) {
   const auto run = repository_.lock_and_view();
   auto& folder = repository_.home();
@@ -177,24 +177,24 @@ History plan_rollback(const History& history, const Entry& target) {
 
 void HistoryWriter::roll_back(const Origin& origin) {
   const auto& target = origin.entry;
-  const auto fork = undoable_fork_at(repository_.lock_and_view().catalog(), target);
+  const auto rollback = undoable_rollback_to(repository_.lock_and_view().catalog(), target);
   auto& folder = repository_.home();
   std::ignore = plan_rollback(folder.history(), target);
   // Also if nothing here is ahead: the mirror may hold more than this process knows of.
   auto journal = folder.contents().journal;
-  journal.forks.push_back(fork);
+  journal.rollbacks.push_back(rollback);
   folder.write_journal(std::move(journal));
   repository_.set_aside([&](const Entry& entry) {
     return reason_to_set_aside(entry, origin, cat("rolled back to step ", target.step()));
   });
-  follow({target.manifest.run_id, fork.generation});
+  follow({target.manifest.run_id, rollback.generation});
 }
 
 void HistoryWriter::undo_rollback() {
   auto& folder = repository_.lock(HomeTier::Purpose::tidy);
   const auto undo = plan_undo(folder.contents(), settings_.dir);
-  folder.restore_set_aside(undo.fork);
-  follow({undo.restored.back().manifest.run_id, undo.fork.generation});
+  folder.restore_set_aside(undo.rollback);
+  follow({undo.restored.back().manifest.run_id, undo.rollback.generation});
 }
 
 void HistoryWriter::label(Manifest& manifest) const {

@@ -42,7 +42,7 @@ class HomeTier : public Tier {
   virtual void set_aside(const std::string& name, const std::string& reason) = 0;
   /// Records the undo of a rollback, after which the history has the checkpoints that it restores,
   /// and lacks those that it abandons. A crash leaves all of that done, or none.
-  virtual void restore_set_aside(const Fork& undo) = 0;
+  virtual void restore_set_aside(const Rollback& undo) = 0;
   /// Makes the file `pointer` name `latest`, unless it already does.
   virtual void write_pointer(const std::string& pointer, const Entry& latest) = 0;
   /// Adds metrics to the checkpoints of `step` in the run `run_id`. False if there is none.

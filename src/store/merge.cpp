@@ -9,10 +9,10 @@ namespace stepkeep {
 namespace {
 
 Journal join_journals(const Journal& folder, Journal mirror) {
-  std::set<Fork> forks(folder.forks.begin(), folder.forks.end());
-  forks.insert(mirror.forks.begin(), mirror.forks.end());
+  std::set<Rollback> rollbacks(folder.rollbacks.begin(), folder.rollbacks.end());
+  rollbacks.insert(mirror.rollbacks.begin(), mirror.rollbacks.end());
   auto joined = folder;
-  joined.forks.assign(forks.begin(), forks.end());
+  joined.rollbacks.assign(rollbacks.begin(), rollbacks.end());
   joined.late_metrics.merge(mirror.late_metrics);
   joined.passed_over.merge(mirror.passed_over);
   return joined;
@@ -36,23 +36,23 @@ Catalog merge_under(Journal journal, Catalog both, const Catalog& mirror) {
 void revive_restored(Catalog& mirror, const Journal& folder) {
   for (auto& entry : std::exchange(mirror.abandoned, {})) {
     const bool is_back =
-        std::ranges::any_of(folder.forks,
-                            [&](const Fork& fork) { return is_restored(entry, fork); }) &&
-        !is_abandoned(entry, folder.forks) &&
+        std::ranges::any_of(folder.rollbacks,
+                            [&](const Rollback& rollback) { return is_restored(entry, rollback); }) &&
+        !is_abandoned(entry, folder.rollbacks) &&
         !mirror.journal.passed_over.contains(passed_over_key(entry));
     (is_back ? mirror.history : mirror.abandoned).push_back(std::move(entry));
   }
   std::ranges::sort(mirror.history, is_older);
 }
 
-/// Earlier releases recorded a fallback as they did a rollback, with no `target`. Such a fork does
+/// Earlier releases recorded a fallback as they did a rollback, with no `target`. Such an entry does
 /// not hold against a mirror that has come further on another host, unless this one has gone on.
-bool is_stale_fallback(const Fork& fork, const Catalog& folder, const Catalog& mirror) {
+bool is_stale_fallback(const Rollback& rollback, const Catalog& folder, const Catalog& mirror) {
   const auto* theirs = newest(mirror.history);
   const auto* own = newest(folder.history);
-  return fork.target.empty() && theirs != nullptr && is_abandoned(*theirs, std::span(&fork, 1)) &&
+  return rollback.target.empty() && theirs != nullptr && is_abandoned(*theirs, std::span(&rollback, 1)) &&
          !contains(folder.set_aside, *theirs) && !contains(folder.abandoned, *theirs) &&
-         (own == nullptr || own->manifest.generation < fork.generation);
+         (own == nullptr || own->manifest.generation < rollback.generation);
 }
 
 }  // namespace
@@ -61,15 +61,15 @@ Catalog merge(const Catalog& folder, Catalog mirror) {
   revive_restored(mirror, folder.journal);
   move_passed_over(mirror, folder.journal.passed_over);
   auto journal = folder.journal;
-  std::erase_if(journal.forks,
-                [&](const Fork& fork) { return is_stale_fallback(fork, folder, mirror); });
+  std::erase_if(journal.rollbacks,
+                [&](const Rollback& rollback) { return is_stale_fallback(rollback, folder, mirror); });
   auto both = merge_under(join_journals(journal, mirror.journal), folder, mirror);
 
-  const auto forks = std::views::reverse(journal.forks);
-  const auto news = std::ranges::find_if(forks, [&](const Fork& fork) {
-    return !fork.target.empty() && std::ranges::count(mirror.journal.forks, fork) == 0;
+  const auto rollbacks = std::views::reverse(journal.rollbacks);
+  const auto news = std::ranges::find_if(rollbacks, [&](const Rollback& rollback) {
+    return !rollback.target.empty() && std::ranges::count(mirror.journal.rollbacks, rollback) == 0;
   });
-  if (news == forks.end()) return both;
+  if (news == rollbacks.end()) return both;
   // The run goes on from the folder's newest, or from the target if only the mirror still has that.
   const auto* own = newest(folder.history);
   for (const auto& copy : mirror.history) {
@@ -78,11 +78,11 @@ Catalog merge(const Catalog& folder, Catalog mirror) {
   if (own == nullptr || !news->runs.contains(own->manifest.run_id) ||
       last_id(both.history) == own->manifest.id)
     return both;
-  both.journal.forks.push_back(fork_at(both, *own));
+  both.journal.rollbacks.push_back(rollback_to(both, *own));
   return merge_under(std::move(both.journal), folder, mirror);
 }
 
-Fork fork_at(const Catalog& catalog, const Entry& target) {
+Rollback rollback_to(const Catalog& catalog, const Entry& target) {
   return {.generation = generation_of(catalog) + 1,
           .from_generation = target.manifest.generation,
           .from_step = target.step(),
@@ -91,8 +91,8 @@ Fork fork_at(const Catalog& catalog, const Entry& target) {
 }
 
 std::int64_t generation_of(const Catalog& catalog) {
-  const auto& forks = catalog.journal.forks;
-  return std::max(forks.empty() ? 0 : forks.back().generation,
+  const auto& rollbacks = catalog.journal.rollbacks;
+  return std::max(rollbacks.empty() ? 0 : rollbacks.back().generation,
                   catalog.history.empty() ? 0 : catalog.history.back().manifest.generation);
 }
 

@@ -9,11 +9,11 @@ namespace stepkeep {
 /// The checkpoints of both, under both journals. Of one that both hold, it takes the folder's copy.
 ///
 /// A rollback that the mirror has not heard of was made without knowing what the mirror holds. It
-/// holds against all of that, through one more fork in the result's journal.
+/// holds against all of that, through one more entry in the result's journal.
 Catalog merge(const Catalog& folder, Catalog mirror);
 
 /// A rollback to `target`, which abandons everything in `catalog` that is ahead of it.
-Fork fork_at(const Catalog& catalog, const Entry& target);
+Rollback rollback_to(const Catalog& catalog, const Entry& target);
 
 /// The highest generation so far.
 std::int64_t generation_of(const Catalog& catalog);

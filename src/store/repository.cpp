@@ -43,7 +43,7 @@ RunView Repository::view_home() {
   return {environment_, settings_.dir, home_->catalog(), retention_of(settings_)};
 }
 
-void Repository::read_mirror(bool may_take_over) {
+void Repository::read_mirror(bool may_drop_earlier_attempt) {
   mirror_->refresh();
   const auto own = home_->catalog();
   const auto other = mirror_->catalog();
@@ -56,7 +56,7 @@ void Repository::read_mirror(bool may_take_over) {
                            keyword_of(settings_.resume) == Keyword::never;
   is_earlier_attempt_ = false;
   if (are_related || starts_over) return;
-  is_earlier_attempt_ = may_take_over && keyword_of(settings_.resume) != Keyword::never &&
+  is_earlier_attempt_ = may_drop_earlier_attempt && keyword_of(settings_.resume) != Keyword::never &&
                         is_earlier_attempt(own.history, other.history, settings_.mirror);
   if (is_earlier_attempt_) return;
   listing_ = Listing::never;
@@ -70,7 +70,7 @@ void Repository::list_mirror() {
   listing_ = home_->is_locked() ? Listing::under_this_lock : Listing::earlier;
 }
 
-void Repository::take_over_mirror() {
+void Repository::close_unfinished_uploads() {
   if (!mirror_) return;
   list_mirror();
   try {
@@ -167,12 +167,12 @@ void Repository::follow_mirror() {
   }
   const auto mirror = known_mirror();
   auto journal = home_->contents().journal;
-  auto forks = merge(home_->contents(), mirror).journal.forks;
-  if (forks == journal.forks) return;
-  journal.forks = forks;
+  auto rollbacks = merge(home_->contents(), mirror).journal.rollbacks;
+  if (rollbacks == journal.rollbacks) return;
+  journal.rollbacks = rollbacks;
   home_->write_journal(std::move(journal));
   set_aside([&](const Entry& entry) {
-    return is_abandoned(entry, forks) ? "a rollback has abandoned it" : "";
+    return is_abandoned(entry, rollbacks) ? "a rollback has abandoned it" : "";
   });
 }
 
@@ -187,7 +187,7 @@ void Repository::set_aside(const std::function<std::string(const Entry&)>& reaso
   for (const auto& copy : known_mirror().history) {
     const auto reason = copy.problem ? "" : reason_for(copy);
     if (reason.empty()) continue;
-    if (!is_abandoned(copy, journal.forks)) journal.passed_over.insert(passed_over_key(copy));
+    if (!is_abandoned(copy, journal.rollbacks)) journal.passed_over.insert(passed_over_key(copy));
     if (!contains(home_->history(), copy))
       report_({Event::Kind::set_aside, copy.step(), copy.path, reason});
   }

@@ -27,8 +27,9 @@ class Repository {
   RunView view();
   /// Lists the mirror. Throws if it cannot be reached, or holds another run than the folder does.
   void list_mirror();
-  /// For a job that starts: the same, once no upload that was begun before can be committed.
-  void take_over_mirror();
+  /// For a job that starts: lists the mirror, and keeps each upload that was begun before from
+  /// ever being committed.
+  void close_unfinished_uploads();
   /// Locks the home, and returns the folder into which to download one of the mirror's checkpoints.
   Path stage_copy_of(const Entry& entry);
   /// Returns the copy.
@@ -36,9 +37,9 @@ class Repository {
 
   /// The home, locked and up to date.
   HomeTier& lock(HomeTier::Purpose purpose = HomeTier::Purpose::write);
-  /// The same until the end of a scope, for a process that must not keep a trainer out afterwards.
+  /// Locks the home until the end of a scope, for a process that must not keep a trainer out afterwards.
   [[nodiscard]] OnExit<std::function<void()>> lock_briefly();
-  /// As `lock`, and the folder takes over the mirror's rollbacks.
+  /// As `lock`, and the home adopts the mirror's rollbacks.
   RunView lock_and_view();
   void unlock();
   /// Whether this is a forked copy of one that may hold a lock or connections. Safe from any
@@ -70,10 +71,10 @@ class Repository {
   /// Keeps a checkpoint from being pruned. An empty id ends that.
   void protect(const std::string& id);
   /// Whether pruning has left a checkpoint because it was protected.
-  bool take_has_spared() { return has_spared_.exchange(false); }
+  bool consume_prune_deferred() { return has_spared_.exchange(false); }
 
  private:
-  void read_mirror(bool may_take_over);
+  void read_mirror(bool may_drop_earlier_attempt);
   Catalog known_mirror() { return mirror_ ? mirror_->catalog() : Catalog(); }
   void follow_mirror();
 
@@ -87,7 +88,8 @@ class Repository {
 
   enum class Listing : std::uint8_t { never, earlier, under_this_lock };
   std::atomic<Listing> listing_ = Listing::never;
-  std::atomic<bool> is_earlier_attempt_ = false;  ///< See that function.
+  /// The home holds a dead attempt that never uploaded.
+  std::atomic<bool> is_earlier_attempt_ = false;
   std::atomic<bool> is_pruning_paused_ = false;
   mutable std::atomic<bool> has_spared_ = false;
   mutable std::mutex protected_mutex_;

@@ -12,10 +12,10 @@ struct Lookup {
   /// Whether the newest usable candidate is meant. If not, all are copies of one checkpoint.
   bool means_latest = false;
 
-  /// The same without a fallback to an older checkpoint. Throws the `problem` of one that cannot be
+  /// This lookup without a fallback to an older checkpoint. Throws the `problem` of one that cannot be
   /// read, as it may be the newest.
   [[nodiscard]] Lookup exact() const;
-  /// The first of those copies to try.
+  /// The first of `exact`'s copies to try.
   [[nodiscard]] Entry entry() const { return exact().candidates.back(); }
 };
 
@@ -31,7 +31,7 @@ class RunView {
   static RunView read(Tier& tier);
   /// What a tier's own address means: that of a checkpoint, a run or a pointer file.
   static Lookup find_in(Tier& tier);
-  /// The same for any path or address.
+  /// `find_in` for the tier at any path or address.
   static Lookup find_at(const Environment& environment, const Path& path) {
     return find_in(*open_tier(path, environment));
   }
@@ -46,7 +46,7 @@ class RunView {
   [[nodiscard]] const Entry* best() const;
   /// The live checkpoints, oldest first, followed by those set aside.
   [[nodiscard]] std::vector<CheckpointInfo> describe() const;
-  /// What that says of `entry`, which need not be one of them.
+  /// Describes `entry` as the list does. It need not be in the list.
   [[nodiscard]] CheckpointInfo describe(const Entry& entry) const;
 
  private:

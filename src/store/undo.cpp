@@ -8,37 +8,37 @@ namespace stepkeep {
 namespace {
 
 /// The rollbacks that still hold, oldest first. One that only repeats the one before is left out.
-std::vector<const Fork*> standing_rollbacks(const std::vector<Fork>& forks) {
-  std::vector<const Fork*> standing;
-  const Fork* before = nullptr;
-  for (const auto& fork : forks) {
-    if (!fork.restored.empty()) {
-      std::erase_if(standing, [&](const Fork* each) { return each->set_aside == fork.restored; });
-    } else if (!fork.set_aside.empty() || before == nullptr || before->target != fork.target) {
-      standing.push_back(&fork);
+std::vector<const Rollback*> standing_rollbacks(const std::vector<Rollback>& rollbacks) {
+  std::vector<const Rollback*> standing;
+  const Rollback* before = nullptr;
+  for (const auto& rollback : rollbacks) {
+    if (!rollback.restored.empty()) {
+      std::erase_if(standing, [&](const Rollback* each) { return each->set_aside == rollback.restored; });
+    } else if (!rollback.set_aside.empty() || before == nullptr || before->target != rollback.target) {
+      standing.push_back(&rollback);
     }
-    before = &fork;
+    before = &rollback;
   }
   return standing;
 }
 
 }  // namespace
 
-Fork undoable_fork_at(const Catalog& run, const Entry& target) {
-  auto fork = fork_at(run, target);
+Rollback undoable_rollback_to(const Catalog& run, const Entry& target) {
+  auto rollback = rollback_to(run, target);
   for (const auto& entry : run.history) {
-    if (!entry.problem && is_ahead(entry, target)) fork.set_aside.push_back(entry.manifest.id);
+    if (!entry.problem && is_ahead(entry, target)) rollback.set_aside.push_back(entry.manifest.id);
   }
-  return fork;
+  return rollback;
 }
 
 Undo plan_undo(const Catalog& run, const Path& dir) {
-  const auto standing = standing_rollbacks(run.journal.forks);
+  const auto standing = standing_rollbacks(run.journal.rollbacks);
   if (standing.empty()) fail(ErrorCode::not_found, dir, " has no rollback to undo");
-  const auto& rollback = *standing.back();
-  const auto& ids = rollback.set_aside;
+  const auto& last_rollback = *standing.back();
+  const auto& ids = last_rollback.set_aside;
   const auto refusal =
-      cat("cannot undo the rollback of ", dir, " to step ", rollback.from_step, ": ");
+      cat("cannot undo the rollback of ", dir, " to step ", last_rollback.from_step, ": ");
   if (ids.empty()) {
     fail(ErrorCode::not_found, refusal,
          "it set nothing aside, or an earlier release of stepkeep made it");
@@ -53,10 +53,10 @@ Undo plan_undo(const Catalog& run, const Path& dir) {
              : "");
   }
   Undo undo{
-      .fork = fork_at(run, restored.back()), .restored = std::move(restored), .set_aside = {}};
-  undo.fork.restored = ids;
+      .rollback = rollback_to(run, restored.back()), .restored = std::move(restored), .set_aside = {}};
+  undo.rollback.restored = ids;
   std::ranges::copy_if(run.history, std::back_inserter(undo.set_aside), [&](const Entry& entry) {
-    return is_abandoned(entry, std::span(&undo.fork, 1));
+    return is_abandoned(entry, std::span(&undo.rollback, 1));
   });
   return undo;
 }

@@ -6,11 +6,11 @@
 
 namespace stepkeep {
 
-/// `fork_at`, with a record of what it sets aside, by which it can be undone.
-Fork undoable_fork_at(const Catalog& run, const Entry& target);
+/// `rollback_to`, with a record of what it sets aside, by which it can be undone.
+Rollback undoable_rollback_to(const Catalog& run, const Entry& target);
 
 struct Undo {
-  Fork fork;
+  Rollback rollback;  ///< What the journal records for the undo.
   History restored;   ///< Oldest first, and never empty. The run will end with the last.
   History set_aside;  ///< Those that were saved since the rollback.
 };

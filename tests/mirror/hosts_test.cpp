@@ -154,7 +154,7 @@ TEST_F(Mirroring, ARollbacksTargetComesFromTheBucketIfItsOwnCopyIsLost) {
 TEST_F(Mirroring, AFallbackThatAnEarlierReleaseRecordedAbandonsNothingElsewhere) {
   run_to(2);
   write_file(dir / ".stepkeep-journal.json",
-             encode_journal({.forks = {{.generation = 1, .from_step = 2}}}));
+             encode_journal({.rollbacks = {{.generation = 1, .from_step = 2}}}));
   run_to(10, {.dir = root / "b"});
   EXPECT_THAT(run_to(10), HasSubstr("restored step 10"));
   EXPECT_EQ(start({.dir = root / "c"})->step, 10);

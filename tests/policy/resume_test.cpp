@@ -116,7 +116,7 @@ TEST_F(Resuming, RollbackHoldsAfterACrash) {
   EXPECT_THAT(job.set_aside(), ElementsAre(600, 700));
 }
 
-TEST_F(Resuming, ForkThatNamesNoRunsHoldsForAll) {
+TEST_F(Resuming, RollbackThatNamesNoRunsHoldsForAll) {
   const std::string content =
       R"({"forks":[{"generation":1,"from_generation":0,"from_step":500}],"late_metrics":{}})";
   write_file(dir / ".stepkeep-journal.json",

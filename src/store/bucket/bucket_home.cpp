@@ -28,7 +28,7 @@ Catalog BucketHome::catalog() {
 
 void BucketHome::lock(CommitMode /*mode*/, Purpose purpose) {
   if (purpose != Purpose::tidy && owner_id_.empty()) {
-    take_over();
+    become_owner();
   } else if (is_locked_) {
     prepare_to_write();
   } else {
@@ -48,7 +48,7 @@ void BucketHome::unlock() {
   contents_ = {};
 }
 
-void BucketHome::take_over() {
+void BucketHome::become_owner() {
   auto id = names::random_id();
   bucket_->write(std::string(names::owner), std::as_bytes(std::span(id)), IfTaken::overwrite);
   objects_.refresh();
@@ -138,7 +138,7 @@ void BucketHome::set_aside(const std::string& name, const std::string& reason) {
   const auto* found = find_named(history(), name);
   if (found == nullptr) return;
   auto entry = *found;
-  if (entry.problem || !is_abandoned(entry, contents_.journal.forks)) {
+  if (entry.problem || !is_abandoned(entry, contents_.journal.rollbacks)) {
     auto journal = contents_.journal;
     journal.passed_over.insert(passed_over_key(entry));
     write_journal(std::move(journal));
@@ -148,16 +148,16 @@ void BucketHome::set_aside(const std::string& name, const std::string& reason) {
   contents_.set_aside.push_back(std::move(entry));
 }
 
-void BucketHome::restore_set_aside(const Fork& undo) {
+void BucketHome::restore_set_aside(const Rollback& undo) {
   auto journal = contents_.journal;
-  journal.forks.push_back(undo);
+  journal.rollbacks.push_back(undo);
   write_journal(std::move(journal));
   contents_ = known();
 }
 
 void BucketHome::write_journal(Journal journal) {
   // A live job must not train on past a rollback.
-  if (owner_id_.empty() && journal.forks != contents_.journal.forks) take_over();
+  if (owner_id_.empty() && journal.rollbacks != contents_.journal.rollbacks) become_owner();
   require_owner();
   objects_.write_journal(journal);
   contents_.journal = std::move(journal);

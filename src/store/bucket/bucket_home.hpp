@@ -8,8 +8,8 @@ namespace stepkeep {
 
 /// A prefix in a bucket as a run's home.
 ///
-/// Nothing there can tell a dead job from a live one, so the job that starts last takes the run
-/// over. It writes its id as the owner's, and then closes each upload that it finds begun. A job
+/// Nothing there can tell a dead job from a live one, so the job that starts last owns the run.
+/// It writes its id as the owner's, and then closes each upload that it finds begun. A job
 /// looks at the owner after it has begun an upload. So either the earlier job sees that it has been
 /// replaced, or its commit is refused.
 class BucketHome final : public HomeTier {
@@ -25,7 +25,7 @@ class BucketHome final : public HomeTier {
     objects_.read_part(file, offset, out);
   }
 
-  /// Throws Error{locked}, as the calls below do, if another job has taken over.
+  /// Throws Error{locked}, as the calls below do, if another job has become the owner.
   void prepare_to_write() override;
   Path stage(const Entry& entry, PublishMode mode) override;
   std::unique_ptr<IncomingFile> receive(const Path& file) override {
@@ -50,11 +50,11 @@ class BucketHome final : public HomeTier {
   void abandon(const Path& staged) noexcept override;
   void remove_replaced(const std::string& name) override;
   void set_aside(const std::string& name, const std::string& reason) override;
-  void restore_set_aside(const Fork& undo) override;
+  void restore_set_aside(const Rollback& undo) override;
   void write_pointer(const std::string& pointer, const Entry& latest) override;
 
  private:
-  void take_over();
+  void become_owner();
   void require_owner();
   Catalog known();
 
@@ -63,7 +63,7 @@ class BucketHome final : public HomeTier {
   double patience_;
   Listener report_;
   std::atomic<bool> is_locked_ = false;
-  std::string owner_id_;  ///< Empty unless this job has taken the run over.
+  std::string owner_id_;  ///< Empty unless this job has become the owner.
   std::string pointer_text_;
 };
 

@@ -27,7 +27,7 @@ class CheckpointReader {
   /// that are in other files than those may be left out.
   State item(const std::string& name, std::int64_t owner = 0,
              std::span<const std::string> wanted = {});
-  /// The same, but where the item has an index of slices, a part is opened only when it is needed.
+  /// As `item`, but where the item has an index of slices, a part is opened only when it is needed.
   State item_on_demand(const std::string& name, std::int64_t owner);
   /// `item`, with its files verified.
   State verified_item(const std::string& name, std::size_t threads, std::int64_t owner = 0);

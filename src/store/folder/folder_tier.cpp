@@ -209,13 +209,13 @@ void FolderTier::move_aside(Entry entry, const std::string& reason) {
   });
 }
 
-void FolderTier::restore_set_aside(const Fork& undo) {
+void FolderTier::restore_set_aside(const Rollback& undo) {
   if (mode_ == CommitMode::rename) {  // On a full disk, `lock` has only guessed that.
     mode_ = probe_commit_mode(disk_, address(), CommitMode::automatic);
     commit_ = make_commit(disk_, mode_);
   }
   auto journal = contents_.journal;
-  journal.forks.push_back(undo);
+  journal.rollbacks.push_back(undo);
   journal.returning = {undo.restored.begin(), undo.restored.end()};
   write_journal(std::move(journal));
   changing([&] { read_folder(); });

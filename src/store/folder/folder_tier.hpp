@@ -44,7 +44,7 @@ class FolderTier final : public HomeTier {
   void remove_replaced(const std::string& name) override;
   /// Moves it into set-aside/.
   void set_aside(const std::string& name, const std::string& reason) override;
-  void restore_set_aside(const Fork& undo) override;
+  void restore_set_aside(const Rollback& undo) override;
   void write_pointer(const std::string& pointer, const Entry& latest) override;
 
   /// Publishes what `write` puts into a new folder as `destination`, which is no part of a run's
