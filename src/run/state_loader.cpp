@@ -136,7 +136,7 @@ void StateLoader::lock_run() {
   ranks_.broadcast({"on_train_begin", terms(scope_of(settings_))}, [&] {
     repository_.lock(HomeTier::Purpose::train);
     history_.require_free_names();
-    repository_.take_over_mirror();
+    repository_.close_unfinished_uploads();
   });
   require_same_folder(ranks_, environment_.disk, settings_.dir);
   ranks_.set_host_share(ranks_.scatter({"on_train_begin"}, this_host, shares_of));

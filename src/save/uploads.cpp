@@ -13,7 +13,7 @@ void Uploads::begin() noexcept {
 void Uploads::wait() {
   queue_.wait();
   replicator_.wait(interrupt_.check);
-  if (repository_.take_has_spared() && repository_.home().is_locked())
+  if (repository_.consume_prune_deferred() && repository_.home().is_locked())
     reporter_.attempt(-1, settings_.dir, [&] { history_.prune(); });
 }
 
