@@ -28,10 +28,10 @@ std::string encode_journal(const Journal& journal) {
   boost::json::array rollbacks;
   for (const auto& rollback : journal.rollbacks) {
     rollbacks.push_back({{"generation", rollback.generation},
-                     {"from_generation", rollback.from_generation},
-                     {"from_step", rollback.from_step},
-                     {"runs", boost::json::array(rollback.runs.begin(), rollback.runs.end())},
-                     {"target", or_null(rollback.target)}});
+                         {"from_generation", rollback.from_generation},
+                         {"from_step", rollback.from_step},
+                         {"runs", boost::json::array(rollback.runs.begin(), rollback.runs.end())},
+                         {"target", or_null(rollback.target)}});
     add_unless_empty(rollbacks.back(), "set_aside", rollback.set_aside);
     add_unless_empty(rollbacks.back(), "restored", rollback.restored);
   }

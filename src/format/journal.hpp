@@ -46,7 +46,7 @@ struct LocalSeries {
 };
 
 struct Journal {
-  std::vector<Rollback> rollbacks{};  ///< Stored under the key "forks".
+  std::vector<Rollback> rollbacks{};              ///< Stored under the key "forks".
   std::map<std::string, Metrics> late_metrics{};  ///< By the manifest's `id`.
   /// A bucket's checkpoints that a resume has passed over, which cannot be moved: "FOLDER ID".
   std::set<std::string> passed_over{};

@@ -11,7 +11,8 @@ namespace stepkeep {
 /// mount that shows new files late, it waits for that first.
 void require_visible(Disk disk, const Path& path);
 
-/// Throws Error{ranks_disagree} on every rank, unless all see what rank 0 makes in `dir`, which it has locked.
+/// Throws Error{ranks_disagree} on every rank, unless all see what rank 0 makes in `dir`, which it
+/// has locked.
 void require_same_folder(Coordinator& ranks, Disk disk, const Path& dir);
 
 }  // namespace stepkeep

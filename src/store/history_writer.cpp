@@ -102,7 +102,8 @@ void HistoryWriter::start_afresh() {
   follow(settings_.on_existing == OnExisting::skip ? newest_lineage(run) : new_lineage(run));
 }
 
-/// A resume leaves the journal alone: only a rollback may abandon what another host has trained meanwhile.
+/// A resume leaves the journal alone: only a rollback may abandon what another host has trained
+/// meanwhile.
 void HistoryWriter::continue_from(Origin origin) {
   const auto run = repository_.lock_and_view();
   auto& folder = repository_.home();

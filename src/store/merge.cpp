@@ -35,23 +35,26 @@ Catalog merge_under(Journal journal, Catalog both, const Catalog& mirror) {
 /// The mirror's own journal may not know yet that a rollback has been undone.
 void revive_restored(Catalog& mirror, const Journal& folder) {
   for (auto& entry : std::exchange(mirror.abandoned, {})) {
-    const bool is_back =
-        std::ranges::any_of(folder.rollbacks,
-                            [&](const Rollback& rollback) { return is_restored(entry, rollback); }) &&
-        !is_abandoned(entry, folder.rollbacks) &&
-        !mirror.journal.passed_over.contains(passed_over_key(entry));
+    const bool is_back = std::ranges::any_of(folder.rollbacks,
+                                             [&](const Rollback& rollback) {
+                                               return is_restored(entry, rollback);
+                                             }) &&
+                         !is_abandoned(entry, folder.rollbacks) &&
+                         !mirror.journal.passed_over.contains(passed_over_key(entry));
     (is_back ? mirror.history : mirror.abandoned).push_back(std::move(entry));
   }
   std::ranges::sort(mirror.history, is_older);
 }
 
-/// Earlier releases recorded a fallback as they did a rollback, with no `target`. Such an entry does
-/// not hold against a mirror that has come further on another host, unless this one has gone on.
+/// Earlier releases recorded a fallback as they did a rollback, with no `target`. Such an entry
+/// does not hold against a mirror that has come further on another host, unless this one has gone
+/// on.
 bool is_stale_fallback(const Rollback& rollback, const Catalog& folder, const Catalog& mirror) {
   const auto* theirs = newest(mirror.history);
   const auto* own = newest(folder.history);
-  return rollback.target.empty() && theirs != nullptr && is_abandoned(*theirs, std::span(&rollback, 1)) &&
-         !contains(folder.set_aside, *theirs) && !contains(folder.abandoned, *theirs) &&
+  return rollback.target.empty() && theirs != nullptr &&
+         is_abandoned(*theirs, std::span(&rollback, 1)) && !contains(folder.set_aside, *theirs) &&
+         !contains(folder.abandoned, *theirs) &&
          (own == nullptr || own->manifest.generation < rollback.generation);
 }
 
@@ -61,8 +64,9 @@ Catalog merge(const Catalog& folder, Catalog mirror) {
   revive_restored(mirror, folder.journal);
   move_passed_over(mirror, folder.journal.passed_over);
   auto journal = folder.journal;
-  std::erase_if(journal.rollbacks,
-                [&](const Rollback& rollback) { return is_stale_fallback(rollback, folder, mirror); });
+  std::erase_if(journal.rollbacks, [&](const Rollback& rollback) {
+    return is_stale_fallback(rollback, folder, mirror);
+  });
   auto both = merge_under(join_journals(journal, mirror.journal), folder, mirror);
 
   const auto rollbacks = std::views::reverse(journal.rollbacks);

@@ -56,7 +56,8 @@ void Repository::read_mirror(bool may_drop_earlier_attempt) {
                            keyword_of(settings_.resume) == Keyword::never;
   is_earlier_attempt_ = false;
   if (are_related || starts_over) return;
-  is_earlier_attempt_ = may_drop_earlier_attempt && keyword_of(settings_.resume) != Keyword::never &&
+  is_earlier_attempt_ = may_drop_earlier_attempt &&
+                        keyword_of(settings_.resume) != Keyword::never &&
                         is_earlier_attempt(own.history, other.history, settings_.mirror);
   if (is_earlier_attempt_) return;
   listing_ = Listing::never;

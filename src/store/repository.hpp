@@ -37,7 +37,8 @@ class Repository {
 
   /// The home, locked and up to date.
   HomeTier& lock(HomeTier::Purpose purpose = HomeTier::Purpose::write);
-  /// Locks the home until the end of a scope, for a process that must not keep a trainer out afterwards.
+  /// Locks the home until the end of a scope, for a process that must not keep a trainer out
+  /// afterwards.
   [[nodiscard]] OnExit<std::function<void()>> lock_briefly();
   /// As `lock`, and the home adopts the mirror's rollbacks.
   RunView lock_and_view();

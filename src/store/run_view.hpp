@@ -12,8 +12,8 @@ struct Lookup {
   /// Whether the newest usable candidate is meant. If not, all are copies of one checkpoint.
   bool means_latest = false;
 
-  /// This lookup without a fallback to an older checkpoint. Throws the `problem` of one that cannot be
-  /// read, as it may be the newest.
+  /// This lookup without a fallback to an older checkpoint. Throws the `problem` of one that cannot
+  /// be read, as it may be the newest.
   [[nodiscard]] Lookup exact() const;
   /// The first of `exact`'s copies to try.
   [[nodiscard]] Entry entry() const { return exact().candidates.back(); }

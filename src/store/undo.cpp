@@ -13,8 +13,10 @@ std::vector<const Rollback*> standing_rollbacks(const std::vector<Rollback>& rol
   const Rollback* before = nullptr;
   for (const auto& rollback : rollbacks) {
     if (!rollback.restored.empty()) {
-      std::erase_if(standing, [&](const Rollback* each) { return each->set_aside == rollback.restored; });
-    } else if (!rollback.set_aside.empty() || before == nullptr || before->target != rollback.target) {
+      std::erase_if(standing,
+                    [&](const Rollback* each) { return each->set_aside == rollback.restored; });
+    } else if (!rollback.set_aside.empty() || before == nullptr ||
+               before->target != rollback.target) {
       standing.push_back(&rollback);
     }
     before = &rollback;
@@ -52,8 +54,9 @@ Undo plan_undo(const Catalog& run, const Path& dir) {
              ? ". If the run's mirror has it, undo the rollback at the mirror's address"
              : "");
   }
-  Undo undo{
-      .rollback = rollback_to(run, restored.back()), .restored = std::move(restored), .set_aside = {}};
+  Undo undo{.rollback = rollback_to(run, restored.back()),
+            .restored = std::move(restored),
+            .set_aside = {}};
   undo.rollback.restored = ids;
   std::ranges::copy_if(run.history, std::back_inserter(undo.set_aside), [&](const Entry& entry) {
     return is_abandoned(entry, std::span(&undo.rollback, 1));

@@ -1,7 +1,3 @@
-#include <fcntl.h>
-#include <sys/file.h>
-#include <unistd.h>
-
 #include <cmath>
 #include <thread>
 
@@ -119,15 +115,12 @@ TEST_F(Ls, ARunThatHasDivergedIsMarkedAndNotFinished) {
   EXPECT_EQ(json_of({"ls", "."}).at(0).at("finished"), false);
 }
 
-TEST_F(Ls, AWriterOfAnEarlierReleaseIsUnknownAndADamagedRunHidesNoOther) {
+TEST_F(Ls, AWriterThatLeftNoNameIsUnknownAndADamagedRunHidesNoOther) {
   train();
-  write_file(dir / ".stepkeep-lock", "process 7 on host old");
-  const int lock = open((dir / ".stepkeep-lock").c_str(), O_RDWR | O_CLOEXEC);
-  ASSERT_EQ(flock(lock, LOCK_EX), 0);
+  write_file(dir / ".stepkeep-lock", "");
   Job({.dir = root / "broken"}).run_to(1);
   write_file(root / "broken/.stepkeep-journal.json", "{");
   const auto runs = json_of({"ls", "."}, 1);
-  close(lock);
   EXPECT_THAT(runs.at(0).at("damage").as_string().c_str(), HasSubstr("journal"));
   EXPECT_EQ(runs.at(1).at("step"), 40);
   EXPECT_EQ(runs.at(1).at("writing"), nullptr);

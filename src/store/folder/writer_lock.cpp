@@ -11,9 +11,6 @@
 namespace stepkeep {
 namespace {
 
-/// Follows the holder's name. The locks of earlier releases do not show to `FileSystem::is_locked`.
-constexpr std::string_view visible_mark = "\nreaders can see this lock";
-
 std::string on_this_host() {
   std::array<char, 256> host{};
   ::gethostname(host.data(), host.size() - 1);
@@ -52,7 +49,7 @@ std::optional<OutputFile> lock_run_folder(Disk disk, const Path& dir, const List
     auto lock = disk.lock(path);
     // The note is a courtesy. On a full disk, pruning must still get the lock.
     best_effort([&] {
-      lock.write(cat(this_process(), visible_mark));
+      lock.write(this_process());
       lock.sync();  // NFS would keep it from other hosts.
     });
     if (disk.habits(dir).locks_one_host_only) {
@@ -80,8 +77,9 @@ std::optional<bool> has_live_writer(Disk disk, const Path& dir) try {
   if (!note) return hides_other_hosts ? std::nullopt : std::optional(false);
   const auto is_locked = disk.file_system().is_locked(path);
   if (is_locked != false) return is_locked;
-  const bool would_show =
-      note->find(cat(hides_other_hosts ? on_this_host() : "", visible_mark)) != std::string::npos;
+  // A note without a holder is what a mount without locks leaves.
+  const auto holder = note->substr(0, note->find('\n'));
+  const bool would_show = hides_other_hosts ? holder.ends_with(on_this_host()) : !holder.empty();
   return would_show ? is_locked : std::nullopt;
 } catch (const std::runtime_error&) {
   return std::nullopt;  // The lock file is not ours to read.
