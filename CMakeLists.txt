@@ -31,17 +31,13 @@ if(SKBUILD AND PROJECT_IS_TOP_LEVEL)
   include(StepkeepWheelNeeds)
 endif()
 
-find_package(Boost 1.81 REQUIRED CONFIG OPTIONAL_COMPONENTS filesystem)
+find_package(Boost 1.81 REQUIRED CONFIG COMPONENTS filesystem)
 find_package(OpenSSL 3 REQUIRED COMPONENTS Crypto)
 find_package(Threads REQUIRED)
 find_package(xxHash REQUIRED)
 if(STEPKEEP_LIBTORCH)
   find_package(LibTorch)
 endif()
-# A compiled Boost cannot be linked under the old ABI of an old LibTorch.
-include(CMakeDependentOption)
-cmake_dependent_option(STEPKEEP_BOOST_FILESYSTEM "Link Boost.Filesystem into the core" ON
-  "TARGET Boost::filesystem;NOT LibTorch_OLD_ABI" OFF)
 if(STEPKEEP_C)
   find_package(dlpack)
 endif()

@@ -42,12 +42,22 @@ function(stepkeep_program name)
   stepkeep_unity_by_folder(${name})
 endfunction()
 
-# For what ships by itself, as in the wheel. Its own folders.cpp takes the place of the core's, so it
-# needs no Boost at run time.
-function(stepkeep_without_boost target)
-  target_sources(${target} PRIVATE ${PROJECT_SOURCE_DIR}/src/io/folders.cpp)
-  set_source_files_properties(${PROJECT_SOURCE_DIR}/src/io/folders.cpp PROPERTIES
-    INCLUDE_DIRECTORIES ${PROJECT_SOURCE_DIR}/src)
-  target_compile_features(${target} PRIVATE cxx_std_20)
-  target_link_options(${target} PRIVATE LINKER:--as-needed)
+# For what ships by itself, as in the wheel: links Boost.Filesystem's archive, if one lies beside its
+# shared library and links with the given options. Debian's is not position-independent, so it fits
+# a shared library only where no symbol of Boost or libstdc++ is left open. conda-forge has none.
+function(stepkeep_prefer_static_boost target)
+  get_target_property(shared Boost::filesystem LOCATION)
+  cmake_path(GET shared PARENT_PATH folder)
+  set(archive ${folder}/libboost_filesystem.a)
+  if(NOT EXISTS ${archive})
+    return()
+  endif()
+  include(CheckLinkerFlag)
+  check_linker_flag(CXX "${ARGN};LINKER:--no-undefined,--whole-archive,${archive},--no-whole-archive"
+    ${target}_LINKS_STATIC_BOOST)
+  if(${target}_LINKS_STATIC_BOOST)
+    # After the core, which needs it, and before the shared library, which is then not needed.
+    target_link_libraries(${target} PRIVATE stepkeep::core ${archive})
+    target_link_options(${target} PRIVATE LINKER:--as-needed)
+  endif()
 endfunction()

@@ -2,9 +2,9 @@
 
 # Debian 12's default Boost is older than Boost.JSON.
 cmake_host_system_information(RESULT release QUERY DISTRIB_VERSION_CODENAME)
-set(boost libboost-dev)
+set(boost libboost-filesystem-dev)
 if(release STREQUAL "bookworm")
-  set(boost libboost1.81-dev)
+  set(boost libboost-filesystem1.81-dev)
 endif()
 
 # Notes a missing package under Debian's and conda-forge's names.
@@ -16,7 +16,7 @@ macro(stepkeep_need debian conda package)
   endif()
 endmacro()
 
-stepkeep_need(${boost} libboost-devel Boost 1.81 CONFIG)
+stepkeep_need(${boost} libboost-filesystem-devel Boost 1.81 CONFIG COMPONENTS filesystem)
 stepkeep_need(libssl-dev openssl OpenSSL 3 COMPONENTS Crypto)
 stepkeep_need(libdlpack-dev dlpack dlpack)
 stepkeep_need(libcli11-dev cli11 CLI11 2.1)

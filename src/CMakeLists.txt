@@ -8,11 +8,14 @@ target_compile_features(stepkeep_core PUBLIC cxx_std_20)
 target_include_directories(stepkeep_core SYSTEM PRIVATE ${xxHash_INCLUDE_DIR})
 # A consumer that has chosen no build type still gets fast saves.
 target_compile_options(stepkeep_core PRIVATE $<$<CONFIG:>:-O3>)
-target_link_libraries(stepkeep_core PUBLIC Boost::headers PRIVATE OpenSSL::Crypto Threads::Threads)
+target_link_libraries(stepkeep_core PUBLIC Boost::headers PRIVATE Boost::filesystem OpenSSL::Crypto Threads::Threads)
 target_precompile_headers(stepkeep_core PRIVATE
   <algorithm> <boost/json/value.hpp> <filesystem> <functional> <map> <mutex> <set> <thread>)
-# The linker takes these two from the library only if a program brings no copy of its own.
-set_source_files_properties(format/json/boost_json.cpp io/folders.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+# The linker takes this one from the library only if a program brings no copy of its own.
+set_source_files_properties(format/json/boost_json.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+# This one keeps the ABI of Boost's compiled part, whatever the others have.
+set_source_files_properties(io/folders.cpp PROPERTIES
+  SKIP_UNITY_BUILD_INCLUSION ON SKIP_PRECOMPILE_HEADERS ON)
 if(STEPKEEP_CUDA)
   find_path(CUDA_DRIVER_INCLUDE_DIR cuda.h HINTS ${CUDAToolkit_ROOT} ENV CUDA_PATH ENV CUDA_HOME
     PATHS /usr/local/cuda /opt/cuda PATH_SUFFIXES include)
@@ -32,11 +35,6 @@ set_source_files_properties(io/s3/open_bucket.cpp PROPERTIES
 target_link_libraries(stepkeep_core PRIVATE ${CMAKE_DL_LIBS})
 if(STEPKEEP_S3)
   add_subdirectory(io/s3/sdk)
-endif()
-if(STEPKEEP_BOOST_FILESYSTEM)
-  target_link_libraries(stepkeep_core PRIVATE Boost::filesystem)
-  set_source_files_properties(io/folders.cpp PROPERTIES
-    COMPILE_DEFINITIONS STEPKEEP_BOOST_FILESYSTEM SKIP_PRECOMPILE_HEADERS ON)
 endif()
 if(LibTorch_OLD_ABI)
   target_compile_definitions(stepkeep_core PUBLIC _GLIBCXX_USE_CXX11_ABI=0)

@@ -5,7 +5,6 @@ target_include_directories(stepkeep_c PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_S
 target_link_libraries(stepkeep_c PUBLIC $<BUILD_INTERFACE:dlpack::dlpack> PRIVATE stepkeep::core)
 target_compile_definitions(stepkeep_c PRIVATE STEPKEEP_RELEASE="${PROJECT_VERSION}")
 target_precompile_headers(stepkeep_c PRIVATE <stepkeep/checkpointer.hpp>)
-stepkeep_without_boost(stepkeep_c)
 
 # The soname changes only if the ABI breaks.
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
@@ -19,4 +18,5 @@ include(CheckLinkerFlag)
 check_linker_flag(CXX -static-libstdc++ STEPKEEP_STATIC_LIBSTDCXX)
 if(STEPKEEP_STATIC_LIBSTDCXX)
   target_link_options(stepkeep_c PRIVATE -static-libstdc++)
+  stepkeep_prefer_static_boost(stepkeep_c -shared -static-libstdc++ LINKER:--version-script=${exports})
 endif()

@@ -13,4 +13,4 @@ target_precompile_headers(stepkeep_commands PRIVATE
 stepkeep_program(stepkeep_cli main.cpp)
 set_target_properties(stepkeep_cli PROPERTIES OUTPUT_NAME stepkeep)
 target_link_libraries(stepkeep_cli PRIVATE stepkeep::commands)
-stepkeep_without_boost(stepkeep_cli)
+stepkeep_prefer_static_boost(stepkeep_cli)

@@ -185,9 +185,15 @@ class SystemFiles final : public FileSystem {
     return range.l_type != F_UNLCK;
   }
 
-  FileKind kind(const Path& path, Links links) override { return folders::kind(path, links); }
-  std::vector<std::string> list(const Path& folder) override { return folders::list(folder); }
-  void make_folder(const Path& folder) override { folders::make(folder); }
+  FileKind kind(const Path& path, Links links) override {
+    return folders::kind(path.c_str(), links);
+  }
+  std::vector<std::string> list(const Path& folder) override {
+    std::vector<std::string> names;
+    folders::list(folder.c_str(), [&](std::string_view name) { names.emplace_back(name); });
+    return names;
+  }
+  void make_folder(const Path& folder) override { folders::make(folder.c_str()); }
 
   void make_private_folder(const Path& folder) override {
     if (::mkdir(folder.c_str(), S_IRWXU) == 0) return;
@@ -208,7 +214,7 @@ class SystemFiles final : public FileSystem {
     checked(::renameat2(AT_FDCWD, from.c_str(), AT_FDCWD, to.c_str(), flags));
   }
 
-  void remove(const Path& path) override { folders::remove(path); }
+  void remove(const Path& path) override { folders::remove(path.c_str()); }
 
   MountHabits habits(const Path& path) override {
     struct stat facts{};

@@ -19,9 +19,9 @@ def test_it_exports_the_listed_symbols_and_no_others():
     assert sorted(line.split()[-1] for line in lines) == listed
 
 
-def test_it_has_a_versioned_soname_and_needs_neither_torch_nor_boost():
+def test_it_has_a_versioned_soname_and_needs_no_torch_and_of_boost_at_most_filesystem():
     dynamic = inspect("readelf", "--dynamic")
     assert re.search(r"\(SONAME\).*\[libstepkeep\.so\.1\]", dynamic)
     needed = re.findall(r"\(NEEDED\).*\[(.*)\]", dynamic)
     assert any(name.startswith("libcrypto") for name in needed)
-    assert not [name for name in needed if re.search("torch|c10|boost", name)]
+    assert not [name for name in needed if re.search("torch|c10|boost(?!_filesystem)", name)]

@@ -32,13 +32,13 @@ def test_it_ends_with_the_bits_of_a_run_that_never_used_the_routine(routine, tmp
         assert main([str(tmp_path / "old"), str(tmp_path / "migrated" / adapter)]) == 0
     torch.jit.script(old.Model()).save(archive)
 
-    def go_on(folder):
-        arguments = [folder, str(LAST), json.dumps(contract), archive, *lacking]
+    def go_on(folder, *skipped):
+        arguments = [folder, str(LAST), json.dumps(contract), archive, *lacking, *skipped]
         subprocess.run([os.environ["PROGRAM"], *arguments], check=True)
         return [
             load_file(folder / f"{each}/step-{LAST:08d}/model.safetensors") for each in ADAPTERS
         ]
 
-    migrated = go_on(tmp_path / "migrated")
+    migrated = go_on(tmp_path / "migrated", *["rng_tracker"] * (routine is old.model_parallel))
     torch.testing.assert_close(migrated, go_on(tmp_path / "native"), rtol=0, atol=0)
     assert [each["body.1.num_batches_tracked"] for each in migrated] == [LAST, LAST]

@@ -39,6 +39,7 @@ _ROWS = (
     # The place in the data. `loader/_combined.py` uses those of `combined_loader`.
     Names("trainer.fit_loop", "_combined_loader", "_data_fetcher"),
     Names("trainer.fit_loop", "_load_combined_loader_states", "_last_train_dl_reload_epoch"),
+    Names("trainer.fit_loop", "_combined_loader_states_to_load", "restarting"),
     Names("trainer.fit_loop.epoch_loop.val_loop", "_combined_loader", "_data_fetcher"),
     Names(".loops.fetchers", "_PrefetchDataFetcher"),
     Names(".loops.fetchers:_PrefetchDataFetcher", "batches"),
