@@ -21,8 +21,9 @@ Path run_folder_of(const Entry& entry) {
 Path checked_destination(const std::string& typed) {
   if (typed.empty()) return {};
   auto destination = resolve(typed);
-  if (!names::is_address(destination) &&
-      Environment().disk.kind(destination.parent_path(), Links::follow) != FileKind::folder) {
+  const auto disk = Environment().disk;
+  if (disk.traits(destination).has_folders &&
+      disk.kind(destination.parent_path(), Links::follow) != FileKind::folder) {
     fail(ErrorCode::not_found, "cannot export to ", destination, ": ", destination.parent_path(),
          " is no folder; create it first");
   }

@@ -1,6 +1,7 @@
 #include "cli/list_runs.hpp"
 
 #include "format/names.hpp"
+#include "store/folder/writer_lock.hpp"
 
 namespace stepkeep::cli {
 namespace {
@@ -28,7 +29,8 @@ std::optional<RunSummary> summarize(const Path& dir) try {
   if (catalog.is_empty() && !disk.exists(dir / names::lock) && !disk.exists(dir / names::owner))
     return std::nullopt;
 
-  RunSummary summary{.checkpoints = catalog.history.size(), .has_writer = tier.has_writer()};
+  RunSummary summary{.checkpoints = catalog.history.size(),
+                     .has_writer = has_live_writer(disk, dir)};
   const auto exports = read_exports(disk, dir, catalog);
   for (const auto* group : {&catalog.history, &catalog.abandoned, &catalog.set_aside, &exports}) {
     for (const auto& entry : *group) summary.bytes += entry.manifest.bytes();

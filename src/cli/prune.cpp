@@ -88,7 +88,7 @@ Report prune(const Arguments& arguments) {
   }
   if (!live.empty() || !set_aside.empty()) require_resumable(settings.dir, catalog.history);
   if (!arguments.dry_run) {
-    repository.prune(repository.home(), catalog.history);
+    repository.prune_home();
     repository.home().remove(set_aside);
   }
   return report_on(live, set_aside, settings.dir, catalog.history.size() - live.size(),

@@ -1,8 +1,8 @@
 #pragma once
 
-// The seam to object storage. Each method is about one request, with the client's own retries. All
-// are safe from any thread, and throw Error{io} with the object's address and the cause, which
-// never holds a credential. The cause EAGAIN says that the server is busy or out of reach.
+// The seam to object storage. Each method is about one request, and retries nothing: that is for
+// RetryingBucket. All are safe from any thread, and throw Error{io} with the object's address and
+// the cause, which never holds a credential. The cause EAGAIN says that a later try may succeed.
 
 #include <cstddef>
 #include <cstdint>
@@ -18,14 +18,26 @@
 
 namespace stepkeep {
 
-/// The objects under one prefix. Keys are relative to it.
-class Bucket {
+/// The objects under one prefix, for reading. Keys are relative to the prefix.
+class BucketReader {
  public:
   struct Object {
     std::string key;
     std::uint64_t bytes = 0;
     std::string version;  ///< Changes when the contents do: the ETag.
   };
+
+  virtual ~BucketReader() = default;
+
+  /// Every object whose key starts with `prefix`. A bucket that does not exist is an error.
+  virtual std::vector<Object> list(const std::string& prefix) = 0;
+  /// Fills `out`, which is not empty. An absent key has the cause ENOENT, and an object that ends
+  /// too early is Error{malformed}.
+  virtual void read(const std::string& key, std::uint64_t offset, std::span<std::byte> out) = 0;
+};
+
+class Bucket : public BucketReader {
+ public:
   /// An object on its way in, in parts.
   struct Upload {
     std::string key;
@@ -34,17 +46,10 @@ class Bucket {
 
   static constexpr std::uint64_t most_parts = 10'000;  ///< Of one object.
 
-  virtual ~Bucket() = default;
-
-  /// Every object whose key starts with `prefix`. A bucket that does not exist is an error.
-  virtual std::vector<Object> list(const std::string& prefix) = 0;
-  /// Fills `out`, which is not empty. An absent key has the cause ENOENT, and an object that ends
-  /// too early is Error{malformed}.
-  virtual void read(const std::string& key, std::uint64_t offset, std::span<std::byte> out) = 0;
   /// With `IfTaken::fail` it is one atomic, conditional write, and throws Error{already_exists}.
   virtual void write(const std::string& key, std::span<const std::byte> bytes,
                      IfTaken if_taken) = 0;
-  /// Any number of them. An absent key is no error.
+  /// Takes any number of keys. An absent key is no error.
   virtual void remove(std::span<const std::string> keys) = 0;
 
   virtual Upload begin_upload(const std::string& key) = 0;
@@ -53,16 +58,18 @@ class Bucket {
                                  std::span<const std::byte> bytes) = 0;
   /// Never replaces an object: throws Error{already_exists}.
   virtual void finish_upload(const Upload& upload, std::span<const std::string> receipts) = 0;
-  /// One that is gone already is no error.
+  /// An upload that is gone already is no error.
   virtual void abort_upload(const Upload& upload) = 0;
-  /// Those that are neither finished nor aborted, from all pages.
+  /// The uploads that are neither finished nor aborted, from all pages.
   virtual std::vector<Upload> list_uploads() = 0;
 
   /// While this is on, the requests under way and all new ones fail within about a second.
   virtual void set_cancelled(bool on) noexcept = 0;
+  /// How often the user's configuration wants a request to be tried.
+  [[nodiscard]] virtual int tries() const noexcept { return 1; }
 };
 
-inline std::optional<Bucket::Object> find_object(Bucket& bucket, const std::string& key) {
+inline std::optional<Bucket::Object> find_object(BucketReader& bucket, const std::string& key) {
   for (auto& object : bucket.list(key)) {
     if (object.key == key) return std::move(object);
   }

@@ -51,6 +51,11 @@ bool succeeds(const Call& call, const Tolerates& tolerates) {
   }
 }
 
+InputFile regular_file(const Path& path, std::unique_ptr<File> opened) {
+  if (!opened) fail(ErrorCode::malformed, path, " is not a regular file");
+  return {path, std::move(opened)};
+}
+
 }  // namespace
 
 bool is_unsupported(const Error& error) {
@@ -111,6 +116,12 @@ void OutputFile::write(std::span<const std::byte> bytes) {
   }
 }
 
+std::function<void()> OutputFile::write_or_queue(std::span<const std::byte> part) {
+  auto sending = file_->queue_part(part);
+  if (!sending) write(part);
+  return sending;
+}
+
 void OutputFile::sync() {
   attempt("sync", path_, [&] { file_->sync(); }, Retries::none);
 }
@@ -129,6 +140,11 @@ FileKind Disk::kind(const Path& path, Links links) const {
 }
 
 bool Disk::is_open_to_writers(const Path& path) { return !names::is_address(path); }
+
+bool Disk::is_occupied(const Path& path) const {
+  const auto found = kind(path);
+  return found == FileKind::folder ? !list(path).empty() : found != FileKind::absent;
+}
 
 bool Disk::appears(const Path& path) const {
   constexpr std::chrono::milliseconds longest_pause{1000};
@@ -184,9 +200,12 @@ void Disk::walk_into(const Path& root, const std::string& prefix, Links links, T
 }
 
 InputFile Disk::open(const Path& path) const {
-  auto file = attempt("open", path, [&] { return files_->open(path); });
-  if (!file) fail(ErrorCode::malformed, path, " is not a regular file");
-  return {path, std::move(file)};
+  return regular_file(path, attempt("open", path, [&] { return files_->open(path); }));
+}
+
+InputFile Disk::open(const Path& path, std::uint64_t expected_bytes) const {
+  return regular_file(
+      path, attempt("open", path, [&] { return files_->open_unseen(path, expected_bytes); }));
 }
 
 InputFile Disk::open_lazily(const Path& path) const {
@@ -212,16 +231,6 @@ void Disk::write_file(const Path& path, std::string_view text) const {
   auto file = create(path);
   file.write(text);
   file.finish();
-}
-
-OutputFile Disk::copy_file(const Path& from, const Path& to) const {
-  constexpr std::uint64_t block = 1 << 20;
-  const auto source = open(from);
-  auto copy = create(to);
-  for (std::uint64_t offset = 0; offset < source.size(); offset += block) {
-    copy.write(source.read_text(offset, std::min(block, source.size() - offset)));
-  }
-  return copy;
 }
 
 void Disk::overwrite_file(const Path& path, std::string_view text) const {
@@ -254,7 +263,7 @@ void Disk::make_folder(const Path& folder) const {
 }
 
 void Disk::ensure_folder(const Path& folder) const {
-  if (!folder.has_relative_path()) return;
+  if (!folder.has_relative_path() || !traits(folder).has_folders) return;
   const auto parent = folder.parent_path();
   if (kind(folder, Links::follow) == FileKind::folder) {
     // Its creator may have been killed before the sync. The parent need not be ours to open.

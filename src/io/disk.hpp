@@ -52,6 +52,8 @@ class OutputFile {
 
   void write(std::span<const std::byte> bytes);
   void write(std::string_view text) { write(std::as_bytes(std::span(text))); }
+  /// Writes `part`, or returns the work that does. See `File::queue_part`.
+  [[nodiscard]] std::function<void()> write_or_queue(std::span<const std::byte> part);
   /// Makes the contents durable. A failed sync is never retried: the system may have dropped the
   /// data, and would report success the second time.
   void sync();
@@ -79,11 +81,14 @@ class Disk {
 
   [[nodiscard]] FileKind kind(const Path& path, Links links = Links::keep) const;
   [[nodiscard]] bool exists(const Path& path) const { return kind(path) != FileKind::absent; }
+  /// Whether anything but an empty folder is at `path`.
+  [[nodiscard]] bool is_occupied(const Path& path) const;
   /// As `exists`, for what another host has made. It waits for as long as the mount may lag.
   [[nodiscard]] bool appears(const Path& path) const;
   /// What to add to an error after `appears` has waited in vain. Empty where nothing lags.
   [[nodiscard]] std::string advice_on_lag(const Path& path) const;
   [[nodiscard]] MountHabits habits(const Path& path) const { return files_->habits(path); }
+  [[nodiscard]] StorageTraits traits(const Path& path) const { return files_->traits(path); }
   /// Whether code that knows nothing of stepkeep can write at `path`, which it cannot in a bucket.
   [[nodiscard]] static bool is_open_to_writers(const Path& path);
   /// The names in a folder, sorted. A folder that is absent has none.
@@ -93,6 +98,8 @@ class Disk {
 
   /// Throws Error{malformed} for anything but a regular file.
   [[nodiscard]] InputFile open(const Path& path) const;
+  /// See `FileSystem::open_unseen`.
+  [[nodiscard]] InputFile open(const Path& path, std::uint64_t expected_bytes) const;
   /// As `open`, but the file takes a descriptor only while it is being read.
   [[nodiscard]] InputFile open_lazily(const Path& path) const;
   [[nodiscard]] std::string read_text(const Path& path, std::size_t limit) const;
@@ -103,8 +110,6 @@ class Disk {
   [[nodiscard]] OutputFile create(const Path& path, std::uint64_t expected_bytes = 0) const;
   /// Creates a file with durable contents.
   void write_file(const Path& path, std::string_view text) const;
-  /// Returns the copy, still open.
-  [[nodiscard]] OutputFile copy_file(const Path& from, const Path& to) const;
   /// Gives a file new contents in place, durably.
   void overwrite_file(const Path& path, std::string_view text) const;
   /// Gives a file new contents, durably. Readers see the old ones or the new. Where nothing can be

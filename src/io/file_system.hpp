@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -29,9 +30,22 @@ class File {
   virtual std::size_t read(std::uint64_t offset, std::span<std::byte> out) = 0;
   /// Appends. May write fewer bytes than asked.
   virtual std::size_t write(std::span<const std::byte> in) = 0;
+  /// For a file that takes several parts at once: appends `part`, but returns the work of sending
+  /// it, which may run beside that of other parts. Other files return nothing, and do nothing.
+  /// Not to be mixed with `write`. All parts but the last have one size, of 5 MiB or more.
+  virtual std::function<void()> queue_part(std::span<const std::byte> /*part*/) { return {}; }
   virtual std::uint64_t size() = 0;
   virtual void sync() = 0;
   virtual void close() = 0;
+};
+
+/// What differs between kinds of storage. The defaults are those of anything mounted.
+struct StorageTraits {
+  /// If not, a folder is only what the paths in it begin with, and cannot be made or renamed.
+  bool has_folders = true;
+  /// Whether each read is a request. It then takes no descriptor, and may bring other bytes than
+  /// the same read did before.
+  bool reads_by_request = false;
 };
 
 /// What a mount does that no call's result reveals. The defaults are those of a local disk.
@@ -44,7 +58,8 @@ struct MountHabits {
   double lag_seconds = 0;
 };
 
-/// Those of the device "major:minor" in `mount_table`, which is laid out as /proc/self/mountinfo.
+/// The habits of the device "major:minor" in `mount_table`, which is laid out as
+/// /proc/self/mountinfo.
 MountHabits habits_in(std::string_view mount_table, std::string_view device);
 
 class FileSystem {
@@ -53,6 +68,11 @@ class FileSystem {
 
   /// Opens for reading, and never blocks. Returns null if `path` is not a regular file.
   virtual std::unique_ptr<File> open(const Path& path) = 0;
+  /// As `open`, for a file that should have `bytes`. That may spare a look at it, so that a file
+  /// which is absent or short fails only when it is read.
+  virtual std::unique_ptr<File> open_unseen(const Path& path, std::uint64_t /*bytes*/) {
+    return open(path);
+  }
   /// Opens an empty file for writing. `expected_bytes`, unless 0, is how many will be written.
   virtual std::unique_ptr<File> create(const Path& path, IfTaken if_taken,
                                        std::uint64_t expected_bytes) = 0;
@@ -75,8 +95,11 @@ class FileSystem {
   /// Removes a file, a link or an empty folder.
   virtual void remove(const Path& path) = 0;
 
-  /// Those of the mount on which `path` is or would be. Gives the defaults where it cannot tell.
+  /// The habits of the mount on which `path` is or would be. Gives the defaults where it cannot
+  /// tell.
   virtual MountHabits habits(const Path& /*path*/) { return {}; }
+  /// Makes no system call and no request.
+  virtual StorageTraits traits(const Path& /*path*/) { return {}; }
 };
 
 FileSystem& system_files();

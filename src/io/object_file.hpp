@@ -6,10 +6,11 @@
 
 namespace stepkeep {
 
-/// For reading. `contents` are the object's, if they are known already.
-std::unique_ptr<File> open_object(Bucket& bucket, Bucket::Object object, std::string contents = {});
+/// For reading an object of `bytes`. Opening makes no request.
+std::unique_ptr<File> open_object(BucketReader& bucket, std::string key, std::uint64_t bytes);
 
-/// For writing. The object appears, whole, at `sync` or `close`. Parts go up as they are written.
+/// For writing. The object appears whole, by `sync` or `close` at the latest.
+/// Parts go up as they are written.
 std::unique_ptr<File> create_object(Bucket& bucket, std::string key, IfTaken if_taken,
                                     std::uint64_t expected_bytes);
 

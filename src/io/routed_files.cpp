@@ -1,122 +1,68 @@
 #include "io/routed_files.hpp"
 
 #include <map>
-#include <mutex>
-#include <set>
 
+#include "base/locked.hpp"
 #include "format/names.hpp"
-#include "io/object_file.hpp"
-#include "io/patient_bucket.hpp"
+#include "io/bucket_files.hpp"
+#include "io/retrying_bucket.hpp"
 
 namespace stepkeep {
 namespace {
-
-using names::is_address;
-
-[[noreturn]] void refuse(std::errc cause) { throw std::system_error(std::make_error_code(cause)); }
 
 class RoutedFiles final : public FileSystem {
  public:
   RoutedFiles(FileSystem& mounted, OpenBucket open, double patience)
       : mounted_(mounted), open_(std::move(open)), patience_(patience) {}
 
-  std::unique_ptr<File> open(const Path& path) override {
-    if (!is_address(path)) return mounted_.open(path);
-    const auto [clients, key] = locate(path);
-    auto object = find_object(*clients->reading, key);
-    if (!object) refuse(std::errc::no_such_file_or_directory);
-    return open_object(*clients->reading, std::move(*object));
+  std::unique_ptr<File> open(const Path& path) override { return at(path).open(path); }
+  std::unique_ptr<File> open_unseen(const Path& path, std::uint64_t bytes) override {
+    return at(path).open_unseen(path, bytes);
   }
-
   std::unique_ptr<File> create(const Path& path, IfTaken if_taken, std::uint64_t bytes) override {
-    if (!is_address(path)) return mounted_.create(path, if_taken, bytes);
-    const auto [clients, key] = locate(path);
-    return create_object(clients->writing, key, if_taken, bytes);
+    return at(path).create(path, if_taken, bytes);
   }
-
-  std::unique_ptr<File> lock(const Path& path) override {
-    if (is_address(path)) refuse(std::errc::not_supported);
-    return mounted_.lock(path);
-  }
-
-  std::optional<bool> is_locked(const Path& path) override {
-    return is_address(path) ? std::nullopt : mounted_.is_locked(path);
-  }
-
-  FileKind kind(const Path& path, Links links) override {
-    if (!is_address(path)) return mounted_.kind(path, links);
-    const auto [clients, key] = locate(path);
-    if (key.empty()) return FileKind::folder;
-    if (!clients->reading->list(key + '/').empty()) return FileKind::folder;
-    return find_object(*clients->reading, key) ? FileKind::file : FileKind::absent;
-  }
-
-  std::vector<std::string> list(const Path& folder) override {
-    if (!is_address(folder)) return mounted_.list(folder);
-    const auto [clients, key] = locate(folder);
-    const auto prefix = key.empty() ? key : key + '/';
-    std::set<std::string> children;
-    for (const auto& object : clients->reading->list(prefix)) {
-      const auto rest = object.key.substr(prefix.size());
-      children.insert(rest.substr(0, rest.find('/')));
-    }
-    return {children.begin(), children.end()};
-  }
-
-  void make_folder(const Path& folder) override {
-    if (!is_address(folder)) mounted_.make_folder(folder);
-  }
-
-  void make_private_folder(const Path& folder) override {
-    if (!is_address(folder)) mounted_.make_private_folder(folder);
-  }
-
-  void sync_folder(const Path& folder) override {
-    if (!is_address(folder)) mounted_.sync_folder(folder);
-  }
-
+  std::unique_ptr<File> lock(const Path& path) override { return at(path).lock(path); }
+  std::optional<bool> is_locked(const Path& path) override { return at(path).is_locked(path); }
+  FileKind kind(const Path& path, Links links) override { return at(path).kind(path, links); }
+  std::vector<std::string> list(const Path& folder) override { return at(folder).list(folder); }
+  void make_folder(const Path& folder) override { at(folder).make_folder(folder); }
+  void make_private_folder(const Path& folder) override { at(folder).make_private_folder(folder); }
+  void sync_folder(const Path& folder) override { at(folder).sync_folder(folder); }
   void rename(const Path& from, const Path& to, IfTaken if_taken) override {
-    if (is_address(from) || is_address(to)) refuse(std::errc::not_supported);
-    mounted_.rename(from, to, if_taken);
+    if (&at(from) != &at(to))
+      throw std::system_error(std::make_error_code(std::errc::not_supported));
+    at(from).rename(from, to, if_taken);
   }
-
-  void remove(const Path& path) override {
-    if (!is_address(path)) {
-      mounted_.remove(path);
-      return;
-    }
-    const auto [clients, key] = locate(path);
-    clients->writing.remove(std::span(&key, 1));
-  }
-
-  MountHabits habits(const Path& path) override {
-    return is_address(path) ? MountHabits{} : mounted_.habits(path);
-  }
+  void remove(const Path& path) override { at(path).remove(path); }
+  MountHabits habits(const Path& path) override { return at(path).habits(path); }
+  StorageTraits traits(const Path& path) override { return at(path).traits(path); }
 
  private:
-  struct Clients {
-    explicit Clients(std::shared_ptr<Bucket> bucket) : reading(std::move(bucket)) {}
+  struct Route {
+    Route(const std::shared_ptr<Bucket>& bucket, const Path& root, double patience)
+        : reading(bucket), writing(bucket), files(reading, writing, root) {
+      writing.set_patience(patience);
+    }
 
-    std::shared_ptr<Bucket> reading;
-    PatientBucket writing{reading};
+    RetryingBucket reading;
+    RetryingBucket writing;
+    BucketFiles files;
   };
 
-  /// The path's bucket, and its key there.
-  std::pair<Clients*, std::string> locate(const Path& path) {
-    auto text = path.native();
-    while (text.ends_with('/')) text.pop_back();
+  FileSystem& at(const Path& path) {
+    if (!names::is_address(path)) return mounted_;
+    const auto& text = path.native();
     const auto root = text.substr(0, text.find('/', names::bucket_scheme.size()));
-    const std::scoped_lock guard(mutex_);
-    if (!clients_.contains(root))
-      clients_.try_emplace(root, open_(root)).first->second.writing.set_patience(patience_);
-    return {&clients_.at(root), text.substr(std::min(root.size() + 1, text.size()))};
+    const auto routes = routes_.lock();
+    if (!routes->contains(root)) routes->try_emplace(root, open_(root), root, patience_);
+    return routes->at(root).files;
   }
 
   FileSystem& mounted_;
   OpenBucket open_;
   double patience_;
-  std::mutex mutex_;
-  std::map<std::string, Clients> clients_;
+  Locked<std::map<std::string, Route>> routes_;
 };
 
 }  // namespace

@@ -11,12 +11,11 @@ using OpenBucket = std::function<std::unique_ptr<Bucket>(const std::string& addr
 
 /// A file system in which s3:// addresses are paths too. All others go to `mounted`.
 ///
-/// It keeps no listing, so each look at a bucket is a request. There, a folder exists while it
-/// holds an object, and nothing can be renamed or locked. Writes outwait a busy server for
+/// It keeps no listing, so each look at a bucket is a request. Writes outwait a busy server for
 /// `patience` seconds.
 std::unique_ptr<FileSystem> route_addresses(FileSystem& mounted, OpenBucket open, double patience);
 
-/// That for this machine's files and the real buckets.
+/// `route_addresses` for this machine's files and the real buckets.
 FileSystem& files_and_buckets();
 
 }  // namespace stepkeep

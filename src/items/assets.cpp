@@ -2,6 +2,7 @@
 
 #include "base/fail.hpp"
 #include "format/names.hpp"
+#include "store/copy_files.hpp"
 
 namespace stepkeep {
 namespace {
@@ -25,7 +26,7 @@ std::pair<Path, Tree> survey(Disk disk, const Path& source) {
 
 FileWriter asset_copier(Disk disk, const std::string& name, const Path& source, const Path& dir) {
   const auto origin = source.empty() ? source : absolute(source);
-  if (!names::is_address(dir) && holds(origin, dir)) {
+  if (disk.traits(dir).has_folders && holds(origin, dir)) {
     fail(ErrorCode::invalid_use, "cannot track ", origin, ": the run folder lies inside it, ",
          "so each save would copy the earlier ones. Track a smaller folder, or move dir");
   }
@@ -41,7 +42,7 @@ FileWriter asset_copier(Disk disk, const std::string& name, const Path& source, 
     disk.make_folder(copy);
     for (const auto& folder : tree.folders) disk.make_folder(copy / folder);
     // The workers sync the copies later, with every other file that they did not write.
-    for (const auto& file : tree.files) disk.copy_file(root / file, copy / file).close();
+    for (const auto& file : tree.files) copy_file(disk, root / file, copy / file).close();
   };
 }
 

@@ -28,6 +28,8 @@ struct Entry {
   std::uint64_t manifest_bytes = 0;  ///< If it was read from its folder.
   /// Which of the run's tiers holds it. 0 is the run's home.
   std::size_t tier = 0;
+  /// Its tier cannot move it aside, so it stays under its name even if it is damaged.
+  bool stays_in_place = false;
   /// Why the manifest cannot be trusted. If set, `manifest` and `checksums` are empty.
   std::optional<Error> problem{};
 

@@ -2,44 +2,51 @@
 
 #include <future>
 
-#include "tensor/staging_buffer.hpp"
+#include "store/copy_files.hpp"
 
 namespace stepkeep {
 namespace {
 
-constexpr std::uint64_t block_bytes = 8 << 20;
-
-/// One direction of a rank's transfers.
+/// One direction of a rank's transfers, which it makes one after the other.
 class Mover {
  public:
   Mover(Transport& transport, Disk disk, const Path& folder)
       : transport_(transport), disk_(disk), folder_(folder) {}
 
-  void send(const Transfer& transfer) {
-    std::optional<InputFile> file;
-    on_disk([&] { file = disk_.open(folder_ / transfer.name); });
-    for_each_block(transfer, [&](std::uint64_t offset, std::span<std::byte> block) {
-      on_disk([&] { file.value().read(offset, block); });
-      transport_.send(transfer.to, block);
-    });
+  Copy sending(const Transfer& transfer) {
+    const auto read = [this, path = folder_ / transfer.name](auto offset, auto part) {
+      on_disk([&] {
+        if (offset == 0) input_ = disk_.open(path);
+        input_.value().read(offset, part);
+      });
+    };
+    const auto write = [this, to = transfer.to](auto /*offset*/, auto part) {
+      if (!part.empty()) transport_.send(to, part);
+      return nullptr;
+    };
+    return {transfer.bytes, read, write};
   }
 
-  void receive(const Transfer& transfer) {
+  Copy receiving(const Transfer& transfer) {
     const auto path = folder_ / transfer.name;
-    std::optional<OutputFile> file;
-    on_disk([&] {
-      disk_.ensure_folder(path.parent_path());
-      disk_.remove(path);
-      file = disk_.create(path, transfer.bytes);
-    });
-    for_each_block(transfer, [&](std::uint64_t, std::span<std::byte> block) {
-      transport_.receive(transfer.from, block);
-      on_disk([&] { file.value().write(block); });
-    });
-    on_disk([&] {
-      file.value().finish();
-      disk_.sync_folder(path.parent_path());
-    });
+    const auto read = [this, from = transfer.from](auto /*offset*/, auto part) {
+      if (!part.empty()) transport_.receive(from, part);
+    };
+    const auto write = [this, path, bytes = transfer.bytes](auto offset, auto part) {
+      on_disk([&] {
+        if (offset == 0) {
+          disk_.ensure_folder(path.parent_path());
+          disk_.remove(path);
+          output_ = disk_.create(path, bytes);
+        }
+        output_.value().write(part);
+        if (offset + part.size() < bytes) return;
+        output_.value().finish();
+        disk_.sync_folder(path.parent_path());
+      });
+      return nullptr;
+    };
+    return {transfer.bytes, read, write};
   }
 
   void require_success() const {
@@ -47,7 +54,7 @@ class Mover {
   }
 
  private:
-  void on_disk(const auto& work) {
+  void on_disk(const std::function<void()>& work) {
     try {
       if (!failure_) work();
     } catch (...) {
@@ -55,15 +62,11 @@ class Mover {
     }
   }
 
-  void for_each_block(const Transfer& transfer, const auto& visit) {
-    for (std::uint64_t offset = 0; offset < transfer.bytes; offset += block_bytes)
-      visit(offset, buffer_.reserve(std::min(block_bytes, transfer.bytes - offset)));
-  }
-
   Transport& transport_;
   Disk disk_;
   const Path& folder_;
-  StagingBuffer buffer_;
+  std::optional<InputFile> input_;
+  std::optional<OutputFile> output_;
   std::exception_ptr failure_;
 };
 
@@ -71,15 +74,18 @@ class Mover {
 
 void move_files(Transport& transport, int rank, const std::vector<Transfer>& transfers, Disk disk,
                 const Path& folder) {
-  const auto move = [&](int Transfer::* own_end, void (Mover::*direction)(const Transfer&)) {
+  constexpr std::uint64_t part_bytes = 8 << 20;
+  const auto move = [&](int Transfer::* own_end, Copy (Mover::*direction)(const Transfer&)) {
     Mover mover(transport, disk, folder);
+    std::vector<Copy> copies;
     for (const auto& transfer : transfers) {
-      if (transfer.*own_end == rank) (mover.*direction)(transfer);
+      if (transfer.*own_end == rank) copies.push_back((mover.*direction)(transfer));
     }
+    run_copies(copies, 1, part_bytes);
     mover.require_success();
   };
-  auto sending = std::async(std::launch::async, move, &Transfer::from, &Mover::send);
-  move(&Transfer::to, &Mover::receive);
+  auto sending = std::async(std::launch::async, move, &Transfer::from, &Mover::sending);
+  move(&Transfer::to, &Mover::receiving);
   sending.get();
 }
 

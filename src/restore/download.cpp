@@ -25,10 +25,11 @@ void download_once(Repository& repository, Entry& entry, Coordinator& ranks, Rep
         return share_out(entry, staged, all.size());
       });
   const auto copy = [&] {
-    const auto folder = home.address() / share.to;
+    const auto folder = repository.dir() / share.to;
     if (!ranks.is_main()) require_visible(repository.disk(), folder);
     mirror.interruptibly(interrupt, [&] {
-      copy_files(share.files, mirror, mirror.address() / share.from, home, folder);
+      copy_files(share.files, mirror.files(), mirror.address() / share.from, repository.disk(),
+                 folder);
     });
   };
   ranks.gather(round, copy, [&](const auto&) {

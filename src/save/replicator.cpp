@@ -1,105 +1,213 @@
 #include "save/replicator.hpp"
 
+#include <condition_variable>
 #include <ranges>
 
-#include "io/patient_bucket.hpp"
+#include "io/retrying_bucket.hpp"
 #include "ranks/file_shares.hpp"
+#include "store/folder/folder_tier.hpp"
 #include "store/merge.hpp"
 
 namespace stepkeep {
 
-/// Since the pass began, or its last upload succeeded.
-struct Replicator::Failures {
-  int busy = 0;
-  int other = 0;  ///< One is tried again at once, as no later pass may follow.
-  double busy_since = 0;
-  bool give_up = false;
+class Replicator::Passes {
+ public:
+  void add() {
+    const std::scoped_lock guard(mutex_);
+    ++left_;
+    changed_.notify_all();
+  }
+
+  /// Returns false if the passes outlast `seconds`. After that, or an interrupt, it returns true at
+  /// once for as long as any are left.
+  bool wait_for_all(double seconds, const std::function<void()>& interrupt) {
+    const auto end = steady_seconds() + seconds;
+    std::unique_lock lock(mutex_);
+    if (std::exchange(has_waited_in_vain_, true)) return true;
+    while (!changed_.wait_for(lock, Interrupt::interval, [&] { return left_ == 0; })) {
+      if (steady_seconds() >= end) return false;
+      lock.unlock();
+      interrupt();
+      lock.lock();
+    }
+    has_waited_in_vain_ = false;
+    return true;
+  }
+
+  /// From now on, a busy server is not outwaited.
+  void begin_stopping() {
+    const std::scoped_lock guard(mutex_);
+    is_stopping_ = true;
+    changed_.notify_all();
+  }
+
+  void reset() {
+    const std::scoped_lock guard(mutex_);
+    left_ = 0;
+    is_stopping_ = has_waited_in_vain_ = false;
+  }
+
+  // For the thread.
+
+  /// Returns false once the thread must end.
+  bool wait_for_next(const std::stop_token& stop) {
+    std::unique_lock lock(mutex_);
+    return changed_.wait(lock, stop, [&] { return left_ > 0; }) && !stop.stop_requested();
+  }
+
+  void finish_one() {
+    const std::scoped_lock guard(mutex_);
+    if (--left_ == 0) has_waited_in_vain_ = false;
+    changed_.notify_all();
+  }
+
+  bool is_last() {
+    const std::scoped_lock guard(mutex_);
+    return left_ == 1;
+  }
+
+  bool is_stopping() {
+    const std::scoped_lock guard(mutex_);
+    return is_stopping_;
+  }
+
+  void pause_unless_stopping(Seconds time, const std::stop_token& stop) {
+    std::unique_lock lock(mutex_);
+    changed_.wait_for(lock, stop, time, [&] { return is_stopping_; });
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable_any changed_;
+  std::int64_t left_ = 0;
+  bool is_stopping_ = false;
+  bool has_waited_in_vain_ = false;
 };
+
+/// A failed upload begins again as a whole. Single requests are for RetryingBucket to repeat.
+class Replicator::Uploader {
+ public:
+  Uploader(Replicator& owner, std::stop_token stop)
+      : settings_(owner.settings_),
+        environment_(owner.environment_),
+        repository_(owner.repository_),
+        ranks_(owner.ranks_),
+        reporter_(owner.reporter_),
+        passes_(*owner.passes_),
+        slowest_seconds_(owner.slowest_seconds_),
+        stop_(std::move(stop)) {}
+
+  void run() {
+    while (passes_.wait_for_next(stop_)) {
+      best_effort([&] { run_pass(); });  // The other channels report a rank that has left.
+      repository_.protect("");
+      passes_.finish_one();
+    }
+  }
+
+ private:
+  /// Since the pass began, or its last upload succeeded.
+  struct Failures {
+    int busy = 0;
+    int other = 0;  ///< One is tried again at once, as no later pass may follow.
+    double busy_since = 0;
+    bool give_up = false;
+  };
+
+  void run_pass();
+
+  // On the main rank.
+  std::optional<Entry> choose_next();
+  void copy_exports();
+  void tidy_mirror(const Catalog& local, const Catalog& remote);
+  /// Handles the current exception, and pauses if the server is busy.
+  void note_failure(Failures& failures, const std::optional<Entry>& entry);
+
+  const Settings& settings_;
+  const Environment& environment_;
+  Repository& repository_;
+  Coordinator& ranks_;
+  Reporter& reporter_;
+  Passes& passes_;
+  std::atomic<double>& slowest_seconds_;
+  std::stop_token stop_;
+
+  FolderTier folder_{environment_.disk, settings_.dir};
+  BucketTier& mirror_ = *repository_.mirror();
+  std::set<std::string> uploaded_;  ///< Ids, since the last rollback.
+  std::set<std::string> damaged_;
+  std::size_t rollbacks_ = 0;
+};
+
+Replicator::Replicator(const Settings& settings, const Environment& environment,
+                       Repository& repository, Coordinator& ranks, Reporter& reporter)
+    : settings_(settings),
+      environment_(environment),
+      repository_(repository),
+      ranks_(ranks),
+      reporter_(reporter),
+      passes_(std::make_unique<Passes>()) {}
+
+Replicator::~Replicator() = default;
 
 void Replicator::catch_up() {
   if (repository_.mirror() == nullptr) return;
-  const std::scoped_lock guard(mutex_);
-  if (!thread_.joinable())
-    thread_ = std::jthread([this](const std::stop_token& stop) { work(stop); });
-  ++passes_left_;
-  changed_.notify_all();
+  const auto thread = thread_.lock();
+  if (!thread->joinable())
+    *thread =
+        std::jthread([this](std::stop_token stop) { Uploader(*this, std::move(stop)).run(); });
+  passes_->add();
 }
 
 void Replicator::wait(const std::function<void()>& interrupt) {
-  const auto end = steady_seconds() + settings_.timeout_seconds;
-  std::unique_lock lock(mutex_);
-  if (std::exchange(has_waited_in_vain_, true)) return;
-  while (!changed_.wait_for(lock, Interrupt::interval, [&] { return passes_left_ == 0; })) {
-    if (steady_seconds() >= end) {
-      reporter_.post({Event::Kind::upload_failed, -1, settings_.dir,
-                      cat("the upload to ", settings_.mirror, " did not finish within ",
-                          format_number(settings_.timeout_seconds, 6), " s (timeout_seconds)")});
-      return;
-    }
-    lock.unlock();
-    interrupt();
-    lock.lock();
-  }
-  has_waited_in_vain_ = false;
+  if (passes_->wait_for_all(settings_.timeout_seconds, interrupt)) return;
+  reporter_.post({Event::Kind::upload_failed, -1, settings_.dir,
+                  cat("the upload to ", settings_.mirror, " did not finish within ",
+                      format_number(settings_.timeout_seconds, 6), " s (timeout_seconds)")});
 }
 
 void Replicator::stop(bool waits) {
-  if (!thread_.joinable()) return;
-  is_stopping_ = true;
-  changed_.notify_all();
+  const auto thread = thread_.lock();
+  if (!thread->joinable()) return;
+  passes_->begin_stopping();
   if (waits) wait([] {});
-  thread_.request_stop();
+  thread->request_stop();
   repository_.mirror()->set_cancelled(true);
-  thread_.join();
+  thread->join();
   repository_.mirror()->set_cancelled(false);
-  passes_left_ = 0;
-  is_stopping_ = has_waited_in_vain_ = false;
-  uploaded_.clear();
+  passes_->reset();
 }
 
-void Replicator::work(const std::stop_token& stop) {
-  std::unique_lock lock(mutex_);
-  while (changed_.wait(lock, stop, [&] { return passes_left_ > 0; }) && !stop.stop_requested()) {
-    lock.unlock();
-    best_effort([&] { run_pass(stop); });  // The other channels report a rank that has left.
-    repository_.protect("");
-    lock.lock();
-    if (--passes_left_ == 0) has_waited_in_vain_ = false;
-    changed_.notify_all();
-  }
-}
-
-void Replicator::run_pass(const std::stop_token& stop) {
-  auto& mirror = *repository_.mirror();
-  const Round round{"an upload", {}, Channel::mirror, stop};
+void Replicator::Uploader::run_pass() {
+  const Round round{"an upload", {}, Channel::mirror, stop_};
   Failures failures;
   std::optional<Entry> entry;
   double began = 0;
   const auto plan = [&](const auto& ranks) -> std::vector<Share> {
     // A pass that is waiting would find the same to do.
-    while (!failures.give_up && passes_left_ == 1 && !stop.stop_requested()) {
+    while (!failures.give_up && passes_.is_last() && !stop_.stop_requested()) {
       try {
         began = environment_.now();
         entry.reset();
         entry = choose_next();
         if (!entry) break;
-        return share_out(*entry, mirror.stage(*entry, PublishMode::add), ranks.size());
+        return share_out(*entry, mirror_.stage(*entry), ranks.size());
       } catch (...) {
-        note_failure(failures, entry, stop);
+        note_failure(failures, entry);
       }
     }
     return {Share{}};  // The pass is over.
   };
   for (Share share; !(share = ranks_.scatter(round, [] {}, plan)).from.empty();) {
-    const auto staged = mirror.address() / share.to;
+    const auto staged = mirror_.address() / share.to;
     const auto send = [&] {
-      copy_files(share.files, repository_.home(), settings_.dir / share.from, mirror, staged);
+      copy_files(share.files, folder_.files(), settings_.dir / share.from, mirror_.files(), staged);
     };
     const auto publish = [&](const auto&) {
       const auto& sent = entry.value();
       if (!is_still_there(environment_.disk, sent))
         fail(ErrorCode::not_found, sent.path, " has been moved");
-      mirror.publish(staged, sent, PublishMode::add);
+      mirror_.publish(staged, sent);
       uploaded_.insert(sent.manifest.id);
       const auto seconds = environment_.now() - began;
       slowest_seconds_ = std::max<double>(slowest_seconds_, seconds);
@@ -110,19 +218,18 @@ void Replicator::run_pass(const std::stop_token& stop) {
     try {
       ranks_.gather(round, send, publish);
     } catch (const std::exception&) {
-      if (ranks_.is_main()) note_failure(failures, entry, stop);
+      if (ranks_.is_main()) note_failure(failures, entry);
     }
   }
 }
 
-std::optional<Entry> Replicator::choose_next() {
+std::optional<Entry> Replicator::Uploader::choose_next() {
   repository_.protect("");
   const auto remote = repository_.prepare_mirror();
-  tidy_mirror(repository_.home().catalog(), remote);
+  tidy_mirror(folder_.catalog(), remote);
 
-  auto& mirror = *repository_.mirror();
-  const auto held = mirror.catalog();
-  const auto local = repository_.home().catalog();
+  const auto held = mirror_.catalog();
+  const auto local = folder_.catalog();
   auto both = merge(local, held).history;
   std::erase_if(
       both, [&](const Entry& each) { return each.problem || damaged_.contains(each.manifest.id); });
@@ -134,22 +241,21 @@ std::optional<Entry> Replicator::choose_next() {
     repository_.protect(entry.manifest.id);
     return entry;
   }
-  const bool has_finished = repository_.home().final_id() == last_id(local.history);
+  const bool has_finished = folder_.final_id() == last_id(local.history);
   copy_exports();
-  mirror.mark_final(has_finished ? last_id(held.history) : "");
+  mirror_.mark_final(has_finished ? last_id(held.history) : "");
   return std::nullopt;
 }
 
-/// The main rank copies each by itself, as it has written it.
-void Replicator::copy_exports() {
-  auto& mirror = *repository_.mirror();
+/// The main rank copies each export by itself, as it has written it.
+void Replicator::Uploader::copy_exports() {
   for (const auto& entry : read_exports(environment_.disk, settings_.dir, {})) {
     if (entry.problem || uploaded_.contains(entry.manifest.id) ||
         damaged_.contains(entry.manifest.id))
       continue;
     const auto began = environment_.now();
     try {
-      if (const auto place = mirror.add_export(repository_.home(), entry); !place.empty()) {
+      if (const auto place = mirror_.add_export(folder_.files(), entry); !place.empty()) {
         reporter_.post({Event::Kind::uploaded, entry.step(), entry.path, cat("to ", place),
                         entry.manifest.bytes(), environment_.now() - began});
       }
@@ -161,8 +267,7 @@ void Replicator::copy_exports() {
   }
 }
 
-void Replicator::tidy_mirror(const Catalog& local, const Catalog& remote) {
-  auto& mirror = *repository_.mirror();
+void Replicator::Uploader::tidy_mirror(const Catalog& local, const Catalog& remote) {
   // A rollback can make a checkpoint wanted again that was pruned after its upload.
   if (rollbacks_ != local.journal.rollbacks.size()) uploaded_.clear();
   rollbacks_ = local.journal.rollbacks.size();
@@ -174,30 +279,29 @@ void Replicator::tidy_mirror(const Catalog& local, const Catalog& remote) {
   });
   kept.journal.local.reset();
   if (encode_journal(kept.journal) != encode_journal(remote.journal))
-    mirror.write_journal(kept.journal);
+    mirror_.write_journal(kept.journal);
   try {
     // Once this run has a checkpoint there, no other can commit one.
-    if (!kept.history.empty()) mirror.remove_unpublished({});
-    if (kept.history.empty() && !local.is_empty()) mirror.remove_unpublished(runs_in(local));
+    if (!kept.history.empty()) mirror_.remove_unpublished({});
+    if (kept.history.empty() && !local.is_empty()) mirror_.remove_unpublished(runs_in(local));
     // As on disk, nothing is pruned before a successor is committed.
-    if (!uploaded_.empty()) repository_.prune(mirror, kept.history);
+    if (!uploaded_.empty()) repository_.prune_mirror(kept.history);
   } catch (const Error& error) {
     reporter_.post({.message = cat("the mirror could not be tidied: ", error.what())});
     repository_.prepare_mirror();  // Uploads matter more, and go on.
   }
 }
 
-void Replicator::note_failure(Failures& failures, const std::optional<Entry>& entry,
-                              const std::stop_token& stop) {
+void Replicator::Uploader::note_failure(Failures& failures, const std::optional<Entry>& entry) {
   const auto error = as_error(std::current_exception());
   // What has been rolled back or replaced meanwhile needs no copy.
-  bool is_wanted = !stop.stop_requested();
+  bool is_wanted = !stop_.stop_requested();
   if (entry) best_effort([&] { is_wanted &= is_still_there(environment_.disk, *entry); });
   const bool is_busy = is_transient(error);
   if (is_busy) {
     if (failures.busy++ == 0) failures.busy_since = steady_seconds();
-    failures.give_up =
-        is_stopping_ || steady_seconds() - failures.busy_since >= settings_.timeout_seconds;
+    failures.give_up = passes_.is_stopping() ||
+                       steady_seconds() - failures.busy_since >= settings_.timeout_seconds;
   } else if (entry && is_wanted && is_damage(error.code())) {
     damaged_.insert(entry->manifest.id);
   } else {
@@ -209,9 +313,7 @@ void Replicator::note_failure(Failures& failures, const std::optional<Entry>& en
                     entry ? entry->path : settings_.dir,
                     cat(error.what(), will_wait ? "; trying again" : "")});
   }
-  std::unique_lock lock(mutex_);
-  if (will_wait)
-    changed_.wait_for(lock, stop, back_off(failures.busy), [&] { return is_stopping_.load(); });
+  if (will_wait) passes_.pause_unless_stopping(back_off(failures.busy), stop_);
 }
 
 }  // namespace stepkeep

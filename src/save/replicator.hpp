@@ -1,8 +1,9 @@
 #pragma once
 
-#include <condition_variable>
+#include <atomic>
 #include <thread>
 
+#include "base/locked.hpp"
 #include "base/reporter.hpp"
 #include "ranks/coordinator.hpp"
 #include "store/repository.hpp"
@@ -17,12 +18,8 @@ namespace stepkeep {
 class Replicator {
  public:
   Replicator(const Settings& settings, const Environment& environment, Repository& repository,
-             Coordinator& ranks, Reporter& reporter)
-      : settings_(settings),
-        environment_(environment),
-        repository_(repository),
-        ranks_(ranks),
-        reporter_(reporter) {}
+             Coordinator& ranks, Reporter& reporter);
+  ~Replicator();
 
   /// From any thread. Every rank must ask equally often.
   void catch_up();
@@ -35,37 +32,17 @@ class Replicator {
   [[nodiscard]] double slowest_seconds() const { return slowest_seconds_; }
 
  private:
-  struct Failures;
-
-  void work(const std::stop_token& stop);
-  void run_pass(const std::stop_token& stop);
-
-  // On the main rank.
-  std::optional<Entry> choose_next();
-  void copy_exports();
-  void tidy_mirror(const Catalog& local, const Catalog& remote);
-  /// Handles the current exception, and pauses if the server is busy.
-  void note_failure(Failures& failures, const std::optional<Entry>& entry,
-                    const std::stop_token& stop);
+  class Passes;    // What the callers and the thread tell each other.
+  class Uploader;  // Lives on the thread.
 
   const Settings& settings_;
   const Environment& environment_;
   Repository& repository_;
   Coordinator& ranks_;
   Reporter& reporter_;
-
-  // The thread has these to itself.
-  std::set<std::string> uploaded_;  ///< Ids, since the last rollback.
-  std::set<std::string> damaged_;
-  std::size_t rollbacks_ = 0;
-
-  std::mutex mutex_;
-  std::condition_variable_any changed_;
-  std::atomic<std::int64_t> passes_left_ = 0;
-  std::atomic<bool> is_stopping_ = false;
-  bool has_waited_in_vain_ = false;
+  std::unique_ptr<Passes> passes_;
   std::atomic<double> slowest_seconds_ = 0;
-  std::jthread thread_;
+  Locked<std::jthread> thread_;
 };
 
 }  // namespace stepkeep

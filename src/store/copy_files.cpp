@@ -4,18 +4,19 @@
 #include <atomic>
 #include <condition_variable>
 #include <deque>
+#include <set>
 
 #include "base/parallel.hpp"
 #include "format/names.hpp"
+#include "io/bucket.hpp"
 #include "tensor/staging_buffer.hpp"
 
 namespace stepkeep {
 namespace {
 
-constexpr std::size_t workers = 8;
-constexpr std::uint64_t usual_part_bytes = 16 << 20;
+constexpr std::uint64_t cached_part_bytes = 1 << 20;
 
-struct Range {
+struct Part {
   std::size_t file = 0;
   std::size_t index = 0;
   std::size_t count = 0;  ///< Of its file's parts.
@@ -24,52 +25,42 @@ struct Range {
 };
 
 /// Files take turns, a few at a time, so that several can be hashed at once and few are open.
-std::vector<Range> cut_parts(const std::vector<FileToCopy>& files) {
-  std::vector<Range> parts;
-  for (std::size_t file = 0; file < files.size(); ++file) {
-    const auto bytes = files[file].bytes;
-    const auto size = (bytes / (usual_part_bytes * Bucket::most_parts) + 1) * usual_part_bytes;
+std::vector<Part> cut_parts(const std::vector<Copy>& copies, std::size_t files_at_once,
+                            std::uint64_t usual_bytes) {
+  std::vector<Part> parts;
+  for (std::size_t file = 0; file < copies.size(); ++file) {
+    const auto bytes = copies[file].bytes;
+    const auto size = (bytes / (usual_bytes * Bucket::most_parts) + 1) * usual_bytes;
     const auto count = std::max<std::uint64_t>((bytes + size - 1) / size, 1);
     for (std::size_t index = 0; index < count; ++index) {
       parts.push_back({file, index, count, index * size, std::min(size, bytes - index * size)});
     }
   }
-  std::ranges::stable_sort(
-      parts, {}, [](const Range& part) { return std::pair(part.file / workers, part.index); });
+  std::ranges::stable_sort(parts, {}, [&](const Part& part) {
+    return std::pair(part.file / files_at_once, part.index);
+  });
   return parts;
 }
 
-/// One file on its way. Its parts are read in any order, and wait their turn to be hashed.
-class FileCopy {
+/// The progress of one file, whose parts are read in any order and wait their turn to be written.
+class PartsInOrder {
  public:
-  FileCopy(Path from, std::string sha256, std::unique_ptr<IncomingFile> target)
-      : from_(std::move(from)), sha256_(std::move(sha256)), target_(std::move(target)) {}
-
-  void copy(Tier& source, const Range& range, std::uint64_t file_bytes,
-            std::span<std::byte> memory) {
-    const FilePart part{range.index, range.count, file_bytes, memory};
+  void copy(const Copy& file, const Part& part, std::span<std::byte> memory) {
+    std::function<void()> rest;
     try {
-      read(source, range.offset, memory);
-      if (!await_turn(range.index)) return;
-      hash_.update(memory);
-      if (range.index + 1 == range.count) require_digest(from_, hash_.finish(), sha256_);
-      target_->write_in_order(part);
+      file.read(part.offset, memory);
+      if (!await_turn(part.index)) return;
+      rest = file.write(part.offset, memory);
       end_turn(true);
     } catch (...) {
       end_turn(false);
       throw;
     }
-    target_->write_in_parallel(part);
+    if (rest) rest();
+    if (++written_ == part.count && file.finish) file.finish();
   }
 
  private:
-  void read(Tier& source, std::uint64_t offset, std::span<std::byte> memory) const try {
-    source.read_part(from_, offset, memory);
-  } catch (const Error& error) {
-    if (!is_absent(error)) throw;
-    fail(ErrorCode::file_list_mismatch, from_, " is missing");
-  }
-
   /// Returns false if another part has failed.
   bool await_turn(std::size_t index) {
     std::unique_lock lock(mutex_);
@@ -84,17 +75,74 @@ class FileCopy {
     changed_.notify_all();
   }
 
-  Path from_;
-  std::string sha256_;
-  std::unique_ptr<IncomingFile> target_;
-  Sha256 hash_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::size_t next_ = 0;
   bool failed_ = false;
+  std::atomic<std::size_t> written_ = 0;
+};
+
+/// A checkpoint's file, which is hashed on its way.
+struct HashedCopy {
+  void read(std::uint64_t offset, std::span<std::byte> part) const try {
+    source.open(from, file.bytes).read(offset, part);
+  } catch (const Error& error) {
+    if (!is_absent(error)) throw;
+    fail(ErrorCode::file_list_mismatch, from, " is missing");
+  }
+
+  std::function<void()> write(std::uint64_t offset, std::span<const std::byte> part) {
+    hash.update(part);
+    if (offset + part.size() == file.bytes) {
+      const auto expected = std::exchange(file.sha256, hash.finish());
+      if (!expected.empty()) require_digest(from, file.sha256, expected);
+    }
+    return (output ? *output : output.emplace(target.create(to, file.bytes))).write_or_queue(part);
+  }
+
+  FileToCopy file;
+  Disk source;
+  Path from;
+  Disk target;
+  Path to;
+  Sha256 hash{};
+  std::optional<OutputFile> output{};
 };
 
 }  // namespace
+
+void run_copies(const std::vector<Copy>& copies, std::size_t workers, std::uint64_t part_bytes) {
+  const auto parts = cut_parts(copies, workers, part_bytes);
+  std::vector<PartsInOrder> progress(copies.size());
+  std::atomic<std::size_t> next = 0;
+  parallel_for(std::min(workers, parts.size()), workers, [&](std::size_t) {
+    const auto largest = std::ranges::max(parts, {}, &Part::bytes).bytes;
+    StagingBuffer pages;  // Aligned, as a write past the page cache needs.
+    std::vector<std::byte> small(largest <= cached_part_bytes ? largest : 0);
+    const auto memory = small.size() == largest ? std::span(small) : pages.reserve(largest);
+    try {
+      for (auto index = next++; index < parts.size(); index = next++) {
+        const auto& part = parts[index];
+        progress[part.file].copy(copies[part.file], part, memory.first(part.bytes));
+      }
+    } catch (...) {
+      next = parts.size();
+      throw;
+    }
+  });
+}
+
+OutputFile copy_file(Disk disk, const Path& from, const Path& to) {
+  const auto input = disk.open(from);
+  auto output = disk.create(to);
+  const auto read = [&](auto offset, auto part) { input.read(offset, part); };
+  const auto write = [&](auto /*offset*/, auto part) {
+    output.write(part);
+    return nullptr;
+  };
+  run_copies({{input.size(), read, write}}, 1, cached_part_bytes);
+  return output;
+}
 
 std::vector<FileToCopy> files_to_copy(const Entry& entry) {
   std::vector<FileToCopy> files;
@@ -107,26 +155,27 @@ std::vector<FileToCopy> files_to_copy(const Entry& entry) {
   return files;
 }
 
-void copy_files(const std::vector<FileToCopy>& files, Tier& source, const Path& from, Tier& target,
-                const Path& to) {
-  std::deque<FileCopy> copies;
-  for (const auto& file : files)
-    copies.emplace_back(from / file.name, file.sha256, target.receive(to / file.name));
-  const auto parts = cut_parts(files);
-  std::atomic<std::size_t> next = 0;
-  parallel_for(std::min(workers, parts.size()), workers, [&](std::size_t) {
-    StagingBuffer buffer;
-    const auto memory = buffer.reserve(std::ranges::max(parts, {}, &Range::bytes).bytes);
-    try {
-      for (auto index = next++; index < parts.size(); index = next++) {
-        const auto& part = parts[index];
-        copies[part.file].copy(source, part, files[part.file].bytes, memory.first(part.bytes));
-      }
-    } catch (...) {
-      next = parts.size();
-      throw;
-    }
-  });
+Checksums copy_files(const std::vector<FileToCopy>& files, Disk source, const Path& from,
+                     Disk target, const Path& to) {
+  constexpr std::size_t workers = 8;
+  constexpr std::uint64_t part_bytes = 16 << 20;
+  std::deque<HashedCopy> hashed;
+  std::vector<Copy> copies;
+  std::set<Path> folders;
+  for (const auto& file : files) {
+    auto& copy =
+        hashed.emplace_back(HashedCopy{file, source, from / file.name, target, to / file.name});
+    copies.push_back({file.bytes, std::bind_front(&HashedCopy::read, &copy),
+                      std::bind_front(&HashedCopy::write, &copy),
+                      [&copy] { copy.output.value().finish(); }});
+    folders.insert(copy.to.parent_path());
+  }
+  for (const auto& folder : folders) target.ensure_folder(folder);
+  run_copies(copies, workers, part_bytes);
+  for (const auto& folder : folders) target.sync_folder(folder);
+  Checksums checksums;
+  for (const auto& copy : hashed) checksums.emplace(copy.file.name, copy.file.sha256);
+  return checksums;
 }
 
 }  // namespace stepkeep

@@ -1,25 +1,46 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
-#include "store/tier.hpp"
+#include "io/disk.hpp"
+#include "policy/history.hpp"
 
 namespace stepkeep {
+
+/// One file's way, wherever it comes from and goes to. An empty file has one empty part.
+struct Copy {
+  std::uint64_t bytes = 0;
+  /// Fills a part. Several may be read at once.
+  std::function<void(std::uint64_t offset, std::span<std::byte> part)> read;
+  /// Gets the parts one at a time, in order. It may return work that is still to be done with the
+  /// part, which then runs beside that of the next ones.
+  std::function<std::function<void()>(std::uint64_t offset, std::span<const std::byte> part)> write;
+  /// If given, it runs once every part is written.
+  std::function<void()> finish{};
+};
+
+/// The loop behind all copying. Each worker has memory for one part, and a single worker goes
+/// through the files in order. After a failure, no further part is begun.
+void run_copies(const std::vector<Copy>& copies, std::size_t workers, std::uint64_t part_bytes);
+
+/// Copies a file on the caller's thread, unverified. Returns the copy, still open.
+[[nodiscard]] OutputFile copy_file(Disk disk, const Path& from, const Path& to);
 
 struct FileToCopy {
   std::string name;
   std::uint64_t bytes = 0;
-  std::string sha256;
+  std::string sha256;  ///< Empty if it is not known yet.
 };
 
 /// All but SHA256SUMS, which publishing writes. The largest comes first.
 std::vector<FileToCopy> files_to_copy(const Entry& entry);
 
-/// Copies files from the checkpoint `from` into the staged folder `to`, in parts side by side,
-/// through 128 MiB of memory. It verifies them on the way: a damaged file is never completed, and
-/// its damage is thrown.
-void copy_files(const std::vector<FileToCopy>& files, Tier& source, const Path& from, Tier& target,
-                const Path& to);
+/// Copies files from the folder `from` into the staged folder `to`, durably, in parts side by side,
+/// through 128 MiB of memory. Returns their checksums. A file that lacks the one it should have is
+/// never completed, and its damage is thrown.
+Checksums copy_files(const std::vector<FileToCopy>& files, Disk source, const Path& from,
+                     Disk target, const Path& to);
 
 }  // namespace stepkeep

@@ -51,7 +51,7 @@ HistoryWriter::Lineage HistoryWriter::new_lineage(const Catalog& run) {
 void HistoryWriter::follow(Lineage lineage) {
   end_local_series();
   lineage_ = std::move(lineage);
-  set_value_to_beat({});
+  to_beat_.set({});
 }
 
 void HistoryWriter::set_local_series(const std::optional<LocalSeries>& series) {
@@ -84,10 +84,9 @@ LocalSeries HistoryWriter::begin_local_series() {
 }
 
 void HistoryWriter::require_free_names() {
-  const auto& folder = repository_.home();
   const names::Pattern pattern(settings_.name);
-  for (const auto& name : folder.contents().others) {
-    if (!pattern.matches(name) || !folder.is_foreign(name)) continue;
+  for (const auto& name : repository_.home().contents().others) {
+    if (!pattern.matches(name) || !repository_.disk().is_occupied(settings_.dir / name)) continue;
     fail(ErrorCode::already_exists, settings_.dir / name, " has a checkpoint's name, but is no ",
          "stepkeep checkpoint. Move it away, or change the setting dir or name");
   }
@@ -106,9 +105,9 @@ void HistoryWriter::start_afresh() {
 /// meanwhile.
 void HistoryWriter::continue_from(Origin origin) {
   const auto run = repository_.lock_and_view();
-  auto& folder = repository_.home();
+  auto& home = repository_.home();
   const bool is_local = origin.entry.tier == Entry::local_tier;
-  if (!is_local && !contains(folder.history(), origin.entry)) {
+  if (!is_local && !contains(home.history(), origin.entry)) {
     continue_from_elsewhere(origin.entry, run.catalog());
     return;
   }
@@ -127,7 +126,7 @@ void HistoryWriter::continue_from(Origin origin) {
     return reason_to_set_aside(entry, origin, "a resume has passed over it");
   });
   if (!is_local) {
-    follow({origin.entry.manifest.run_id, generation_of(folder.contents())});
+    follow({origin.entry.manifest.run_id, generation_of(home.contents())});
     return;
   }
   lineage_ = {origin.entry.manifest.run_id, origin.entry.manifest.generation};
@@ -179,12 +178,12 @@ History plan_rollback(const History& history, const Entry& target) {
 void HistoryWriter::roll_back(const Origin& origin) {
   const auto& target = origin.entry;
   const auto rollback = undoable_rollback_to(repository_.lock_and_view().catalog(), target);
-  auto& folder = repository_.home();
-  std::ignore = plan_rollback(folder.history(), target);
+  auto& home = repository_.home();
+  std::ignore = plan_rollback(home.history(), target);
   // Also if nothing here is ahead: the mirror may hold more than this process knows of.
-  auto journal = folder.contents().journal;
+  auto journal = home.contents().journal;
   journal.rollbacks.push_back(rollback);
-  folder.write_journal(std::move(journal));
+  home.write_journal(std::move(journal));
   repository_.set_aside([&](const Entry& entry) {
     return reason_to_set_aside(entry, origin, cat("rolled back to step ", target.step()));
   });
@@ -192,9 +191,9 @@ void HistoryWriter::roll_back(const Origin& origin) {
 }
 
 void HistoryWriter::undo_rollback() {
-  auto& folder = repository_.lock(HomeTier::Purpose::tidy);
-  const auto undo = plan_undo(folder.contents(), settings_.dir);
-  folder.restore_set_aside(undo.rollback);
+  auto& home = repository_.lock(HomeTier::Purpose::tidy);
+  const auto undo = plan_undo(home.contents(), settings_.dir);
+  home.restore_set_aside(undo.rollback);
   follow({undo.restored.back().manifest.run_id, undo.rollback.generation});
 }
 
@@ -205,8 +204,8 @@ void HistoryWriter::label(Manifest& manifest) const {
 }
 
 HistoryWriter::StagedSave HistoryWriter::stage(Manifest manifest) {
-  auto& folder = repository_.lock();
-  const auto& run = folder.contents();
+  auto& home = repository_.lock();
+  const auto& run = home.contents();
   if (!lineage_ || lineage_->generation < generation_of(run)) lineage_ = newest_lineage(run);
   label(manifest);
   if (settings_.on_existing == OnExisting::replace && goes_behind(run.history, manifest)) {
@@ -232,52 +231,49 @@ HistoryWriter::StagedSave HistoryWriter::stage(Manifest manifest) {
     return save;
   }
   save.entry.manifest = std::move(manifest);
-  save.folder = folder.stage(save.entry, save.mode);
-  save.entry.path = folder.destination_of(save.folder, save.entry.name);
+  const auto staged = home.stage(save.entry, save.mode);
+  save.folder = staged.folder;
+  save.entry.path = staged.destination;
   return save;
 }
 
 Manifest HistoryWriter::publish(const StagedSave& save, std::vector<Contribution> contributions,
                                 SliceIndexes& indexes, double waited_seconds) {
-  auto& folder = repository_.home();
+  auto& home = repository_.home();
   auto entry = save.entry;
   add_contributions(entry, std::move(contributions), indexes);
-  if (folder.is_mounted())
+  if (Disk::is_open_to_writers(save.folder))
     adopt_files(repository_.disk(), save.folder, entry, thread_count(settings_.threads));
-  entry.manifest.cost = cost_with(entry.manifest, indexes, folder.contents());
+  entry.manifest.cost = cost_with(entry.manifest, indexes, home.contents());
   entry.manifest.cost.waited_seconds += waited_seconds;
   entry.manifest.cost.durable_seconds += steady_seconds() - save.began;
   entry =
       complete_checkpoint(repository_.disk(), save.folder, std::move(entry), indexes, settings_);
   auto manifest = entry.manifest;
-  if (save.mode == PublishMode::replace) require_no_worse(folder.history(), manifest);
+  if (save.mode == PublishMode::replace) require_no_worse(home.history(), manifest);
   uncommitted_id_ = manifest.id;
-  folder.publish(save.folder, std::move(entry), save.mode);
+  home.publish(save.folder, std::move(entry), save.mode);
   uncommitted_id_.clear();
   return manifest;
 }
 
 void HistoryWriter::clean_up_after(const StagedSave& save) {
-  // In a bucket, an evaluator may have recorded metrics meanwhile, or a job taken over.
-  if (!repository_.home().is_mounted()) repository_.home().prepare_to_write();
-  if (save.mode == PublishMode::replace) repository_.home().remove_replaced(save.entry.name);
+  repository_.home().clean_up_after(save.entry.name, save.mode);
   note_newest_in_local_series();
   prune(save.entry.manifest.id);
 }
 
 void HistoryWriter::prune(const std::string& spared_id) {
-  auto& folder = repository_.home();
-  repository_.prune(folder, folder.history(), spared_id);
-  set_value_to_beat(value_to_beat(folder.history(), retention_of(settings_)));
+  repository_.prune_home(spared_id);
+  to_beat_.set(value_to_beat(repository_.home().history(), retention_of(settings_)));
 }
 
 void HistoryWriter::add_metrics(Step step, const Metrics& metrics) {
-  auto& folder = repository_.lock(HomeTier::Purpose::tidy);
+  auto& home = repository_.lock(HomeTier::Purpose::tidy);
   const auto rules = retention_of(settings_);
-  if (folder.add_metrics(lineage_.value_or(newest_lineage(folder.contents())).run_id, step,
-                         metrics)) {
+  if (home.add_metrics(lineage_.value_or(newest_lineage(home.contents())).run_id, step, metrics)) {
     if (rules.keep_best) prune();
-  } else if (earns_a_place(metrics, value_to_beat(folder.history(), rules), rules)) {
+  } else if (earns_a_place(metrics, value_to_beat(home.history(), rules), rules)) {
     report_({.kind = Event::Kind::skipped,
              .step = step,
              .message = "its metric is among the best, but the step has no checkpoint "
@@ -296,18 +292,12 @@ bool HistoryWriter::would_rank(const Metrics& metrics) {
   const auto& history = repository_.lock().history();
   const bool is_same_run =
       lineage_ && !history.empty() && history.back().manifest.run_id == lineage_->run_id;
-  set_value_to_beat(is_same_run ? value_to_beat(history, retention_of(settings_)) : std::nullopt);
+  to_beat_.set(is_same_run ? value_to_beat(history, retention_of(settings_)) : std::nullopt);
   return may_rank(metrics);
 }
 
 bool HistoryWriter::may_rank(const Metrics& metrics) {
-  const std::scoped_lock guard(to_beat_mutex_);
-  return earns_a_place(metrics, to_beat_, retention_of(settings_));
-}
-
-void HistoryWriter::set_value_to_beat(std::optional<double> value) {
-  const std::scoped_lock guard(to_beat_mutex_);
-  to_beat_ = value;
+  return earns_a_place(metrics, to_beat_.get(), retention_of(settings_));
 }
 
 }  // namespace stepkeep

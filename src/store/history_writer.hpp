@@ -1,13 +1,14 @@
 #pragma once
 
 #include "base/clock.hpp"
+#include "base/locked.hpp"
 #include "store/checkpoint/complete.hpp"
 #include "store/repository.hpp"
 
 namespace stepkeep {
 
-/// Those of the live `history` that a rollback to `target` sets aside, newest first. Throws unless
-/// `target` is a healthy one of them.
+/// The checkpoints of the live `history` that a rollback to `target` sets aside, newest first.
+/// Throws unless `target` is a healthy one of them.
 History plan_rollback(const History& history, const Entry& target);
 
 /// Adds one process's saves to a repository, on the main rank. It decides which run and generation
@@ -43,7 +44,7 @@ class HistoryWriter {
   /// The local saves that carry this run on, if any may. Each call above ends the series, unless it
   /// goes on from one of them.
   std::optional<LocalSeries> local_series();
-  /// The present one, or else a new one.
+  /// Returns the present series, or else a new one.
   LocalSeries begin_local_series();
   void end_local_series() { set_local_series(std::nullopt); }
 
@@ -79,15 +80,13 @@ class HistoryWriter {
   void continue_from_elsewhere(const Entry& origin, const Catalog& run);
   void set_local_series(const std::optional<LocalSeries>& series);
   void note_newest_in_local_series();
-  void set_value_to_beat(std::optional<double> value);
 
   Repository& repository_;
   const Settings& settings_;
   Listener report_;
   std::optional<Lineage> lineage_;
-  std::string uncommitted_id_;  ///< Of the last save, if its commit failed.
-  std::mutex to_beat_mutex_;
-  std::optional<double> to_beat_;
+  std::string uncommitted_id_;             ///< Of the last save, if its commit failed.
+  Locked<std::optional<double>> to_beat_;  ///< The metric that a save must beat to rank.
 };
 
 }  // namespace stepkeep

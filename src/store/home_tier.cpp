@@ -2,7 +2,7 @@
 
 #include "format/names.hpp"
 #include "store/bucket/bucket_home.hpp"
-#include "store/folder/folder_tier.hpp"
+#include "store/folder/folder_home.hpp"
 
 namespace stepkeep {
 
@@ -37,7 +37,7 @@ std::unique_ptr<HomeTier> open_home(const Settings& settings, const Environment&
                                     Listener report) {
   const auto& dir = settings.dir;
   if (!names::is_address(dir))
-    return std::make_unique<FolderTier>(environment.disk, dir, std::move(report));
+    return std::make_unique<FolderHome>(environment.disk, dir, std::move(report));
   return std::make_unique<BucketHome>(environment.open_bucket(dir), dir, bucket_patience(settings),
                                       std::move(report));
 }

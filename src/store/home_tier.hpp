@@ -1,56 +1,86 @@
 #pragma once
 
+#include <atomic>
+
+#include "io/environment.hpp"
+#include "policy/resume.hpp"
 #include "stepkeep/event.hpp"
-#include "store/tier.hpp"
+#include "store/catalog.hpp"
 
 namespace stepkeep {
 
-/// The tier that `dir` names. A checkpoint is committed once it is there. Writing needs its lock,
-/// and it reports each checkpoint that it sets aside or deletes.
-class HomeTier : public Tier {
+/// Writes the tier that `dir` names. A checkpoint is committed once it is there. It reports each
+/// checkpoint that it sets aside or deletes.
+///
+/// One thread at a time may use it. `catalog` and `is_locked` are safe from any.
+class HomeTier {
  public:
   enum class Purpose : std::uint8_t {
     train,  ///< The run no longer counts as finished.
     write,
     tidy,  ///< No save follows. It must work on a full disk, and takes no bucket from a live job.
   };
+  struct Staged {
+    Path folder;       ///< In which to write the files.
+    Path destination;  ///< Where the checkpoint will be once it is published.
+  };
 
+  HomeTier(const HomeTier&) = delete;
+  HomeTier& operator=(const HomeTier&) = delete;
+  virtual ~HomeTier() = default;
+
+  /// What is there now.
+  virtual Catalog catalog() = 0;
   /// Makes this the one writer, and clears what a crash has left. If it is that already, it catches
   /// up as `prepare_to_write` does.
   virtual void lock(CommitMode mode, Purpose purpose) = 0;
   virtual void unlock() = 0;
-  [[nodiscard]] virtual bool is_locked() const = 0;
-  /// Whether it is a folder into which other programs can write.
-  [[nodiscard]] virtual bool is_mounted() const = 0;
+  [[nodiscard]] bool is_locked() const { return is_locked_; }
 
   // While it is locked.
 
-  /// What `catalog` would read, kept up to date in memory.
+  /// What `catalog` would read, kept up to date in memory. Its `others` are only names that may
+  /// keep a save out.
   [[nodiscard]] const Catalog& contents() const { return contents_; }
   [[nodiscard]] const History& history() const { return contents_.history; }
   /// Whether a checkpoint can stay until the one that takes its name is committed.
-  [[nodiscard]] virtual bool can_replace() const = 0;
-  /// Whether something that is no checkpoint keeps a save from this name.
-  [[nodiscard]] virtual bool is_foreign(const std::string& name) const = 0;
-  /// Where the checkpoint `name` will be, once `staged` is published.
-  [[nodiscard]] virtual Path destination_of(const Path& staged, const std::string& name) const = 0;
+  [[nodiscard]] bool can_replace() const { return can_replace_; }
+  /// Catches up with what others have done, or a failed call has left.
+  virtual void prepare_to_write() = 0;
+
+  // A save, in this order.
+
+  virtual Staged stage(const Entry& entry, PublishMode mode) = 0;
+  /// Makes the checkpoint visible, whole. Once this returns, it survives a power cut.
+  virtual void publish(const Path& staged, Entry entry, PublishMode mode) = 0;
+  /// Deletes what the published checkpoint `name` has replaced, and gets ready for pruning.
+  virtual void clean_up_after(const std::string& name, PublishMode mode) = 0;
   /// Removes a folder from `stage` that is not going to be published.
   virtual void abandon(const Path& staged) noexcept = 0;
-  /// Deletes the checkpoint that `publish` has replaced.
-  virtual void remove_replaced(const std::string& name) = 0;
+
+  // Other changes.
+
+  /// Deletes checkpoints. Of the live ones, only `Repository::prune_home` decides which.
+  virtual void remove(const History& entries) = 0;
   /// Takes a live checkpoint, if there is one of that name, out of the run's history.
   virtual void set_aside(const std::string& name, const std::string& reason) = 0;
   /// Records the undo of a rollback, after which the history has the checkpoints that it restores,
   /// and lacks those that it abandons. A crash leaves all of that done, or none.
   virtual void restore_set_aside(const Rollback& undo) = 0;
+  virtual void write_journal(Journal journal) = 0;
   /// Makes the file `pointer` name `latest`, unless it already does.
   virtual void write_pointer(const std::string& pointer, const Entry& latest) = 0;
+  /// Sets what `Tier::final_id` reads. Only readers that follow the run depend on it, so it never
+  /// fails.
+  virtual void mark_final(const std::string& id) = 0;
   /// Adds metrics to the checkpoints of `step` in the run `run_id`. False if there is none.
   bool add_metrics(const std::string& run_id, Step step, const Metrics& metrics);
 
  protected:
-  using Tier::Tier;
+  HomeTier() = default;
 
+  std::atomic<bool> is_locked_ = false;
+  bool can_replace_ = true;
   Catalog contents_;
 };
 

@@ -54,13 +54,14 @@ void Repository::read_mirror(bool may_drop_earlier_attempt) {
       std::ranges::any_of(own_runs, [&](const auto& run) { return other_runs.contains(run); });
   const bool starts_over = settings_.on_existing == OnExisting::replace &&
                            keyword_of(settings_.resume) == Keyword::never;
-  is_earlier_attempt_ = false;
-  if (are_related || starts_over) return;
-  is_earlier_attempt_ = may_drop_earlier_attempt &&
-                        keyword_of(settings_.resume) != Keyword::never &&
-                        is_earlier_attempt(own.history, other.history, settings_.mirror);
-  if (is_earlier_attempt_) return;
-  listing_ = Listing::never;
+  const bool fits = are_related || starts_over;
+  const bool drops_home = !fits && may_drop_earlier_attempt &&
+                          keyword_of(settings_.resume) != Keyword::never &&
+                          is_earlier_attempt(own.history, other.history, settings_.mirror);
+  const auto status = mirror_status_.lock();
+  status->home_is_earlier_attempt = drops_home;
+  if (fits || drops_home) return;
+  status->listing = Listing::never;
   fail(ErrorCode::already_exists, settings_.mirror, " belongs to another run than ", settings_.dir,
        " holds. Give each run a mirror of its own, or start from that one with an empty dir");
 }
@@ -68,7 +69,7 @@ void Repository::read_mirror(bool may_drop_earlier_attempt) {
 void Repository::list_mirror() {
   if (!mirror_) return;
   mirror_->interruptibly(interrupt_, [&] { read_mirror(true); });
-  listing_ = home_->is_locked() ? Listing::under_this_lock : Listing::earlier;
+  mirror_status_.lock()->listing = home_->is_locked() ? Listing::under_this_lock : Listing::earlier;
 }
 
 void Repository::close_unfinished_uploads() {
@@ -84,14 +85,14 @@ void Repository::close_unfinished_uploads() {
 RunView Repository::view() {
   owner_.set();
   try {
-    if (listing_ != Listing::under_this_lock) list_mirror();
+    if (listing() != Listing::under_this_lock) list_mirror();
   } catch (const Error& error) {
-    if (error.code() != ErrorCode::io || listing_ == Listing::never) throw;
+    if (error.code() != ErrorCode::io || listing() == Listing::never) throw;
     report_({.message = cat(error.what(), "; going by an earlier listing of the mirror")});
   }
   if (home_->is_locked()) home_->prepare_to_write();
   auto own = home_->is_locked() ? home_->contents() : home_->catalog();
-  if (is_earlier_attempt_) own.history.clear();
+  if (mirror_status_.get().home_is_earlier_attempt) own.history.clear();
   auto mirror = known_mirror();
   auto both = merge(own, mirror);
   move_passed_over(mirror, both.journal.passed_over);
@@ -113,13 +114,14 @@ Path Repository::stage_copy_of(const Entry& entry) {
   }
   // What has the name gives way only once the download is verified, if folders can be renamed.
   const auto if_taken = home_->can_replace() ? PublishMode::replace : PublishMode::supersede;
-  return home_->stage(entry, holder != nullptr ? if_taken : PublishMode::add);
+  return home_->stage(entry, holder != nullptr ? if_taken : PublishMode::add).folder;
 }
 
 Entry Repository::publish_copy(const Path& staged, const Entry& entry) {
   auto copy = entry;
   copy.path = settings_.dir / entry.name;
   copy.tier = 0;
+  copy.stays_in_place = false;
   copy.manifest.metrics = {};  // So that `add_metrics` records those that came after the save.
   home_->set_aside(entry.name, "the mirror's checkpoint of that name takes its place");
   home_->publish(staged, copy, PublishMode::add);
@@ -160,7 +162,7 @@ RunView Repository::lock_and_view() {
 
 void Repository::follow_mirror() {
   if (!mirror_) return;
-  if (is_earlier_attempt_.exchange(false)) {
+  if (std::exchange(mirror_status_.lock()->home_is_earlier_attempt, false)) {
     for (const auto& entry : History(home_->history())) {
       home_->set_aside(entry.name,
                        "it was never uploaded, and the job has since begun again elsewhere");
@@ -180,7 +182,8 @@ void Repository::follow_mirror() {
 void Repository::unlock() {
   home_->unlock();
   owner_.clear();
-  if (listing_ == Listing::under_this_lock) listing_ = Listing::earlier;
+  const auto status = mirror_status_.lock();
+  if (status->listing == Listing::under_this_lock) status->listing = Listing::earlier;
 }
 
 void Repository::set_aside(const std::function<std::string(const Entry&)>& reason_for) {
@@ -210,42 +213,48 @@ void Repository::update_pointer(const std::string& pointer) {
 
 History Repository::expendable(const History& history) const {
   const bool replaces = settings_.on_existing == OnExisting::replace;
-  const std::scoped_lock guard(protected_mutex_);
   History entries;
-  for (const auto* entry : to_prune(history, retention_of(settings_), replaces)) {
-    if (entry->manifest.id == protected_id_) has_spared_ = true;
-    if (entry->manifest.id != protected_id_) entries.push_back(*entry);
-  }
+  for (const auto* entry : to_prune(history, retention_of(settings_), replaces))
+    entries.push_back(*entry);
   return entries;
 }
 
-void Repository::prune(Tier& tier, const History& history, const std::string& spared_id) {
-  if (is_pruning_paused_) return;
+History Repository::to_delete_now(const History& history) {
+  const auto pruning = pruning_.lock();
+  if (pruning->is_paused) return {};
   auto entries = expendable(history);
+  const auto is_protected = [&](const Entry& entry) {
+    return entry.manifest.id == pruning->protected_id;
+  };
+  pruning->is_deferred |= std::erase_if(entries, is_protected) > 0;
+  return entries;
+}
+
+void Repository::prune_home(const std::string& spared_id) {
+  auto entries = to_delete_now(home_->history());
   std::erase_if(entries, [&](const Entry& entry) { return entry.manifest.id == spared_id; });
-  tier.remove(entries);
-  if (&tier == home_.get()) return;  // It reports for itself.
-  for (const auto& entry : entries) {
-    report_({.kind = Event::Kind::pruned,
-             .step = entry.step(),
-             .message = cat("from the mirror, ", entry.path)});
-  }
+  home_->remove(entries);
 }
 
 // For copying.
 
 Catalog Repository::prepare_mirror() {
-  if (listing_ != Listing::under_this_lock) {
+  if (listing() != Listing::under_this_lock) {
     read_mirror(false);
-    listing_ = Listing::under_this_lock;
+    mirror_status_.lock()->listing = Listing::under_this_lock;
   }
   mirror_->prepare_to_write();
   return mirror_->catalog();
 }
 
-void Repository::protect(const std::string& id) {
-  const std::scoped_lock guard(protected_mutex_);
-  protected_id_ = id;
+void Repository::prune_mirror(const History& history) {
+  const auto entries = to_delete_now(history);
+  mirror_->remove(entries);
+  for (const auto& entry : entries) {
+    report_({.kind = Event::Kind::pruned,
+             .step = entry.step(),
+             .message = cat("from the mirror, ", entry.path)});
+  }
 }
 
 }  // namespace stepkeep

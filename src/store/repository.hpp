@@ -1,9 +1,7 @@
 #pragma once
 
-#include <atomic>
-#include <mutex>
-
 #include "base/interrupt.hpp"
+#include "base/locked.hpp"
 #include "base/process_mark.hpp"
 #include "store/bucket/bucket_tier.hpp"
 #include "store/home_tier.hpp"
@@ -47,7 +45,8 @@ class Repository {
   /// thread.
   [[nodiscard]] bool is_forked_copy() const { return owner_.is_in_child(); }
   [[nodiscard]] Disk disk() const { return environment_.disk; }
-  /// It may not be locked.
+  [[nodiscard]] const Path& dir() const { return settings_.dir; }
+  /// The home, which may not be locked.
   HomeTier& home() { return *home_; }
 
   /// Sets aside, in every tier, the checkpoints for which `reason_for` has a reason.
@@ -55,29 +54,45 @@ class Repository {
   /// Makes the file `pointer` name the latest checkpoint.
   void update_pointer(const std::string& pointer);
 
-  /// What `prune` deletes: those of one tier's `history` that retention drops
-  /// or a later save has replaced, apart from any that is being copied.
+  /// Those of one tier's `history` that retention drops, or a later save has replaced.
   [[nodiscard]] History expendable(const History& history) const;
-  /// Deletes those from `tier`, apart from the checkpoint `spared_id`, unless pruning is paused.
-  void prune(Tier& tier, const History& history, const std::string& spared_id = "");
+  /// Deletes the home's expendable checkpoints, apart from `spared_id` and one that is being
+  /// copied.
+  void prune_home(const std::string& spared_id = "");
   /// Pruning waits while an older checkpoint may be needed: for a load, or after a failed save.
-  void pause_pruning(bool paused) { is_pruning_paused_ = paused; }
+  void pause_pruning(bool paused) { pruning_.lock()->is_paused = paused; }
 
   // For copying.
 
-  /// Null without that setting.
+  /// Null without the setting `mirror`.
   BucketTier* mirror() { return mirror_.get(); }
   /// What the mirror holds, once it is ready to be written.
   Catalog prepare_mirror();
+  /// Deletes the expendable checkpoints of the mirror's `history`.
+  void prune_mirror(const History& history);
   /// Keeps a checkpoint from being pruned. An empty id ends that.
-  void protect(const std::string& id);
-  /// Whether pruning has left a checkpoint because it was protected.
-  bool consume_prune_deferred() { return has_spared_.exchange(false); }
+  void protect(const std::string& id) { pruning_.lock()->protected_id = id; }
+  /// Whether, since the last call, pruning has left a checkpoint because it was protected.
+  bool consume_prune_deferred() { return std::exchange(pruning_.lock()->is_deferred, false); }
 
  private:
+  struct Pruning {
+    bool is_paused = false;
+    std::string protected_id;
+    bool is_deferred = false;
+  };
+  enum class Listing : std::uint8_t { never, earlier, under_this_lock };
+  /// What has come of listing the mirror.
+  struct MirrorStatus {
+    Listing listing = Listing::never;
+    bool home_is_earlier_attempt = false;  ///< The home holds a dead attempt that never uploaded.
+  };
+
   void read_mirror(bool may_drop_earlier_attempt);
   Catalog known_mirror() { return mirror_ ? mirror_->catalog() : Catalog(); }
+  [[nodiscard]] Listing listing() const { return mirror_status_.get().listing; }
   void follow_mirror();
+  History to_delete_now(const History& history);
 
   const Settings& settings_;
   Listener report_;
@@ -86,15 +101,8 @@ class Repository {
   std::unique_ptr<HomeTier> home_;
   std::unique_ptr<BucketTier> mirror_;
   ProcessMark owner_;  ///< From the first use of a tier until `unlock`.
-
-  enum class Listing : std::uint8_t { never, earlier, under_this_lock };
-  std::atomic<Listing> listing_ = Listing::never;
-  /// The home holds a dead attempt that never uploaded.
-  std::atomic<bool> is_earlier_attempt_ = false;
-  std::atomic<bool> is_pruning_paused_ = false;
-  mutable std::atomic<bool> has_spared_ = false;
-  mutable std::mutex protected_mutex_;
-  std::string protected_id_;
+  Locked<MirrorStatus> mirror_status_;
+  Locked<Pruning> pruning_;
 };
 
 /// Why a resume cannot use `entry`, or an empty string. It verifies one in the run folder.

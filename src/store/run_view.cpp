@@ -56,11 +56,10 @@ bool is_weights_file(Disk disk, const Path& path) {
 
 Lookup Lookup::exact() const {
   for (const auto& entry : candidates) {
-    // A bucket's damaged checkpoints stay there for good, so only their names say whether they
-    // count.
+    // Of damaged checkpoints that stay for good, only the names say whether they count.
     const auto& last = candidates.back();
-    const bool blocks = !names::is_address(entry.path) || last.problem ||
-                        (names::is_address(last.path) && entry.name > last.name);
+    const bool blocks =
+        !entry.stays_in_place || last.problem || (last.stays_in_place && entry.name > last.name);
     if (entry.problem && blocks && find_named(candidates, entry.name)->problem)
       throw Error(*entry.problem);
   }

@@ -24,10 +24,8 @@ void Tier::interruptibly(const Interrupt& interrupt, const std::function<void()>
 std::unique_ptr<Tier> open_tier(const std::string& typed, const Environment& environment) {
   if (typed.empty())
     fail(ErrorCode::invalid_use, "the path is empty; use . for the working folder");
-  if (!is_typed_address(typed)) {
-    return std::make_unique<FolderTier>(environment.disk, resolve_location("dir", typed),
-                                        Listener());
-  }
+  if (!is_typed_address(typed))
+    return std::make_unique<FolderTier>(environment.disk, resolve_location("dir", typed));
   const auto address = bucket_address("the path", typed);
   return std::make_unique<BucketTier>(environment.open_bucket(address), address);
 }

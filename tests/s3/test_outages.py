@@ -79,6 +79,29 @@ def test_a_passing_refusal_is_tried_again(mirror, relay, refusal):
     assert refused.is_set() and mirror.committed() == ["step-00000001"]
 
 
+@pytest.mark.parametrize(("setting", "tries"), [("", 3), ("1", 1), ("4", 4)])
+def test_a_request_is_tried_as_often_as_is_set_and_no_more(
+    mirror, relay, monkeypatch, setting, tries
+):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", setting)
+    relay.rule = lambda exchange: exchange.refuse(503, "SlowDown")
+    assert "503" in command("ls", mirror.address).stderr
+    assert len(relay.seen) == tries
+
+
+def test_a_refusal_for_a_wrong_clock_is_tried_again_with_the_servers_time(mirror, relay):
+    dates = []
+
+    def rule(exchange):
+        dates.append(exchange.headers["X-Amz-Date"])
+        error = b"<Error><Code>RequestTimeTooSkewed</Code></Error>"
+        exchange.answer(403, error, [("Date", "Sat, 01 Jan 2022 12:00:00 GMT")])
+
+    relay.rule = rule
+    command("ls", mirror.address)
+    assert not dates[0].startswith("2022") and dates[1].startswith("20220101")
+
+
 def test_a_download_that_breaks_off_is_tried_again(mirror, relay):
     def send_half(exchange):
         status, body, _ = exchange.ask_server()

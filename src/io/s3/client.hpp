@@ -45,6 +45,7 @@ class Client {
   virtual void list_uploads(std::string_view prefix, Reply& reply) noexcept = 0;
 
   virtual void set_cancelled(bool on) noexcept = 0;
+  [[nodiscard]] virtual int tries() const noexcept = 0;
   virtual void destroy() noexcept = 0;
 
  protected:

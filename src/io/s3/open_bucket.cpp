@@ -159,6 +159,8 @@ class S3Bucket final : public Bucket {
     if (!process_.is_in_child()) client_->set_cancelled(on);
   }
 
+  [[nodiscard]] int tries() const noexcept override { return client_->tries(); }
+
  private:
   /// Makes the keys relative, and drops the markers that some tools write for folders.
   std::vector<Object> below_prefix(std::vector<Object> entries) const {

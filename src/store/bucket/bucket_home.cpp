@@ -8,16 +8,14 @@ namespace stepkeep {
 
 BucketHome::BucketHome(std::unique_ptr<Bucket> bucket, const Path& address, double patience,
                        Listener report)
-    : HomeTier(address),
-      bucket_(std::make_shared<PatientBucket>(std::move(bucket))),
-      objects_(bucket_, address),
-      patience_(patience),
-      report_(std::move(report)) {}
+    : objects_(std::move(bucket), address), patience_(patience), report_(std::move(report)) {}
 
-/// Nothing in a bucket is moved, so what the journal abandons is set aside.
+/// Nothing in a bucket is moved, so what the journal abandons is set aside. Nothing there
+/// keeps a save out either, since one whose name is taken gets a spare folder.
 Catalog BucketHome::known() {
   auto found = objects_.catalog();
   found.set_aside = std::exchange(found.abandoned, {});
+  found.others.clear();
   return found;
 }
 
@@ -37,11 +35,11 @@ void BucketHome::lock(CommitMode /*mode*/, Purpose purpose) {
   if (purpose == Purpose::train) objects_.mark_final("");
   contents_ = known();
   is_locked_ = true;
-  bucket_->set_patience(patience_);
+  bucket_.set_patience(patience_);
 }
 
 void BucketHome::unlock() {
-  bucket_->set_patience(0);
+  bucket_.set_patience(0);
   is_locked_ = false;
   owner_id_.clear();
   pointer_text_.clear();
@@ -50,7 +48,7 @@ void BucketHome::unlock() {
 
 void BucketHome::become_owner() {
   auto id = names::random_id();
-  bucket_->write(std::string(names::owner), std::as_bytes(std::span(id)), IfTaken::overwrite);
+  bucket_.write(std::string(names::owner), std::as_bytes(std::span(id)), IfTaken::overwrite);
   objects_.refresh();
   objects_.close_unfinished();
   owner_id_ = std::move(id);
@@ -65,13 +63,13 @@ void BucketHome::require_owner() {
   if (owner_id_.empty()) return;
   auto found = owner_id_;
   try {
-    bucket_->read(std::string(names::owner), 0, std::as_writable_bytes(std::span(found)));
+    bucket_.read(std::string(names::owner), 0, std::as_writable_bytes(std::span(found)));
   } catch (const Error& error) {
     if (!is_absent(error)) throw;
     found.clear();
   }
   if (found == owner_id_) return;
-  fail(ErrorCode::locked, address(),
+  fail(ErrorCode::locked, objects_.address(),
        found.empty() ? " has been deleted" : " has been taken over by another job",
        " since this one began, so it saves no more. Stop it, or give each job a dir of its own");
 }
@@ -82,36 +80,37 @@ void BucketHome::prepare_to_write() {
   contents_ = known();
 }
 
-Path BucketHome::stage(const Entry& entry, PublishMode mode) {
+HomeTier::Staged BucketHome::stage(const Entry& entry, PublishMode mode) {
   if (mode == PublishMode::supersede) set_aside(entry.name, "a complete save of its step follows");
   try {
-    auto staged = objects_.stage(entry, mode);
+    const auto folder = objects_.stage(entry);
     require_owner();
-    return staged;
+    return {folder, folder};
   } catch (...) {
     abandon({});
     throw;
   }
 }
 
-void BucketHome::publish(const Path& staged, Entry entry, PublishMode mode) {
+void BucketHome::publish(const Path& staged, Entry entry, PublishMode /*mode*/) {
   try {
-    objects_.publish(staged, entry, mode);
+    objects_.publish(staged, entry);
   } catch (const Error& error) {
     if (!is_transient(error)) require_owner();  // That would be the cause.
     throw;
   }
+  entry.stays_in_place = true;
   const auto place = std::ranges::upper_bound(contents_.history, entry, is_older);
   contents_.history.insert(place, std::move(entry));
 }
 
 void BucketHome::abandon(const Path& /*staged*/) noexcept {
-  bucket_->set_patience(0);
+  bucket_.set_patience(0);
   best_effort([&] {
     prepare_to_write();
     objects_.remove_unpublished({});
   });
-  bucket_->set_patience(patience_);
+  bucket_.set_patience(patience_);
 }
 
 void BucketHome::remove(const History& entries) {
@@ -123,7 +122,9 @@ void BucketHome::remove(const History& entries) {
   }
 }
 
-void BucketHome::remove_replaced(const std::string& name) {
+void BucketHome::clean_up_after(const std::string& name, PublishMode mode) {
+  prepare_to_write();  // An evaluator may have recorded metrics meanwhile, or another job begun.
+  if (mode != PublishMode::replace) return;
   const auto successor = find_named(history(), name)->path;
   const auto is_replaced = [&](const Entry& each) {
     return each.name == name && each.path != successor;
@@ -164,7 +165,6 @@ void BucketHome::write_journal(Journal journal) {
 }
 
 void BucketHome::mark_final(const std::string& id) {
-  // Only readers that follow the run depend on it.
   best_effort([&] {
     require_owner();
     if (is_locked_) objects_.mark_final(id);
@@ -172,9 +172,10 @@ void BucketHome::mark_final(const std::string& id) {
 }
 
 void BucketHome::write_pointer(const std::string& pointer, const Entry& latest) {
-  auto text = encode_pointer(address() / pointer, latest.path.filename().native(), latest.step());
+  auto text =
+      encode_pointer(objects_.address() / pointer, latest.path.filename().native(), latest.step());
   if (text == pointer_text_) return;
-  bucket_->write(pointer, std::as_bytes(std::span(text)), IfTaken::overwrite);
+  bucket_.write(pointer, std::as_bytes(std::span(text)), IfTaken::overwrite);
   pointer_text_ = std::move(text);
 }
 

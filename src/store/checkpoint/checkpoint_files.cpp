@@ -27,7 +27,7 @@ CheckpointFiles::CheckpointFiles(Disk disk, Entry entry, Verify method)
     : disk_(disk),
       entry_(std::move(entry)),
       method_(method),
-      is_remote_(names::is_address(entry_.path)) {
+      is_remote_(disk.traits(entry_.path).reads_by_request) {
   if (entry_.problem) throw Error(*entry_.problem);
 }
 

@@ -5,6 +5,7 @@
 #include "base/fail.hpp"
 #include "format/checksums.hpp"
 #include "format/names.hpp"
+#include "store/copy_files.hpp"
 
 namespace stepkeep {
 namespace {
@@ -59,12 +60,12 @@ class ByMarker final : public Commit {
     for (const auto& folder : tree.folders) disk_.make_folder(copy / folder);
     for (const auto& file : tree.files) {
       if (file == names::checksums || file == names::unfinished) continue;
-      disk_.copy_file(from / file, copy / file).finish();
+      copy_file(disk_, from / file, copy / file).finish();
     }
     for (const auto& folder : tree.folders) disk_.sync_folder(copy / folder);
     disk_.sync_folder(copy);
     if (disk_.exists(from / names::checksums)) {
-      disk_.copy_file(from / names::checksums, copy / names::checksums).finish();
+      copy_file(disk_, from / names::checksums, copy / names::checksums).finish();
     }
     unflag(copy);
     abandon(from);
@@ -180,6 +181,7 @@ std::unique_ptr<Commit> make_commit(Disk disk, CommitMode mode) {
 }
 
 CommitMode probe_commit_mode(Disk disk, const Path& folder, CommitMode mode) {
+  if (!disk.traits(folder).has_folders) return CommitMode::marker;
   if (mode == CommitMode::automatic && disk.habits(folder).renames_in_steps)
     mode = CommitMode::marker;
   const auto probe = folder / names::scratch();

@@ -32,7 +32,8 @@ class Commit {
 std::unique_ptr<Commit> make_commit(Disk disk, CommitMode mode);
 
 /// Proves that `folder` can be written as `mode` says, and decides `automatic`: `rename`, unless
-/// the mount refuses to rename a folder, or is known to do it in steps.
+/// the mount refuses to rename a folder, or is known to do it in steps. Storage without folders
+/// always gets `marker`.
 CommitMode probe_commit_mode(Disk disk, const Path& folder, CommitMode mode);
 
 }  // namespace stepkeep

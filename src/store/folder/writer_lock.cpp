@@ -11,6 +11,9 @@
 namespace stepkeep {
 namespace {
 
+/// Follows the holder's name in the lock file.
+constexpr std::string_view final_mark = "\nfinished with ";
+
 std::string on_this_host() {
   std::array<char, 256> host{};
   ::gethostname(host.data(), host.size() - 1);
@@ -83,6 +86,17 @@ std::optional<bool> has_live_writer(Disk disk, const Path& dir) try {
   return would_show ? is_locked : std::nullopt;
 } catch (const std::runtime_error&) {
   return std::nullopt;  // The lock file is not ours to read.
+}
+
+std::string read_final_id(Disk disk, const Path& dir) {
+  const auto note = disk.try_read_text(dir / names::lock, limits::typed_bytes).value_or("");
+  const auto mark = note.rfind(final_mark);
+  return mark == std::string::npos ? "" : note.substr(mark + final_mark.size());
+}
+
+void write_final_id(OutputFile& lock, const std::string& id) {
+  lock.write(cat(final_mark, id));
+  lock.sync();
 }
 
 std::optional<OutputFile> lock_staged_folder(Disk disk, const Path& staged) try {

@@ -16,6 +16,11 @@ std::optional<OutputFile> lock_run_folder(Disk disk, const Path& dir, const List
 /// and writes nothing.
 std::optional<bool> has_live_writer(Disk disk, const Path& dir);
 
+/// The id of the checkpoint with which the run has finished, or an empty string. The lock file
+/// holds it, and is emptied by each new writer.
+std::string read_final_id(Disk disk, const Path& dir);
+void write_final_id(OutputFile& lock, const std::string& id);
+
 /// For an export, which runs beside the run's writer: tells that writer's recovery that `staged` is
 /// no leftover. The lock is on the folder's `names::unfinished`, which it creates.
 std::optional<OutputFile> lock_staged_folder(Disk disk, const Path& staged);

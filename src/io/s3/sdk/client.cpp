@@ -15,9 +15,7 @@
 
 #include <algorithm>
 #include <atomic>
-#include <chrono>
 #include <type_traits>
-#include <vector>
 
 #include "io/s3/sdk/connection.hpp"
 #include "io/s3/sdk/request_error.hpp"
@@ -31,7 +29,6 @@ using Aws::S3::S3Errors;
 using Aws::Utils::HashingUtils;
 
 constexpr std::size_t most_keys_per_removal = 1000;
-constexpr int most_conflicts = 4;
 
 /// XML cannot hold every key, so listings ask for URL encoding. Not every server obliges.
 Aws::String decoded(const Aws::String& key, model::EncodingType encoding) {
@@ -43,6 +40,16 @@ Aws::String decoded(const Aws::String& key, model::EncodingType encoding) {
 void require_progress(bool has_moved) {
   if (!has_moved)
     throw RequestError(Fault::other, "the server's listing does not lead to its next page");
+}
+
+template <class Outcome>
+void require_written(Outcome outcome) {
+  // Another write of the key was under way, and it may yet fail.
+  if (has_status(outcome, Status::CONFLICT))
+    throw RequestError(Fault::unavailable, describe(outcome.GetError()));
+  if (has_status(outcome, Status::PRECONDITION_FAILED))
+    throw RequestError(Fault::taken, "it exists already");
+  result_of(std::move(outcome));
 }
 
 class SdkClient final : public Client {
@@ -85,24 +92,7 @@ class SdkClient final : public Client {
     serve(reply, [&] {
       auto request = about<model::PutObjectRequest>(key);
       if (only_if_absent) request.SetIfNoneMatch("*");
-      bool is_repeat = false;
-      request.SetRequestRetryHandler([&](const auto&) { is_repeat = true; });
-      for (int conflicts = 0;; ++conflicts) {
-        auto outcome = send(request, bytes, [&] { return sdk_->PutObject(request); });
-        // Another write of the key was under way, and it may yet fail.
-        if (has_status(outcome, Status::CONFLICT)) {
-          if (conflicts == most_conflicts)
-            throw RequestError(Fault::unavailable, describe(outcome.GetError()));
-          sdk_->GetHttpClient()->RetryRequestSleep(std::chrono::milliseconds(100 << conflicts));
-          continue;
-        }
-        if (!has_status(outcome, Status::PRECONDITION_FAILED)) {
-          result_of(std::move(outcome));
-        } else if (!is_repeat || !holds(key, bytes)) {  // Else only the first answer was lost.
-          throw RequestError(Fault::taken, "it exists already");
-        }
-        return;
-      }
+      require_written(send(request, bytes, [&] { return sdk_->PutObject(request); }));
     });
   }
 
@@ -144,20 +134,11 @@ class SdkClient final : public Client {
       }
       auto request = about<model::CompleteMultipartUploadRequest>(key);
       request.WithUploadId(id).WithMultipartUpload(std::move(parts)).SetIfNoneMatch("*");
-      bool is_repeat = false;
-      request.SetRequestRetryHandler([&](const auto&) { is_repeat = true; });
       const LongSilence while_joining_parts;
       auto outcome = sdk_->CompleteMultipartUpload(request);
-      // After a conflict S3 gives the upload up, so it is the caller who must begin again.
       if (has_late_error(outcome))
         throw RequestError(Fault::unavailable, "the server failed while it joined the parts");
-      if (has_status(outcome, Status::CONFLICT))
-        throw RequestError(Fault::unavailable, describe(outcome.GetError()));
-      // After a lost answer the object may be this very one, so that is left a plain failure.
-      if (has_status(outcome, Status::PRECONDITION_FAILED) && !is_repeat) {
-        throw RequestError(Fault::taken, "it exists already");
-      }
-      result_of(std::move(outcome));
+      require_written(std::move(outcome));
     });
   }
 
@@ -189,6 +170,8 @@ class SdkClient final : public Client {
   void set_cancelled(bool on) noexcept override {
     on ? sdk_->DisableRequestProcessing() : sdk_->EnableRequestProcessing();
   }
+
+  [[nodiscard]] int tries() const noexcept override { return tries_; }
 
   void destroy() noexcept override {
     // Once `exit` has begun, the SDK's static objects may be gone.
@@ -241,12 +224,6 @@ class SdkClient final : public Client {
     return received;
   }
 
-  bool holds(std::string_view key, std::span<const std::byte> bytes) {
-    std::vector<std::byte> stored(bytes.size() + 1);
-    return get(key, 0, stored) == bytes.size() &&
-           std::equal(bytes.begin(), bytes.end(), stored.begin());
-  }
-
   void remove_one(std::string_view key) {
     auto outcome = sdk_->DeleteObject(about<model::DeleteObjectRequest>(key));
     if (!has_error(outcome, S3Errors::NO_SUCH_KEY)) result_of(std::move(outcome));
@@ -276,6 +253,7 @@ class SdkClient final : public Client {
 
   Aws::String bucket_;
   std::unique_ptr<Aws::S3::S3Client> sdk_ = connect();
+  int tries_ = configured_tries();
   std::atomic<bool> needs_checksums_ = false;
   std::atomic<bool> lacks_batch_removal_ = false;
 };

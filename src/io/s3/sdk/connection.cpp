@@ -1,12 +1,14 @@
 #include "io/s3/sdk/connection.hpp"
 
-#include <aws/core/client/RetryStrategy.h>
+#include <aws/core/auth/AWSCredentialsProvider.h>
+#include <aws/core/client/DefaultRetryStrategy.h>
 #include <aws/core/config/ConfigAndCredentialsCacheManager.h>
 #include <aws/core/config/EndpointResolver.h>
 #include <aws/core/http/curl/CurlHttpClient.h>
 #include <aws/core/platform/Environment.h>
 #include <unistd.h>
 
+#include <charconv>
 #include <stdexcept>
 
 #include "io/s3/sdk/process.hpp"
@@ -50,10 +52,9 @@ Aws::S3::S3ClientConfiguration configuration() {
   config.connectTimeoutMs = connect_milliseconds;
   config.requestTimeoutMs = silence_milliseconds;
   config.maxConnections = most_connections;
-  // This SDK's default is still "legacy", whose eleven tries take minutes on a hung server.
-  config.retryStrategy =
-      Aws::Client::InitRetryStrategy(ClientConfiguration::LoadConfigFromEnvOrProfile(
-          "AWS_RETRY_MODE", config.profileName, "retry_mode", {}, "standard"));
+  // The core's RetryingBucket repeats requests. After a refusal for a wrong clock, the SDK still
+  // corrects its signer, and marks the error as one to retry.
+  config.retryStrategy = std::make_shared<Aws::Client::DefaultRetryStrategy>(0);
   config.endpointOverride = Aws::Config::EndpointResolver::EndpointSource("s3", config.profileName);
   config.useVirtualAddressing = uses_virtual_host(config);
   // As the AWS command does.
@@ -100,6 +101,15 @@ std::unique_ptr<Aws::S3::S3Client> connect() {
   const_cast<std::shared_ptr<Aws::Http::HttpClient>&>(client->GetHttpClient()) =
       std::make_shared<StoppableTransport>(config);
   return client;
+}
+
+int configured_tries() {
+  constexpr int usual = 3;
+  const auto text = Aws::Client::ClientConfiguration::LoadConfigFromEnvOrProfile(
+      "AWS_MAX_ATTEMPTS", Aws::Auth::GetConfigProfileName(), "max_attempts", {}, "");
+  int tries = usual;
+  std::from_chars(text.data(), text.data() + text.size(), tries);
+  return tries;
 }
 
 LongSilence::LongSilence() { allows_long_silence = true; }

@@ -11,12 +11,13 @@ namespace stepkeep {
 /// jobs from coming back at one moment.
 Seconds back_off(int failures);
 
-/// Another bucket, whose requests are made again while the server is busy or out of reach.
-class PatientBucket final : public Bucket {
+/// The one place where a request is made again, while the server is busy or out of reach. Each is
+/// tried as often as the inner bucket's `tries` says, and then for as long as the patience lasts.
+class RetryingBucket final : public Bucket {
  public:
-  explicit PatientBucket(std::shared_ptr<Bucket> inner) : inner_(std::move(inner)) {}
+  explicit RetryingBucket(std::shared_ptr<Bucket> inner) : inner_(std::move(inner)) {}
 
-  /// For how long each request is tried. It begins as 0.
+  /// The patience begins as 0.
   void set_patience(double seconds) { patience_seconds_ = seconds; }
 
   std::vector<Object> list(const std::string& prefix) override;
@@ -27,13 +28,15 @@ class PatientBucket final : public Bucket {
   std::string write_part(const Upload& upload, std::size_t index,
                          std::span<const std::byte> bytes) override;
   void finish_upload(const Upload& upload, std::span<const std::string> receipts) override;
-  void abort_upload(const Upload& upload) override { inner_->abort_upload(upload); }
-  std::vector<Upload> list_uploads() override { return inner_->list_uploads(); }
+  void abort_upload(const Upload& upload) override;
+  std::vector<Upload> list_uploads() override;
   void set_cancelled(bool on) noexcept override;
 
  private:
   template <class Request>
-  auto patiently(const Request& request);
+  auto retrying(const Request& request);
+  /// Returns false if the requests are cancelled meanwhile.
+  [[nodiscard]] bool pause(Seconds duration) const;
 
   std::shared_ptr<Bucket> inner_;
   std::atomic<double> patience_seconds_ = 0;

@@ -1,0 +1,41 @@
+#pragma once
+
+#include "io/bucket.hpp"
+
+namespace stepkeep {
+
+/// A bucket as a file system, whose paths start with `address`. A folder exists while it holds an
+/// object, and nothing can be renamed or locked.
+class BucketFiles final : public FileSystem {
+ public:
+  /// `reader` answers all that only looks, and may do so from a listing that it keeps.
+  BucketFiles(BucketReader& reader, Bucket& writer, const Path& address)
+      : reader_(reader), writer_(writer), prefix_(address.native() + '/') {}
+
+  std::unique_ptr<File> open(const Path& path) override;
+  std::unique_ptr<File> open_unseen(const Path& path, std::uint64_t bytes) override;
+  std::unique_ptr<File> create(const Path& path, IfTaken if_taken, std::uint64_t bytes) override;
+  std::unique_ptr<File> lock(const Path& path) override;
+  FileKind kind(const Path& path, Links links) override;
+  std::vector<std::string> list(const Path& folder) override;
+  void make_folder(const Path& /*folder*/) override {}
+  void make_private_folder(const Path& /*folder*/) override {}
+  void sync_folder(const Path& /*folder*/) override {}
+  void rename(const Path& from, const Path& to, IfTaken if_taken) override;
+  void remove(const Path& path) override;
+  MountHabits habits(const Path& /*path*/) override { return {.locks_one_host_only = true}; }
+  StorageTraits traits(const Path& /*path*/) override {
+    return {.has_folders = false, .reads_by_request = true};
+  }
+
+ private:
+  [[nodiscard]] bool holds(const Path& path) const;
+  /// Empty for the address itself. Throws ENOENT for a path outside it.
+  [[nodiscard]] std::string key_of(const Path& path) const;
+
+  BucketReader& reader_;
+  Bucket& writer_;
+  std::string prefix_;
+};
+
+}  // namespace stepkeep

@@ -1,0 +1,225 @@
+#include "store/folder/folder_home.hpp"
+
+#include <algorithm>
+#include <set>
+
+#include "base/fail.hpp"
+#include "format/limits.hpp"
+#include "format/names.hpp"
+#include "format/pointer.hpp"
+#include "store/folder/recovery.hpp"
+#include "store/folder/writer_lock.hpp"
+
+namespace stepkeep {
+namespace {
+
+bool is_out_of_space(const Error& error) {
+  return error.cause() == std::errc::no_space_on_device || error.cause().value() == EDQUOT;
+}
+
+/// `name` in `folder`, with a number after it if that is taken.
+Path free_place(Disk disk, const Path& folder, const std::string& name) {
+  auto place = folder / name;
+  for (int copy = 2; disk.exists(place); ++copy) place = folder / cat(name, '.', copy);
+  return place;
+}
+
+}  // namespace
+
+void FolderHome::lock(CommitMode mode, Purpose purpose) {
+  if (!is_locked()) {
+    lock_afresh(mode, purpose);
+    return;
+  }
+  prepare_to_write();
+  if (purpose == Purpose::train) mark_final("");
+}
+
+void FolderHome::lock_afresh(CommitMode mode, Purpose purpose) try {
+  disk_.ensure_folder(dir_);
+  const auto finished_with = purpose == Purpose::train ? "" : read_final_id(disk_, dir_);
+  lock_ = lock_run_folder(disk_, dir_, report_);
+  if (!finished_with.empty()) mark_final(finished_with);  // Locking has emptied the file.
+  clear_leftovers(disk_, dir_);  // Before the probe, which may need the space.
+  try {
+    use_commit_mode(probe_commit_mode(disk_, dir_, mode));
+  } catch (const Error& error) {
+    if (purpose != Purpose::tidy || !is_out_of_space(error)) throw;
+    use_commit_mode(mode == CommitMode::marker ? mode : CommitMode::rename);
+  }
+  is_locked_ = true;
+  read_folder();
+  needs_recovery_ = false;
+} catch (...) {
+  unlock();
+  throw;
+}
+
+void FolderHome::unlock() {
+  is_locked_ = false;
+  commit_.reset();
+  lock_.reset();
+  contents_ = {};
+}
+
+void FolderHome::use_commit_mode(CommitMode mode) {
+  commit_ = make_commit(disk_, mode);
+  can_replace_ = mode == CommitMode::rename;
+}
+
+void FolderHome::mark_final(const std::string& id) {
+  best_effort([&] {
+    if (lock_ && id != read_final_id(disk_, dir_)) write_final_id(*lock_, id);
+  });
+}
+
+/// Runs `change`, and leaves the folder marked for recovery if it throws.
+template <class Change>
+void FolderHome::changing(const Change& change) {
+  const bool before = std::exchange(needs_recovery_, true);
+  change();
+  needs_recovery_ = before;
+}
+
+void FolderHome::read_folder() {
+  contents_ = read_catalog(disk_, dir_);
+  for (const auto& entry : history()) {
+    if (entry.problem && !is_damage(entry.problem->code())) throw Error(*entry.problem);
+  }
+  for (auto& entry : std::exchange(contents_.abandoned, {})) {
+    move_aside(std::move(entry), "it was abandoned by an earlier rollback or fallback");
+  }
+  if (!contents_.journal.returning.empty()) move_back_returning();
+}
+
+void FolderHome::prepare_to_write() {
+  if (needs_recovery_) {
+    clear_leftovers(disk_, dir_);
+    read_folder();
+    needs_recovery_ = false;
+    return;
+  }
+  std::set<std::string> known(contents_.others.begin(), contents_.others.end());
+  for (const auto& entry : history()) known.insert(entry.name);
+  auto present = disk_.list(dir_);
+  std::erase_if(present, names::is_hidden);
+  if (!std::ranges::equal(present, known)) changing([&] { read_folder(); });
+}
+
+/// A user may have moved the checkpoint away, and left a link or another folder under its name.
+bool FolderHome::owns(const Entry& entry) const {
+  return disk_.kind(entry.path) == FileKind::folder && is_still_there(disk_, entry);
+}
+
+HomeTier::Staged FolderHome::stage(const Entry& entry, PublishMode mode) {
+  const auto& name = entry.name;
+  const auto* holder = find_named(history(), name);
+  if (disk_.is_occupied(dir_ / name) && (holder == nullptr || !owns(*holder))) {
+    fail(ErrorCode::already_exists, dir_ / name,
+         " is in the way, and is no stepkeep checkpoint; move it, or use another name");
+  }
+  if (mode == PublishMode::supersede) set_aside(name, "a complete save of its step follows");
+  needs_recovery_ = true;                                       // Until it is published.
+  if (mode != PublishMode::replace) disk_.remove(dir_ / name);  // An empty folder, at most.
+  return {commit_->stage(dir_ / name), dir_ / name};
+}
+
+void FolderHome::publish(const Path& staged, Entry entry, PublishMode mode) {
+  if (mode == PublishMode::replace) disk_.rename(entry.path, replaced_path(dir_, entry.name));
+  commit_->publish(staged, encode_checksums(entry.checksums), entry.path);
+  auto& live = contents_.history;
+  std::erase_if(live, [&](const Entry& old) { return old.name == entry.name; });
+  std::erase(contents_.others, entry.name);
+  const auto place = std::ranges::upper_bound(live, entry, is_older);
+  live.insert(place, std::move(entry));
+  needs_recovery_ = false;
+}
+
+void FolderHome::abandon(const Path& staged) noexcept {
+  best_effort([&] { commit_->abandon(staged); });
+  best_effort([&] { prepare_to_write(); });
+}
+
+void FolderHome::clean_up_after(const std::string& name, PublishMode mode) {
+  if (mode != PublishMode::replace) return;
+  const auto old = replaced_path(dir_, name);
+  changing([&] { commit_->discard(std::span(&old, 1)); });
+}
+
+void FolderHome::set_aside(const std::string& name, const std::string& reason) {
+  const auto entry = std::ranges::find(contents_.history, name, &Entry::name);
+  if (entry == contents_.history.end()) return;
+  move_aside(*entry, reason);
+  contents_.history.erase(entry);
+}
+
+void FolderHome::move_aside(Entry entry, const std::string& reason) {
+  changing([&] {
+    if (!owns(entry)) return;
+    const auto aside = dir_ / names::set_aside;
+    if (disk_.kind(aside) == FileKind::link) {
+      fail(ErrorCode::already_exists, aside, " is a link, where stepkeep needs a folder; move it");
+    }
+    disk_.ensure_folder(aside);
+    const auto place = free_place(disk_, aside, entry.name);
+    commit_->move(entry.path, place);
+    report_({Event::Kind::set_aside, entry.step(), place, reason});
+    entry.path = place;
+    contents_.set_aside.push_back(std::move(entry));
+  });
+}
+
+void FolderHome::restore_set_aside(const Rollback& undo) {
+  // On a full disk, `lock` has only guessed that folders can be renamed.
+  if (can_replace_) use_commit_mode(probe_commit_mode(disk_, dir_, CommitMode::automatic));
+  auto journal = contents_.journal;
+  journal.rollbacks.push_back(undo);
+  journal.returning = {undo.restored.begin(), undo.restored.end()};
+  write_journal(std::move(journal));
+  changing([&] { read_folder(); });
+}
+
+void FolderHome::move_back_returning() {
+  for (auto& entry : contents_.history) {
+    if (entry.path.parent_path() != dir_ / names::set_aside) continue;
+    const auto place = free_place(disk_, dir_, entry.name);
+    commit_->move(entry.path, place);
+    entry.path = place;
+    entry.name = place.filename();
+  }
+  auto journal = contents_.journal;
+  journal.returning.clear();
+  write_journal(std::move(journal));
+}
+
+void FolderHome::remove(const History& entries) {
+  std::set<Path> gone;
+  std::vector<Path> folders;
+  std::vector<Event> events;
+  for (const auto& entry : entries) {
+    gone.insert(entry.path);
+    if (!owns(entry)) continue;
+    folders.push_back(entry.path);
+    events.push_back({.kind = Event::Kind::pruned, .step = entry.step(), .path = entry.path});
+  }
+  changing([&] { commit_->discard(folders); });
+  for (const auto& event : events) report_(event);
+  for (auto* group : {&contents_.history, &contents_.set_aside}) {
+    std::erase_if(*group, [&](const Entry& entry) { return gone.contains(entry.path); });
+  }
+}
+
+void FolderHome::write_journal(Journal journal) {
+  changing([&] { disk_.replace_file(dir_ / names::journal, encode_journal(journal)); });
+  contents_.journal = std::move(journal);
+}
+
+void FolderHome::write_pointer(const std::string& pointer, const Entry& latest) {
+  const auto path = dir_ / pointer;
+  const auto text = encode_pointer(path, latest.name, latest.step());
+  std::string old_text;
+  best_effort([&] { old_text = disk_.read_text(path, limits::typed_bytes); });
+  if (old_text != text) changing([&] { disk_.replace_file(path, text); });
+}
+
+}  // namespace stepkeep
