@@ -12,6 +12,7 @@
 #include "store/catalog.hpp"
 #include "store/checkpoint/checkpoint_reader.hpp"
 #include "store/checkpoint/complete.hpp"
+#include "store/copy_files.hpp"
 #include "store/folder/folder_tier.hpp"
 #include "tensor/copy.hpp"
 #include "tensor/watch_reads.hpp"
@@ -126,7 +127,7 @@ void write_model_files(const ExportJob& job, Disk disk, const Path& staged) {
       const auto text = disk.read_text(source, limits::text_bytes);
       disk.write_file(staged / name, without_local_paths(text));
     } else {
-      disk.copy_file(source, staged / name).close();
+      copy_file(disk, source, staged / name).close();
     }
   }
   if (!needs_origin(job)) return;
