@@ -15,7 +15,10 @@ install(FILES ${CMAKE_CURRENT_LIST_DIR}/../adapters/python/_stepkeep_command.py
   DESTINATION ${SKBUILD_PLATLIB_DIR} COMPONENT wheel)
 stepkeep_install_in_wheel(stepkeep_c libstepkeep.so)
 stepkeep_install_in_wheel(stepkeep_cli stepkeep)
-stepkeep_install_in_wheel(stepkeep_python _binding/$<TARGET_FILE_NAME:stepkeep_python>)
+# The module needs no library, and so no search path.
+set(module _binding/$<TARGET_FILE_NAME:stepkeep_python>)
+stepkeep_install_in_wheel(stepkeep_python ${module})
+install(CODE "file(RPATH_REMOVE FILE [[${SKBUILD_PLATLIB_DIR}/stepkeep/${module}]])" COMPONENT wheel)
 if(TARGET stepkeep_s3)
   stepkeep_install_in_wheel(stepkeep_s3 $<TARGET_FILE_NAME:stepkeep_s3>)
 endif()

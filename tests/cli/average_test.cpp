@@ -78,7 +78,7 @@ TEST_F(Average, RefusesWhatWouldGiveAWrongMean) {
 
 TEST_F(Average, TakesTheLastHealthyStepsEachOnce) {
   {
-    Job job({.dir = dir, .every_steps = 10});
+    Job job({.dir = dir, .every_steps = 10, .on_nan = OnNan::flag});
     job.begin();
     job.train_to(40).checkpoints.save(40, {.tag = "again"});
     job.weight() = NAN;

@@ -15,8 +15,8 @@ struct Diff : Command {
     return json_of(std::move(words), status);
   }
 
-  Job a{{.dir = root / "a"}};
-  Job b{{.dir = root / "b"}};
+  Job a{{.dir = root / "a", .on_nan = OnNan::flag}};
+  Job b{{.dir = root / "b", .on_nan = OnNan::flag}};
 };
 
 Words fields_of(const Json& result) {

@@ -19,7 +19,7 @@ TEST_F(Ls, ListsStepAgeSizeMetricsAndRankOldestFirst) {
 }
 
 TEST_F(Ls, MarksTaggedUnhealthyAndSetAsideCheckpoints) {
-  Job job({.dir = dir});
+  Job job({.dir = dir, .on_nan = OnNan::flag});
   job.checkpoints.save(1, {.tag = "warm"});
   job.checkpoints.save(2);
   job.checkpoints.rollback(1);

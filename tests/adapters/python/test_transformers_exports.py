@@ -1,5 +1,6 @@
 """An export has what `save_pretrained` writes, all that was trained, and nothing private."""
 
+import copy
 import json
 import subprocess
 
@@ -90,10 +91,10 @@ def test_names_and_values_are_those_of_save_pretrained(tmp_path, build):
         disturb(model)
     model.save_pretrained(tmp_path / "stock")
     live = saved(tmp_path / "run", model=model)
-    copy = command("export", tmp_path / "run", "--to", tmp_path / "copy")
+    exported = command("export", tmp_path / "run", "--to", tmp_path / "copy")
     mean = command("average", tmp_path / "run", "1", "--to", tmp_path / "mean")
-    again = command("export", copy, "--to", tmp_path / "again")
-    for export in (live, copy, mean, again):
+    again = command("export", exported, "--to", tmp_path / "again")
+    for export in (live, exported, mean, again):
         files = (each / "model.safetensors" for each in (export, tmp_path / "stock"))
         assert_equal(*map(load_file, files))
     assert_equal(load_into(build(), again).state_dict(), model.state_dict())
@@ -187,6 +188,45 @@ def test_an_adapter_from_ones_own_loop_has_it_too(tmp_path, trainable_only):
     assert command("export", tmp_path) == live
     assert torch.equal(logits(peft.PeftModel.from_pretrained(base_model(), live)), logits(model))
     assert torch.equal(logits(load_into(lora(), live)), logits(model))
+
+
+@pytest.mark.parametrize("way", ["resume", "load_weights"])
+def test_a_later_process_keeps_it_although_it_is_frozen_there(tmp_path, way):
+    first = thawed(lora())
+    disturb(first)
+    export = saved(tmp_path / "first", model=first)
+    model, folder = lora(), tmp_path / ("first" if way == "resume" else "second")
+    with stepkeep.Checkpointer(folder, quiet=True) as checkpoints:
+        checkpoints.track(model=model)
+        if way == "load_weights":
+            checkpoints.load_weights(export)
+        checkpoints.on_train_begin()
+        disturb(model)
+        checkpoints.save(2)
+        live = checkpoints.export_weights()
+    assert command("export", folder) == live
+    assert torch.equal(logits(peft.PeftModel.from_pretrained(base_model(), live)), logits(model))
+
+
+@pytest.mark.parametrize("is_tracked", [True, False], ids=["tracked", "in_a_writer"])
+def test_a_tokenizer_is_exported_as_it_is_now(tmp_path, is_tracked):
+    tokenizer = copy.deepcopy(TOKENIZER)
+    with stepkeep.Checkpointer(tmp_path, quiet=True) as checkpoints:
+        checkpoints.track(model=gpt2())
+        if is_tracked:
+            checkpoints.track(tokenizer=tokenizer)
+        else:
+            checkpoints.track_writer("tokenizer", tokenizer.save_pretrained)
+        checkpoints.save(1)
+        tokenizer.add_tokens(["<tool>"])
+        checkpoints.save(2)
+        tokenizer.chat_template = "{{ messages }}"
+        checkpoints.save(3)
+    opened = [
+        hf.PreTrainedTokenizerFast.from_pretrained(command("export", tmp_path, s)) for s in "23"
+    ]
+    assert [len(each) for each in opened] == [len(TOKENIZER) + 1] * 2
+    assert [each.chat_template for each in opened] == [None, "{{ messages }}"]
 
 
 def test_an_adapter_has_the_running_statistics_of_a_frozen_base(tmp_path):

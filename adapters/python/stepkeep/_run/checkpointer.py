@@ -147,6 +147,7 @@ class Checkpointer(Callback):
         self._restore_listeners: builtins.list[Callable[[Start], object]] = []
         self._has_restored = False
         self._pretrained: dict[str, ModelWriter] = {}  # Those that are yet to be tracked.
+        self._model_writers: dict[str, ModelWriter] = {}  # All, by item.
         # For a trainer that then loads a file of its own.
         self._fresh_start_line: str | None = None
         if not quiet:
@@ -270,7 +271,7 @@ class Checkpointer(Callback):
         self._tracked.add(items)
         for name, value in (each for given in items.items() for each in parts_of(*given).items()):
             if writer := writer_for(value):
-                self._pretrained[name] = writer
+                self._pretrained[name] = self._model_writers[name] = writer
         if self._rehearsal:
             self._rehearsal.tracked += [unwrap(each)[0] for each in items.values()]
 
@@ -774,6 +775,8 @@ class Checkpointer(Callback):
             given["contract"] = self._tracked.contract_beside(Path(which), item)
         encoded = options({**given, "convert": convert, "strict": bool(strict)}, "options")
         report = json.loads(self._session.text(abi.load_weights, arguments.which(which), encoded))
+        if item in self._model_writers and isinstance(which, str | os.PathLike):
+            self._model_writers[item].note_loaded(Path(which), from_item or item)
         return LoadReport(report["missing"], report["unused"])
 
     def export_weights(
@@ -844,6 +847,12 @@ class Checkpointer(Callback):
             if name == "model" or not self._tracked.has_any("model"):
                 self._require_exportable(writer)
 
+    def _add_model_writer(self, name: str, item: str, writer: ModelWriter) -> None:
+        """For a trainer's adapter, which lays the checkpoint out itself."""
+        self._add_writer(name, writer)
+        self._model_writers[item] = writer
+        self._require_exportable(writer)
+
     def _require_exportable(self, writer: ModelWriter) -> None:
         if self._settings["export"] != "none":
             writer.require_exportable()
@@ -910,6 +919,9 @@ class Checkpointer(Callback):
         self._session.call(function, *given, start, then=record)
         result = read_start(start)
         self._tracked.updates.ended()
+        for name, writer in self._model_writers.items():
+            if loads and result.path:
+                writer.note_loaded(result.path, name)
         for listener in self._restore_listeners if loads and result.path else ():
             listener(result)
         return result
@@ -941,4 +953,5 @@ class Checkpointer(Callback):
         self._session.close()
         self._training = False
         self._tracked.clear()
+        self._model_writers.clear()
         self._restore_listeners.clear()

@@ -47,12 +47,9 @@ def track_model(checkpoints: Checkpointer, trainer: Any) -> str:
     engine = flat_engine_of(trainer.model_wrapped)
     checkpoints.track(**{item: FlatModuleItem(engine, kept) if engine else _Trainable(model, kept)})
     if adapter:
-        checkpoints._add_writer("adapter", adapter)
-        checkpoints._require_exportable(adapter)
+        checkpoints._add_model_writer("adapter", item, adapter)
     elif isinstance(model, PreTrainedModel):
-        config = ConfigWriter(model, trainer.model_wrapped)
-        checkpoints._add_writer("config", config)
-        checkpoints._require_exportable(config)
+        checkpoints._add_model_writer("config", item, ConfigWriter(model, trainer.model_wrapped))
 
     tokenizer = trainer.processing_class
     if tokenizer is None:
