@@ -84,7 +84,7 @@ def test_a_preempted_jobs_late_request_does_not_break_its_successor(mirror, rela
         run.resume()
         return run
 
-    start().__exit__(None)
+    start().__exit__(None, None, None)
     landed = threading.Event()
     arrived = relay.once(
         "PUT",

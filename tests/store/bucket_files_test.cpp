@@ -32,7 +32,8 @@ TEST_F(FilesInABucket, GoUpAndComeDownWithOneRequestForEachPart) {
   const std::vector<FileToCopy> both{{"large", large.size(), ""}, {"deep/empty", 0, sha256("")}};
   EXPECT_EQ(copy_files(both, disk, root / "from", disk, address).at("large"), sha256(large));
   copy_files(both, disk, address, disk, root / "to");
-  EXPECT_TRUE(contents_of(root / "to") == contents_of(root / "from"));
+  EXPECT_TRUE(read_file(root / "to/large") == large);
+  EXPECT_EQ(fs::file_size(root / "to/deep/empty"), 0);
   EXPECT_EQ(requests, (std::map<std::string, int>{{"begin_upload", 1},
                                                   {"write_part", 2},
                                                   {"finish_upload", 1},
