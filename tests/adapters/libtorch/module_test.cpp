@@ -93,7 +93,7 @@ TEST_F(TorchModule, InfinityIsHealthyInAMaskButNotInAWeight) {
   constexpr auto infinity = std::numeric_limits<float>::infinity();
   const auto weight = torch::ones({2});
   Bag model({{"weight", weight}}, {{"mask", torch::full({2}, -infinity)}});
-  auto checkpoints = open({.on_nan = OnNan::flag});
+  Checkpointer checkpoints({.dir = dir, .on_nan = OnNan::flag, .quiet = true});
   libtorch::track(checkpoints, model);
   checkpoints.save(1);
   weight.detach().fill_(infinity);
