@@ -58,8 +58,7 @@ struct MountHabits {
   double lag_seconds = 0;
 };
 
-/// The habits of the device "major:minor" in `mount_table`, which is laid out as
-/// /proc/self/mountinfo.
+/// The habits of the device "major:minor" in `mount_table`, laid out as /proc/self/mountinfo.
 MountHabits habits_in(std::string_view mount_table, std::string_view device);
 
 class FileSystem {

@@ -9,8 +9,7 @@
 
 namespace stepkeep {
 
-/// A place that holds checkpoints, for reading: a folder, or a prefix in a bucket. It needs no
-/// lock.
+/// A place that holds checkpoints, for reading: a folder, or a prefix in a bucket.
 class Tier {
  public:
   Tier(const Tier&) = delete;
