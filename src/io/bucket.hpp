@@ -4,6 +4,7 @@
 // RetryingBucket. All are safe from any thread, and throw Error{io} with the object's address and
 // the cause, which never holds a credential. The cause EAGAIN says that a later try may succeed.
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -44,12 +45,32 @@ class Bucket : public BucketReader {
     std::string id;
   };
 
-  static constexpr std::uint64_t most_parts = 10'000;  ///< Of one object.
+  /// As much of a listing as one request brings.
+  struct Page {
+    std::vector<Object> objects;
+    std::string next;  ///< The token for the next page. Empty on the last.
+  };
+
+  static constexpr std::uint64_t most_parts = 10'000;  ///< In one object.
+  static constexpr std::size_t most_keys_per_removal = 1000;
+
+  std::vector<Object> list(const std::string& prefix) final {
+    std::vector<Object> all;
+    Page page;
+    do {
+      page = list_page(prefix, page.next);
+      std::ranges::move(page.objects, std::back_inserter(all));
+    } while (!page.next.empty());
+    return all;
+  }
+  /// An empty `token` asks for the first page.
+  virtual Page list_page(const std::string& prefix, const std::string& token) = 0;
 
   /// With `IfTaken::fail` it is one atomic, conditional write, and throws Error{already_exists}.
   virtual void write(const std::string& key, std::span<const std::byte> bytes,
                      IfTaken if_taken) = 0;
-  /// Takes any number of keys. An absent key is no error.
+  /// Takes up to `most_keys_per_removal` keys, and RetryingBucket any number. An absent key is no
+  /// error.
   virtual void remove(std::span<const std::string> keys) = 0;
 
   virtual Upload begin_upload(const std::string& key) = 0;

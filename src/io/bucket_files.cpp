@@ -31,7 +31,7 @@ std::unique_ptr<File> BucketFiles::open(const Path& path) {
   return open_object(reader_, object->key, object->bytes);
 }
 
-std::unique_ptr<File> BucketFiles::open_unseen(const Path& path, std::uint64_t bytes) {
+std::unique_ptr<File> BucketFiles::open_with_known_size(const Path& path, std::uint64_t bytes) {
   return open_object(reader_, key_of(path), bytes);
 }
 

@@ -4,6 +4,8 @@
 
 namespace stepkeep {
 
+inline constexpr StorageTraits bucket_traits{.has_folders = false, .reads_by_request = true};
+
 /// A bucket as a file system, whose paths start with `address`. A folder exists while it holds an
 /// object, and nothing can be renamed or locked.
 class BucketFiles final : public FileSystem {
@@ -13,7 +15,7 @@ class BucketFiles final : public FileSystem {
       : reader_(reader), writer_(writer), prefix_(address.native() + '/') {}
 
   std::unique_ptr<File> open(const Path& path) override;
-  std::unique_ptr<File> open_unseen(const Path& path, std::uint64_t bytes) override;
+  std::unique_ptr<File> open_with_known_size(const Path& path, std::uint64_t bytes) override;
   std::unique_ptr<File> create(const Path& path, IfTaken if_taken, std::uint64_t bytes) override;
   std::unique_ptr<File> lock(const Path& path) override;
   FileKind kind(const Path& path, Links links) override;
@@ -24,9 +26,7 @@ class BucketFiles final : public FileSystem {
   void rename(const Path& from, const Path& to, IfTaken if_taken) override;
   void remove(const Path& path) override;
   MountHabits habits(const Path& /*path*/) override { return {.locks_one_host_only = true}; }
-  StorageTraits traits(const Path& /*path*/) override {
-    return {.has_folders = false, .reads_by_request = true};
-  }
+  StorageTraits traits(const Path& /*path*/) override { return bucket_traits; }
 
  private:
   [[nodiscard]] bool holds(const Path& path) const;

@@ -139,8 +139,6 @@ FileKind Disk::kind(const Path& path, Links links) const {
   return attempt("look at", path, [&] { return files_->kind(path, links); });
 }
 
-bool Disk::is_open_to_writers(const Path& path) { return !names::is_address(path); }
-
 bool Disk::is_occupied(const Path& path) const {
   const auto found = kind(path);
   return found == FileKind::folder ? !list(path).empty() : found != FileKind::absent;
@@ -204,8 +202,9 @@ InputFile Disk::open(const Path& path) const {
 }
 
 InputFile Disk::open(const Path& path, std::uint64_t expected_bytes) const {
-  return regular_file(
-      path, attempt("open", path, [&] { return files_->open_unseen(path, expected_bytes); }));
+  return regular_file(path, attempt("open", path, [&] {
+                        return files_->open_with_known_size(path, expected_bytes);
+                      }));
 }
 
 InputFile Disk::open_lazily(const Path& path) const {

@@ -90,7 +90,7 @@ class Disk {
   [[nodiscard]] MountHabits habits(const Path& path) const { return files_->habits(path); }
   [[nodiscard]] StorageTraits traits(const Path& path) const { return files_->traits(path); }
   /// Whether code that knows nothing of stepkeep can write at `path`, which it cannot in a bucket.
-  [[nodiscard]] static bool is_open_to_writers(const Path& path);
+  [[nodiscard]] bool is_open_to_writers(const Path& path) const { return traits(path).has_folders; }
   /// The names in a folder, sorted. A folder that is absent has none.
   [[nodiscard]] std::vector<std::string> list(const Path& folder) const;
   /// Throws Error{unsupported} for anything but files and folders, and past the depth limit.
@@ -98,7 +98,7 @@ class Disk {
 
   /// Throws Error{malformed} for anything but a regular file.
   [[nodiscard]] InputFile open(const Path& path) const;
-  /// See `FileSystem::open_unseen`.
+  /// See `FileSystem::open_with_known_size`.
   [[nodiscard]] InputFile open(const Path& path, std::uint64_t expected_bytes) const;
   /// As `open`, but the file takes a descriptor only while it is being read.
   [[nodiscard]] InputFile open_lazily(const Path& path) const;

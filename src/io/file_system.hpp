@@ -69,7 +69,7 @@ class FileSystem {
   virtual std::unique_ptr<File> open(const Path& path) = 0;
   /// As `open`, for a file that should have `bytes`. That may spare a look at it, so that a file
   /// which is absent or short fails only when it is read.
-  virtual std::unique_ptr<File> open_unseen(const Path& path, std::uint64_t /*bytes*/) {
+  virtual std::unique_ptr<File> open_with_known_size(const Path& path, std::uint64_t /*bytes*/) {
     return open(path);
   }
   /// Opens an empty file for writing. `expected_bytes`, unless 0, is how many will be written.

@@ -34,8 +34,8 @@ auto RetryingBucket::retrying(const Request& request) {
   }
 }
 
-std::vector<Bucket::Object> RetryingBucket::list(const std::string& prefix) {
-  return retrying([&] { return inner_->list(prefix); });
+Bucket::Page RetryingBucket::list_page(const std::string& prefix, const std::string& token) {
+  return retrying([&] { return inner_->list_page(prefix, token); });
 }
 
 void RetryingBucket::read(const std::string& key, std::uint64_t offset, std::span<std::byte> out) {
@@ -62,7 +62,11 @@ void RetryingBucket::write(const std::string& key, std::span<const std::byte> by
 }
 
 void RetryingBucket::remove(std::span<const std::string> keys) {
-  retrying([&] { inner_->remove(keys); });
+  while (!keys.empty()) {
+    const auto batch = keys.first(std::min(most_keys_per_removal, keys.size()));
+    retrying([&] { inner_->remove(batch); });
+    keys = keys.subspan(batch.size());
+  }
 }
 
 Bucket::Upload RetryingBucket::begin_upload(const std::string& key) {

@@ -20,7 +20,7 @@ class RetryingBucket final : public Bucket {
   /// The patience begins as 0.
   void set_patience(double seconds) { patience_seconds_ = seconds; }
 
-  std::vector<Object> list(const std::string& prefix) override;
+  Page list_page(const std::string& prefix, const std::string& token) override;
   void read(const std::string& key, std::uint64_t offset, std::span<std::byte> out) override;
   void write(const std::string& key, std::span<const std::byte> bytes, IfTaken if_taken) override;
   void remove(std::span<const std::string> keys) override;

@@ -16,8 +16,8 @@ class RoutedFiles final : public FileSystem {
       : mounted_(mounted), open_(std::move(open)), patience_(patience) {}
 
   std::unique_ptr<File> open(const Path& path) override { return at(path).open(path); }
-  std::unique_ptr<File> open_unseen(const Path& path, std::uint64_t bytes) override {
-    return at(path).open_unseen(path, bytes);
+  std::unique_ptr<File> open_with_known_size(const Path& path, std::uint64_t bytes) override {
+    return at(path).open_with_known_size(path, bytes);
   }
   std::unique_ptr<File> create(const Path& path, IfTaken if_taken, std::uint64_t bytes) override {
     return at(path).create(path, if_taken, bytes);
@@ -36,7 +36,9 @@ class RoutedFiles final : public FileSystem {
   }
   void remove(const Path& path) override { at(path).remove(path); }
   MountHabits habits(const Path& path) override { return at(path).habits(path); }
-  StorageTraits traits(const Path& path) override { return at(path).traits(path); }
+  StorageTraits traits(const Path& path) override {
+    return names::is_address(path) ? bucket_traits : mounted_.traits(path);  // It opens no client.
+  }
 
  private:
   struct Route {

@@ -1,4 +1,4 @@
-// The promises of store/bucket.hpp, on the server that test_bucket.py starts.
+// The promises of io/bucket.hpp, on the server that test_bucket.py starts.
 
 #include "io/bucket.hpp"
 

@@ -60,6 +60,19 @@ TEST_F(FilesInABucket, AnUploadThatAFailedCompletionHasEndedMayBeBegunAgain) {
   EXPECT_ERROR(bucket.finish_upload(upload, {}), io, "busy");
 }
 
+TEST_F(FilesInABucket, ABusyServerCostsAListingOnlyThePageThatItRefuses) {
+  cloud.page_size = 1;
+  for (const auto* key : {"a", "b", "c"}) cloud.objects[key] = "";
+  RetryingBucket bucket(std::make_shared<MemoryBucket>(cloud));
+  bucket.set_patience(60);
+  int requests = 0;
+  cloud.before_each_request([&](auto, const auto&) {
+    if (++requests == 3) refuse_for_now();
+  });
+  EXPECT_EQ(bucket.list("").size(), 3);
+  EXPECT_EQ(requests, 4);
+}
+
 TEST_F(FilesInABucket, CancellingEndsThePatience) {
   RetryingBucket bucket(std::make_shared<MemoryBucket>(cloud));
   bucket.set_patience(3600);

@@ -22,6 +22,7 @@ struct Cloud {
     before = std::move(hook);
   }
 
+  std::size_t page_size = 1000;
   std::atomic<bool> is_down = false;
   /// While this is set, writes of tensors wait, and count themselves.
   std::atomic<bool> is_slow = false;
@@ -55,17 +56,18 @@ class MemoryBucket final : public Bucket {
   explicit MemoryBucket(Cloud& cloud, std::string prefix = "")
       : cloud_(cloud), prefix_(std::move(prefix)) {}
 
-  std::vector<Object> list(const std::string& wanted) override {
+  Page list_page(const std::string& wanted, const std::string& token) override {
     const auto prefix = inner(wanted);
     const auto guard = request("list", prefix);
     std::vector<Object> listed;
     listed.reserve(cloud_.objects.size());
     for (const auto& [key, value] : cloud_.objects) {
-      if (!key.starts_with(prefix)) continue;
+      if (!key.starts_with(prefix) || key < token) continue;
+      if (listed.size() == cloud_.page_size) return {listed, key};
       listed.push_back(
           {prefix_ + key, value.size(), std::to_string(std::hash<std::string>()(value))});
     }
-    return listed;
+    return {listed, ""};
   }
   void read(const std::string& whole, std::uint64_t offset, std::span<std::byte> out) override {
     const auto key = inner(whole);

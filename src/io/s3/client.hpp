@@ -18,6 +18,8 @@ class Reply {
  public:
   /// `tag` is an object's or a part's ETag, or an upload's id.
   virtual void add(std::string_view key, std::uint64_t bytes, std::string_view tag) noexcept = 0;
+  /// A listing goes on with the page `token`.
+  virtual void set_next_page(std::string_view token) noexcept = 0;
   virtual void fail(Fault fault, std::string_view cause) noexcept = 0;
 
  protected:
@@ -29,7 +31,8 @@ class Client {
  public:
   using Texts = std::span<const std::string_view>;
 
-  virtual void list(std::string_view prefix, Reply& reply) noexcept = 0;
+  virtual void list_page(std::string_view prefix, std::string_view token,
+                         Reply& reply) noexcept = 0;
   virtual void read(std::string_view key, std::uint64_t offset, std::span<std::byte> out,
                     Reply& reply) noexcept = 0;
   virtual void write(std::string_view key, std::span<const std::byte> bytes, bool only_if_absent,

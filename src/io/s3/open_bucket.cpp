@@ -24,6 +24,11 @@ class Answer final : public s3::Reply {
     hold_failure([&] { entries_.push_back({std::string(key), bytes, std::string(tag)}); });
   }
 
+  void set_next_page(std::string_view token) noexcept override {
+    hold_failure([&] { next_page_ = token; });
+  }
+  [[nodiscard]] const std::string& next_page() const { return next_page_; }
+
   void fail(s3::Fault fault, std::string_view cause) noexcept override {
     hold_failure([&] {
       const std::string message = cat(request_, ": ", cause);
@@ -53,6 +58,7 @@ class Answer final : public s3::Reply {
 
   std::string request_;
   std::vector<Bucket::Object> entries_;
+  std::string next_page_;
   std::exception_ptr failure_;
 };
 
@@ -93,10 +99,10 @@ class S3Bucket final : public Bucket {
     if (!process_.is_in_child()) client_->destroy();
   }
 
-  std::vector<Object> list(const std::string& prefix) override {
+  Page list_page(const std::string& prefix, const std::string& token) override {
     Answer answer("list", address_);
-    client_->list(prefix_ + prefix, answer);
-    return below_prefix(answer.take());
+    client_->list_page(prefix_ + prefix, token, answer);
+    return {below_prefix(answer.take()), answer.next_page()};
   }
 
   void read(const std::string& key, std::uint64_t offset, std::span<std::byte> out) override {

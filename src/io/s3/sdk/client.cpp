@@ -28,8 +28,6 @@ namespace model = Aws::S3::Model;
 using Aws::S3::S3Errors;
 using Aws::Utils::HashingUtils;
 
-constexpr std::size_t most_keys_per_removal = 1000;
-
 /// XML cannot hold every key, so listings ask for URL encoding. Not every server obliges.
 Aws::String decoded(const Aws::String& key, model::EncodingType encoding) {
   return encoding == model::EncodingType::url ? Aws::Utils::StringUtils::URLDecode(key.c_str())
@@ -56,24 +54,23 @@ class SdkClient final : public Client {
  public:
   explicit SdkClient(const char* bucket) : bucket_(bucket) {}
 
-  void list(std::string_view prefix, Reply& reply) noexcept override {
+  void list_page(std::string_view prefix, std::string_view token, Reply& reply) noexcept override {
     serve(reply, [&] {
       auto request = model::ListObjectsV2Request().WithBucket(bucket_).WithPrefix(prefix);
       request.SetEncodingType(model::EncodingType::url);
-      while (true) {
-        const auto page = result_of(sdk_->ListObjectsV2(request));
-        // The SDK takes any page that a proxy or another service sends for an empty listing.
-        if (page.GetName().empty())
-          throw RequestError(Fault::other, "the answer is not an S3 listing");
-        for (const auto& object : page.GetContents()) {
-          reply.add(decoded(object.GetKey(), page.GetEncodingType()),
-                    static_cast<std::uint64_t>(object.GetSize()), object.GetETag());
-        }
-        if (!page.GetIsTruncated()) return;
-        const Aws::String& next = page.GetNextContinuationToken();
-        require_progress(!next.empty() && next != request.GetContinuationToken());
-        request.SetContinuationToken(next);
+      if (!token.empty()) request.SetContinuationToken(token);
+      const auto page = result_of(sdk_->ListObjectsV2(request));
+      // The SDK takes any page that a proxy or another service sends for an empty listing.
+      if (page.GetName().empty())
+        throw RequestError(Fault::other, "the answer is not an S3 listing");
+      for (const auto& object : page.GetContents()) {
+        reply.add(decoded(object.GetKey(), page.GetEncodingType()),
+                  static_cast<std::uint64_t>(object.GetSize()), object.GetETag());
       }
+      if (!page.GetIsTruncated()) return;
+      const Aws::String& next = page.GetNextContinuationToken();
+      require_progress(!next.empty() && next != token);
+      reply.set_next_page(next);
     });
   }
 
@@ -98,12 +95,9 @@ class SdkClient final : public Client {
 
   void remove(Texts keys, Reply& reply) noexcept override {
     serve(reply, [&] {
-      for (std::size_t done = 0; done < keys.size(); done += most_keys_per_removal) {
-        const auto batch = keys.subspan(done, std::min(most_keys_per_removal, keys.size() - done));
-        if (!lacks_batch_removal_ && remove_batch(batch)) continue;
-        for (const std::string_view key : batch) remove_one(key);
-        lacks_batch_removal_ = true;
-      }
+      if (!lacks_batch_removal_ && remove_batch(keys)) return;
+      for (const std::string_view key : keys) remove_one(key);
+      lacks_batch_removal_ = true;
     });
   }
 
