@@ -6,14 +6,14 @@
 namespace stepkeep {
 
 void require_visible(Disk disk, const Path& path) {
-  if (!Disk::is_open_to_writers(path) || disk.appears(path)) return;
+  if (!disk.is_open_to_writers(path) || disk.appears(path)) return;
   fail(ErrorCode::ranks_disagree, path.parent_path(), " is not the folder that rank 0 sees. ",
        "Every rank's dir must be the same folder, on a shared file system",
        disk.advice_on_lag(path));
 }
 
 void require_same_folder(Coordinator& ranks, Disk disk, const Path& dir) {
-  if (ranks.is_alone() || !Disk::is_open_to_writers(dir)) return;
+  if (ranks.is_alone() || !disk.is_open_to_writers(dir)) return;
   const Round round{"a look at the run folder"};
   // A new name, of which no host can have cached that it is absent.
   auto name = names::scratch();

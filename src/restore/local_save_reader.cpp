@@ -1,4 +1,4 @@
-#include "restore/local_save.hpp"
+#include "restore/local_save_reader.hpp"
 
 #include <thread>
 
@@ -20,8 +20,8 @@ Round fetching() { return {"the fetching of a local save"}; }
 
 }  // namespace
 
-LocalSave::LocalSave(const LocalTier& tier, const std::string& name, Verify method, Disk disk,
-                     Coordinator& ranks, const Interrupt& interrupt)
+LocalSaveReader::LocalSaveReader(const LocalTier& tier, const std::string& name, Verify method,
+                                 Disk disk, Coordinator& ranks, const Interrupt& interrupt)
     : tier_(tier), method_(method), disk_(disk), ranks_(ranks), interrupt_(interrupt) {
   on_nodes([&] {
     open(name);
@@ -29,7 +29,7 @@ LocalSave::LocalSave(const LocalTier& tier, const std::string& name, Verify meth
   });
 }
 
-void LocalSave::open(const std::string& name) {
+void LocalSaveReader::open(const std::string& name) {
   const auto& folder = tier_.folder();
   const auto& seat = tier_.seat();
   const Round round{"the look for a local save's manifest"};
@@ -66,38 +66,39 @@ void LocalSave::open(const std::string& name) {
   });
 }
 
-void LocalSave::on_all(const Round& round, CheckpointFiles& files,
-                       const std::function<void()>& work) {
-  std::exception_ptr of_all;  // A fetch fails on every rank, and none takes another round then.
+void LocalSaveReader::on_all(const Round& round, CheckpointFiles& files,
+                             const std::function<void()>& work) {
+  std::exception_ptr
+      fetch_failure;  // A fetch fails on every rank, and none takes another round then.
   files.fetch_absent_with([&, caller = std::this_thread::get_id()](const std::string& name) {
     if (std::this_thread::get_id() != caller) return;
     try {
-      if (!of_all) fetch_wanted({name});
+      if (!fetch_failure) fetch_wanted({name});
     } catch (...) {
-      of_all = std::current_exception();
+      fetch_failure = std::current_exception();
     }
   });
-  std::exception_ptr own;
+  std::exception_ptr work_failure;
   try {
     work();
   } catch (...) {
-    own = std::current_exception();
+    work_failure = std::current_exception();
   }
   files.fetch_absent_with(nullptr);
-  if (of_all) std::rethrow_exception(of_all);
+  if (fetch_failure) std::rethrow_exception(fetch_failure);
   for (bool is_needed = true; is_needed;) is_needed = fetch_wanted({});  // By the other ranks.
   ranks_.on_all(round, [&] {
-    if (own) std::rethrow_exception(own);
+    if (work_failure) std::rethrow_exception(work_failure);
   });
 }
 
-bool LocalSave::fetch_wanted(const FileNames& wanted) {
+bool LocalSaveReader::fetch_wanted(const FileNames& wanted) {
   if (!ranks_.any(fetching(), [&] { return !wanted.empty(); })) return false;
   on_nodes([&] { fetch(wanted); });
   return true;
 }
 
-void LocalSave::fetch(const FileNames& wanted) {
+void LocalSaveReader::fetch(const FileNames& wanted) {
   const auto plan = [&](auto reports) {
     std::vector<FileNames> held;
     std::vector<FileNames> also;

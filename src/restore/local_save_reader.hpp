@@ -9,18 +9,19 @@ namespace stepkeep {
 /// A save in `local_dir`, open for a restore. No node need hold all its files, so they are fetched
 /// from the others. Every rank makes the same calls, which throw damage for a node's failing disk
 /// too.
-class LocalSave {
+class LocalSaveReader {
  public:
   /// Verifies what each node has, and brings it the files that its ranks are sure to read. Throws
   /// damage unless the nodes have all files between them.
-  LocalSave(const LocalTier& tier, const std::string& name, Verify method, Disk disk,
-            Coordinator& ranks, const Interrupt& interrupt);
+  LocalSaveReader(const LocalTier& tier, const std::string& name, Verify method, Disk disk,
+                  Coordinator& ranks, const Interrupt& interrupt);
 
   /// As this rank's node sees it.
   [[nodiscard]] const Entry& entry() const { return entry_; }
 
-  /// As `Coordinator::on_all`, and fetches any of `files` that `work` needs, as it needs it. Which
-  /// parts of the other ranks those are shows only when the items are checked.
+  /// As `Coordinator::on_all`. When `work` needs one of `files` that this node lacks, the file is
+  /// fetched then, because only the items' checks show which of the other ranks' parts a rank
+  /// needs.
   void on_all(const Round& round, CheckpointFiles& files, const std::function<void()>& work);
 
  private:

@@ -24,7 +24,7 @@ VerifiedCheckpoint Restorer::verify(const Lookup& lookup, const RestoreRequest& 
 VerifiedCheckpoint Restorer::verify(const LocalTier& tier, const std::string& name,
                                     const RestoreRequest& request) {
   const auto local =
-      std::make_shared<LocalSave>(tier, name, settings_.verify, disk_, ranks_, interrupt_);
+      std::make_shared<LocalSaveReader>(tier, name, settings_.verify, disk_, ranks_, interrupt_);
   const auto& entry = local->entry();
   const auto check_manifest = manifest_check(request);
   std::vector<std::string> accepted;
@@ -176,7 +176,7 @@ void Restorer::apply(Load& checked, StagingBuffer& buffer) {
   ranks_.on_all({"a restore"}, [&] { checked.apply(ranks_.threads(), buffer); });
 }
 
-Start Restorer::conclude(const CheckedRestore& checked, const Scope& scope) {
+Start Restorer::note_and_report(const CheckedRestore& checked, const Scope& scope) {
   const auto& entry = checked.origin.entry;
   const auto& manifest = entry.manifest;
   note_options(checked);

@@ -3,7 +3,7 @@
 #include "items/items.hpp"
 #include "restore/choose.hpp"
 #include "restore/load.hpp"
-#include "restore/local_save.hpp"
+#include "restore/local_save_reader.hpp"
 #include "store/checkpoint/checkpoint_reader.hpp"
 
 namespace stepkeep {
@@ -27,7 +27,7 @@ struct VerifiedCheckpoint {
   Origin origin;
   CheckpointReader reader;
   std::map<std::string, Item> items{};
-  std::shared_ptr<LocalSave> local{};  ///< Null unless it is in `local_dir`.
+  std::shared_ptr<LocalSaveReader> local{};  ///< Null unless it is in `local_dir`.
 };
 
 /// A checkpoint that every item on every rank has accepted. No live value has changed so far.
@@ -64,7 +64,7 @@ class Restorer {
   /// Changes the live state.
   void apply(Load& checked, StagingBuffer& buffer);
   /// After `apply`: tells `Items` what it has been given, and reports the restore.
-  Start conclude(const CheckedRestore& checked, const Scope& scope);
+  Start note_and_report(const CheckedRestore& checked, const Scope& scope);
 
  private:
   /// The saved tensors that this rank does not load.

@@ -27,7 +27,7 @@ class Checkpointer::Run {
   }
 
   [[nodiscard]] bool is_forked_copy() const {
-    return repository.is_forked_copy() || ranks.is_forked_copy();
+    return saves.queue.is_forked_copy() || repository.is_forked_copy() || ranks.is_forked_copy();
   }
 
   Rehearsal rehearsal;  ///< First, as it steers the settings.

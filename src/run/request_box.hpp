@@ -21,7 +21,7 @@ class RequestBox {
   void ask_for_automatic_save() { automatic_save_ = true; }
   void ask_to_stop() { is_out_of_time_ = true; }
 
-  /// A save is reported once, and a stop for good.
+  /// Clears the requests for saves. A request to stop stays.
   Requests take() {
     return {
         .save = record_.take_wanted_save(),

@@ -15,7 +15,7 @@ Start StateLoader::restore(const std::string& which, const RestoreOptions& optio
                    [&] { lookup = repository_.view().find(which); });
   auto saved = restorer_.verify(lookup, request);
   auto checked = restorer_.check(std::move(saved), request);
-  return apply(std::move(checked), request.scope, Continuation::deferred);
+  return go_on_from(std::move(checked), request.scope, Continuation::deferred);
 }
 
 Start StateLoader::rollback(const std::string& which) {
@@ -27,7 +27,7 @@ Start StateLoader::rollback(const std::string& which) {
                    [&] { lookup = repository_.lock_and_view().find(which); });
   auto saved = restorer_.verify(lookup, request);
   auto checked = restorer_.check(std::move(saved), request);
-  auto start = apply(std::move(checked), request.scope, Continuation::rollback);
+  auto start = go_on_from(std::move(checked), request.scope, Continuation::rollback);
   saves_.uploads.request();
   return start;
 }
@@ -48,7 +48,7 @@ Start StateLoader::resume() {
     start = last_restore_;
   } else if (auto found = finder.find(tier.get(), request)) {
     if (found->is_local) local_save = found->origin.entry.path.filename();
-    start = apply(std::move(*found), request.scope, Continuation::resume);
+    start = go_on_from(std::move(*found), request.scope, Continuation::resume);
   } else {
     start_afresh();
   }
@@ -76,7 +76,8 @@ LoadReport StateLoader::load_weights(const std::string& source, const LoadOption
   return checked.report;
 }
 
-Start StateLoader::apply(CheckedRestore checked, const Scope& scope, Continuation continuation) {
+Start StateLoader::go_on_from(CheckedRestore checked, const Scope& scope,
+                              Continuation continuation) {
   const auto& origin = checked.origin;
   const auto& manifest = origin.entry.manifest;
   auto dropped = ranks_.broadcast({"the check of a checkpoint"}, [&] {
@@ -96,7 +97,7 @@ Start StateLoader::apply(CheckedRestore checked, const Scope& scope, Continuatio
   state_.history_continued();
 
   state_.loading([&] { restorer_.apply(checked.load, saves_.queue.memory()); });
-  last_restore_ = restorer_.conclude(checked, scope);
+  last_restore_ = restorer_.note_and_report(checked, scope);
 
   saves_.record.forget_divergence();
   LoopState::Position position{

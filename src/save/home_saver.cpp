@@ -13,7 +13,9 @@ class HomeSaver::Target final : public SaveTarget {
     return {std::move(name), {}, Channel::background};
   }
   [[nodiscard]] Path root() const override { return saver_.settings_.dir; }
-  [[nodiscard]] bool is_shared_folder() const override { return Disk::is_open_to_writers(root()); }
+  [[nodiscard]] bool is_shared_folder() const override {
+    return saver_.repository_.disk().is_open_to_writers(root());
+  }
 
   void enter(const Path& staged) override {
     if (!saver_.ranks_.is_main()) require_visible(saver_.repository_.disk(), staged);
@@ -67,19 +69,19 @@ std::optional<Path> HomeSaver::save(SaveJob job) {
   if (job.is_periodic) record_.note_attempt(step);
   auto planned = stages_.plan(job, *target, last_plan_.take());
   const auto destination = planned.destination;
-  if (is_called_off(planned))
+  if (report_if_called_off(planned))
     return planned.orders.is_unfinished ? std::nullopt : std::optional(destination);
   reporter_.post({.kind = Event::Kind::started, .step = step, .path = destination});
 
-  // Lay out the snapshot, which is taken last, while the background writes it.
+  // Lay out the snapshot. The copy comes last, because its writer must be running by then.
   const auto snapshot = stages_.prepare_snapshot(std::move(job), planned, *target, queue_.memory());
   const auto saved_before = record_.note_saving(step, planned.manifest.partial);
   auto in_background = [=, this, plan = std::move(planned)]() mutable {
     // Write and publish.
     std::optional<Published> published;
     try {
-      plan = stages_.confirm(std::move(plan), *target);
-      if (is_called_off(plan)) {
+      plan = stages_.confirm_presumed_orders(std::move(plan), *target);
+      if (report_if_called_off(plan)) {
         snapshot->abort(std::make_exception_ptr(std::exception()));
       } else {
         published = stages_.write_and_publish(plan, *snapshot, *target);
@@ -119,7 +121,7 @@ std::optional<Path> HomeSaver::save(SaveJob job) {
   return destination;
 }
 
-bool HomeSaver::is_called_off(const SavePlan& plan) {
+bool HomeSaver::report_if_called_off(const SavePlan& plan) {
   const auto& orders = plan.orders;
   std::string reason;
   if (orders.must_retry) {

@@ -36,7 +36,7 @@ class HomeSaver {
   class Target;
 
   /// Whether the orders say that the save is not made. It then reports why.
-  bool is_called_off(const SavePlan& plan);
+  bool report_if_called_off(const SavePlan& plan);
   void report_commit(Step step, const Published& published);
 
   const Settings& settings_;

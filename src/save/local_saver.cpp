@@ -106,9 +106,9 @@ void LocalSaver::save(SaveJob job, StagingBuffer* memory) {
   // Plan.
   auto last = std::exchange(kept_.lock()->plan, std::nullopt);
   auto planned = stages_.plan(job, *target, std::move(last));
-  if (is_called_off(planned)) return;
+  if (report_if_called_off(planned)) return;
 
-  // Lay out the snapshot, which is taken last, while the background writes it.
+  // Lay out the snapshot. The copy comes last, because its writer must be running by then.
   const bool streams = memory == nullptr;
   if (streams) memory = spare_memory_ ? &*spare_memory_ : &spare_memory_.emplace();
   const auto snapshot =
@@ -116,8 +116,8 @@ void LocalSaver::save(SaveJob job, StagingBuffer* memory) {
   queue_.post(SaveQueue::Thread::local, [=, this, plan = std::move(planned)]() mutable {
     try {
       // Write and publish.
-      plan = stages_.confirm(std::move(plan), *target);
-      if (is_called_off(plan)) {
+      plan = stages_.confirm_presumed_orders(std::move(plan), *target);
+      if (report_if_called_off(plan)) {
         snapshot->abort(std::make_exception_ptr(std::exception()));
         return;
       }
@@ -138,7 +138,7 @@ void LocalSaver::save(SaveJob job, StagingBuffer* memory) {
   queue_.take_snapshot(snapshot);
 }
 
-bool LocalSaver::is_called_off(const SavePlan& plan) {
+bool LocalSaver::report_if_called_off(const SavePlan& plan) {
   if (!plan.orders.is_unfinished && !plan.orders.must_retry) return false;
   reporter_.post({Event::Kind::skipped, plan.step(), settings_.local_dir,
                   "a callback has failed on some rank, or the ranks' shares have changed"});

@@ -50,7 +50,7 @@ class LocalSaver {
 
   void begin_series(std::string resumed);
   /// Whether the orders say that the save is not made. It then reports why.
-  bool is_called_off(const SavePlan& plan);
+  bool report_if_called_off(const SavePlan& plan);
   /// Reports the current exception, and frees what the save has taken.
   void give_up(Step step);
 

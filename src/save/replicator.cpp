@@ -95,6 +95,7 @@ class Replicator::Uploader {
         reporter_(owner.reporter_),
         passes_(*owner.passes_),
         slowest_seconds_(owner.slowest_seconds_),
+        damaged_(owner.damaged_),
         stop_(std::move(stop)) {}
 
   void run() {
@@ -130,12 +131,12 @@ class Replicator::Uploader {
   Reporter& reporter_;
   Passes& passes_;
   std::atomic<double>& slowest_seconds_;
+  Locked<std::set<std::string>>& damaged_;
   std::stop_token stop_;
 
   FolderTier folder_{environment_.disk, settings_.dir};
   BucketTier& mirror_ = *repository_.mirror();
   std::set<std::string> uploaded_;  ///< Ids, since the last rollback.
-  std::set<std::string> damaged_;
   std::size_t rollbacks_ = 0;
 };
 
@@ -231,8 +232,9 @@ std::optional<Entry> Replicator::Uploader::choose_next() {
   const auto held = mirror_.catalog();
   const auto local = folder_.catalog();
   auto both = merge(local, held).history;
-  std::erase_if(
-      both, [&](const Entry& each) { return each.problem || damaged_.contains(each.manifest.id); });
+  std::erase_if(both, [&](const Entry& each) {
+    return each.problem || damaged_.lock()->contains(each.manifest.id);
+  });
   const auto dropped = repository_.expendable(both);
   for (const auto& entry : std::views::reverse(both)) {
     if (contains(held.history, entry) || contains(dropped, entry) ||
@@ -251,7 +253,7 @@ std::optional<Entry> Replicator::Uploader::choose_next() {
 void Replicator::Uploader::copy_exports() {
   for (const auto& entry : read_exports(environment_.disk, settings_.dir, {})) {
     if (entry.problem || uploaded_.contains(entry.manifest.id) ||
-        damaged_.contains(entry.manifest.id))
+        damaged_.lock()->contains(entry.manifest.id))
       continue;
     const auto began = environment_.now();
     try {
@@ -260,7 +262,7 @@ void Replicator::Uploader::copy_exports() {
                         entry.manifest.bytes(), environment_.now() - began});
       }
     } catch (const Error& error) {
-      if (is_damage(error.code())) damaged_.insert(entry.manifest.id);
+      if (is_damage(error.code())) damaged_.lock()->insert(entry.manifest.id);
       throw;
     }
     uploaded_.insert(entry.manifest.id);
@@ -303,7 +305,7 @@ void Replicator::Uploader::note_failure(Failures& failures, const std::optional<
     failures.give_up = passes_.is_stopping() ||
                        steady_seconds() - failures.busy_since >= settings_.timeout_seconds;
   } else if (entry && is_wanted && is_damage(error.code())) {
-    damaged_.insert(entry->manifest.id);
+    damaged_.lock()->insert(entry->manifest.id);
   } else {
     failures.give_up = ++failures.other > 1;
   }

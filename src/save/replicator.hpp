@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <set>
 #include <thread>
 
 #include "base/locked.hpp"
@@ -42,6 +43,7 @@ class Replicator {
   Reporter& reporter_;
   std::unique_ptr<Passes> passes_;
   std::atomic<double> slowest_seconds_ = 0;
+  Locked<std::set<std::string>> damaged_;  ///< The ids that are not worth another try.
   Locked<std::jthread> thread_;
 };
 

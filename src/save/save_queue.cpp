@@ -2,6 +2,16 @@
 
 namespace stepkeep {
 
+void SaveQueue::post(Thread thread, std::function<void()> job) {
+  owner_.set();
+  jobs_of(thread).post(std::move(job));
+}
+
+void SaveQueue::release() {
+  memory_.reset();
+  owner_.clear();
+}
+
 void SaveQueue::take_snapshot(const std::shared_ptr<Snapshot>& snapshot) {
   if (snapshot->writer && snapshot->overlaps) {
     overlap_.begin(snapshot);
@@ -17,22 +27,23 @@ void SaveQueue::warm_up(std::vector<CapturedItem> items) {
       plan_for(std::move(items), settings_, lanes_of(settings_, share), ranks_.rank_info());
   const auto need = staging_need(plan.files, settings_, share);
   warming_ = {};
-  local_.post([&buffer = memory(), need, threads = ranks_.threads(), stop = warming_.get_token()] {
-    best_effort([&] {  // The save will try again, and report.
-      buffer.warm(need.bytes, threads, stop);
-      if (need.device) buffer.pin(*need.device);
-    });
-  });
+  post(Thread::local,
+       [&buffer = memory(), need, threads = ranks_.threads(), stop = warming_.get_token()] {
+         best_effort([&] {  // The save will try again, and report.
+           buffer.warm(need.bytes, threads, stop);
+           if (need.device) buffer.pin(*need.device);
+         });
+       });
 }
 
-void SaveQueue::hurry() {
+void SaveQueue::stop_warming_and_end_overlap() {
   warming_.request_stop();
   overlap_.end();
 }
 
 void SaveQueue::wait(Thread thread) {
   const auto stalled = stall_.run();
-  hurry();
+  stop_warming_and_end_overlap();
   while (!jobs_of(thread).is_idle(Interrupt::interval)) interrupt_.check();
   drain(thread);
 }
@@ -49,7 +60,7 @@ void SaveQueue::wait_noncollective() {
 }
 
 bool SaveQueue::wait_briefly(Thread thread, std::chrono::seconds patience) {
-  hurry();
+  stop_warming_and_end_overlap();
   return jobs_of(thread).is_idle(patience);
 }
 

@@ -9,8 +9,9 @@ namespace stepkeep {
 
 /// The two threads behind saves, and the snapshots' memory. It belongs to the trainer's thread.
 ///
-/// A job on the home thread has the Repository and the HistoryWriter to itself. The trainer's
-/// thread gets them back by `wait`, which the caller can interrupt.
+/// While a job is on the home thread, the trainer's thread may use only those calls of the
+/// Repository and the HistoryWriter that are safe from any thread. For the others it first calls
+/// `wait`, which the caller can interrupt.
 class SaveQueue {
  public:
   enum class Thread : std::uint8_t {
@@ -27,7 +28,7 @@ class SaveQueue {
         stall_(stall) {}
 
   /// Runs `job`, which must not throw, after the thread's earlier ones.
-  void post(Thread thread, std::function<void()> job) { jobs_of(thread).post(std::move(job)); }
+  void post(Thread thread, std::function<void()> job);
   /// Copies the live state for a job that has been posted. Returns once that state may change.
   void take_snapshot(const std::shared_ptr<Snapshot>& snapshot);
 
@@ -45,13 +46,14 @@ class SaveQueue {
   bool wait_briefly(Thread thread, std::chrono::seconds patience);
   /// Waits for the thread's jobs. Nothing interrupts this.
   void drain(Thread thread) { jobs_of(thread).drain(); }
-  /// Once both threads are drained.
-  void free_memory() { memory_.reset(); }
+  /// Once both threads are drained, and any that their jobs have started: frees the memory.
+  void release();
+  /// Whether this is a forked copy of one that may have threads. Safe from any thread.
+  [[nodiscard]] bool is_forked_copy() const { return owner_.is_in_child(); }
 
  private:
   Background& jobs_of(Thread thread) { return thread == Thread::home ? home_ : local_; }
-  /// Ends what would keep a job from ending soon.
-  void hurry();
+  void stop_warming_and_end_overlap();
 
   const Settings& settings_;
   Coordinator& ranks_;
@@ -60,6 +62,7 @@ class SaveQueue {
   Stopwatch& stall_;
   std::optional<StagingBuffer> memory_;
   std::stop_source warming_;
+  ProcessMark owner_;
   Background home_;
   Background local_;
 };

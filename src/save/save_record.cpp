@@ -28,7 +28,11 @@ void SaveRecord::note_failure(std::exception_ptr failure) {
   facts->has_diverged = false;
 }
 
-void SaveRecord::note_commit() { note_failure(nullptr); }
+void SaveRecord::note_commit() {
+  const auto facts = facts_.lock();
+  facts->failure = nullptr;
+  facts->has_diverged = false;
+}
 
 void SaveRecord::note_divergence(const Error& error) {
   const auto facts = facts_.lock();

@@ -38,7 +38,7 @@ class Saves {
     local.end();
     queue.drain(SaveQueue::Thread::home);
     replicator_.stop(waits_for_mirror);
-    queue.free_memory();
+    queue.release();
     home.forget_last_plan();
   }
 

@@ -155,7 +155,7 @@ std::shared_ptr<Snapshot> SaveStages::prepare_snapshot(SaveJob job, const SavePl
   return snapshot;
 }
 
-SavePlan SaveStages::confirm(SavePlan plan, SaveTarget& target) {
+SavePlan SaveStages::confirm_presumed_orders(SavePlan plan, SaveTarget& target) {
   if (!plan.request.presumed) return plan;
   return exchange_save_plan(std::move(plan), target, nullptr);
 }

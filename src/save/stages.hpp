@@ -44,7 +44,7 @@ class SaveStages {
   // In the background.
 
   /// Replaces presumed orders by the real ones, which may say that the save must be retried.
-  SavePlan confirm(SavePlan plan, SaveTarget& target);
+  SavePlan confirm_presumed_orders(SavePlan plan, SaveTarget& target);
   /// Writes the snapshot as it arrives, and has the main rank publish all ranks' files.
   Published write_and_publish(SavePlan& plan, Snapshot& snapshot, SaveTarget& target);
   /// For how long the save has been at work until now.

@@ -9,7 +9,7 @@
 
 namespace stepkeep {
 
-/// One file's way, wherever it comes from and goes to. An empty file has one empty part.
+/// How to copy one file, between any two kinds of storage. An empty file has one empty part.
 struct Copy {
   std::uint64_t bytes = 0;
   /// Fills a part. Several may be read at once.

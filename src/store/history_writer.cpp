@@ -242,7 +242,7 @@ Manifest HistoryWriter::publish(const StagedSave& save, std::vector<Contribution
   auto& home = repository_.home();
   auto entry = save.entry;
   add_contributions(entry, std::move(contributions), indexes);
-  if (Disk::is_open_to_writers(save.folder))
+  if (repository_.disk().is_open_to_writers(save.folder))
     adopt_files(repository_.disk(), save.folder, entry, thread_count(settings_.threads));
   entry.manifest.cost = cost_with(entry.manifest, indexes, home.contents());
   entry.manifest.cost.waited_seconds += waited_seconds;

@@ -153,7 +153,7 @@ Path export_live_weights(Items& items, Manifest manifest, const ExportOptions& o
   std::optional<WrittenFiles> written;
   const auto adapted = ranks.broadcast({"export_weights", {{"step", step}}}, [&] {
     if (const auto writers = items.writers(scope_of(settings)); !writers.empty()) {
-      written.emplace(environment.disk, Disk::is_open_to_writers(settings.dir)
+      written.emplace(environment.disk, environment.disk.is_open_to_writers(settings.dir)
                                             ? settings.dir / names::exports
                                             : std::filesystem::temp_directory_path());
       for (const auto& [write, sharing] : writers) {

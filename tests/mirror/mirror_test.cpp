@@ -1,3 +1,6 @@
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include "format/journal.hpp"
 #include "mirror/mirroring.hpp"
 
@@ -26,6 +29,21 @@ TEST_F(Mirroring, ARunOnAnEmptyDiskCarriesOnFromTheBucket) {
   EXPECT_TRUE(contents_of(folder_of(3)) == before);
   second.train_to(5).checkpoints.on_train_end();
   EXPECT_THAT(second.steps_of(Kind::uploaded), ElementsAre(5));
+}
+
+TEST_F(Mirroring, AWorkerThatIsForkedAfterALateExportLeavesItsUploadAlone) {
+  Job job(mirrored(), cloud.environment());
+  job.run_to(1);
+  job.checkpoints.export_weights();
+  job.checkpoints.wait();
+  const auto worker = fork();
+  if (worker == 0) {
+    alarm(60);
+    _exit(fails([&] { job.checkpoints.wait(); }, ErrorCode::invalid_use, {"fork"}) ? 0 : 1);
+  }
+  int status = -1;
+  waitpid(worker, &status, 0);
+  EXPECT_EQ(status, 0);
 }
 
 TEST_F(Mirroring, AFailureAtAnyRequestLeavesWholeCheckpointsAndIsMadeUpFor) {

@@ -71,7 +71,9 @@ class EveryDeployment : public ::testing::TestWithParam<Deployment> {
   /// All that is listed is whole, the run resumes no earlier than `promised`, and both tiers go on.
   static void audit(Storage storage, Step promised) {
     Cluster cluster(std::move(storage));
-    Job job(GetParam().settings(), cluster.environment());
+    auto settings = GetParam().settings();
+    settings.skip = {"rng"};  // The ranks' own.
+    Job job(settings, cluster.environment());
     for (const auto& info : job.checkpoints.list()) job.checkpoints.verify(info.path);
     EXPECT_GE(job.begin(), promised);
     EXPECT_EQ(job.weight(), job.step);

@@ -34,45 +34,45 @@ Catalog BucketTier::read_listing() {
 
 /// Runs `change`. If it throws, nobody knows which of its requests have arrived.
 template <class Change>
-void BucketTier::changing(Changes& own, const Change& change) {
-  const bool before = std::exchange(own.needs_listing, true);
+void BucketTier::changing(Changes& changes, const Change& change) {
+  const bool before = std::exchange(changes.needs_listing, true);
   change();
   catalog_.set(read_listing());
-  own.needs_listing = before;
+  changes.needs_listing = before;
 }
 
-void BucketTier::refresh(Changes& own) {
-  changing(own, [&] { listing_.refresh(); });
-  own.needs_listing = false;
+void BucketTier::refresh(Changes& changes) {
+  changing(changes, [&] { listing_.refresh(); });
+  changes.needs_listing = false;
   const auto found = catalog();
   for (const auto* group : {&found.history, &found.abandoned}) {  // An undo may bring those back.
-    for (const auto& entry : *group) own.known_ids.insert(entry.manifest.id);
+    for (const auto& entry : *group) changes.known_ids.insert(entry.manifest.id);
   }
 }
 
 void BucketTier::prepare_to_write() {
-  const auto own = changes_.lock();
-  if (own->needs_listing || listing_.has_changed(std::string(names::own_prefix)))
-    check_for_other_jobs(*own);
+  const auto changes = changes_.lock();
+  if (changes->needs_listing || listing_.has_changed(std::string(names::own_prefix)))
+    check_for_other_jobs(*changes);
 }
 
-void BucketTier::check_for_other_jobs(Changes& own) {
-  own.needs_listing = true;
+void BucketTier::check_for_other_jobs(Changes& changes) {
+  changes.needs_listing = true;
   listing_.refresh();
   auto found = read_listing();
   for (const auto& entry : found.history) {
-    if (entry.problem || own.known_ids.contains(entry.manifest.id)) continue;
+    if (entry.problem || changes.known_ids.contains(entry.manifest.id)) continue;
     fail(ErrorCode::already_exists, entry.path, " has been uploaded by another job since this one ",
          "began. Give each run a mirror of its own, or restart to go on from there");
   }
   catalog_.set(std::move(found));
-  own.needs_listing = false;
+  changes.needs_listing = false;
 }
 
 Path BucketTier::stage(const Entry& entry) {
-  const auto own = changes_.lock();
-  own->needs_listing = true;  // Until it is published.
-  own->known_ids.insert(entry.manifest.id);
+  const auto changes = changes_.lock();
+  changes->needs_listing = true;  // Until it is published.
+  changes->known_ids.insert(entry.manifest.id);
   const auto spare = names::with_spare_mark(entry.name, entry.manifest.id);
   for (const auto& folder : {entry.name, spare}) {
     if (!listing_.objects_in(folder).empty()) continue;
@@ -97,9 +97,9 @@ std::string BucketTier::read_note(const std::string& folder, std::string_view na
 }
 
 void BucketTier::publish(const Path& staged, const Entry& entry) {
-  const auto own = changes_.lock();
-  if (listing_.has_changed(std::string(names::own_prefix))) check_for_other_jobs(*own);
-  own->needs_listing = true;
+  const auto changes = changes_.lock();
+  if (listing_.has_changed(std::string(names::own_prefix))) check_for_other_jobs(*changes);
+  changes->needs_listing = true;
   const auto folder = key_of(staged);
   listing_.refresh(folder + '/');
   auto missing = entry.checksums;
@@ -116,38 +116,38 @@ void BucketTier::publish(const Path& staged, const Entry& entry) {
     listing_.refresh(folder + '/');
     listing_.write_index("");
     catalog_.set(read_listing());
-    own->needs_listing = false;
+    changes->needs_listing = false;
   });
 }
 
 void BucketTier::remove(const History& entries) {
   if (entries.empty()) return;
-  const auto own = changes_.lock();
-  changing(*own, [&] {
+  const auto changes = changes_.lock();
+  changing(*changes, [&] {
     for (const auto& entry : entries) {
       const auto folder = key_of(entry.path);
       bucket_.remove(std::array{cat(folder, '/', names::checksums)});  // Now it is not listed.
-      remove_folder(*own, folder);
+      remove_folder(*changes, folder);
     }
   });
 }
 
 /// The claim goes last, so that whatever a failure leaves is cleared later.
-void BucketTier::remove_folder(const Changes& own, const std::string& folder) {
+void BucketTier::remove_folder(const Changes& changes, const std::string& folder) {
   const auto claim = cat(folder, '/', names::claim);
   std::vector<std::string> keys;
   for (auto& object : listing_.objects_in(folder)) {
     const bool is_own_mark =
-        own.closed.contains(folder) && object.key == cat(folder, '/', names::checksums);
+        changes.closed.contains(folder) && object.key == cat(folder, '/', names::checksums);
     if (object.key != claim && !is_own_mark) keys.push_back(std::move(object.key));
   }
   bucket_.remove(keys);
   bucket_.remove(std::span(&claim, 1));
-  own.closed.contains(folder) ? listing_.refresh(folder + '/') : listing_.forget(folder);
+  changes.closed.contains(folder) ? listing_.refresh(folder + '/') : listing_.forget(folder);
 }
 
 Path BucketTier::add_export(Disk source, const Entry& entry) {
-  const auto own = changes_.lock();
+  const auto changes = changes_.lock();
   for (const auto& name : {entry.name, names::with_spare_mark(entry.name, entry.manifest.id)}) {
     const auto folder = cat(names::exports, '/', name);
     listing_.refresh(folder + '/');
@@ -159,7 +159,7 @@ Path BucketTier::add_export(Disk source, const Entry& entry) {
     const auto flag = cat(folder, '/', names::unfinished);
     if (!listing_.objects_in(folder).empty()) {
       abort_uploads_into(folder);
-      remove_folder(*own, folder);
+      remove_folder(*changes, folder);
     }
     bucket_.write(flag, {}, IfTaken::overwrite);
     copy_files(files_to_copy(entry), source, entry.path, files(), address() / folder);
@@ -172,22 +172,22 @@ Path BucketTier::add_export(Disk source, const Entry& entry) {
 }
 
 void BucketTier::close_unfinished() {
-  const auto own = changes_.lock();
+  const auto changes = changes_.lock();
   if (listing_.unfinished().empty()) return;
-  changing(*own, [&] {
+  changing(*changes, [&] {
     for (const auto& folder : listing_.unfinished()) {
       if (folder.empty() || listing_.is_closed(folder) || read_note(folder, names::claim).empty())
         continue;
       try {
         bucket_.write(cat(folder, '/', names::checksums), bytes_of(names::closed_mark),
                       IfTaken::fail);
-        own->closed.insert(folder);
+        changes->closed.insert(folder);
       } catch (const Error& error) {
         if (error.code() != ErrorCode::already_exists) throw;  // Else it has just been committed.
       }
     }
   });
-  refresh(*own);
+  refresh(*changes);
 }
 
 /// A role may lack the right to list uploads. The bucket's lifecycle rule must then end them.
@@ -200,9 +200,10 @@ void BucketTier::abort_uploads_into(const std::string& folder) try {
 }
 
 void BucketTier::remove_unpublished(const std::set<std::string>& run_ids) {
-  const auto own = changes_.lock();
+  const auto changes = changes_.lock();
   for (const auto& folder : listing_.unfinished()) {
-    if (folder.empty() || (own->closed.contains(folder) && listing_.objects_in(folder).size() == 1))
+    if (folder.empty() ||
+        (changes->closed.contains(folder) && listing_.objects_in(folder).size() == 1))
       continue;
     if (listing_.is_closed(folder)) {
       if (read_note(folder, names::checksums) != names::closed_mark) continue;
@@ -213,13 +214,13 @@ void BucketTier::remove_unpublished(const std::set<std::string>& run_ids) {
     }
     abort_uploads_into(folder);
     listing_.refresh(folder + '/');  // Its job may have gone on since the listing.
-    if (listing_.unfinished().contains(folder)) remove_folder(*own, folder);
+    if (listing_.unfinished().contains(folder)) remove_folder(*changes, folder);
   }
 }
 
 void BucketTier::write_journal(const Journal& journal) {
-  const auto own = changes_.lock();
-  changing(*own, [&] {
+  const auto changes = changes_.lock();
+  changing(*changes, [&] {
     bucket_.write(std::string(names::journal), bytes_of(encode_journal(journal)),
                   IfTaken::overwrite);
     listing_.refresh(std::string(names::own_prefix));
@@ -227,11 +228,11 @@ void BucketTier::write_journal(const Journal& journal) {
 }
 
 void BucketTier::mark_final(const std::string& id) {
-  const auto own = changes_.lock();
-  if (id != final_id()) changing(*own, [&] { listing_.write_index(id); });
-  if (id.empty() || own->closed.empty()) return;
-  changing(*own, [&] {
-    for (const auto& folder : std::exchange(own->closed, {})) remove_folder(*own, folder);
+  const auto changes = changes_.lock();
+  if (id != final_id()) changing(*changes, [&] { listing_.write_index(id); });
+  if (id.empty() || changes->closed.empty()) return;
+  changing(*changes, [&] {
+    for (const auto& folder : std::exchange(changes->closed, {})) remove_folder(*changes, folder);
   });
 }
 

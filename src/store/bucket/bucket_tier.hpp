@@ -57,10 +57,10 @@ class BucketTier final : public Tier {
   };
 
   template <class Change>
-  void changing(Changes& own, const Change& change);
-  void refresh(Changes& own);
-  void check_for_other_jobs(Changes& own);
-  void remove_folder(const Changes& own, const std::string& folder);
+  void changing(Changes& changes, const Change& change);
+  void refresh(Changes& changes);
+  void check_for_other_jobs(Changes& changes);
+  void remove_folder(const Changes& changes, const std::string& folder);
   Catalog read_listing();
   [[nodiscard]] std::string key_of(const Path& path) const {
     return path.lexically_relative(address());
