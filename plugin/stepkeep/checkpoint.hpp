@@ -101,6 +101,9 @@ struct LoadOptions {
   /// With false, names that only one side has are skipped and reported. A different shape is still
   /// an error, so `exclude` that tensor. So is having no name in common.
   bool strict = true;
+  /// How the model's library lays out its files, as in the format's `export.plan.json`. Weights
+  /// from a plain file get their names and shapes back by it, unless `rename` has rules.
+  Json export_plan{};
 };
 
 /// What `load_weights` did not load.

@@ -29,25 +29,35 @@ Json read_origin(Disk disk, const Path& folder) {
                     export_origin_file);
 }
 
-}  // namespace
-
-void use_model_names(Disk disk, Weights& weights, const std::string& item,
-                     const std::function<std::vector<Tensor>()>& wanted) {
+/// The plan by which the weights were laid out, if any.
+std::optional<ExportPlan> plan_of(Disk disk, const Weights& weights, const std::string& item,
+                                  const Json& assumed_plan) {
   const auto& source = weights.source;
+  const auto& parts = weights.record.parts;
   const bool is_file =
       names::is_tensor_file(source.native()) || names::is_index_file(source.native());
   const auto document = read_origin(disk, is_file ? source.parent_path() : source);
-  if (document.is_null()) return;
+  if (document.is_null()) {
+    if (assumed_plan.is_null() || !parts.empty()) return std::nullopt;
+    return parse_export_plan({assumed_plan, "export_plan"});
+  }
   const JsonReader origin(document, export_origin_file);
   // A file of an export says whose it is, whichever item has been asked for.
-  const auto& parts = weights.record.parts;
   auto file = is_file ? source.filename().native() : item;
   if (!parts.empty()) file = parts[0].tensors;
   const auto planned = origin["item"].string();
-  const auto plan = parse_export_plan(origin);
   const bool is_planned = file.substr(0, file.find('.')) == planned ||
                           names::index_of_shard(file) == names::index_file(planned);
-  if (!is_planned || !plan.adapters.empty()) return;
+  return is_planned ? std::optional(parse_export_plan(origin)) : std::nullopt;
+}
+
+}  // namespace
+
+void use_model_names(Disk disk, Weights& weights, const std::string& item,
+                     const std::function<std::vector<Tensor>()>& wanted, const Json& assumed_plan) {
+  const auto found = plan_of(disk, weights, item, assumed_plan);
+  if (!found || !found->adapters.empty()) return;
+  const auto& plan = *found;
 
   auto own = from_published(weights.tensors, plan);
   std::set<std::string> only_published;

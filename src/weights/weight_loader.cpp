@@ -38,8 +38,9 @@ WeightLoader::Checked WeightLoader::check(Weights weights, const LoadOptions& op
   Checked checked;
   ranks_.on_all({"load_weights"}, [&] {
     const auto& record = weights.record;
-    use_model_names(repository_.disk(), weights, source_item(options),
-                    [&] { return item.capture().tensors; });
+    use_model_names(
+        repository_.disk(), weights, source_item(options), [&] { return item.capture().tensors; },
+        options.rename.empty() ? options.export_plan : Json());
     auto allowances = allowances_for(options, record.trainable_only);
     allowances.may_be_missing = [&, is_allowed = allowances.may_be_missing](const Tensor& live) {
       return is_allowed(live) || weights.does_without(live);

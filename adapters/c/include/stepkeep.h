@@ -504,7 +504,8 @@ stepkeep_error* stepkeep_restore(stepkeep_checkpointer* checkpoints, const char*
 stepkeep_error* stepkeep_rollback(stepkeep_checkpointer* checkpoints, const char* which,
                                   stepkeep_start* start);
 /* {"item": "model", "from_item": "ema", "rename": {"module.": ""}, "exclude": ["head.*"],
- *  "convert": true, "contract": {"adapters": {"default": {"lora_alpha": 16}}}, "strict": false}
+ *  "convert": true, "contract": {"adapters": {"default": {"lora_alpha": 16}}}, "strict": false,
+ *  "export_plan": {"renamed": {"embed_out.weight": "lm_head.weight"}}}
  * `which` may also be a safetensors file or index. The report is {"missing": [], "unused": []}. */
 stepkeep_error* stepkeep_load_weights(stepkeep_checkpointer* checkpoints, const char* which,
                                       const char* options, const char** report);

@@ -89,6 +89,7 @@ LoadOptions load_options(const char* json) {
   members.take<bool>("convert", options.convert);
   members.take<Json>("contract", options.contract);
   members.take<bool>("strict", options.strict);
+  members.take<Json>("export_plan", options.export_plan);
   members.require_all_taken();
   return options;
 }

@@ -97,7 +97,8 @@ def test_names_and_values_are_those_of_save_pretrained(tmp_path, build):
     for export in (live, exported, mean, again):
         files = (each / "model.safetensors" for each in (export, tmp_path / "stock"))
         assert_equal(*map(load_file, files))
-    assert_equal(load_into(build(), again).state_dict(), model.state_dict())
+    for source in (again, tmp_path / "stock"):
+        assert_equal(load_into(build(), source).state_dict(), model.state_dict())
 
 
 def test_diff_compares_a_rearranged_export_with_its_run_and_with_save_pretrained(tmp_path):

@@ -727,6 +727,7 @@ class Checkpointer(Callback):
 
         Saved names and shapes that a module's load hooks convert are loaded as `load_state_dict`
         would load them, unless the module is sharded. The hooks then run twice, first as a trial.
+        A Hugging Face model also takes the names and shapes that its `save_pretrained` writes.
 
         ```python
         checkpoints.track(model=model, optimizer=optimizer)
@@ -770,13 +771,20 @@ class Checkpointer(Callback):
             InvalidUseError: `item` is not tracked, or `exclude` matches every saved tensor.
         """
         self._join()
-        given = {"item": item, "from_item": from_item, "rename": rename, "exclude": exclude}
+        writer = self._model_writers.get(item)
+        given: dict[str, Any] = {
+            "item": item,
+            "from_item": from_item,
+            "rename": rename,
+            "exclude": exclude,
+        }
         if isinstance(which, str | os.PathLike) and os.path.exists(which):
             given["contract"] = self._tracked.contract_beside(Path(which), item)
+            given["export_plan"] = writer and writer.plan()
         encoded = options({**given, "convert": convert, "strict": bool(strict)}, "options")
         report = json.loads(self._session.text(abi.load_weights, arguments.which(which), encoded))
-        if item in self._model_writers and isinstance(which, str | os.PathLike):
-            self._model_writers[item].note_loaded(Path(which), from_item or item)
+        if writer and isinstance(which, str | os.PathLike):
+            writer.note_loaded(Path(which), from_item or item)
         return LoadReport(report["missing"], report["unused"])
 
     def export_weights(

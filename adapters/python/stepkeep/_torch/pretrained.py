@@ -77,6 +77,11 @@ class ModelWriter(ABC):
                 )
         (folder / _PLAN).write_text(self._plan_text)
 
+    def plan(self) -> dict[str, Any] | None:
+        """None if the library's way to save the model is not known."""
+        self._update_plan()
+        return None if "refusal" in self._plan else self._plan
+
     def note_loaded(self, folder: Path, item: str) -> None:  # noqa: B027 - Most have nothing to note.
         """The model has been given the weights of `item` in a checkpoint or an export."""
 
