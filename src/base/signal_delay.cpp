@@ -113,7 +113,8 @@ void SignalDelay::begin() {
   }
   if (taken_.empty()) return;
   began_ = steady_seconds();
-  seconds_per_step_ = steps_ = 0;
+  seconds_per_step_ = 0;
+  steps_ = 0;
   delay();
   watcher_ = std::jthread([this](const std::stop_token& stop) { watch(stop); });
 }

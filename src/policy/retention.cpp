@@ -56,6 +56,11 @@ void keep_what_ranked_before(const History& history, const Retention& rules,
 
 bool is_automatic(const Entry& entry) { return entry.manifest.is_automatic; }
 
+bool is_milestone(const Entry& entry, const Retention& rules) {
+  return rules.keep_every_steps && entry.is_healthy() && !is_automatic(entry) &&
+         entry.step() % *rules.keep_every_steps == 0;
+}
+
 }  // namespace
 
 std::vector<const Entry*> to_prune(const History& history, const Retention& rules, bool replaces) {
@@ -84,9 +89,7 @@ std::vector<const Entry*> to_prune(const History& history, const Retention& rule
 
   std::vector<const Entry*> dropped;
   for (const auto& entry : history) {
-    const bool milestone = rules.keep_every_steps && entry.is_healthy() && !is_automatic(entry) &&
-                           entry.step() % *rules.keep_every_steps == 0;
-    const bool is_kept = (!rules.prunes() && !is_automatic(entry)) || milestone ||
+    const bool is_kept = (!rules.prunes() && !is_automatic(entry)) || is_milestone(entry, rules) ||
                          is_exempt(entry) || kept.contains(&entry);
     if (!is_kept || (replaces && is_replaced(entry, history))) dropped.push_back(&entry);
   }

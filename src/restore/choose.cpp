@@ -32,7 +32,10 @@ class Candidates {
     while (next_ != all.rend() && !next_->problem) {
       const auto& entry = *next_++;
       const auto reason = why_unfit(entry, needs_);
-      if (reason.empty()) return with_all_needs(entry);
+      if (reason.empty()) {
+        require_all_needs(entry);
+        return entry;
+      }
       any_lacking_ |= entry.is_healthy();
       pass_over(entry, reason);
     }
@@ -55,9 +58,9 @@ class Candidates {
 
  private:
   /// Falling back from a complete save would set healthy steps aside.
-  [[nodiscard]] const Entry& with_all_needs(const Entry& entry) const {
+  void require_all_needs(const Entry& entry) const {
     const auto absent = lacking(entry.manifest, needs_);
-    if (absent.empty()) return entry;
+    if (absent.empty()) return;
     fail(ErrorCode::none_usable, "cannot resume from ", entry.path, ": ", absent, ". ",
          way_around_lacking);
   }

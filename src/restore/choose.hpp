@@ -34,7 +34,8 @@ class Chooser {
       contents.reset();  // It may hold a download of the candidate before.
       contents.emplace(read(entry));
     });
-    return std::pair(std::move(origin), std::move(contents).value());
+    // NOLINTNEXTLINE(bugprone-unchecked-optional-access): `first_readable` has read, or thrown.
+    return std::pair(std::move(origin), std::move(*contents));
   }
 
  private:

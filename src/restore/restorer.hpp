@@ -1,6 +1,7 @@
 #pragma once
 
 #include "items/items.hpp"
+#include "policy/renaming.hpp"
 #include "restore/choose.hpp"
 #include "restore/load.hpp"
 #include "restore/local_save_reader.hpp"

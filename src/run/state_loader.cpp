@@ -157,11 +157,11 @@ void StateLoader::start_afresh() {
 /// A save to the home that was due may have been lost with the job. If it is by the clock, failures
 /// must not put it off for ever.
 void StateLoader::make_up_for_lost_saves(Step resumed) {
-  const auto home_step = ranks_.broadcast({"on_train_begin"}, [&] {
+  const auto last_saved = ranks_.broadcast({"on_train_begin"}, [&] {
     const auto* last = newest_healthy(repository_.home().history());
     return last != nullptr ? std::min(last->step(), resumed) : 0;
   });
-  state_.schedule.step_reached(home_step, resumed);
+  state_.schedule.step_reached(last_saved, resumed);
   if (timer_seconds(settings_)) state_.timed_schedule().request();
 }
 

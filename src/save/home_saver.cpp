@@ -68,7 +68,7 @@ std::optional<Path> HomeSaver::save(SaveJob job) {
   // Plan.
   if (job.is_periodic) record_.note_attempt(step);
   auto planned = stages_.plan(job, *target, last_plan_.take());
-  const auto destination = planned.destination;
+  auto destination = planned.destination;
   if (report_if_called_off(planned))
     return planned.orders.is_unfinished ? std::nullopt : std::optional(destination);
   reporter_.post({.kind = Event::Kind::started, .step = step, .path = destination});

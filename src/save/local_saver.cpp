@@ -101,7 +101,7 @@ void LocalSaver::wait_for_turn() {
 
 void LocalSaver::save(SaveJob job, StagingBuffer* memory) {
   const auto step = job.manifest.step;
-  const auto target = std::make_shared<Target>(*this, series_.value());
+  const auto target = std::make_shared<Target>(*this, series_.value_or(LocalSeries{}));
 
   // Plan.
   auto last = std::exchange(kept_.lock()->plan, std::nullopt);
