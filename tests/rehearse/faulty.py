@@ -23,7 +23,8 @@ def main(faults):
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 4, 0.5)
     generator = np.random.default_rng()
-    loader = DataLoader(torch.arange(12.0)[:, None] / 12, batch_size=2, shuffle=True)
+    # Batches are large, so that another order does not give the same one by chance.
+    loader = DataLoader(torch.arange(1200.0)[:, None] / 1200, batch_size=200, shuffle=True)
     loader = loader if "loader" in faults else stepkeep.ResumableLoader(loader)
     stray = torch.Generator().manual_seed(0) if os.environ.get("RANK") == "1" else None
     items = {"scheduler": scheduler, "generator": generator, "loader": loader, "ema": ema}
