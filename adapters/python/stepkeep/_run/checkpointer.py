@@ -171,9 +171,8 @@ class Checkpointer(Callback):
             return
         try:
             if isinstance(error, KeyboardInterrupt):
-                self._session.limit_waits(
-                    1
-                )  # For uploads. A save to the run folder is always finished.
+                # For uploads. A save to the run folder is always finished.
+                self._session.limit_waits(1)
             self.on_failure()
         finally:
             self._release()
@@ -780,7 +779,7 @@ class Checkpointer(Callback):
         }
         if isinstance(which, str | os.PathLike) and os.path.exists(which):
             given["contract"] = self._tracked.contract_beside(Path(which), item)
-            given["export_plan"] = writer and writer.plan()
+            given["export_plan"] = writer and writer.plan_for_loading()
         encoded = options({**given, "convert": convert, "strict": bool(strict)}, "options")
         report = json.loads(self._session.text(abi.load_weights, arguments.which(which), encoded))
         if writer and isinstance(which, str | os.PathLike):

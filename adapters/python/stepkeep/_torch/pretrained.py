@@ -77,10 +77,9 @@ class ModelWriter(ABC):
                 )
         (folder / _PLAN).write_text(self._plan_text)
 
-    def plan(self) -> dict[str, Any] | None:
-        """None if the library's way to save the model is not known."""
-        self._update_plan()
-        return None if "refusal" in self._plan else self._plan
+    def plan_for_loading(self) -> dict[str, Any] | None:
+        """How the library lays out a plain weights file, if `load_weights` can undo that."""
+        return None
 
     def note_loaded(self, folder: Path, item: str) -> None:  # noqa: B027 - Most have nothing to note.
         """The model has been given the weights of `item` in a checkpoint or an export."""
@@ -121,6 +120,10 @@ class ModelWriter(ABC):
 
 class ConfigWriter(ModelWriter):
     config_file = "config.json"
+
+    def plan_for_loading(self) -> dict[str, Any] | None:
+        self._update_plan()
+        return None if "refusal" in self._plan else self._plan
 
     def _write_files(self, folder: Path) -> None:
         from .traced_save import plain_class
