@@ -1,5 +1,8 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 list(FILTER sources EXCLUDE REGEX "/src/(cli|cli/rehearse|io/cuda|io/s3|io/s3/sdk)/[^/]*$")
+if(NOT CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  list(FILTER sources EXCLUDE REGEX "/xxh3/avx")
+endif()
 list(REMOVE_ITEM sources ${CMAKE_CURRENT_SOURCE_DIR}/io/folders.cpp)
 stepkeep_library(core ${sources})
 target_include_directories(stepkeep_core
@@ -25,6 +28,11 @@ set_source_files_properties(format/json/boost_json.cpp PROPERTIES SKIP_UNITY_BUI
 # This one keeps the ABI of Boost's compiled part, whatever the others have.
 set_source_files_properties(io/folders.cpp PROPERTIES
   SKIP_UNITY_BUILD_INCLUSION ON SKIP_PRECOMPILE_HEADERS ON)
+# XXH3 is compiled for each instruction set, and picked at run time.
+set_source_files_properties(format/xxh3/avx2.cpp format/xxh3/avx512.cpp PROPERTIES
+  SKIP_UNITY_BUILD_INCLUSION ON SKIP_PRECOMPILE_HEADERS ON)
+set_source_files_properties(format/xxh3/avx2.cpp PROPERTIES COMPILE_OPTIONS -mavx2)
+set_source_files_properties(format/xxh3/avx512.cpp PROPERTIES COMPILE_OPTIONS -mavx512f)
 if(STEPKEEP_CUDA)
   find_path(CUDA_DRIVER_INCLUDE_DIR cuda.h HINTS ${CUDAToolkit_ROOT} ENV CUDA_PATH ENV CUDA_HOME
     PATHS /usr/local/cuda /opt/cuda

@@ -50,6 +50,8 @@ struct CheckpointInfo {
   bool best = false;
   /// Whether a rollback or a fallback has taken it out of the run.
   bool set_aside = false;
+  /// Whether it has shed its training state, so that it serves only for its weights.
+  bool shed = false;
 };
 
 /// The object that `stepkeep ls --json` prints for it.

@@ -28,6 +28,7 @@ struct Event {
     upload_failed,  ///< The mirror is behind, until a later upload succeeds or training ends.
     downloaded,     ///< A checkpoint has come from the mirror. Has `bytes` and `seconds`.
     saved_locally,  ///< A save to `local_dir` is complete. Has `bytes` and `seconds`.
+    shed,           ///< A checkpoint has shed its training state, as `keep_full_last` asks.
   };
 
   Kind kind = Kind::warning;

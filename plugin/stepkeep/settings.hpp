@@ -80,7 +80,7 @@ struct Settings {
   /// Options for which a resume uses the program's value and not the saved one, such as
   /// "optimizer.lr" or "scheduler".
   std::vector<std::string> keep_live{};
-  /// What a restore checks: the chunk digests, or each file's SHA-256.
+  /// With `sha256`, saves also write SHA256SUMS, and restores check it.
   Verify verify = Verify::fast;
 
   // Local saves: to each node's own disk or memory, with a copy on another node.
@@ -93,6 +93,10 @@ struct Settings {
   std::optional<double> max_overhead{};
   /// Keep the first checkpoint of each period of this length. 3600 keeps one for each hour.
   std::optional<double> keep_every_seconds{};
+  /// Checkpoints that are older than so many whole ones shed all but their weights and config.
+  std::optional<std::int64_t> keep_full_last{};
+  /// Export in the background at this interval, in the type `export_as`.
+  std::optional<Step> export_every_steps{};
 
   // Each of these changes only the keys it is given, and throws Error{invalid_setting} for an
   // unknown key or a bad value. The Checkpointer checks the whole.

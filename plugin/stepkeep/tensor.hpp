@@ -100,8 +100,8 @@ struct Tensor {
   Device device{};
   std::optional<Slice> slice{};
   std::shared_ptr<const TensorAccess> access{};  ///< If set, used in place of `data`.
-  /// Keeps the memory alive for as long as the view is in use. With `mode=overlap`, only tensors
-  /// that have an owner are copied during the next step. The others are copied at once.
+  /// Keeps the memory alive for as long as the view is in use. Only tensors that have an owner
+  /// are read while training goes on: by `mode=overlap`, and if `trainable_only` leaves them out.
   std::shared_ptr<const void> owner{};
   /// Says whether the values have changed since this view was made, so that `mode=overlap` can
   /// refuse such a save. May be empty.

@@ -4,11 +4,12 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <memory>
 #include <optional>
 #include <span>
 #include <string>
 #include <string_view>
+
+#include "format/checksums.hpp"
 
 namespace stepkeep {
 
@@ -19,9 +20,9 @@ class ChunkDigests {
   static std::size_t count_for(std::uint64_t file_bytes) {
     return (file_bytes + chunk_bytes - 1) / chunk_bytes;
   }
-  /// Empty unless `text` was made for a file of that size and SHA-256.
+  /// Empty unless `text` was made for a file of that size and digest.
   static std::optional<ChunkDigests> parse(std::string_view text, std::uint64_t file_bytes,
-                                           std::string_view sha256);
+                                           std::string_view file_digest);
 
   [[nodiscard]] bool matches(std::size_t chunk, std::span<const std::byte> bytes) const;
 
@@ -34,16 +35,14 @@ class ChunkDigests {
 /// Makes the text that `ChunkDigests::parse` takes, from a file's bytes in pieces of any size.
 class ChunkHasher {
  public:
-  ChunkHasher();
-
   void update(std::span<const std::byte> bytes);
-  /// `sha256` is the file's. Ends the object's use.
-  std::string finish(std::string_view sha256);
+  /// Ends the object's use.
+  std::string finish(std::string_view file_digest);
 
  private:
   void end_chunk();
 
-  std::shared_ptr<void> state_;
+  Hasher chunk_{Hash::xxh128};
   std::size_t bytes_in_chunk_ = 0;
   std::string lines_;
 };

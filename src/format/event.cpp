@@ -8,9 +8,9 @@
 namespace stepkeep {
 
 std::string_view to_string(Event::Kind kind) {
-  constexpr std::array names{"started",   "committed",     "skipped",    "failed",       "pruned",
-                             "fell_back", "set_aside",     "restored",   "exported",     "warning",
-                             "uploaded",  "upload_failed", "downloaded", "saved_locally"};
+  constexpr std::array names{"started",   "committed",     "skipped",    "failed",        "pruned",
+                             "fell_back", "set_aside",     "restored",   "exported",      "warning",
+                             "uploaded",  "upload_failed", "downloaded", "saved_locally", "shed"};
   return names.at(static_cast<std::size_t>(kind));
 }
 

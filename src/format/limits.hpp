@@ -8,7 +8,7 @@
 
 namespace stepkeep::limits {
 
-/// Any JSON document, a safetensors header included, and SHA256SUMS.
+/// Any JSON document, a safetensors header included, and a list of checksums.
 inline constexpr std::size_t text_bytes = 100'000'000;
 /// A settings file or a pointer file.
 inline constexpr std::size_t typed_bytes = 1'000'000;

@@ -164,7 +164,7 @@ bool is_unmarked_export(const Manifest& manifest) {
 
 std::string format_name() { return cat(format_prefix, format_version); }
 
-void require_known_format(const JsonReader& field, std::string_view source) {
+std::int64_t require_known_format(const JsonReader& field, std::string_view source) {
   const auto format = field.string();
   const auto version = format.starts_with(format_prefix)
                            ? parse_digits(format.substr(format_prefix.size())).value_or(0)
@@ -174,6 +174,7 @@ void require_known_format(const JsonReader& field, std::string_view source) {
     fail(ErrorCode::newer_format, source, " has format version ", version,
          ", and this stepkeep reads up to ", format_version, "; upgrade stepkeep");
   }
+  return version;
 }
 
 std::set<std::int64_t> ItemRecord::owners() const {
@@ -271,8 +272,8 @@ bool looks_like_manifest(std::string_view text) {
 Manifest parse_manifest(std::string_view text, std::string_view source) {
   const auto document = parse_json(text, source);
   const JsonReader root(document, source);
-  require_known_format(root["format"], source);
-  Manifest manifest{.id = root["id"].string(),
+  Manifest manifest{.version = require_known_format(root["format"], source),
+                    .id = root["id"].string(),
                     .run_id = root["run_id"].string(),
                     .generation = root["generation"].counter(),
                     .lineage = parse_lineage(root["parent"], root["lineage"]),

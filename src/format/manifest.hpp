@@ -80,6 +80,7 @@ std::string item_label(const std::string& name);
 std::string_view to_string(Sharing sharing);
 
 struct Manifest {
+  std::int64_t version = format_version;
   std::string id{};
   std::string run_id{};
   std::int64_t generation = 0;
@@ -117,8 +118,8 @@ std::vector<std::string> other_files(const Manifest& manifest);
 
 /// What the field `format` holds.
 std::string format_name();
-/// Throws Error{malformed} or Error{newer_format}.
-void require_known_format(const JsonReader& field, std::string_view source);
+/// Returns the version. Throws Error{malformed} or Error{newer_format}.
+std::int64_t require_known_format(const JsonReader& field, std::string_view source);
 
 std::string encode_manifest(const Manifest& manifest);
 

@@ -124,7 +124,8 @@ std::string entry_name_problem(std::string_view name) {
   if (!is_inner_path(name) || trim(name) != name) {
     return "it must be UTF-8 without control characters, '\\' or white space at its ends";
   }
-  const bool taken = name == set_aside || name == exports || name == manifest || name == checksums;
+  const bool taken = name == set_aside || name == exports || name == manifest ||
+                     name == checksums || name == sha256_sums;
   return taken ? "stepkeep uses that name itself" : "";
 }
 

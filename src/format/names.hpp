@@ -13,7 +13,10 @@ namespace stepkeep::names {
 
 // In a checkpoint.
 inline constexpr std::string_view manifest = "manifest.json";
-inline constexpr std::string_view checksums = "SHA256SUMS";
+/// The commit file, which lists all others.
+inline constexpr std::string_view checksums = "XXH128SUMS";
+/// Optional. In format 1, it is the commit file.
+inline constexpr std::string_view sha256_sums = "SHA256SUMS";
 inline constexpr std::string_view assets = "assets";
 /// Flags a folder that is being written or deleted in place.
 inline constexpr std::string_view unfinished = ".stepkeep-unfinished";
@@ -52,11 +55,11 @@ inline constexpr std::string_view bucket_scheme = "s3://";
 inline bool is_address(const std::filesystem::path& path) {
   return path.native().starts_with(bucket_scheme);
 }
-/// In place of SHA256SUMS, in a folder whose upload must never be committed.
+/// In place of the commit file, in a folder whose upload must never be committed.
 inline constexpr std::string_view closed_mark = "closed\n";
 /// What the names of the journal and of the bucket's index start with.
 inline constexpr std::string_view own_prefix = ".stepkeep-";
-/// A copy of every manifest and SHA256SUMS, which spares a start two requests for each checkpoint.
+/// A copy of every manifest and commit file, which spares a start two requests for each.
 inline constexpr std::string_view bucket_index = ".stepkeep-index";
 /// Flags a checkpoint's folder while it is being uploaded or deleted, and says whose that is.
 inline constexpr std::string_view claim = ".stepkeep-upload";
@@ -83,7 +86,7 @@ bool is_scratch(std::string_view name);
 /// Sixteen random hex digits, drawn from no generator that training could be using.
 std::string random_id();
 
-/// Whether `path` is relative, stays inside its folder and can stand in SHA256SUMS.
+/// Whether `path` is relative, stays inside its folder and can stand in a list of checksums.
 bool is_inner_path(std::string_view path);
 
 // Each of these returns what is wrong with a name that a user chose, or an empty string.

@@ -35,7 +35,7 @@ std::vector<std::string> files_to_verify(const Manifest& manifest, const RankInf
   std::vector<std::string> for_anyone;
   for (const auto& [file, size] : manifest.files) {
     const bool is_an_items = of_items.contains(file);
-    // Where chunk digests are damaged, SHA-256 decides.
+    // Where chunk digests are damaged, that of the whole file decides.
     if (is_an_items && names::without_digests_suffix(file) != file) continue;
     const auto* part = is_an_items ? of_items.at(file) : nullptr;
     if (part == nullptr || manifest.world_size != rank_info.size) {

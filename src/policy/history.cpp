@@ -8,7 +8,23 @@
 #include "base/fail.hpp"
 #include "format/names.hpp"
 
+#include "format/names.hpp"
+
 namespace stepkeep {
+
+bool Entry::has_sha256_sums() const { return checksums.contains(names::sha256_sums); }
+
+std::uint64_t Entry::bytes_of(std::string_view file) const {
+  if (const auto found = manifest.files.find(file); found != manifest.files.end())
+    return found->second;
+  if (file == names::manifest) return manifest_bytes;
+  std::uint64_t bytes = 0;
+  for (const auto& [listed, digest] : checksums) {
+    if (listed != file)
+      bytes += line_bytes(file == names::checksums ? Hash::xxh128 : Hash::sha256, listed);
+  }
+  return bytes;
+}
 
 bool is_older(const Entry& left, const Entry& right) {
   const auto key = [](const Entry& entry) {

@@ -23,7 +23,7 @@ struct Entry {
   std::filesystem::path path{};
   std::string name{};
   Manifest manifest{};
-  Checksums checksums{};
+  Checksums checksums{};             ///< As its commit file lists them.
   std::uint64_t manifest_bytes = 0;  ///< If it was read from its folder.
   /// Which of the run's tiers holds it. 0 is the run's home.
   std::size_t tier = 0;
@@ -33,6 +33,10 @@ struct Entry {
   std::optional<Error> problem{};
 
   [[nodiscard]] Step step() const { return manifest.step; }
+  /// Whether the commit file lists a SHA256SUMS.
+  [[nodiscard]] bool has_sha256_sums() const;
+  /// The size of the commit file, or of one that it lists.
+  [[nodiscard]] std::uint64_t bytes_of(std::string_view file) const;
   [[nodiscard]] bool is_healthy() const { return !problem && manifest.unhealthy.empty(); }
 };
 

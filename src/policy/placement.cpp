@@ -11,12 +11,11 @@ namespace {
 
 class Planner {
  public:
-  Planner(const Entry& entry, std::size_t ranks)
-      : entry_(entry), checksums_bytes_(encode_checksums(entry.checksums).size()), all_(ranks) {}
+  Planner(const Entry& entry, std::size_t ranks) : entry_(entry), all_(ranks) {}
 
   /// Returns the file's size.
   std::uint64_t add(int from, int to, const std::string& name) {
-    const Transfer transfer{from, to, name, bytes_of(name)};
+    const Transfer transfer{from, to, name, entry_.bytes_of(name)};
     all_.at(from).push_back(transfer);
     all_.at(to).push_back(transfer);
     return transfer.bytes;
@@ -24,13 +23,7 @@ class Planner {
   Transfers take() && { return std::move(all_); }
 
  private:
-  [[nodiscard]] std::uint64_t bytes_of(const std::string& name) const {
-    if (name == names::checksums) return checksums_bytes_;
-    return name == names::manifest ? entry_.manifest_bytes : entry_.manifest.files.at(name);
-  }
-
   const Entry& entry_;
-  std::uint64_t checksums_bytes_;
   Transfers all_;
 };
 
@@ -92,7 +85,7 @@ Transfers plan_fetches(const Entry& entry, const std::vector<FileNames>& wanted,
     for (const auto& name : wanted[rank]) {
       if (!on_node[nodes.of(rank)].insert(name).second) continue;
       if (!holders.contains(name)) {
-        if (names::without_digests_suffix(name) != name) continue;  // SHA-256 will do.
+        if (names::without_digests_suffix(name) != name) continue;  // The file's digest will do.
         fail(ErrorCode::file_list_mismatch, "no node has a good copy of ", name);
       }
       const auto from =
@@ -103,8 +96,9 @@ Transfers plan_fetches(const Entry& entry, const std::vector<FileNames>& wanted,
   return std::move(planner).take();
 }
 
-std::vector<FileNames> files_to_restore(const Manifest& manifest,
-                                        const std::vector<FileNames>& also, const Nodes& nodes) {
+std::vector<FileNames> files_to_restore(const Entry& entry, const std::vector<FileNames>& also,
+                                        const Nodes& nodes) {
+  const auto& manifest = entry.manifest;
   const auto of_items = files_of_items(manifest);
   const bool is_same_count = std::cmp_equal(manifest.world_size, also.size());
   std::set<const ItemPart*> first_parts;  // Of the items that are joined: each has the value.
@@ -114,6 +108,7 @@ std::vector<FileNames> files_to_restore(const Manifest& manifest,
   std::vector<FileNames> wanted(also.size());
   std::map<const ItemPart*, FileNames> of_parts;
   FileNames for_all;
+  if (entry.has_sha256_sums()) for_all.emplace(names::sha256_sums);
   for (const auto& [file, size] : manifest.files) {
     const auto* part = of_items.contains(file) ? of_items.at(file) : nullptr;
     if (part == nullptr || !is_same_count || first_parts.contains(part)) {

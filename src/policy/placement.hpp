@@ -42,8 +42,8 @@ using FileNames = std::set<std::string>;
 Transfers plan_copies(const Entry& entry, const std::vector<FileNames>& written, const Nodes& nodes,
                       std::size_t copies);
 
-/// Gives every node the manifest and SHA256SUMS. `sizes` has theirs by rank, or zeros from a rank
-/// that lacks them. Throws Error{file_list_mismatch} if all do.
+/// Gives every node the manifest and the commit file. `sizes` has theirs by rank, or zeros from a
+/// rank that lacks them. Throws Error{file_list_mismatch} if all do.
 Transfers plan_manifests(const std::vector<std::pair<std::uint64_t, std::uint64_t>>& sizes,
                          const Nodes& nodes);
 
@@ -54,7 +54,7 @@ Transfers plan_fetches(const Entry& entry, const std::vector<FileNames>& wanted,
 
 /// By rank: the files that a restore will read, if the ranks hold what they held at the save.
 /// `also` are those that each has missed, which bring the rest of their parts along.
-std::vector<FileNames> files_to_restore(const Manifest& manifest,
-                                        const std::vector<FileNames>& also, const Nodes& nodes);
+std::vector<FileNames> files_to_restore(const Entry& entry, const std::vector<FileNames>& also,
+                                        const Nodes& nodes);
 
 }  // namespace stepkeep

@@ -12,7 +12,7 @@ struct Share {
   std::vector<FileToCopy> files{};
 };
 
-BOOST_DESCRIBE_STRUCT(FileToCopy, (), (name, bytes, sha256))
+BOOST_DESCRIBE_STRUCT(FileToCopy, (), (name, bytes, digest))
 BOOST_DESCRIBE_STRUCT(Share, (), (from, to, files))
 
 inline std::vector<Share> share_out(const Entry& entry, const Path& staged, std::size_t ranks) {

@@ -2,6 +2,7 @@
 
 #include <thread>
 
+#include "format/names.hpp"
 #include "ranks/move_files.hpp"
 
 namespace stepkeep {
@@ -20,9 +21,9 @@ Round fetching() { return {"the fetching of a local save"}; }
 
 }  // namespace
 
-LocalSaveReader::LocalSaveReader(const LocalTier& tier, const std::string& name, Verify method,
-                                 Disk disk, Coordinator& ranks, const Interrupt& interrupt)
-    : tier_(tier), method_(method), disk_(disk), ranks_(ranks), interrupt_(interrupt) {
+LocalSaveReader::LocalSaveReader(const LocalTier& tier, const std::string& name, Disk disk,
+                                 Coordinator& ranks, const Interrupt& interrupt)
+    : tier_(tier), disk_(disk), ranks_(ranks), interrupt_(interrupt) {
   on_nodes([&] {
     open(name);
     fetch({});
@@ -38,7 +39,7 @@ void LocalSaveReader::open(const std::string& name) {
     const auto entry = seat.index == 0 ? folder.entry_of(name) : std::nullopt;
     if (!entry) return std::pair<std::uint64_t, std::uint64_t>();
     return std::pair<std::uint64_t, std::uint64_t>(entry->manifest_bytes,
-                                                   encode_checksums(entry->checksums).size());
+                                                   entry->bytes_of(names::checksums));
   };
   const auto transfers = ranks_.scatter(
       round, report, [&](const auto& sizes) { return plan_manifests(sizes, tier_.nodes()); });
@@ -51,7 +52,7 @@ void LocalSaveReader::open(const std::string& name) {
   });
   // Any rank of a node may read any file there, so none stays that is not verified.
   ranks_.on_all(round, [&] {
-    CheckpointFiles files(disk_, entry_, method_);
+    CheckpointFiles files(disk_, entry_, Verify::fast);
     const auto progress = interrupt_.while_reading();
     std::erase_if(held_, [&](const std::string& file) {
       try {
@@ -106,8 +107,7 @@ void LocalSaveReader::fetch(const FileNames& wanted) {
       held.push_back(std::move(own));
       also.push_back(std::move(more));
     }
-    return plan_fetches(entry_, files_to_restore(entry_.manifest, also, tier_.nodes()), held,
-                        tier_.nodes());
+    return plan_fetches(entry_, files_to_restore(entry_, also, tier_.nodes()), held, tier_.nodes());
   };
   const auto transfers = ranks_.scatter(fetching(), [&] { return std::pair(held_, wanted); }, plan);
   ranks_.on_all(fetching(), [&] { tier_.move(transfers, entry_.path); });
@@ -116,7 +116,7 @@ void LocalSaveReader::fetch(const FileNames& wanted) {
     for (const auto& transfer : transfers) {
       if (transfer.to == ranks_.rank_info().rank) received.push_back(transfer.name);
     }
-    CheckpointFiles(disk_, entry_, method_)
+    CheckpointFiles(disk_, entry_, Verify::fast)
         .verify(received, ranks_.threads(), interrupt_.while_reading());
     held_.insert(received.begin(), received.end());
   });

@@ -13,8 +13,8 @@ class LocalSaveReader {
  public:
   /// Verifies what each node has, and brings it the files that its ranks are sure to read. Throws
   /// damage unless the nodes have all files between them.
-  LocalSaveReader(const LocalTier& tier, const std::string& name, Verify method, Disk disk,
-                  Coordinator& ranks, const Interrupt& interrupt);
+  LocalSaveReader(const LocalTier& tier, const std::string& name, Disk disk, Coordinator& ranks,
+                  const Interrupt& interrupt);
 
   /// As this rank's node sees it.
   [[nodiscard]] const Entry& entry() const { return entry_; }
@@ -31,7 +31,6 @@ class LocalSaveReader {
   void fetch(const FileNames& wanted);
 
   const LocalTier& tier_;
-  Verify method_;
   Disk disk_;
   Coordinator& ranks_;
   const Interrupt& interrupt_;

@@ -28,8 +28,7 @@ VerifiedCheckpoint Restorer::verify(const Lookup& lookup, const RestoreRequest& 
 
 VerifiedCheckpoint Restorer::verify(const LocalTier& tier, const std::string& name,
                                     const RestoreRequest& request) {
-  const auto local =
-      std::make_shared<LocalSaveReader>(tier, name, settings_.verify, disk_, ranks_, interrupt_);
+  const auto local = std::make_shared<LocalSaveReader>(tier, name, disk_, ranks_, interrupt_);
   const auto& entry = local->entry();
   const auto check_manifest = manifest_check(request);
   std::vector<std::string> accepted;
@@ -92,6 +91,8 @@ std::map<std::string, VerifiedCheckpoint::Item> Restorer::read_items(CheckpointR
 void Restorer::warn_of_flaws(const Entry& entry, const std::vector<std::string>& accepted) {
   if (!accepted.empty()) warn(entry, describe_accepted(accepted));
   if (!entry.is_healthy()) warn(entry, why_unfit(entry, {}));
+  if (settings_.verify == Verify::sha256 && entry.manifest.version > 1 && !entry.has_sha256_sums())
+    warn(entry, "it was saved without verify=sha256, so it has been verified by XXH128 alone");
 }
 
 ResumedOptions Restorer::choose_options(const VerifiedCheckpoint& saved) {

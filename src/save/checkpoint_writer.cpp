@@ -18,7 +18,8 @@ Pipeline make_pipeline(std::vector<FilePlan> files, const Settings& settings, St
           {.threads = thread_count(settings.threads, share),
            .budget = budget,
            .check_health = settings.on_nan != OnNan::ignore,
-           .digest_chunks = digest_chunks}};
+           .digest_chunks = digest_chunks,
+           .with_sha256 = settings.verify == Verify::sha256}};
 }
 
 }  // namespace
@@ -60,8 +61,7 @@ CheckpointWriter::CheckpointWriter(CheckpointPlan plan, const Settings& settings
 Contribution CheckpointWriter::write(Disk disk, const Path& staged) {
   auto written = std::move(written_);
   for (const auto& file : pipeline_.write(disk, staged)) {
-    written.files.emplace(file.name, file.bytes);
-    written.checksums.emplace(file.name, file.sha256);
+    written.files.emplace(file.name, file.record);
     if (written.unhealthy.empty()) written.unhealthy = printable(file.unhealthy);
   }
   return written;

@@ -45,13 +45,16 @@ class LocalSaver::Target final : public SaveTarget {
       const auto names = std::views::keys(contribution.files);
       written_.emplace_back(names.begin(), names.end());
     }
-    add_contributions(entry_, std::move(written), indexes);
-    if (!entry_.is_healthy()) fail(ErrorCode::unhealthy, "there is ", entry_.manifest.unhealthy);
     const auto folder = entry_.path;
-    entry_ = complete_checkpoint(disk, folder, std::move(entry_), indexes, saver_.settings_);
+    Draft draft(disk, folder, entry_, saver_.settings_);
+    draft.add(std::move(written), indexes);
+    if (!draft.entry.is_healthy())
+      fail(ErrorCode::unhealthy, "there is ", draft.entry.manifest.unhealthy);
+    entry_ = std::move(draft).complete(indexes);
     disk.write_file(folder / names::checksums, encode_checksums(entry_.checksums));
     disk.sync_folder(folder);
     written_[0].insert({std::string(names::manifest), std::string(names::checksums)});
+    if (entry_.has_sha256_sums()) written_[0].emplace(names::sha256_sums);
     for (const auto& [name, item] : entry_.manifest.items) {
       if (!item.slice_index.empty()) written_[0].insert(item.slice_index);
     }

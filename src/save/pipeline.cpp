@@ -5,7 +5,6 @@
 
 #include "base/fail.hpp"
 #include "base/parallel.hpp"
-#include "format/checksums.hpp"
 #include "format/chunk_digests.hpp"
 #include "format/dtype.hpp"
 #include "format/names.hpp"
@@ -290,10 +289,9 @@ std::vector<Pipeline::Written> Pipeline::inspect(const ChunkMap::File& file, Dis
   // Hashing leaves the cores to a copy that waits for nothing.
   if (map_.holds_everything) wait_until(copied_, [&] { return !copying_; });
   constexpr auto block_bytes = ChunkDigests::chunk_bytes;
-  Written result{.name = file.plan.name, .bytes = file.starts.back()};
   const bool digests_chunks =
-      options_.digest_chunks && !file.plan.tensors.empty() && result.bytes > block_bytes;
-  Sha256 hash;
+      options_.digest_chunks && !file.plan.tensors.empty() && file.starts.back() > block_bytes;
+  FileRecorder recorder(options_.with_sha256);
   ChunkHasher chunk_hasher;
   HealthCheck health(file.plan);
   consume(file, [&](const ChunkMap::Chunk& chunk) {
@@ -301,7 +299,7 @@ std::vector<Pipeline::Written> Pipeline::inspect(const ChunkMap::File& file, Dis
     for (std::size_t done = 0; done < chunk.size; done += block_bytes) {
       const ChunkMap::Chunk block{chunk.file, chunk.begin + done,
                                   std::min(block_bytes, chunk.size - done), chunk.place + done};
-      hash.update(memory_of(block));
+      recorder.update(memory_of(block));
       if (digests_chunks) chunk_hasher.update(memory_of(block));
       if (!options_.check_health) continue;
       map_.for_each_piece(block, [&](const Tensor& tensor, auto, auto place, auto bytes) {
@@ -309,13 +307,12 @@ std::vector<Pipeline::Written> Pipeline::inspect(const ChunkMap::File& file, Dis
       });
     }
   });
-  result.sha256 = hash.finish();
-  result.unhealthy = health.unhealthy();
+  const Written result{file.plan.name, recorder.finish(), health.unhealthy()};
   if (!digests_chunks) return {result};
   const auto name = names::digests_file(result.name);
-  const auto text = chunk_hasher.finish(result.sha256);
+  const auto text = chunk_hasher.finish(result.record.xxh128);
   disk.write_file(folder / name, text);
-  return {result, {.name = name, .bytes = text.size(), .sha256 = sha256(text)}};
+  return {result, {name, record_text(text, options_.with_sha256)}};
 }
 
 void Pipeline::release(std::size_t index) {

@@ -12,6 +12,7 @@
 #include <thread>
 #include <vector>
 
+#include "format/checksums.hpp"
 #include "io/disk.hpp"
 #include "save/value_samples.hpp"
 #include "tensor/chunk_map.hpp"
@@ -32,12 +33,12 @@ class Pipeline {
     std::size_t budget = 0;  ///< The most memory to use.
     bool check_health = false;
     bool digest_chunks = false;  ///< In tensor files that have more than one chunk.
+    bool with_sha256 = false;
   };
 
   struct Written {
     std::string name;
-    std::uint64_t bytes = 0;
-    std::string sha256{};
+    FileRecord record{};
     std::string unhealthy{};  ///< What is wrong with its first unhealthy tensor, if any.
   };
 

@@ -18,8 +18,9 @@ BOOST_DESCRIBE_STRUCT(ItemPart, (), (owner, tensors, value, rank, without))
 BOOST_DESCRIBE_STRUCT(ItemRecord, (),
                       (parts, sharing, sliced, weights, trainable_only, frozen_weights, contract,
                        identity, options, slice_index, nan_at_start, is_optional, variants))
+BOOST_DESCRIBE_STRUCT(FileRecord, (), (bytes, xxh128, sha256))
 BOOST_DESCRIBE_STRUCT(Contribution, (),
-                      (items, files, checksums, unhealthy, outlines, variants, is_called_off))
+                      (items, files, unhealthy, outlines, variants, is_called_off))
 
 SavePlan SaveStages::plan(SaveJob& job, SaveTarget& target, std::optional<SavePlan> last) {
   SavePlan plan;
@@ -192,7 +193,8 @@ std::optional<Published> SaveStages::write_and_publish(SavePlan& plan, Snapshot&
     write_late_variants(plan, snapshot, folder, written);
     idle_seconds = await_trainer(snapshot);
     written.is_called_off = snapshot.writer->pipeline().is_called_off();
-    if (snapshot.written_files) snapshot.written_files->copy_into(folder, written);
+    if (snapshot.written_files)
+      snapshot.written_files->copy_into(folder, settings_.verify == Verify::sha256, written);
     snapshot.written_files.reset();
     target.leave(folder);
     if (!plan.orders.wants_outlines) written.outlines.clear();
@@ -224,7 +226,6 @@ void SaveStages::write_late_variants(const SavePlan& plan, Snapshot& snapshot, c
   auto late = writer.write(environment_.disk, folder);
   written.variants = std::move(late.variants);
   written.files.merge(late.files);
-  written.checksums.merge(late.checksums);
   if (written.unhealthy.empty()) written.unhealthy = std::move(late.unhealthy);
 }
 

@@ -1,18 +1,21 @@
 #include "save/written_files.hpp"
 
+#include "store/checkpoint/hash_file.hpp"
 #include "store/copy_files.hpp"
 
 namespace stepkeep {
 
-void WrittenFiles::copy_into(const Path& staged, Contribution& written) const {
+void WrittenFiles::copy_into(const Path& staged, bool with_sha256, Contribution& written) const {
   const auto tree = disk_.walk(folder_, Links::keep);
   for (const auto& folder : tree.folders) disk_.ensure_folder(staged / folder);
   std::vector<FileToCopy> files;
   for (const auto& name : tree.files) {
-    files.push_back({name, disk_.open(folder_ / name).size(), ""});
-    written.files.emplace(name, files.back().bytes);
+    if (written.files.contains(name))
+      fail(ErrorCode::invalid_use, "a writer has made the file ", name, ", which is an item's");
+    const auto& record = written.files[name] = record_file(disk_.open(folder_ / name), with_sha256);
+    files.push_back({name, record.bytes, record.xxh128});
   }
-  written.checksums.merge(copy_files(files, disk_, folder_, disk_, staged));
+  copy_files(files, disk_, folder_, disk_, staged);
 }
 
 }  // namespace stepkeep

@@ -19,7 +19,7 @@ class WrittenFiles {
 
   [[nodiscard]] const Path& folder() const { return folder_; }
   /// Copies the files into `staged`, durably, and records them in `written`.
-  void copy_into(const Path& staged, Contribution& written) const;
+  void copy_into(const Path& staged, bool with_sha256, Contribution& written) const;
 
  private:
   Disk disk_;

@@ -94,10 +94,7 @@ struct HashedCopy {
   std::function<void()> write(std::uint64_t offset, std::span<const std::byte> part) {
     hash.update(part);
     if (progress) progress(part.size());
-    if (offset + part.size() == file.bytes) {
-      const auto expected = std::exchange(file.sha256, hash.finish());
-      if (!expected.empty()) require_digest(from, file.sha256, expected);
-    }
+    if (offset + part.size() == file.bytes) require_digest(from, hash.finish(), file.digest);
     return (output ? *output : output.emplace(target.create(to, file.bytes))).write_or_queue(part);
   }
 
@@ -107,7 +104,7 @@ struct HashedCopy {
   Disk target;
   Path to;
   Progress progress;
-  Sha256 hash{};
+  Hasher hash{hash_of(file.digest)};
   std::optional<OutputFile> output{};
 };
 
@@ -148,17 +145,14 @@ OutputFile copy_file(Disk disk, const Path& from, const Path& to) {
 
 std::vector<FileToCopy> files_to_copy(const Entry& entry) {
   std::vector<FileToCopy> files;
-  for (const auto& [name, digest] : entry.checksums) {
-    files.push_back({name,
-                     name == names::manifest ? entry.manifest_bytes : entry.manifest.files.at(name),
-                     digest});
-  }
+  for (const auto& [name, digest] : entry.checksums)
+    files.push_back({name, entry.bytes_of(name), digest});
   std::ranges::stable_sort(files, std::greater{}, &FileToCopy::bytes);
   return files;
 }
 
-Checksums copy_files(const std::vector<FileToCopy>& files, Disk source, const Path& from,
-                     Disk target, const Path& to, const Progress& progress) {
+void copy_files(const std::vector<FileToCopy>& files, Disk source, const Path& from, Disk target,
+                const Path& to, const Progress& progress) {
   constexpr std::size_t workers = 8;
   constexpr std::uint64_t part_bytes = 16 << 20;
   std::deque<HashedCopy> hashed;
@@ -175,9 +169,6 @@ Checksums copy_files(const std::vector<FileToCopy>& files, Disk source, const Pa
   for (const auto& folder : folders) target.ensure_folder(folder);
   run_copies(copies, workers, part_bytes);
   for (const auto& folder : folders) target.sync_folder(folder);
-  Checksums checksums;
-  for (const auto& copy : hashed) checksums.emplace(copy.file.name, copy.file.sha256);
-  return checksums;
 }
 
 }  // namespace stepkeep

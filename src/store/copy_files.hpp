@@ -32,17 +32,17 @@ void run_copies(const std::vector<Copy>& copies, std::size_t workers, std::uint6
 struct FileToCopy {
   std::string name;
   std::uint64_t bytes = 0;
-  std::string sha256;  ///< Empty if it is not known yet.
+  std::string digest;
 };
 
-/// All but SHA256SUMS, which publishing writes. The largest comes first.
+/// All but the commit file, which publishing writes. The largest comes first.
 std::vector<FileToCopy> files_to_copy(const Entry& entry);
 
 /// Copies files from the folder `from` into the staged folder `to`, durably, in parts side by side,
-/// through 128 MiB of memory. Returns their checksums. A file that lacks the one it should have is
-/// never completed, and its damage is thrown.
-Checksums copy_files(const std::vector<FileToCopy>& files, Disk source, const Path& from,
-                     Disk target, const Path& to, const Progress& progress = {});
+/// through 128 MiB of memory. A file that lacks its digest is never completed, and its damage is
+/// thrown.
+void copy_files(const std::vector<FileToCopy>& files, Disk source, const Path& from, Disk target,
+                const Path& to, const Progress& progress = {});
 
 /// Runs `copy`, and again if it meets a wrong checksum: a bit that flips on the way must not cost a
 /// good checkpoint.

@@ -274,15 +274,15 @@ HistoryWriter::StagedSave HistoryWriter::stage(Manifest manifest) {
 Manifest HistoryWriter::publish(const StagedSave& save, std::vector<Contribution> contributions,
                                 SliceIndexes& indexes, double waited_seconds) {
   auto& home = repository_.home();
-  auto entry = save.entry;
-  add_contributions(entry, std::move(contributions), indexes);
+  Draft draft(repository_.disk(), save.folder, save.entry, settings_);
+  draft.add(std::move(contributions), indexes);
   if (repository_.disk().is_open_to_writers(save.folder))
-    adopt_files(repository_.disk(), save.folder, entry, thread_count(settings_.threads));
-  entry.manifest.cost = cost_with(entry.manifest, indexes, home.contents());
-  entry.manifest.cost.waited_seconds += waited_seconds;
-  entry.manifest.cost.durable_seconds += steady_seconds() - save.began;
-  entry =
-      complete_checkpoint(repository_.disk(), save.folder, std::move(entry), indexes, settings_);
+    draft.adopt_files(thread_count(settings_.threads));
+  auto& cost = draft.entry.manifest.cost =
+      cost_with(draft.entry.manifest, indexes, home.contents());
+  cost.waited_seconds += waited_seconds;
+  cost.durable_seconds += steady_seconds() - save.began;
+  auto entry = std::move(draft).complete(indexes);
   auto manifest = entry.manifest;
   if (save.mode == PublishMode::replace) require_no_worse(home.history(), manifest);
   uncommitted_id_ = manifest.id;

@@ -144,12 +144,13 @@ Entry write_and_publish(ExportJob job, Settings settings, Disk disk) {
     return item.name.ends_with(adapter_item);
   };
   settings.on_nan = OnNan::ignore;  // `prepare_values` has judged.
+  settings.verify = Verify::sha256;
   // That index and PEFT each know of only one file.
   const bool is_uncut = !index.empty() || std::ranges::any_of(job.items, is_adapter);
   if (is_uncut) settings.max_shard_bytes = std::numeric_limits<std::int64_t>::max();
   auto plan = plan_for(job.items, settings, is_uncut ? 1 : lanes_of(settings));
   std::erase_if(plan.items, [](const auto& item) { return is_in_folder(item.first); });
-  Entry entry{.path = job.destination, .name = job.manifest.folder, .manifest = job.manifest};
+  const Entry entry{.path = job.destination, .name = job.manifest.folder, .manifest = job.manifest};
   return FolderTier::publish_export(disk, entry.path, settings.commit, [&](const Path& staged) {
     if (!index.empty()) disk.write_file(staged / names::index_file("model"), index);
     write_model_files(job, disk, staged);
@@ -157,9 +158,10 @@ Entry write_and_publish(ExportJob job, Settings settings, Disk disk) {
       if (is_in_folder(item.name)) disk.ensure_folder((staged / item.name).parent_path());
     }
     SliceIndexes none;
-    add_contributions(entry, {write_at_once(std::move(plan), settings, disk, staged)}, none);
-    adopt_files(disk, staged, entry, thread_count(settings.threads));
-    return complete_checkpoint(disk, staged, entry, none, settings);
+    Draft draft(disk, staged, entry, settings);
+    draft.add({write_at_once(std::move(plan), settings, disk, staged)}, none);
+    draft.adopt_files(thread_count(settings.threads));
+    return std::move(draft).complete(none);
   });
 }
 

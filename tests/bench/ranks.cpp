@@ -160,10 +160,10 @@ void live(const World& world, const fs::path& dir, Meter& meter) {
 }
 
 void print_files(const fs::path& checkpoint) {
-  std::printf("\n%td files, a manifest of %ju bytes, and SHA256SUMS of %ju\n",
+  std::printf("\n%td files, a manifest of %ju bytes, and XXH128SUMS of %ju\n",
               std::distance(fs::directory_iterator(checkpoint), {}),
               fs::file_size(checkpoint / "manifest.json"),
-              fs::file_size(checkpoint / "SHA256SUMS"));
+              fs::file_size(checkpoint / "XXH128SUMS"));
 }
 
 }  // namespace

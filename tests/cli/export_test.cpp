@@ -13,7 +13,8 @@ TEST_F(Export, CopiesOnlyTheWeightsAndOnlyOnce) {
   const auto result = json_of({"export", "run", "best"});
   EXPECT_EQ(result.at("path"), copy.c_str());
   EXPECT_EQ(result.at("written"), true);
-  EXPECT_THAT(names_in(copy), ElementsAre("SHA256SUMS", "manifest.json", "model.safetensors"));
+  EXPECT_THAT(names_in(copy),
+              ElementsAre("SHA256SUMS", "XXH128SUMS", "manifest.json", "model.safetensors"));
   EXPECT_EQ(json_of({"export", folder(20)}).at("written"), false);
 
   Job job({.dir = root / "other"});
@@ -86,7 +87,7 @@ TEST_F(Export, RefusesDivergedWeightsAlsoWhereTheManifestIsSilent) {
 TEST_F(Export, VerifiesTheWeightsThatItCopies) {
   train();
   flip_a_bit(folder(40) / "model.safetensors");
-  EXPECT_TRUE(refused(stepkeep({"export", "run"}), 1, {"model.safetensors", "SHA-256"}));
+  EXPECT_TRUE(refused(stepkeep({"export", "run"}), 1, {"model.safetensors", "XXH128"}));
   EXPECT_FALSE(fs::exists(dir / "exports"));
   flip_a_bit(folder(30) / "optimizer.safetensors");
   EXPECT_EQ(stepkeep({"export", "run", "30"}).status, 0);

@@ -54,7 +54,7 @@ TEST_F(SeveralRanks, ExportJoinsSlicesIntoAnOrdinaryModel) {
   save_sliced("run", 3);
   json_of({"export", "run", "--to", "release"});
   EXPECT_THAT(names_in(root / "release"),
-              ElementsAre("SHA256SUMS", "manifest.json", "model.safetensors"));
+              ElementsAre("SHA256SUMS", "XXH128SUMS", "manifest.json", "model.safetensors"));
   Job job({.dir = root / "other"});
   const auto& rows = job.model.add("rows", {6, 1});
   job.checkpoints.load_weights(root / "release/model.safetensors");

@@ -69,11 +69,12 @@ TEST_F(FormatVersions, NewerFormatIsAnErrorAndNoReasonToFallBack) {
   Job({.dir = dir, .every_steps = 1}).run_to(2);
   const auto folder = dir / "step-00000002";
   auto manifest = read_file(folder / "manifest.json");
-  auto checksums = read_file(folder / "SHA256SUMS");
-  const auto digest_at = checksums.find(sha256(manifest));
+  auto checksums = read_file(folder / "XXH128SUMS");
+  const auto digest_at = checksums.find(digest_text(Hash::xxh128, manifest));
   manifest.replace(manifest.find("stepkeep/2"), 10, "stepkeep/99");
   write_file(folder / "manifest.json", manifest);
-  write_file(folder / "SHA256SUMS", checksums.replace(digest_at, 64, sha256(manifest)));
+  write_file(folder / "XXH128SUMS",
+             checksums.replace(digest_at, 32, digest_text(Hash::xxh128, manifest)));
   Job job({.dir = dir});
   EXPECT_ERROR(job.begin(), newer_format, "version 99", "upgrade");
   EXPECT_ERROR(job.checkpoints.restore(), newer_format, "version 99");

@@ -69,7 +69,7 @@ void shard_index(std::string_view input) {
 }
 
 void checksums(std::string_view input) {
-  const auto sums = parse_checksums(input, source);
+  const auto sums = parse_checksums(input, hash_of(input.substr(0, input.find(' '))), source);
   for (const auto& [file, digest] : sums) require_inside(file);
   require(encode_checksums(sums).size() == input.size(), "no byte is ignored");
 }

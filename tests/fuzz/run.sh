@@ -22,7 +22,7 @@ fuzz() {
 fuzz json <$checkpoint/manifest.json
 fuzz safetensors <$checkpoint/optimizer.safetensors
 fuzz index <$checkpoint/model.safetensors.index.json
-fuzz checksums <$checkpoint/SHA256SUMS
+fuzz checksums <$checkpoint/XXH128SUMS
 fuzz manifest <$checkpoint/manifest.json
 fuzz pointer <$run/current.json
 fuzz journal <$run/.stepkeep-journal.json

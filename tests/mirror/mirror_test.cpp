@@ -163,7 +163,7 @@ TEST_F(Mirroring, ABucketWithOnlyDamagedCheckpointsIsNoFreshStart) {
   damage("step-00000002/model.safetensors");
   lose_the_disk();
   EXPECT_ERROR(start(), none_usable, "s3://bucket/run/step-00000002/model.safetensors");
-  EXPECT_THAT(names_in(dir), ElementsAre(".stepkeep-lock"));
+  EXPECT_THAT(names_in(dir), ElementsAre(".stepkeep-journal.json", ".stepkeep-lock"));
 }
 
 TEST_F(Mirroring, ADamagedLocalCheckpointIsReplacedByItsCopy) {
@@ -242,7 +242,7 @@ TEST_F(Mirroring, ADownloadDoesNotDisplaceTheCheckpointThatHasReplacedIt) {
 
 TEST_F(Mirroring, ACheckpointThatHasLostItsChecksumsIsDamagedAndNotRemoved) {
   run_to(2, {.every_steps = 1});
-  cloud.objects.erase("step-00000002/SHA256SUMS");
+  cloud.objects.erase("step-00000002/XXH128SUMS");
   lose_the_disk();
   EXPECT_THAT(run_to(3), ::testing::AllOf(HasSubstr("restored step 1"), HasSubstr("fell back")));
   EXPECT_TRUE(cloud.objects.contains("step-00000002/manifest.json"));
@@ -329,7 +329,7 @@ TEST_F(Mirroring, OneRetryIsEnoughAlsoUnderASpareNameAndWithoutTheRightToPrune) 
   job->step = job->checkpoints.rollback(1).step;
   std::atomic<bool> has_failed = false;
   cloud.before_each_request([&](auto call, const std::string& key) {
-    if (call != "write" || !key.ends_with("SHA256SUMS") || has_failed.exchange(true)) return;
+    if (call != "write" || !key.ends_with("XXH128SUMS") || has_failed.exchange(true)) return;
     throw Error(ErrorCode::io, "lost");
   });
   job->update();

@@ -43,8 +43,8 @@ TEST_F(Existing, FreshStartThatReplacesBecomesTheNewestHistory) {
     job.weight() = 100;
     EXPECT_THAT(job.train_to(10).kept(), ElementsAre(20, 10));
   }
-  EXPECT_THAT(names_in(dir),
-              ElementsAre(".stepkeep-lock", "current.json", "step-00000010", "step-00000020"));
+  EXPECT_THAT(names_in(dir), ElementsAre(".stepkeep-journal.json", ".stepkeep-lock", "current.json",
+                                         "step-00000010", "step-00000020"));
   Job job({.dir = dir});
   EXPECT_EQ(job.begin(), 10);
   EXPECT_EQ(job.weight(), 110);
@@ -53,11 +53,11 @@ TEST_F(Existing, FreshStartThatReplacesBecomesTheNewestHistory) {
 TEST_F(Existing, FailedReplaceKeepsTheOldCheckpoint) {
   WatchedFiles files;
   files.before = [](auto call, const Path& path) {
-    if (call == "create" && path.filename() == "SHA256SUMS") throw_errno(EIO);
+    if (call == "create" && path.filename() == "XXH128SUMS") throw_errno(EIO);
   };
   Job job({.dir = dir, .on_existing = OnExisting::replace, .mode = Mode::sync},
           files.environment());
-  EXPECT_ERROR(job.checkpoints.save(20), io, "SHA256SUMS");
+  EXPECT_ERROR(job.checkpoints.save(20), io, "XXH128SUMS");
   EXPECT_TRUE(fs::exists(dir / "step-00000020"));
   EXPECT_EQ(weight_at(20), 20);
 }

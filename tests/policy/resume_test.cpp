@@ -54,7 +54,7 @@ TEST_F(Resuming, DamagedNewestIsSetAsideAndItsStepCanBePassedAgain) {
 
 TEST_F(Resuming, DamagedManifestFallsBackToo) {
   damage("700", "manifest.json");
-  damage("600", "SHA256SUMS");
+  damage("600", "XXH128SUMS");
   EXPECT_EQ(start_with("latest"), 500);
   EXPECT_THAT(names_in(dir / "set-aside"), ElementsAre("step-00000600", "step-00000700"));
 }

@@ -189,8 +189,8 @@ TEST_F(Keeping, UsersCopyOfACheckpointIsLeftAlone) {
   Job(settings).run_to(10);
   fs::copy(dir / "step-00000010", dir / "backup");
   Job(settings).run_to(30);
-  EXPECT_THAT(names_in(dir),
-              ElementsAre(".stepkeep-lock", "backup", "current.json", "step-00000030"));
+  EXPECT_THAT(names_in(dir), ElementsAre(".stepkeep-journal.json", ".stepkeep-lock", "backup",
+                                         "current.json", "step-00000030"));
 }
 
 TEST_F(Keeping, CheckpointDeletedByHandDoesNotCountAsKept) {

@@ -97,7 +97,8 @@ TEST_F(RanksCommit, AFullDiskOnOneRankFailsThatSaveOnAllAndTheNextSucceeds) {
     job.checkpoints.save(2);
     EXPECT_THAT(job.committed(), ElementsAre(2));
   });
-  EXPECT_THAT(names_in(dir), ElementsAre(".stepkeep-lock", "current.json", "step-00000002"));
+  EXPECT_THAT(names_in(dir), ElementsAre(".stepkeep-journal.json", ".stepkeep-lock", "current.json",
+                                         "step-00000002"));
 }
 
 TEST_F(RanksCommit, AWriterThatThrowsOnOneRankFailsTheSaveOnAll) {
@@ -109,7 +110,7 @@ TEST_F(RanksCommit, AWriterThatThrowsOnOneRankFailsTheSaveOnAll) {
     job.checkpoints.track_writer("engine", engine, Sharing::per_rank);
     EXPECT_ERROR((job.checkpoints.save(1), job.checkpoints.wait()), callback_failed, "is down");
   });
-  EXPECT_THAT(names_in(dir), ElementsAre(".stepkeep-lock"));
+  EXPECT_THAT(names_in(dir), ElementsAre(".stepkeep-journal.json", ".stepkeep-lock"));
 }
 
 TEST_F(RanksCommit, ASlowWriterNeitherSeesNorOverwritesTheFilesOfAnotherRank) {

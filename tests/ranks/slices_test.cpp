@@ -142,7 +142,7 @@ TEST_F(Slices, BlocksThatCrossTheReadBufferComeBack) {
 TEST_F(Slices, OnlyTheFirstReplicaOfABlockWritesIt) {
   save({4, 1, 1}, {2, 1, 1}, 4, {.skip = {"rng", "optimizer"}});
   EXPECT_THAT(names_in(folder_of(1)),
-              ElementsAre("SHA256SUMS", "manifest.json", "model.part-00000.safetensors",
+              ElementsAre("XXH128SUMS", "manifest.json", "model.part-00000.safetensors",
                           "model.part-00001.safetensors", "model.slices.json"));
 }
 

@@ -9,7 +9,7 @@ namespace stepkeep::test {
 namespace {
 
 /// One of each kind of file that a checkpoint can hold.
-constexpr std::array checkpoint_files{"SHA256SUMS",
+constexpr std::array checkpoint_files{"XXH128SUMS",
                                       "assets/words/words.txt",
                                       "manifest.json",
                                       "model-00001-of-00002.safetensors",
@@ -103,7 +103,7 @@ TEST_F(Damage, ToEveryCheckpointIsAnErrorAtEveryStart) {
 }
 
 TEST_F(Damage, ToBothManifestAndSumsStopsTheStartAndDeletesNothing) {
-  for (const auto* file : {"manifest.json", "SHA256SUMS"}) write_file(newest / file, "");
+  for (const auto* file : {"manifest.json", "XXH128SUMS"}) write_file(newest / file, "");
   const auto before = contents_of(newest);
   EXPECT_ERROR(new_job()->begin(), already_exists, newest.string());
   EXPECT_EQ(contents_of(newest), before);
@@ -176,7 +176,7 @@ TEST_P(DamagedFile, SwappedWithAnother) {
   for (const std::string name : checkpoint_files) {
     // With both of these destroyed, nothing shows that the folder is a checkpoint.
     const std::set<std::string> pair{name, GetParam()};
-    if (pair.size() == 1 || pair == std::set<std::string>{"SHA256SUMS", "manifest.json"}) continue;
+    if (pair.size() == 1 || pair == std::set<std::string>{"XXH128SUMS", "manifest.json"}) continue;
     const auto other = read_file(newest / name);
     write_file(file, other);
     write_file(newest / name, original);

@@ -23,8 +23,8 @@ class Hostile : public InScratchFolder {
 
 TEST_F(Hostile, ListedFileOutsideTheCheckpointIsNeverOpened) {
   write_file(dir / "secret", "text");
-  write_file(checkpoint / "SHA256SUMS",
-             read_file(checkpoint / "SHA256SUMS") + sha256("text") + "  ../secret\n");
+  write_file(checkpoint / "XXH128SUMS", read_file(checkpoint / "XXH128SUMS") +
+                                            digest_text(Hash::xxh128, "text") + "  ../secret\n");
   WatchedFiles files;
   files.before = [&](auto call, const Path& path) {
     EXPECT_FALSE(call == "open" && path.filename() == "secret");

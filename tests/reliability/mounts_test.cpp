@@ -35,7 +35,7 @@ TEST_F(Mounted, NfsRunsEveryScenarioThoughEachRenameReportsFailure) {
 TEST_F(Mounted, NfsStillRefusesToRenameOverAFolderThatAppearsDuringTheSave) {
   MountedFiles files(Mount::nfs);
   files.before = [&](auto call, const Path& path) {
-    if (call == "create" && path.filename() == "SHA256SUMS") {
+    if (call == "create" && path.filename() == "XXH128SUMS") {
       fs::create_directory(dir / "step-00000001");
     }
   };
@@ -186,7 +186,7 @@ TEST_F(Mounted, BucketIsWrittenInPlaceWithTheSumsLast) {
     }
   };
   Job({.dir = dir, .every_steps = 1, .keep_last = 1}, files.environment()).run_to(2);
-  EXPECT_EQ(created.at(created.size() - 1), "SHA256SUMS");
+  EXPECT_EQ(created.at(created.size() - 1), "XXH128SUMS");
   EXPECT_THAT(names_in(dir), ElementsAre(".stepkeep-job", "current.json", "step-00000002"));
   EXPECT_EQ(Job({.dir = dir}).checkpoints.restore(dir / "current.json").step, 2);
 }

@@ -44,7 +44,7 @@ void Oracle::read(const Files& files) {
         known->second |= each.at("undone").as_bool();
       }
     }
-    if (!path.ends_with("/SHA256SUMS") || text == names::closed_mark) continue;
+    if (!path.ends_with("/XXH128SUMS") || text == names::closed_mark) continue;
     const auto folder = path.substr(0, path.rfind('/') + 1);
     if (names::is_scratch(Path(folder).parent_path().filename().native())) continue;
     (path.find("set-aside") == std::string::npos ? copies : set_aside)

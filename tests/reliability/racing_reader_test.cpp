@@ -49,7 +49,7 @@ TEST_P(RacingReader, NeverTakesASaveThatFinishesMeanwhileForDamage) {
     std::latch almost_done(1);
     std::latch go_on(1);
     writer.files.before = [&](auto call, const Path& path) {
-      if (call != "create" || path.filename() != "SHA256SUMS") return;
+      if (call != "create" || path.filename() != "XXH128SUMS") return;
       almost_done.count_down();
       go_on.wait();
     };

@@ -28,7 +28,7 @@ class Model final : public stepkeep::Stateful {
   }
 
   [[nodiscard]] std::string bits() const {
-    stepkeep::Sha256 hash;
+    stepkeep::Hasher hash(stepkeep::Hash::sha256);
     hash.update(std::as_bytes(std::span(weights_)));
     return hash.finish();
   }

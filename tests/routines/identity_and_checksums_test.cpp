@@ -49,8 +49,8 @@ TEST_F(IdentityAndChecksums, VerifyingRefusesAnotherIdentity) {
 
 TEST_F(IdentityAndChecksums, VerifyingRefusesAWrongListOfFiles) {
   const auto folder = save();
-  const auto sums = read_file(folder / "SHA256SUMS");
-  write_file(folder / "SHA256SUMS", sums + std::string(64, '0') + "  surplus.bin\n");
+  const auto sums = read_file(folder / "XXH128SUMS");
+  write_file(folder / "XXH128SUMS", sums + std::string(32, '0') + "  surplus.bin\n");
   EXPECT_ERROR(next.checkpoints.verify(folder), file_list_mismatch, "surplus.bin");
 }
 
@@ -79,8 +79,8 @@ TEST_F(IdentityAndChecksums, LoadingReturnsTheProgressRecordFromFilesThatHoldOnl
   const auto folder = save();
   EXPECT_EQ(next.checkpoints.restore(folder).progress, progress);
   EXPECT_EQ(next.weight(), 5);
-  EXPECT_THAT(names_in(folder), ElementsAre("SHA256SUMS", "manifest.json", "model.safetensors",
-                                            "optimizer.safetensors"));
+  EXPECT_THAT(names_in(folder), ElementsAre("SHA256SUMS", "XXH128SUMS", "manifest.json",
+                                            "model.safetensors", "optimizer.safetensors"));
 }
 
 TEST_F(IdentityAndChecksums, GeneratorsOfAnotherDeviceCountAreRefusedUnlessSkipped) {

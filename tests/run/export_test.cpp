@@ -14,7 +14,8 @@ using Exporting = InScratchFolder;
 TEST_F(Exporting, FinishPublishesWeightsOnlyAndTheyWarmStartAnotherRun) {
   Job({.dir = dir, .export_as = ExportType::bf16}).run_to(259);
   const auto folder = dir / "exports/step-00000259-bf16";
-  EXPECT_THAT(names_in(folder), ElementsAre("SHA256SUMS", "manifest.json", "model.safetensors"));
+  EXPECT_THAT(names_in(folder),
+              ElementsAre("SHA256SUMS", "XXH128SUMS", "manifest.json", "model.safetensors"));
   Job job({.dir = root / "next"});
   EXPECT_ERROR(job.checkpoints.load_weights(folder), state_mismatch, "BF16 [2, 3]", "F32 [2, 3]");
   job.checkpoints.load_weights(folder, {.convert = true});
@@ -192,7 +193,7 @@ TEST_F(Exporting, WarmStartFromABareFileAnIndexOrTheirFolder) {
     source.model.add("bias", {2}, Role::parameter, 4);
     const auto folder = source.run_to(1).checkpoints.list()[0].path;
     fs::remove(folder / "manifest.json");
-    fs::remove(folder / "SHA256SUMS");
+    fs::remove(folder / "XXH128SUMS");
     const auto file = folder / (sharded ? "model.safetensors.index.json" : "model.safetensors");
     for (const auto& path : {folder, file}) {
       Job job({.dir = dir});
@@ -230,7 +231,7 @@ TEST_F(ExportRace, AWriterThatStartsMeanwhileCannotMakeItPublishAHole) {
   std::jthread starter;
   WatchedFiles exporters_files;
   exporters_files.before = [&](auto call, const Path& path) {
-    if (call != "create" || path.filename() != "SHA256SUMS") return;
+    if (call != "create" || path.filename() != "XXH128SUMS") return;
     starter = std::jthread([&] { Job({.dir = dir}, starters_files.environment()).begin(); });
     has_removed_a_file.wait(false);
   };
@@ -252,7 +253,8 @@ TEST_F(Exporting, ARunThatStartsMeanwhileLeavesAnUnfinishedExportAlone) {
     Job exporter({.dir = dir, .commit = mode}, files.environment());
     const auto folder = exporter.checkpoints.export_weights();
     exporter.checkpoints.verify(folder);
-    EXPECT_THAT(names_in(folder), ElementsAre("SHA256SUMS", "manifest.json", "model.safetensors"));
+    EXPECT_THAT(names_in(folder),
+                ElementsAre("SHA256SUMS", "XXH128SUMS", "manifest.json", "model.safetensors"));
   }
 }
 

@@ -127,14 +127,14 @@ TEST_F(Tracking, OutsideEngineWritesBeforeThePublishAndItsFailureLeavesNothing) 
   const auto fails_cleanly = [&](const std::string& name, ErrorCode code, const std::string& word) {
     file = name;
     EXPECT_TRUE(fails([&] { job.checkpoints.save(1); }, code, {word}));
-    EXPECT_THAT(names_in(dir), ElementsAre(".stepkeep-lock"));
+    EXPECT_THAT(names_in(dir), ElementsAre(".stepkeep-journal.json", ".stepkeep-lock"));
   };
   fails_cleanly("crash", ErrorCode::callback_failed, "engine broke");
   fails_cleanly("model.safetensors", ErrorCode::io, "model.safetensors: File exists");
   fails_cleanly("manifest.json", ErrorCode::io, "manifest.json: File exists");
   fails_cleanly("two\nlines", ErrorCode::unsupported, "two\\x0alines");
   file = "engine/rank0.bin";
-  EXPECT_THAT(read_file(job.checkpoints.save(1) / "SHA256SUMS"), HasSubstr("  engine/rank0.bin\n"));
+  EXPECT_THAT(read_file(job.checkpoints.save(1) / "XXH128SUMS"), HasSubstr("  engine/rank0.bin\n"));
 }
 
 TEST_F(Tracking, TagsNameTheFolderAndCannotLeaveTheRun) {

@@ -87,7 +87,7 @@ class Mirror:
         return {key.split("/")[0] for key in self.objects() if "/" in key}
 
     def committed(self):
-        return [key.split("/")[0] for key in self.objects() if key.endswith("/SHA256SUMS")]
+        return [key.split("/")[0] for key in self.objects() if key.endswith("/XXH128SUMS")]
 
     def damage(self, key):
         content = bytearray(self.server.request("GET", f"{self.prefix}/{key}"))

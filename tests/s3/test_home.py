@@ -86,7 +86,7 @@ def test_an_export_is_mirrored(mirror):
     assert not again.heard("uploaded")
 
 
-@pytest.mark.parametrize("late", ["/model.safetensors", "/SHA256SUMS"])
+@pytest.mark.parametrize("late", ["/model.safetensors", "/XXH128SUMS"])
 @pytest.mark.parametrize("is_home", [True, False], ids=["dir", "mirror"])
 def test_a_preempted_jobs_late_request_does_not_break_its_successor(mirror, relay, late, is_home):
     def start(**settings):

@@ -65,7 +65,7 @@ def test_on_a_hung_server_training_ends_in_an_error_whose_advice_works(mirror, r
     assert mirror.resumed_step() == 1
 
 
-@pytest.mark.parametrize("name", [".stepkeep-upload", "model.safetensors", "SHA256SUMS"])
+@pytest.mark.parametrize("name", [".stepkeep-upload", "model.safetensors", "XXH128SUMS"])
 def test_a_write_whose_answer_is_lost_is_not_taken_for_another_runs(mirror, relay, name):
     lost = relay.once("PUT", name, lambda exchange: exchange.ask_server())
     mirror.fill(1)
@@ -82,7 +82,7 @@ def test_an_upload_in_parts_whose_last_answer_is_lost_still_arrives(mirror, rela
 
 @pytest.mark.parametrize("refusal", [(409, "ConditionalRequestConflict"), (503, "SlowDown")])
 def test_a_passing_refusal_is_tried_again(mirror, relay, refusal):
-    refused = relay.once("PUT", "SHA256SUMS", lambda exchange: exchange.refuse(*refusal))
+    refused = relay.once("PUT", "XXH128SUMS", lambda exchange: exchange.refuse(*refusal))
     mirror.fill(1)
     assert refused.is_set() and mirror.committed() == ["step-00000001"]
 

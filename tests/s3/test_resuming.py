@@ -17,7 +17,7 @@ import stepkeep
 def test_a_file_goes_up_in_parts_between_a_claim_and_the_checksums(mirror, relay):
     first = mirror.fill(1, size=THREE_PARTS)
     writes = [line for line in relay.seen if line.startswith(("PUT", "POST")) and "/step-" in line]
-    assert writes[0].endswith("/.stepkeep-upload") and writes[-1].endswith("/SHA256SUMS")
+    assert writes[0].endswith("/.stepkeep-upload") and writes[-1].endswith("/XXH128SUMS")
     assert sum("partNumber=" in line for line in writes) == 3
     assert first.heard("uploaded")[0].bytes > first.weights.nbytes
 

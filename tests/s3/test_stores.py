@@ -178,8 +178,8 @@ def train_through_conflicts(mirror, **settings):
 
 def test_conflicts_that_outlast_the_clients_retries_are_outwaited(mirror, relay):
     def rule(exchange):
-        is_commit = exchange.command == "PUT" and "SHA256SUMS" in exchange.path
-        if is_commit and count(relay, "PUT", "SHA256SUMS") <= 5:
+        is_commit = exchange.command == "PUT" and "XXH128SUMS" in exchange.path
+        if is_commit and count(relay, "PUT", "XXH128SUMS") <= 5:
             exchange.refuse(409, "ConditionalRequestConflict")
         else:
             exchange.forward()

@@ -29,8 +29,9 @@ TEST_F(FilesInABucket, GoUpAndComeDownWithOneRequestForEachPart) {
   std::map<std::string, int> requests;
   cloud.before_each_request([&](auto call, const auto&) { ++requests[std::string(call)]; });
 
-  const std::vector<FileToCopy> both{{"large", large.size(), ""}, {"deep/empty", 0, sha256("")}};
-  EXPECT_EQ(copy_files(both, disk, root / "from", disk, address).at("large"), sha256(large));
+  const std::vector<FileToCopy> both{{"large", large.size(), digest_text(Hash::xxh128, large)},
+                                     {"deep/empty", 0, sha256("")}};
+  copy_files(both, disk, root / "from", disk, address);
   copy_files(both, disk, address, disk, root / "to");
   EXPECT_TRUE(read_file(root / "to/large") == large);
   EXPECT_EQ(fs::file_size(root / "to/deep/empty"), 0);

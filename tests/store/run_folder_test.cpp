@@ -24,7 +24,7 @@ TEST_F(RunFolder, HasTheDocumentedNames) {
   EXPECT_EQ(dump_json(parse_json(read_file(dir / "current.json"), "")),
             R"({"directory":"step-00001000","step":1000})");
   EXPECT_THAT(names_in(dir / "step-00001000"),
-              ElementsAre("SHA256SUMS", "manifest.json", "model.safetensors", "optimizer.json",
+              ElementsAre("XXH128SUMS", "manifest.json", "model.safetensors", "optimizer.json",
                           "optimizer.safetensors"));
 }
 
@@ -32,7 +32,8 @@ TEST_F(RunFolder, LogsAreKeptAndStaleStagingIsCleared) {
   write_file(dir / "logs/train.log", "text");
   write_file(dir / ".stepkeep-scratch-0123/model.safetensors", "half");
   Job({.dir = dir, .every_steps = 1, .keep_last = 1, .resume = "never", .pointer = ""}).run_to(2);
-  EXPECT_THAT(names_in(dir), ElementsAre(".stepkeep-lock", "logs", "step-00000002"));
+  EXPECT_THAT(names_in(dir),
+              ElementsAre(".stepkeep-journal.json", ".stepkeep-lock", "logs", "step-00000002"));
 }
 
 TEST_F(RunFolder, PointerIsRepairedAtStartUpAndNeverTrusted) {
@@ -90,7 +91,8 @@ TEST_F(RunFolder, BackgroundFailureReachesTheNextHookAndTheCloseAndNothingIsPrun
   EXPECT_ERROR(while (true) job.update(), io, "No space left on device", ".safetensors");
   EXPECT_ERROR(job.checkpoints.on_train_end(), io, "No space left on device");
   EXPECT_THAT(job.steps_of(Kind::failed), ::testing::Contains(20));
-  EXPECT_THAT(names_in(dir), ElementsAre(".stepkeep-lock", "current.json", "step-00000010"));
+  EXPECT_THAT(names_in(dir), ElementsAre(".stepkeep-journal.json", ".stepkeep-lock", "current.json",
+                                         "step-00000010"));
   job.checkpoints.verify();
 }
 

@@ -52,7 +52,7 @@ struct Cloud {
     }
     return {found.begin(), found.end()};
   }
-  std::vector<std::string> committed() { return folders("/SHA256SUMS"); }
+  std::vector<std::string> committed() { return folders("/XXH128SUMS"); }
 };
 
 class MemoryBucket final : public Bucket {

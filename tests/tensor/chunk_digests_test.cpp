@@ -1,7 +1,8 @@
-// Restores and readers verify by the digests of chunks, and SHA-256 has the last word.
+// Restores and readers verify by the digests of chunks, and the whole file's has the last word.
 
 #include "stepkeep/reader.hpp"
 
+#include "reliability/forgery.hpp"
 #include "support/core_test.hpp"
 
 namespace stepkeep::test {
@@ -62,12 +63,12 @@ class ChunkDigests : public WithRanks {
 TEST_F(ChunkDigests, AreListedBesideLargeTensorFilesWhateverTheBuffer) {
   save_two();
   const auto text = read_file(digests);
-  const auto listed = read_file(folder_of(2) / "SHA256SUMS");
+  const auto listed = read_file(folder_of(2) / "XXH128SUMS");
   EXPECT_THAT(listed, HasSubstr("  model.safetensors.xxh3\n"));
   EXPECT_THAT(listed, Not(HasSubstr("optimizer.safetensors.xxh3")));
-  const auto sha256 = listed.substr(listed.find("  model.safetensors\n") - 64, 64);
+  const auto whole = listed.substr(listed.find("  model.safetensors\n") - 32, 32);
   // Each line is what `xxhsum -H2` prints for a chunk.
-  EXPECT_TRUE(text.starts_with("xxh3-128 131072 " + sha256 + "\n"));
+  EXPECT_TRUE(text.starts_with("xxh3-128 131072 " + whole + "\n"));
   EXPECT_TRUE(text.ends_with("\nb64360ecedaae8f6dda60fdb31066454\n")) << text;
 
   fs::remove_all(dir);
@@ -84,7 +85,7 @@ TEST_F(ChunkDigests, DamageToAnyChunkIsFoundBeforeAnythingChanges) {
     SCOPED_TRACE(place);
     flip_at(tensors, place);
     LargeJob job({.dir = dir});
-    EXPECT_ERROR(job.checkpoints.restore(2), checksum_mismatch, "model.safetensors", "SHA-256");
+    EXPECT_ERROR(job.checkpoints.restore(2), checksum_mismatch, "model.safetensors", "XXH128");
     EXPECT_ERROR(job.checkpoints.load_weights(2), checksum_mismatch, "model.safetensors");
     EXPECT_EQ(job.model["first"], std::vector<float>(elements));
     EXPECT_EQ(job.checkpoints.restore().step, 1);
@@ -107,23 +108,45 @@ TEST_F(ChunkDigests, DamageToThemCostsNoCheckpointAndIsReportedByVerify) {
   EXPECT_EQ(restored(), 1);
 }
 
-TEST_F(ChunkDigests, NeverVouchAgainstTheListedSha256) {
+TEST_F(ChunkDigests, NeverVouchAgainstTheListedDigest) {
   save_two();
-  auto listed = read_file(folder_of(2) / "SHA256SUMS");
+  auto listed = read_file(folder_of(2) / "XXH128SUMS");
   auto& digit = listed.at(listed.find("  model.safetensors\n") - 1);
   digit = digit == '0' ? '1' : '0';
-  write_file(folder_of(2) / "SHA256SUMS", listed);
+  write_file(folder_of(2) / "XXH128SUMS", listed);
   EXPECT_EQ(restored(), 1);
 }
 
 TEST_F(ChunkDigests, AreNotConsultedUnderSha256) {
-  save_two();
-  // Step 1's file and digests, under step 2's SHA-256.
-  const auto first_line = read_file(digests).substr(0, 81);
-  write_file(digests, first_line + read_file(folder_of(1) / digests.filename()).substr(81));
+  save_two({.verify = Verify::sha256});
+  // Step 1's file and digests, under step 2's digest.
+  const auto first_line = read_file(digests).substr(0, 49);
+  write_file(digests, first_line + read_file(folder_of(1) / digests.filename()).substr(49));
   write_file(tensors, read_file(folder_of(1) / tensors.filename()));
   EXPECT_EQ(restored(Verify::sha256), 1);
   EXPECT_EQ(LargeJob({.dir = dir}).checkpoints.restore().step, 2);
+}
+
+TEST_F(ChunkDigests, Sha256SumsCatchesWhatXxh128SumsVouchesFor) {
+  save_two({.verify = Verify::sha256});
+  for (const auto& file : {tensors, digests})
+    forge(folder_of(2), file.filename(), read_file(folder_of(1) / file.filename()));
+  EXPECT_ERROR(Checkpointer({.dir = dir}).verify(2), checksum_mismatch, "SHA256SUMS records");
+  EXPECT_EQ(restored(Verify::sha256), 1);
+  EXPECT_EQ(LargeJob({.dir = dir}).checkpoints.restore().step, 2);
+}
+
+TEST_F(ChunkDigests, ARunThatTurnsSha256OnGoesOnAndSaysWhatItCouldNotCheck) {
+  Job({.dir = dir, .every_steps = 1}).run_to(1);
+  Job job({.dir = dir, .every_steps = 1, .verify = Verify::sha256});
+  job.run_to(2);
+  EXPECT_THAT(job.log(), HasSubstr("saved without verify=sha256"));
+  EXPECT_FALSE(fs::exists(folder_of(1) / "SHA256SUMS"));
+  EXPECT_THAT(read_file(folder_of(2) / "SHA256SUMS"),
+              HasSubstr(sha256(read_file(folder_of(2) / "manifest.json")) + "  manifest.json\n"));
+  fs::remove(folder_of(2) / "XXH128SUMS");
+  EXPECT_ERROR(Checkpointer({.dir = dir}).verify(folder_of(2)), file_list_mismatch,
+               "XXH128SUMS is missing");
 }
 
 TEST_F(ChunkDigests, AReaderVerifiesWhatItReturnsAndLittleElse) {
@@ -158,7 +181,7 @@ TEST_F(ChunkDigests, AnExportHasNone) {
   LargeJob job({.dir = dir});
   job.save(1);
   EXPECT_THAT(names_in(job.checkpoints.export_weights({})),
-              ElementsAre("SHA256SUMS", "manifest.json", "model.safetensors"));
+              ElementsAre("SHA256SUMS", "XXH128SUMS", "manifest.json", "model.safetensors"));
 }
 
 }  // namespace

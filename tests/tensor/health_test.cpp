@@ -70,7 +70,7 @@ TEST_F(Health, RefuseFailsTheSaveAndIgnoreDoesNotLook) {
   Job refusing({.dir = dir, .on_nan = OnNan::refuse});
   refusing.optimizer["weight.moment"].back() = not_a_number;
   EXPECT_ERROR(refusing.run_to(1), unhealthy, "NaN in 'weight.moment'");
-  EXPECT_THAT(names_in(dir), ElementsAre(".stepkeep-lock"));
+  EXPECT_THAT(names_in(dir), ElementsAre(".stepkeep-journal.json", ".stepkeep-lock"));
 
   Job ignoring({.dir = dir, .on_nan = OnNan::ignore});
   ignoring.weight() = not_a_number;

@@ -82,14 +82,14 @@ TEST_F(BucketHome, TheJobThatStartsLastTakesOverAndAReaderDoesNot) {
 
 TEST_F(BucketHome, ItsOnlyCheckpointIsKeptThoughItHasLostItsChecksums) {
   run_to(1);
-  cloud.objects.erase("step-00000001/SHA256SUMS");
+  cloud.objects.erase("step-00000001/XXH128SUMS");
   const auto before = cloud.objects;
-  EXPECT_ERROR(start(), none_usable, "SHA256SUMS");
+  EXPECT_ERROR(start(), none_usable, "XXH128SUMS");
   EXPECT_EQ(cloud.objects, before);
 }
 
 TEST_F(BucketHome, AGarbledDownloadStaysOutOfTheIndex) {
-  for (const std::string file : {"step-00000001/manifest.json", "step-00000001/SHA256SUMS"}) {
+  for (const std::string file : {"step-00000001/manifest.json", "step-00000001/XXH128SUMS"}) {
     cloud.objects.clear();
     run_to(1);
     cloud.objects.erase(".stepkeep-index");

@@ -285,7 +285,8 @@ enum {
   STEPKEEP_EVENT_UPLOADED = 10,      /* The mirror has it. Has `bytes` and `seconds`. */
   STEPKEEP_EVENT_UPLOAD_FAILED = 11, /* The mirror is behind. No error is returned. */
   STEPKEEP_EVENT_DOWNLOADED = 12,
-  STEPKEEP_EVENT_SAVED_LOCALLY = 13
+  STEPKEEP_EVENT_SAVED_LOCALLY = 13,
+  STEPKEEP_EVENT_SHED = 14
 };
 
 /* Valid during the listener's call. No string is NULL. */

@@ -45,14 +45,27 @@ std::set<std::string> BucketListing::Known::folders() const {
   return names;
 }
 
+/// SHA256SUMS commits only in format 1, which has a claim of its own.
+std::string_view BucketListing::Known::commit_file(const std::string& folder) const {
+  const auto has = [&](std::string_view file) { return find(folder, file) != nullptr; };
+  const bool is_format_1 =
+      has(names::format_1_claim) ||
+      (has(names::sha256_sums) && !has(names::claim) && !has(names::checksums));
+  return is_format_1 ? names::sha256_sums : names::checksums;
+}
+
+std::string BucketListing::commit_key(const std::string& folder) const {
+  return cat(folder, '/', known_.lock()->commit_file(folder));
+}
+
 bool BucketListing::Known::is_closed(const std::string& folder) const {
-  const auto* checksums = find(folder, names::checksums);
+  const auto* checksums = find_commit(folder);
   return checksums != nullptr && checksums->object.bytes == names::closed_mark.size();
 }
 
-/// Without a claim, a folder that lacks SHA256SUMS is a damaged checkpoint.
+/// Without a claim, a folder that lacks its commit file is a damaged checkpoint.
 bool BucketListing::Known::is_unfinished(const std::string& folder) const {
-  if (find(folder, names::checksums) != nullptr) return is_closed(folder);
+  if (find_commit(folder) != nullptr) return is_closed(folder);
   if (find(folder, names::claim) != nullptr) return true;
   // In format 1, only the index shows that it was once committed.
   const auto* manifest = find(folder, names::manifest);
@@ -62,10 +75,9 @@ bool BucketListing::Known::is_unfinished(const std::string& folder) const {
 
 bool BucketListing::Known::is_verified(const std::string& folder) const {
   const auto* manifest = find(folder, names::manifest);
-  const auto* checksums = find(folder, names::checksums);
+  const auto* checksums = find_commit(folder);
   return manifest != nullptr && checksums != nullptr &&
-         checksums->contents.find(cat(sha256(manifest->contents), "  ", names::manifest, '\n')) !=
-             std::string::npos;
+         vouches_for(checksums->contents, names::manifest, manifest->contents);
 }
 
 std::set<std::string> BucketListing::unfinished() const {
@@ -152,9 +164,9 @@ void BucketListing::write_index(const std::string& final_id) {
   std::size_t bytes = 0;
   for (const auto known = known_.lock(); const auto& [key, listed] : known->objects) {
     if (listed.contents.empty() || key == names::journal || !is_utf8(listed.contents)) continue;
-    // The manifest of a folder that has lost its SHA256SUMS stays, as the proof of its commit.
+    // The manifest of a folder that has lost its commit file stays, as the proof of that commit.
     const auto folder = folder_of(key);
-    if (known->find(folder, names::checksums) != nullptr && !known->is_verified(folder)) continue;
+    if (known->find_commit(folder) != nullptr && !known->is_verified(folder)) continue;
     bytes += listed.contents.size();
     if (bytes > limits::text_bytes / 4) break;
     files[key] = {listed.object.version, listed.contents};
@@ -174,7 +186,7 @@ std::string BucketListing::fetch(const Object& object) {
   return text;
 }
 
-/// Nothing vouches for SHA256SUMS itself, so a download counts once the next one agrees with it.
+/// Nothing vouches for a commit file, so a download counts once the next one agrees with it.
 std::string BucketListing::fetch_until_steady(const Object& object) {
   constexpr int most_tries = 5;
   auto text = fetch(object);
@@ -219,8 +231,8 @@ void BucketListing::read_index(Known& known) try {
   }
   for (auto& [key, listed] : known.objects) {  // An earlier release may have stored a bad download.
     const auto folder = folder_of(key);
-    if (!listed.contents.empty() && key != names::journal &&
-        known.find(folder, names::checksums) != nullptr && !known.is_verified(folder))
+    if (!listed.contents.empty() && key != names::journal && known.find_commit(folder) != nullptr &&
+        !known.is_verified(folder))
       listed.contents.clear();
   }
   known.final_id = index["final"].string();
@@ -229,7 +241,7 @@ void BucketListing::read_index(Known& known) try {
   if (!is_damage(error.code()) && !is_absent(error)) throw;
 }
 
-/// Reads the manifests and SHA256SUMS that are new, and finds the folders to hide.
+/// Reads the manifests and commit files that are new, and finds the folders to hide.
 void BucketListing::read_small_files(Known& known) {
   known.hidden.clear();
   std::vector<Listed*> unread;
@@ -238,8 +250,8 @@ void BucketListing::read_small_files(Known& known) {
     const bool is_stray = !folder.empty() && known.find(folder, names::manifest) != nullptr &&
                           std::ranges::distance(known.starting_with(as_prefix(folder))) == 1;
     if (is_stray || known.is_unfinished(folder)) known.hidden.insert(folder);
-    if (known.hidden.contains(folder) || known.find(folder, names::checksums) == nullptr) continue;
-    for (const auto file : {names::manifest, names::checksums}) {
+    if (known.hidden.contains(folder) || known.find_commit(folder) == nullptr) continue;
+    for (const auto file : {names::manifest, known.commit_file(folder)}) {
       const auto found = known.objects.find(cat(as_prefix(folder), file));
       if (found == known.objects.end()) continue;
       auto& listed = found->second;

@@ -37,7 +37,9 @@ class BucketListing final : public BucketReader {
   [[nodiscard]] std::set<std::string> unfinished() const;
   /// Those whose job did not get as far as removing its claim.
   [[nodiscard]] std::set<std::string> committed_with_claims() const;
-  /// Whether the folder's SHA256SUMS has the size of `names::closed_mark`.
+  /// The key of the object whose arrival commits the folder.
+  [[nodiscard]] std::string commit_key(const std::string& folder) const;
+  /// Whether the folder's commit file has the size of `names::closed_mark`.
   [[nodiscard]] bool is_closed(const std::string& folder) const {
     return known_.lock()->is_closed(folder);
   }
@@ -53,6 +55,10 @@ class BucketListing final : public BucketReader {
         const std::string& prefix) const;
     [[nodiscard]] const Listed* find(const std::string& folder, std::string_view file) const;
     [[nodiscard]] std::set<std::string> folders() const;
+    [[nodiscard]] std::string_view commit_file(const std::string& folder) const;
+    [[nodiscard]] const Listed* find_commit(const std::string& folder) const {
+      return find(folder, commit_file(folder));
+    }
     [[nodiscard]] bool is_closed(const std::string& folder) const;
     [[nodiscard]] bool is_unfinished(const std::string& folder) const;
     /// Whether both small files of a checkpoint are known, and agree.

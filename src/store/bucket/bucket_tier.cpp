@@ -18,6 +18,11 @@ std::string claim_of(const Entry& entry) {
   return cat(entry.manifest.run_id, ' ', entry.manifest.id, '\n');
 }
 
+/// A copy of a checkpoint in format 1 is claimed as in that format, and keeps its claim.
+std::string claim_key(const std::string& folder, const Entry& entry) {
+  return cat(folder, '/', entry.manifest.version > 1 ? names::claim : names::format_1_claim);
+}
+
 }  // namespace
 
 Catalog BucketTier::read_listing() {
@@ -73,7 +78,7 @@ Path BucketTier::stage(const Entry& entry) {
     const auto folder = names::with_spare_mark(entry.name, entry.manifest.id, taken);
     if (!listing_.objects_in(folder).empty()) continue;
     try {
-      bucket_.write(cat(folder, '/', names::claim), bytes_of(claim_of(entry)), IfTaken::fail);
+      bucket_.write(claim_key(folder, entry), bytes_of(claim_of(entry)), IfTaken::fail);
     } catch (const Error& error) {
       if (error.code() != ErrorCode::already_exists || ++refusals == most_refusals) throw;
       continue;
@@ -83,10 +88,9 @@ Path BucketTier::stage(const Entry& entry) {
   }
 }
 
-std::string BucketTier::read_note(const std::string& folder, std::string_view name) {
+std::string BucketTier::read_note(const std::string& key) {
   constexpr std::uint64_t longest = 1000;
-  const auto key = cat(folder, '/', name);
-  const auto objects = listing_.objects_in(folder);
+  const auto objects = listing_.objects_in(key.substr(0, key.rfind('/')));
   const auto found = std::ranges::find(objects, key, &Bucket::Object::key);
   std::string text(found == objects.end() ? 0 : std::min(found->bytes, longest), '\0');
   if (!text.empty()) bucket_.read(key, 0, std::as_writable_bytes(std::span(text)));
@@ -102,13 +106,13 @@ void BucketTier::publish(const Path& staged, const Entry& entry) {
   auto missing = entry.checksums;
   for (const auto& object : listing_.objects_in(folder))
     missing.erase(object.key.substr(folder.size() + 1));
-  if (!missing.empty() || read_note(folder, names::claim) != claim_of(entry)) {
+  if (!missing.empty() || read_note(claim_key(folder, entry)) != claim_of(entry)) {
     fail(ErrorCode::io, "something else has removed objects from ", staged,
          " while it was being uploaded");
   }
   try {
-    bucket_.write(cat(folder, '/', names::checksums), bytes_of(encode_checksums(entry.checksums)),
-                  IfTaken::fail);
+    bucket_.write(cat(folder, '/', list_file(entry.checksums)),
+                  bytes_of(encode_checksums(entry.checksums)), IfTaken::fail);
   } catch (const Error& error) {
     if (!is_transient(error)) fence_();  // A new owner has closed the folder.
     throw;
@@ -137,7 +141,7 @@ void BucketTier::remove(const History& entries) {
       } catch (const Error& error) {
         if (is_transient(error)) throw;
       }
-      bucket_.remove(std::array{cat(folder, '/', names::checksums)});  // Now it is not listed.
+      bucket_.remove(std::array{listing_.commit_key(folder)});  // Now it is not listed.
       remove_folder(*changes, folder);
     }
   });
@@ -149,7 +153,7 @@ void BucketTier::remove_folder(const Changes& changes, const std::string& folder
   std::vector<std::string> keys;
   for (auto& object : listing_.objects_in(folder)) {
     const bool is_own_mark =
-        changes.closed.contains(folder) && object.key == cat(folder, '/', names::checksums);
+        changes.closed.contains(folder) && object.key == listing_.commit_key(folder);
     if (object.key != claim && !is_own_mark) keys.push_back(std::move(object.key));
   }
   bucket_.remove(keys);
@@ -168,7 +172,7 @@ Path BucketTier::add_export(Disk source, const Entry& entry) {
       continue;
     }
     fence_();
-    // The flag hides the folder from readers until SHA256SUMS is there.
+    // The flag hides the folder from readers until its commit file is there.
     const auto flag = cat(folder, '/', names::unfinished);
     if (!listing_.objects_in(folder).empty()) {
       abort_uploads_into(folder);
@@ -176,8 +180,8 @@ Path BucketTier::add_export(Disk source, const Entry& entry) {
     }
     bucket_.write(flag, {}, IfTaken::overwrite);
     copy_files(files_to_copy(entry), source, entry.path, files(), address() / folder);
-    bucket_.write(cat(folder, '/', names::checksums), bytes_of(encode_checksums(entry.checksums)),
-                  IfTaken::fail);
+    bucket_.write(cat(folder, '/', list_file(entry.checksums)),
+                  bytes_of(encode_checksums(entry.checksums)), IfTaken::fail);
     bucket_.remove(std::span(&flag, 1));
     return address() / folder;
   }
@@ -191,8 +195,7 @@ void BucketTier::close_unfinished() {
       if (listing_.is_closed(folder)) continue;
       fence_();
       try {
-        bucket_.write(cat(folder, '/', names::checksums), bytes_of(names::closed_mark),
-                      IfTaken::fail);
+        bucket_.write(listing_.commit_key(folder), bytes_of(names::closed_mark), IfTaken::fail);
         changes->closed.insert(folder);
       } catch (const Error& error) {
         if (error.code() != ErrorCode::already_exists) throw;  // Else it has just been committed.
@@ -215,7 +218,7 @@ void BucketTier::remove_unpublished() {
   const auto changes = changes_.lock();
   for (const auto& folder : listing_.unfinished()) {
     if (changes->closed.contains(folder) && listing_.objects_in(folder).size() == 1) continue;
-    if (listing_.is_closed(folder) && read_note(folder, names::checksums) != names::closed_mark)
+    if (listing_.is_closed(folder) && read_note(listing_.commit_key(folder)) != names::closed_mark)
       continue;
     fence_();
     abort_uploads_into(folder);

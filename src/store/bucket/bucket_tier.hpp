@@ -9,7 +9,7 @@
 namespace stepkeep {
 
 /// A prefix in a bucket. A checkpoint's folder there is claimed by a conditional write, filled, and
-/// committed by another, of SHA256SUMS. The claim then goes. No object in it is ever replaced.
+/// committed by another, of its commit file. The claim then goes.
 ///
 /// Only `refresh` lists the whole prefix. After that, the tier keeps track of its own changes, and
 /// learns of another job's from the index, which every commit rewrites. Safe from any thread.
@@ -71,8 +71,8 @@ class BucketTier final : public Tier {
   [[nodiscard]] std::string key_of(const Path& path) const {
     return path.lexically_relative(address());
   }
-  /// The start of a small object in a folder, or an empty string.
-  std::string read_note(const std::string& folder, std::string_view name);
+  /// The start of a small object, or an empty string.
+  std::string read_note(const std::string& key);
   void abort_uploads_into(const std::string& folder);
 
   RetryingBucket bucket_;

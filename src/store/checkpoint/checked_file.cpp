@@ -11,10 +11,10 @@ constexpr auto chunk_bytes = ChunkDigests::chunk_bytes;
 
 }  // namespace
 
-CheckedFile::CheckedFile(SharedFile file, std::optional<ChunkDigests> digests, std::string sha256,
-                         bool is_steady)
+CheckedFile::CheckedFile(SharedFile file, std::optional<ChunkDigests> digests,
+                         std::vector<std::string> recorded, bool is_steady)
     : file_(std::move(file)),
-      recorded_sha256_(std::move(sha256)),
+      recorded_(std::move(recorded)),
       is_steady_(is_steady),
       is_verified_(ChunkDigests::count_for(file_->size())),
       digests_(digests ? std::make_shared<ChunkDigests>(std::move(*digests)) : nullptr) {}
@@ -26,7 +26,7 @@ std::shared_ptr<const ChunkDigests> CheckedFile::digests() {
 
 void CheckedFile::verify(std::uint64_t begin, std::uint64_t end, const Progress& progress) {
   if (!has_digests()) {
-    verify_by_sha256(progress);
+    verify_whole(progress);
     return;
   }
   // One chunk stays in the core's cache. What has to be fetched is worth a larger request.
@@ -82,19 +82,24 @@ void CheckedFile::read_chunks(std::uint64_t offset, std::span<std::byte> out,
     }
     return true;
   };
-  if (read_matching(digests()) || read_matching(verify_by_sha256(progress))) return;
-  fail(ErrorCode::checksum_mismatch, file_->path(), " has changed since its SHA-256 was verified");
+  if (read_matching(digests()) || read_matching(verify_whole(progress))) return;
+  fail(ErrorCode::checksum_mismatch, file_->path(), " has changed since it was verified");
 }
 
-std::shared_ptr<const ChunkDigests> CheckedFile::verify_by_sha256(const Progress& progress) {
+std::shared_ptr<const ChunkDigests> CheckedFile::verify_whole(const Progress& progress) {
   const std::scoped_lock guard(mutex_);
-  if (actual_sha256_.empty()) {
-    ChunkHasher chunks;
-    actual_sha256_ = hash_file(*file_, progress, &chunks);
-    if (auto made = ChunkDigests::parse(chunks.finish(actual_sha256_), size(), recorded_sha256_))
-      digests_ = std::make_shared<ChunkDigests>(std::move(*made));
+  if (mismatch_) throw Error(*mismatch_);
+  if (is_whole_verified_) return digests_;
+  ChunkHasher chunks;
+  try {
+    require_digests(*file_, recorded_, progress, &chunks);
+  } catch (const Error& error) {
+    if (error.code() == ErrorCode::checksum_mismatch) mismatch_ = error;
+    throw;
   }
-  require_digest(file_->path(), actual_sha256_, recorded_sha256_);
+  if (auto made = ChunkDigests::parse(chunks.finish(""), size(), ""))
+    digests_ = std::make_shared<ChunkDigests>(std::move(*made));
+  is_whole_verified_ = true;
   return digests_;
 }
 

@@ -11,13 +11,13 @@
 namespace stepkeep {
 
 /// A file whose chunks are verified when they are read. Where digests are absent or disagree, the
-/// whole file's SHA-256 decides, and that pass gives new ones. Reads may run side by side, and
+/// whole file's digest decides, and that pass gives new ones. Reads may run side by side, and
 /// throw damage.
 class CheckedFile final : public File {
  public:
-  /// If the file `is_steady`, each chunk is verified only once.
-  CheckedFile(SharedFile file, std::optional<ChunkDigests> digests, std::string sha256,
-              bool is_steady);
+  /// `recorded` are the whole file's digests. If it `is_steady`, each chunk is verified only once.
+  CheckedFile(SharedFile file, std::optional<ChunkDigests> digests,
+              std::vector<std::string> recorded, bool is_steady);
 
   [[nodiscard]] bool has_digests() { return digests() != nullptr; }
   /// Verifies a range of whole chunks now, or without digests the whole file.
@@ -33,16 +33,17 @@ class CheckedFile final : public File {
   /// `out` is whole chunks, of which the file's last may be short.
   void read_chunks(std::uint64_t offset, std::span<std::byte> out, const Progress& progress);
   std::shared_ptr<const ChunkDigests> digests();
-  std::shared_ptr<const ChunkDigests> verify_by_sha256(const Progress& progress);
+  std::shared_ptr<const ChunkDigests> verify_whole(const Progress& progress);
 
   SharedFile file_;
-  std::string recorded_sha256_;
+  std::vector<std::string> recorded_;
   bool is_steady_;
   std::vector<std::atomic<bool>> is_verified_;  ///< By chunk.
 
   std::mutex mutex_;
   std::shared_ptr<const ChunkDigests> digests_;
-  std::string actual_sha256_;
+  bool is_whole_verified_ = false;
+  std::optional<Error> mismatch_;
 };
 
 }  // namespace stepkeep

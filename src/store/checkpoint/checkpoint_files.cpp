@@ -82,8 +82,7 @@ CheckpointFiles::CheckpointFiles(Disk disk, Entry entry, Verify method)
 
 SharedFile CheckpointFiles::open(const std::string& name) {
   const auto path = entry_.path / name;
-  const auto listed = entry_.manifest.files.find(name);
-  if (listed == entry_.manifest.files.end()) {
+  if (!entry_.checksums.contains(name)) {
     fail(ErrorCode::file_list_mismatch, path, " is needed, but the manifest does not list it");
   }
   if (fetch_ && !disk_.exists(path)) fetch_(name);
@@ -94,9 +93,9 @@ SharedFile CheckpointFiles::open(const std::string& name) {
     if (!is_absent(error)) throw;
     fail(ErrorCode::file_list_mismatch, path, " is missing");
   }
-  if (file->size() != listed->second) {
+  if (file->size() != entry_.bytes_of(name)) {
     fail(ErrorCode::checksum_mismatch, path, " has ", file->size(), " bytes, but was saved with ",
-         listed->second);
+         entry_.bytes_of(name));
   }
   return file;
 }
@@ -108,7 +107,30 @@ SharedFile CheckpointFiles::hold(const std::string& name) {
   return std::make_shared<const InputFile>(disk_.open_lazily(file->path()));
 }
 
-/// Damage to the digests costs only time: SHA-256 then decides.
+Checksums CheckpointFiles::read_sha256_sums() {
+  const std::string name(names::sha256_sums);
+  const auto file = open(name);
+  auto sums =
+      parse_checksums(file->read_all(limits::text_bytes), Hash::sha256, file->path().native());
+  require_digests(*file, {entry_.checksums.at(name)});
+  for (const auto& [listed, digest] : entry_.checksums) {
+    if (listed != name && !sums.contains(listed))
+      fail(ErrorCode::file_list_mismatch, file->path(), " does not list ", listed);
+  }
+  const std::string manifest(names::manifest);
+  require_digests(*open(manifest), {sums.at(manifest)});
+  return sums;
+}
+
+std::vector<std::string> CheckpointFiles::recorded_digests(const std::string& name) {
+  if (method_ != Verify::sha256 || !entry_.has_sha256_sums() || name == names::sha256_sums)
+    return {entry_.checksums.at(name)};
+  const std::scoped_lock guard(mutex_);
+  if (!sha256_sums_) sha256_sums_ = read_sha256_sums();
+  return {sha256_sums_->at(name), entry_.checksums.at(name)};
+}
+
+/// Damage to the digests costs only time: that of the whole file then decides.
 std::optional<ChunkDigests> CheckpointFiles::read_digests(const std::string& name) try {
   const auto beside = names::digests_file(name);
   if (method_ == Verify::sha256 || !entry_.manifest.files.contains(beside)) return std::nullopt;
@@ -127,13 +149,12 @@ CheckpointFiles::Usable CheckpointFiles::prepare(const std::string& name) {
   if (!verifies_reads_) return usable;
   // What a bucket sends a second time may not be what it sent first.
   const bool is_steady = !is_remote_ || downloaded_.contains(name);
-  const auto& sha256 = entry_.checksums.at(name);
   if (!is_steady && usable.file->size() <= ChunkDigests::chunk_bytes) {
     usable.file = download({usable.file}, {}).front();
-    require_digest(entry_.path / name, hash_file(*usable.file), sha256);
+    require_digests(*usable.file, recorded_digests(name));
   } else if (auto digests = read_digests(name); digests || !is_steady) {
-    auto checked =
-        std::make_unique<CheckedFile>(usable.file, std::move(digests), sha256, is_steady);
+    auto checked = std::make_unique<CheckedFile>(usable.file, std::move(digests),
+                                                 recorded_digests(name), is_steady);
     usable.checked = checked.get();
     usable.file = std::make_shared<const InputFile>(entry_.path / name, std::move(checked));
   }
@@ -193,7 +214,7 @@ void CheckpointFiles::hold_all() {
 
 void CheckpointFiles::sort_largest_first(std::vector<std::string>& names) const {
   std::ranges::stable_sort(names, std::greater{},
-                           [&](const std::string& name) { return entry_.manifest.files.at(name); });
+                           [&](const std::string& name) { return entry_.bytes_of(name); });
 }
 
 void CheckpointFiles::verify(std::vector<std::string> names, std::size_t threads,
@@ -201,6 +222,7 @@ void CheckpointFiles::verify(std::vector<std::string> names, std::size_t threads
   struct Task {
     const std::string* name;
     Usable usable;
+    std::vector<std::string> recorded{};
     std::uint64_t begin = 0;
   };
   {
@@ -212,19 +234,19 @@ void CheckpointFiles::verify(std::vector<std::string> names, std::size_t threads
   std::vector<Task> tasks;
   for (const auto& name : names) {
     const auto usable = may_belong_to_an_item(name) ? prepare(name) : Usable{};
-    tasks.push_back({&name, usable});
+    tasks.push_back({&name, usable, recorded_digests(name)});
     if (usable.checked == nullptr || !usable.checked->has_digests()) continue;
     for (auto begin = range_bytes; begin < usable.file->size(); begin += range_bytes)
-      tasks.push_back({&name, usable, begin});
+      tasks.push_back({&name, usable, {}, begin});
   }
   std::ranges::stable_sort(tasks, {}, &Task::begin);
   parallel_for(tasks.size(), ChunkMap::files_at_once(threads), [&](std::size_t index) {
-    const auto& [name, usable, begin] = tasks[index];
+    const auto& [name, usable, recorded, begin] = tasks[index];
     const auto file = usable.file ? usable.file : open(*name);
     if (usable.checked != nullptr) {
       usable.checked->verify(begin, std::min(begin + range_bytes, file->size()), progress);
     } else {
-      require_digest(entry_.path / *name, hash_file(*file, progress), entry_.checksums.at(*name));
+      require_digests(*file, recorded, progress);
     }
   });
   const std::scoped_lock guard(mutex_);

@@ -64,6 +64,10 @@ class CheckpointFiles {
   void hold_downloads(const std::vector<std::string>& names, const Progress& progress);
   SharedFile hold(const std::string& name);
   Usable prepare(const std::string& name);
+  /// What the whole file is checked against: its SHA-256, if that is asked for and recorded, and
+  /// the commit file's digest.
+  std::vector<std::string> recorded_digests(const std::string& name);
+  Checksums read_sha256_sums();
   std::optional<ChunkDigests> read_digests(const std::string& name);
   void sort_largest_first(std::vector<std::string>& names) const;
 
@@ -83,6 +87,7 @@ class CheckpointFiles {
   std::set<std::string> downloaded_;
   std::set<std::string> used_;
   std::set<std::string> verified_;
+  std::optional<Checksums> sha256_sums_;
 };
 
 }  // namespace stepkeep

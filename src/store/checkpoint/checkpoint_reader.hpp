@@ -44,7 +44,7 @@ class CheckpointReader {
   std::shared_ptr<CheckpointFiles> files_;
 };
 
-/// Checks the size and the SHA-256 of every file. Throws damage, naming the file.
+/// Checks the size and each recorded digest of every file. Throws damage, naming the file.
 void verify_checkpoint(Disk disk, const Entry& entry, std::size_t threads,
                        const Progress& progress = {});
 

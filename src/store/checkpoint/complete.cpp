@@ -9,9 +9,23 @@
 #include "tensor/slice_index.hpp"
 
 namespace stepkeep {
-namespace {
 
-void add(Entry& entry, Contribution share) {
+void Draft::add_file(const std::string& name, FileRecord record) {
+  if (name == names::checksums || name == names::sha256_sums) {
+    fail(ErrorCode::invalid_use, "a writer has made the file ", name,
+         ", but stepkeep uses that name itself");
+  }
+  if (name != names::manifest) entry.manifest.files.emplace(name, record.bytes);
+  entry.checksums.emplace(name, std::move(record.xxh128));
+  if (has_sha256_sums()) sha256_sums_.emplace(name, std::move(record.sha256));
+}
+
+void Draft::write_file(const std::string& name, std::string_view text) {
+  disk_.write_file(staged_ / name, text);
+  add_file(name, record_text(text, has_sha256_sums()));
+}
+
+void Draft::add(Contribution share) {
   auto& manifest = entry.manifest;
   for (auto& [name, record] : share.items) {
     const auto [place, is_first] = manifest.items.emplace(name, record);
@@ -26,45 +40,40 @@ void add(Entry& entry, Contribution share) {
   // The replica that has saved the item is a lower rank, whose record is there already.
   for (auto& [name, variant] : share.variants)
     manifest.items.at(name).variants.push_back(std::move(variant));
-  manifest.files.merge(share.files);
-  entry.checksums.merge(share.checksums);
+  for (auto& [name, record] : share.files) add_file(name, std::move(record));
   if (manifest.unhealthy.empty()) manifest.unhealthy = share.unhealthy;
 }
 
-}  // namespace
-
-void adopt_files(Disk disk, const Path& staged, Entry& entry, std::size_t threads) {
-  auto tree = disk.walk(staged, Links::keep);
+void Draft::adopt_files(std::size_t threads) {
+  auto tree = disk_.walk(staged_, Links::keep);
   auto unseen = entry.checksums;
   std::erase_if(tree.files, [&](const std::string& file) {
     return unseen.erase(file) > 0 || file == names::unfinished;
   });
   for (const auto& [file, digest] : unseen) {
-    if (disk.appears(staged / file)) continue;  // A host's cached listing may be out of date.
-    fail(ErrorCode::ranks_disagree, staged / file, " was written, but rank 0 does not see it. ",
+    if (disk_.appears(staged_ / file)) continue;  // A host's cached listing may be out of date.
+    fail(ErrorCode::ranks_disagree, staged_ / file, " was written, but rank 0 does not see it. ",
          "Every rank's dir must be the same folder, on a shared file system",
-         disk.advice_on_lag(staged));
+         disk_.advice_on_lag(staged_));
   }
   std::mutex mutex;
   parallel_for(tree.files.size(), threads, [&](std::size_t index) {
     const auto& name = tree.files[index];
-    const auto file = disk.open(staged / name);
-    const auto digest = hash_file(file);
+    const auto file = disk_.open(staged_ / name);
+    auto record = record_file(file, has_sha256_sums());
     file.sync();
     const std::scoped_lock guard(mutex);
-    entry.manifest.files.emplace(name, file.size());
-    entry.checksums.emplace(name, digest);
+    add_file(name, std::move(record));
   });
-  for (const auto& folder : tree.folders) disk.sync_folder(staged / folder);
+  for (const auto& folder : tree.folders) disk_.sync_folder(staged_ / folder);
 }
 
-void add_contributions(Entry& entry, std::vector<Contribution> contributions,
-                       SliceIndexes& indexes) try {
+void Draft::add(std::vector<Contribution> contributions, SliceIndexes& indexes) try {
   std::map<std::string, std::vector<Json>> outlines;  // By item and part.
   for (auto& contribution : contributions) {
     for (const auto& [name, record] : contribution.items)
       outlines[name].push_back(std::move(contribution.outlines[name]));
-    add(entry, std::move(contribution));
+    add(std::move(contribution));
   }
   std::erase_if(entry.manifest.items, [](const auto& item) {
     const auto is_empty = [](const ItemPart& part) {
@@ -83,25 +92,26 @@ void add_contributions(Entry& entry, std::vector<Contribution> contributions,
   fail(ErrorCode::invalid_use, "step ", entry.step(), " was not saved: ", error.what());
 }
 
-Entry complete_checkpoint(Disk disk, const Path& staged, Entry entry, const SliceIndexes& indexes,
-                          const Settings& settings) {
-  if (settings.on_nan == OnNan::refuse && !entry.manifest.unhealthy.empty()) {
+Entry Draft::complete(const SliceIndexes& indexes) && {
+  if (settings_.on_nan == OnNan::refuse && !entry.manifest.unhealthy.empty()) {
     fail(ErrorCode::unhealthy, entry.path, " was not saved, as on_nan=refuse asks: there is ",
          entry.manifest.unhealthy);
   }
   for (const auto& [item, index] : indexes) {
     if (index.empty()) continue;
     const auto& name = entry.manifest.items.at(item).slice_index = names::slice_index_file(item);
-    disk.write_file(staged / name, index);
-    entry.manifest.files.emplace(name, index.size());
-    entry.checksums.emplace(name, sha256(index));
+    write_file(name, index);
   }
 
-  const auto text = encode_manifest(entry.manifest);
-  disk.write_file(staged / names::manifest, text);
-  entry.checksums.emplace(names::manifest, sha256(text));
-  entry.manifest_bytes = text.size();
-  return entry;
+  const auto manifest = encode_manifest(entry.manifest);
+  write_file(std::string(names::manifest), manifest);
+  entry.manifest_bytes = manifest.size();
+  if (has_sha256_sums()) {
+    const auto sums = encode_checksums(sha256_sums_);
+    disk_.write_file(staged_ / names::sha256_sums, sums);
+    entry.checksums.emplace(names::sha256_sums, digest_text(Hash::xxh128, sums));
+  }
+  return std::move(entry);
 }
 
 }  // namespace stepkeep

@@ -12,8 +12,7 @@ namespace stepkeep {
 /// What one rank has written of a checkpoint.
 struct Contribution {
   std::map<std::string, ItemRecord> items{};
-  std::map<std::string, std::uint64_t> files{};  ///< From path to size.
-  Checksums checksums{};
+  std::map<std::string, FileRecord> files{};  ///< By path.
   std::string unhealthy{};
   std::map<std::string, Json> outlines{};  ///< See `CheckpointPlan`.
   std::map<std::string, ItemPart> variants{};
@@ -24,17 +23,34 @@ struct Contribution {
 /// same.
 using SliceIndexes = std::map<std::string, std::string>;
 
-/// Adds the ranks' records to `entry`. From their outlines, if they have sent any, it checks the
-/// slices and renews `indexes`. Throws Error{invalid_use} for slices that do not add up.
-void add_contributions(Entry& entry, std::vector<Contribution> contributions,
-                       SliceIndexes& indexes);
+/// A checkpoint whose files are being put together in the folder `staged`.
+class Draft {
+ public:
+  /// It gets SHA256SUMS under `verify=sha256`. `settings` must outlive it.
+  Draft(Disk disk, Path staged, Entry begun, const Settings& settings)
+      : entry(std::move(begun)), disk_(disk), staged_(std::move(staged)), settings_(settings) {}
 
-/// Adds whatever else is in `staged`, which all ranks share, to `entry`, and makes it durable.
-void adopt_files(Disk disk, const Path& staged, Entry& entry, std::size_t threads);
+  /// Adds the ranks' records. From their outlines, if they have sent any, it checks the slices and
+  /// renews `indexes`. Throws Error{invalid_use} for slices that do not add up.
+  void add(std::vector<Contribution> contributions, SliceIndexes& indexes);
+  /// Adds whatever else is in the folder, which all ranks share, and makes it durable.
+  void adopt_files(std::size_t threads);
+  /// Writes the `indexes` and the manifest, so that all but the commit file is durable. Throws
+  /// Error{unhealthy} where `on_nan` refuses.
+  Entry complete(const SliceIndexes& indexes) &&;
 
-/// Writes the `indexes` and the manifest, so that all but SHA256SUMS is durable. Throws
-/// Error{unhealthy} where `on_nan` refuses.
-Entry complete_checkpoint(Disk disk, const Path& staged, Entry entry, const SliceIndexes& indexes,
-                          const Settings& settings);
+  Entry entry;
+
+ private:
+  void add(Contribution share);
+  void add_file(const std::string& name, FileRecord record);
+  void write_file(const std::string& name, std::string_view text);
+  [[nodiscard]] bool has_sha256_sums() const { return settings_.verify == Verify::sha256; }
+
+  Disk disk_;
+  Path staged_;
+  const Settings& settings_;
+  Checksums sha256_sums_;
+};
 
 }  // namespace stepkeep

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <functional>
 #include <string>
+#include <vector>
 
 #include "base/interrupt.hpp"
 #include "format/chunk_digests.hpp"
@@ -9,8 +9,11 @@
 
 namespace stepkeep {
 
-/// The file's SHA-256. `chunks`, if given, gets its bytes too.
-std::string hash_file(const InputFile& file, const Progress& progress = {},
-                      ChunkHasher* chunks = nullptr);
+FileRecord record_file(const InputFile& file, bool with_sha256);
+
+/// Reads the file once, and throws Error{checksum_mismatch} unless it has each of the `recorded`
+/// digests. `chunks`, if given, gets its bytes too.
+void require_digests(const InputFile& file, const std::vector<std::string>& recorded,
+                     const Progress& progress = {}, ChunkHasher* chunks = nullptr);
 
 }  // namespace stepkeep

@@ -3,8 +3,8 @@
 #include <vector>
 
 #include "base/fail.hpp"
-#include "format/checksums.hpp"
 #include "format/names.hpp"
+#include "store/checkpoint/read_entry.hpp"
 #include "store/copy_files.hpp"
 
 namespace stepkeep {
@@ -12,8 +12,8 @@ namespace {
 
 Path scratch_beside(const Path& path) { return path.parent_path() / names::scratch(); }
 
-/// Folders are written in place, and SHA256SUMS is the commit. While a folder is incomplete it also
-/// holds a flag, which tells it from a checkpoint that has lost that file to damage.
+/// Folders are written in place, and the commit file comes last. While a folder is incomplete it
+/// also holds a flag, which tells it from a checkpoint that has lost that file to damage.
 class ByMarker final : public Commit {
  public:
   explicit ByMarker(Disk disk) : disk_(disk) {}
@@ -33,15 +33,15 @@ class ByMarker final : public Commit {
     return destination;
   }
 
-  void publish(const Path& staged, std::string_view checksums, const Path&) const override {
+  void publish(const Path& staged, const Checksums& checksums, const Path&) const override {
     disk_.sync_folder(staged);
-    disk_.write_file(staged / names::checksums, checksums);
+    disk_.write_file(staged / list_file(checksums), encode_checksums(checksums));
     unflag(staged);
   }
 
   void abandon(const Path& staged) const override {
     flag(staged);
-    disk_.remove_tree(staged / names::checksums);
+    disk_.remove_tree(staged / commit_file_in(disk_, staged));
     disk_.sync_folder(staged);
     for (const auto& name : disk_.list(staged)) {
       if (name != names::unfinished) disk_.remove_tree(staged / name);
@@ -56,16 +56,17 @@ class ByMarker final : public Commit {
 
   void move(const Path& from, const Path& to) const override {
     const auto tree = disk_.walk(from, Links::keep);
+    const auto commit_file = commit_file_in(disk_, from);
     const auto copy = stage(to);
     for (const auto& folder : tree.folders) disk_.make_folder(copy / folder);
     for (const auto& file : tree.files) {
-      if (file == names::checksums || file == names::unfinished) continue;
+      if (file == commit_file || file == names::unfinished) continue;
       copy_file(disk_, from / file, copy / file).finish();
     }
     for (const auto& folder : tree.folders) disk_.sync_folder(copy / folder);
     disk_.sync_folder(copy);
-    if (disk_.exists(from / names::checksums)) {
-      copy_file(disk_, from / names::checksums, copy / names::checksums).finish();
+    if (disk_.exists(from / commit_file)) {
+      copy_file(disk_, from / commit_file, copy / commit_file).finish();
     }
     unflag(copy);
     abandon(from);
@@ -99,9 +100,9 @@ class ByRename final : public Commit {
     return staged;
   }
 
-  void publish(const Path& staged, std::string_view checksums,
+  void publish(const Path& staged, const Checksums& checksums,
                const Path& destination) const override {
-    disk_.write_file(staged / names::checksums, checksums);
+    disk_.write_file(staged / list_file(checksums), encode_checksums(checksums));
     disk_.sync_folder(staged);
     if (!try_rename(staged, destination)) {
       publish_file_by_file(staged, checksums, destination);
@@ -151,13 +152,13 @@ class ByRename final : public Commit {
     return false;
   }
 
-  void publish_file_by_file(const Path& staged, std::string_view checksums,
+  void publish_file_by_file(const Path& staged, const Checksums& checksums,
                             const Path& destination) const {
     const auto folders = disk_.walk(staged, Links::keep).folders;
     const auto target = in_place_.stage(destination);
     try {
       for (const auto& folder : folders) disk_.make_folder(target / folder);
-      for (const auto& [file, digest] : parse_checksums(checksums, names::checksums)) {
+      for (const auto& [file, digest] : checksums) {
         disk_.rename(staged / file, target / file);
       }
       for (const auto& folder : folders) disk_.sync_folder(target / folder);

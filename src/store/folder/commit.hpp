@@ -3,6 +3,7 @@
 #include <memory>
 #include <span>
 
+#include "format/checksums.hpp"
 #include "io/disk.hpp"
 #include "stepkeep/settings.hpp"
 
@@ -16,9 +17,9 @@ class Commit {
 
   /// Creates the empty folder in which to write what will become `destination`.
   [[nodiscard]] virtual Path stage(const Path& destination) const = 0;
-  /// Writes SHA256SUMS into `staged`, whose other files are durable, and makes it `destination`.
-  /// If this throws, `abandon` cleans up.
-  virtual void publish(const Path& staged, std::string_view checksums,
+  /// Writes the commit file into `staged`, whose other files are durable, and makes it
+  /// `destination`. If this throws, `abandon` cleans up.
+  virtual void publish(const Path& staged, const Checksums& checksums,
                        const Path& destination) const = 0;
   /// Removes a folder from `stage`, or one that a crash has left unfinished.
   virtual void abandon(const Path& staged) const = 0;

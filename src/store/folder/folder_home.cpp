@@ -50,7 +50,7 @@ void FolderHome::lock_afresh(CommitMode mode, Purpose purpose) try {
 }
 
 void FolderHome::unlock() {
-  is_locked_ = false;
+  is_locked_ = keeps_out_format_1_ = false;
   commit_.reset();
   lock_.reset();
   contents_ = {};
@@ -121,6 +121,16 @@ bool FolderHome::owns(const Entry& entry) const {
   return disk_.kind(entry.path) == FileKind::folder && is_still_there(disk_, entry);
 }
 
+/// A release that knows only format 1 stops at the journal. Else it would take the checkpoints for
+/// damaged ones, and go on from an older one.
+void FolderHome::keep_out_format_1() {
+  if (keeps_out_format_1_) return;
+  if (disk_.try_read_text(dir_ / names::journal, limits::text_bytes) !=
+      encode_journal(contents_.journal))
+    write_journal(contents_.journal);
+  keeps_out_format_1_ = true;
+}
+
 HomeTier::Staged FolderHome::stage(const Entry& entry, PublishMode mode) {
   const auto& name = entry.name;
   const auto* holder = find_named(history(), name);
@@ -130,6 +140,7 @@ HomeTier::Staged FolderHome::stage(const Entry& entry, PublishMode mode) {
     fail(ErrorCode::already_exists, dir_ / name,
          " is in the way, and is no stepkeep checkpoint; move it, or use another name");
   }
+  if (entry.manifest.version > 1) keep_out_format_1();
   if (mode == PublishMode::supersede) set_aside(name, "a complete save of its step follows");
   needs_recovery_ = true;                                       // Until it is published.
   if (mode != PublishMode::replace) disk_.remove(dir_ / name);  // An empty folder, at most.
@@ -139,7 +150,7 @@ HomeTier::Staged FolderHome::stage(const Entry& entry, PublishMode mode) {
 void FolderHome::publish(const Path& staged, Entry entry, PublishMode mode) {
   fence_();
   if (mode == PublishMode::replace) disk_.rename(entry.path, replaced_path(dir_, entry.name));
-  commit_->publish(staged, encode_checksums(entry.checksums), entry.path);
+  commit_->publish(staged, entry.checksums, entry.path);
   auto& live = contents_.history;
   std::erase_if(live, [&](const Entry& old) { return old.name == entry.name; });
   std::erase(contents_.others, entry.name);

@@ -42,6 +42,7 @@ class FolderHome final : public HomeTier {
   void lock_afresh(CommitMode mode, Purpose purpose);
   void use_commit_mode(CommitMode mode);
   void read_folder();
+  void keep_out_format_1();
   [[nodiscard]] bool owns(const Entry& entry) const;
   void move_aside(Entry entry, const std::string& reason);
   void move_back_returning();
@@ -55,6 +56,7 @@ class FolderHome final : public HomeTier {
   bool is_lock_exclusive_ = false;  ///< It keeps out the jobs of other hosts too.
   bool is_only_writer_ = false;     ///< What is half written is then a leftover.
   bool needs_recovery_ = false;
+  bool keeps_out_format_1_ = false;
   bool is_marked_final_ = false;
 };
 

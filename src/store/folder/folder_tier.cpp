@@ -18,7 +18,7 @@ Entry FolderTier::publish_export(Disk disk, const Path& destination, CommitMode 
     auto entry = write(staged);
     lock.reset();
     if (staged != destination) disk.remove(staged / names::unfinished);
-    commit->publish(staged, encode_checksums(entry.checksums), destination);
+    commit->publish(staged, entry.checksums, destination);
     return entry;
   } catch (...) {
     best_effort([&] { commit->abandon(staged); });

@@ -35,7 +35,7 @@ void settle_journal(Disk disk, const Path& journal, const Path& draft) {
 void settle_unfinished(Disk disk, const Path& folder) {
   if (read_entry(disk, folder)) {
     // It got as far as its commit, though perhaps only in memory.
-    disk.open(folder / names::checksums).sync();
+    disk.open(folder / commit_file_in(disk, folder)).sync();
     disk.sync_folder(folder);
     disk.remove(folder / names::unfinished);
   } else {

@@ -93,7 +93,8 @@ std::optional<Entry> NodeFolder::entry_of(const std::string& name) const {
 FileNames NodeFolder::share_of(const Entry& entry, std::size_t first, std::size_t count) const {
   FileNames share;
   for (std::size_t place = 0; const auto& name : disk_.walk(entry.path, Links::keep).files) {
-    if (entry.manifest.files.contains(name) && place++ % count == first) share.insert(name);
+    if (name != names::manifest && entry.checksums.contains(name) && place++ % count == first)
+      share.insert(name);
   }
   return share;
 }

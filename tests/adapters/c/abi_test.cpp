@@ -293,7 +293,7 @@ TEST_F(CInterface, OptionsFilesExportsAndWarmStarts) {
   ok(stepkeep_save(checkpoints, 1, R"({"tag": "first", "skip": ["tokenizer"]})", &text));
   ok(stepkeep_wait(checkpoints));
   EXPECT_THAT(names_in(text),
-              ElementsAre("SHA256SUMS", "engine.bin", "manifest.json", "model.safetensors"));
+              ElementsAre("XXH128SUMS", "engine.bin", "manifest.json", "model.safetensors"));
   ok(stepkeep_export_weights(checkpoints, R"({"dtype": "bf16"})", &text));
   EXPECT_EQ(text, dir / "exports/step-00000001-bf16");
   EXPECT_C_ERROR(stepkeep_save(checkpoints, 2, R"({"tags": "a"})", nullptr), INVALID_USE, "'tags'",

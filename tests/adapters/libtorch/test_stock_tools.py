@@ -1,4 +1,4 @@
-"""Stock safetensors, torch and sha256sum read what write_examples.cpp saves."""
+"""Stock safetensors, torch and xxhsum read what write_examples.cpp saves."""
 
 import json
 import os
@@ -66,13 +66,13 @@ def test_a_tie_is_stored_under_its_first_name_and_loads_strictly(runs):
     assert model.head.flatten().tolist() == list(range(12))
 
 
-def test_sha256sum_accepts_every_checkpoint_and_covers_every_file(runs):
+def test_xxhsum_accepts_every_checkpoint_and_covers_every_file(runs):
     folders = list(runs.rglob("step-*"))
     assert folders
     for folder in folders:
-        report = subprocess.check_output(["sha256sum", "--strict", "-c", "SHA256SUMS"], cwd=folder)
+        report = subprocess.check_output(["xxhsum", "--strict", "-c", "XXH128SUMS"], cwd=folder)
         checked = {line.removesuffix(": OK") for line in report.decode().splitlines()}
-        assert checked == {file.name for file in folder.iterdir()} - {"SHA256SUMS"}
+        assert checked == {file.name for file in folder.iterdir()} - {"XXH128SUMS"}
 
 
 def read_state_dict(folder):

@@ -195,7 +195,7 @@ def test_files_and_writers_land_in_the_checkpoint(tmp_path):
         checkpoints.track_writer("config", lambda folder: (folder / "config.json").write_text("1"))
         path = checkpoints.save(1, tag="mine", skip=["rng"])
     assert (path / "assets/vocabulary/words.txt").read_text() == "a"
-    assert "config.json" in (path / "SHA256SUMS").read_text()
+    assert "config.json" in (path / "XXH128SUMS").read_text()
     assert (
         path.name == "mine"
         and "rng" not in json.loads((path / "manifest.json").read_text())["items"]

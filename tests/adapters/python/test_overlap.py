@@ -216,7 +216,7 @@ def test_nothing_is_left_hooked_or_held(tmp_path):
     optimizer.step()
     checkpoints.on_step_end(1)
     del checkpoints  # In mid-overlap.
-    assert (tmp_path / "step-00000001/SHA256SUMS").exists()
+    assert (tmp_path / "step-00000001/XXH128SUMS").exists()
     optimizer.step()
 
     storage = weakref.ref(model.weight.untyped_storage())

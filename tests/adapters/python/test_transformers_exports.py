@@ -144,7 +144,13 @@ def test_a_writers_tokenizer_is_exported_and_its_other_files_are_not(tmp_path):
         checkpoints.track_writer("all", write)
         checkpoints.save(1)
         checkpoints.save(2)
-    own = {"SHA256SUMS", "manifest.json", "model.safetensors", "generation_config.json"}
+    own = {
+        "SHA256SUMS",
+        "XXH128SUMS",
+        "manifest.json",
+        "model.safetensors",
+        "generation_config.json",
+    }
     export = command("export", tmp_path / "run")
     assert {each.name for each in export.iterdir()} - own - {"config.json"} == {
         each.name for each in (tmp_path / "stock").iterdir()

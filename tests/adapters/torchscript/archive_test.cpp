@@ -43,7 +43,7 @@ TEST_F(DeployableArchive, HoldsTheStateOfItsStepAndIsChecksummed) {
   const auto loaded = torch::jit::load((path / "model.pt").string());
   EXPECT_TRUE(weight_of(loaded).equal(weight));
   EXPECT_EQ(loaded.attr("calls").toInt(), 1);
-  EXPECT_THAT(read_file(path / "SHA256SUMS"), ::testing::HasSubstr("model.pt"));
+  EXPECT_THAT(read_file(path / "XXH128SUMS"), ::testing::HasSubstr("model.pt"));
 }
 
 TEST_F(DeployableArchive, KeepsItsExtraFiles) {

@@ -42,6 +42,6 @@ def _patterns(output_dir: Path, dir: Path, given: Settings) -> list[str]:
     settings = effective_settings(arguments.settings({**given, "dir": dir}))
     # By pattern, as the upload lists the files later, in the background.
     steps = re.sub(r"\{.*?\}", "[0-9]*", glob.escape(settings["name"]))
-    tagged = [glob.escape(each.parent.name) for each in dir.glob("*/SHA256SUMS")]
+    tagged = [glob.escape(each.parent.name) for each in dir.glob("*/manifest.json")]
     folders = [steps, *tagged, "set-aside", "exports", "run-*"]
     return [".stepkeep-*", *(f"{each}/*" for each in folders), settings["pointer"] or ".stepkeep-*"]

@@ -31,7 +31,7 @@ def newest_in(output_dir: str | os.PathLike[str]) -> Path | None:
 
 
 def is_stepkeep_checkpoint(folder: Path) -> bool:
-    return (folder / "manifest.json").exists() or (folder / "SHA256SUMS").exists()
+    return any((folder / name).exists() for name in ("manifest.json", "XXH128SUMS", "SHA256SUMS"))
 
 
 def take_over(trainer: Any, folder: Path, shared: SharedState) -> None:

@@ -34,7 +34,8 @@ _LOADER_OF = {
 _SAVERS = ("_save_checkpoint", "save_model", *_LOADER_OF)
 # What the names of the checkpoint's own files begin with.
 _OWN_STEMS = {
-    *("manifest", "SHA256SUMS", "assets", "model", "trainable", "optimizer", "scheduler", "scaler"),
+    *("manifest", "XXH128SUMS", "SHA256SUMS"),
+    *("assets", "model", "trainable", "optimizer", "scheduler", "scaler"),
     *("rng", "loader", "logged", "trainer_state", "found", "found_weights", "experiment", NAME),
     *("rank", "ranks", "position", "positions"),
 }
