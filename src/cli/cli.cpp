@@ -130,6 +130,7 @@ Exit status: 0 if all is fine, 1 for damage, a difference or a failure, 2 for wr
     auto& pruner = add(prune, "prune", "Delete the checkpoints that no rule keeps", R"(
   stepkeep prune runs/lm --dry-run       by the rules that the run recorded
   stepkeep prune runs/lm --keep-last 2 --keep-every-steps 1e4
+  stepkeep prune runs/lm --keep-full-last 2
   stepkeep prune runs/lm --set-aside     only those that are set aside
 
 Each flag overrides one recorded rule; the value `none` turns it off.)");
@@ -139,8 +140,12 @@ Each flag overrides one recorded rule; the value `none` turns it off.)");
     add_setting(pruner, "--keep-every-steps", "keep_every_steps", "N", "Keep the multiples of N");
     add_setting(pruner, "--keep-every-seconds", "keep_every_seconds", "TIME",
                 "Keep the first of each such span");
+    add_setting(pruner, "--keep-full-last", "keep_full_last", "N",
+                "Those before the newest N keep only their weights");
     add_setting(pruner, "--best-metric", "best_metric", "NAME", "The metric to rank by");
     add_setting(pruner, "--best-mode", "best_mode", "min|max", "Which end is the best");
+    pruner.add_option("--mirror", arguments_.destination, "The run's mirror, to shed safely")
+        ->type_name("ADDRESS");
     pruner.add_flag("--set-aside", arguments_.set_aside, "Delete those that are set aside");
     pruner.add_flag("--dry-run", arguments_.dry_run, "Say what would go, and change nothing");
 

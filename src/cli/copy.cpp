@@ -146,6 +146,7 @@ class RunCopy {
     if (holder == nullptr || holder->problem) return false;
     if (holder->manifest.id != entry.manifest.id)
       return is_on_line_of(entry, *holder) && is_older(entry, *holder);
+    if (holder->is_shed() && !entry.is_shed()) return false;
     try {
       open_verified(*holder);
       return true;

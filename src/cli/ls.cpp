@@ -10,6 +10,7 @@ std::string notes_on(const CheckpointInfo& info, bool is_export) {
   if (info.best) notes.emplace_back("best");
   if (is_export) notes.emplace_back("export");
   if (!is_export && !info.tag.empty()) notes.push_back(cat("tag ", info.tag));
+  if (info.shed) notes.emplace_back("shed");
   if (info.set_aside) notes.emplace_back("set aside");
   if (!info.unhealthy.empty()) notes.push_back(cat("unhealthy: ", info.unhealthy));
   if (!info.damage.empty()) notes.push_back(cat("unreadable: ", info.damage));

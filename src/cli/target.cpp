@@ -43,7 +43,7 @@ RunToChange::RunToChange(const std::string& path, Event::Kind own_kind)
       repository(
           settings, {},
           [own_kind](const Event& event) {
-            if (event.kind != own_kind) print_event(event);
+            if (event.kind != own_kind && event.kind != Event::Kind::shed) print_event(event);
           },
           interrupt) {
   RunReader reader(path);

@@ -6,7 +6,6 @@
 
 #include "base/fail.hpp"
 #include "format/dtype.hpp"
-#include "format/names.hpp"
 #include "format/outline.hpp"
 #include "format/safetensors.hpp"
 #include "format/ties.hpp"
@@ -21,10 +20,30 @@ struct Shard {
   std::vector<Tensor> tensors;
   safetensors::Ties ties;
   std::uint64_t bytes = 0;
+  bool is_unchanged = false;
 };
 
-/// A shard ends once it has reached `aim`, or before it would pass `limit`.
-std::vector<Shard> cut_shards(std::vector<Tensor> tensors, std::uint64_t aim, std::uint64_t limit) {
+/// How to cut an item's tensors.
+struct Cut {
+  std::uint64_t lane_bytes = 0;
+  std::uint64_t max_shard_bytes = 0;
+  std::set<std::string> unchanged{};  ///< These share no shard with others.
+
+  /// The size of even parts that fit the lanes.
+  [[nodiscard]] std::uint64_t aim_for(std::uint64_t bytes) const {
+    return bytes / std::max<std::uint64_t>((bytes + lane_bytes - 1) / lane_bytes, 1) + 1;
+  }
+};
+
+/// A shard ends once it has reached its aim, or before it would pass the limit.
+std::vector<Shard> cut_shards(std::vector<Tensor> tensors, const Cut& cut) {
+  std::size_t unchanged = 0;  // So many come first.
+  if (!cut.unchanged.empty()) {
+    const auto is_unchanged = [&](const Tensor& each) { return cut.unchanged.contains(each.name); };
+    unchanged = tensors.size() - std::ranges::stable_partition(tensors, is_unchanged).size();
+  }
+  const auto unchanged_aim = cut.aim_for(total_bytes(std::span(tensors).first(unchanged)));
+  const auto other_aim = cut.aim_for(total_bytes(std::span(tensors).subspan(unchanged)));
   const auto first = first_of_ties(tensors);
   std::vector<Shard> shards(1);
   shards[0].tensors.reserve(tensors.size());
@@ -37,7 +56,12 @@ std::vector<Shard> cut_shards(std::vector<Tensor> tensors, std::uint64_t aim, st
       continue;
     }
     const auto held = shards.back().bytes;
-    if (held > 0 && (held >= aim || held + tensor.bytes() > limit)) shards.emplace_back();
+    const bool is_unchanged = i < unchanged;
+    if (held > 0 &&
+        (held >= (is_unchanged ? unchanged_aim : other_aim) ||
+         held + tensor.bytes() > cut.max_shard_bytes || is_unchanged != shards.back().is_unchanged))
+      shards.emplace_back();
+    shards.back().is_unchanged = is_unchanged;
     places[i] = {shards.size() - 1, shards.back().tensors.size()};
     shards.back().bytes += tensor.bytes();
     shards.back().tensors.push_back(std::move(tensor));
@@ -51,7 +75,10 @@ FilePlan plan_shard(std::string name, Shard shard) {
   if (!std::ranges::is_sorted(shard.tensors, std::greater{}, width))
     std::ranges::stable_sort(shard.tensors, std::greater{}, width);
   auto head = safetensors::encode_header(shard.tensors, shard.ties);
-  return {.name = std::move(name), .head = std::move(head), .tensors = std::move(shard.tensors)};
+  return {.name = std::move(name),
+          .head = std::move(head),
+          .tensors = std::move(shard.tensors),
+          .is_unchanged = shard.is_unchanged};
 }
 
 /// Returns the name of the file to start reading at.
@@ -75,14 +102,11 @@ std::string plan_shards(const std::string& item, std::vector<Shard> shards,
 
 /// Cuts the tensors evenly, and returns the name of the file to start reading at.
 std::string plan_tensors(const std::string& stem, std::vector<Tensor> tensors, bool is_model,
-                         const NonFiniteByName& non_finite_at_start, std::uint64_t lane_bytes,
-                         std::uint64_t max_shard_bytes, std::vector<FilePlan>& files) {
+                         const NonFiniteByName& non_finite_at_start, const Cut& cut,
+                         std::vector<FilePlan>& files) {
   if (tensors.empty()) return "";
-  const auto bytes = total_bytes(tensors);
-  const auto even_part =
-      bytes / std::max<std::uint64_t>((bytes + lane_bytes - 1) / lane_bytes, 1) + 1;
   const auto first_file = files.size();
-  auto name = plan_shards(stem, cut_shards(std::move(tensors), even_part, max_shard_bytes), files);
+  auto name = plan_shards(stem, cut_shards(std::move(tensors), cut), files);
   for (auto& file : std::span(files).subspan(first_file)) {
     file.is_model = is_model;
     file.non_finite_at_start = non_finite_at_start;
@@ -98,8 +122,9 @@ ItemPart plan_part(const std::string& stem, CapturedItem item, std::uint64_t lan
     part.value = names::value_file(stem);
     files.push_back({.name = part.value, .head = value_text(item)});
   }
-  part.tensors = plan_tensors(stem, std::move(item.state.tensors), item.is_model(),
-                              item.non_finite_at_start, lane_bytes, max_shard_bytes, files);
+  part.tensors =
+      plan_tensors(stem, std::move(item.state.tensors), item.is_model(), item.non_finite_at_start,
+                   {lane_bytes, max_shard_bytes, std::move(item.unchanged)}, files);
   return part;
 }
 
@@ -174,7 +199,7 @@ bool has_slices(const std::vector<Tensor>& tensors) {
   return std::ranges::any_of(tensors, [](const Tensor& each) { return each.slice.has_value(); });
 }
 
-std::uint64_t total_bytes(const std::vector<Tensor>& tensors) {
+std::uint64_t total_bytes(std::span<const Tensor> tensors) {
   std::uint64_t bytes = 0;
   for (const auto& tensor : tensors) bytes += tensor.bytes();
   return bytes;
@@ -186,16 +211,18 @@ namespace {
 
 /// All of the item's record but its parts.
 ItemRecord take_record(CapturedItem& item) {
-  return {.sharing = item.sharing,
-          .sliced = has_slices(item.state.tensors),
-          .weights = item.is_weights(),
-          .trainable_only = item.trainable_only,
-          .frozen_weights = std::move(item.frozen_weights),
-          .contract = std::move(item.contract),
-          .identity = std::move(item.identity),
-          .options = std::move(item.options),
-          .nan_at_start = names_with_nan(item.non_finite_at_start),
-          .is_optional = item.is_optional};
+  return {
+      .sharing = item.sharing,
+      .sliced = has_slices(item.state.tensors),
+      .weights = item.is_weights(),
+      .optimizer = std::ranges::count(item.state.tensors, Role::optimizer_state, &Tensor::role) > 0,
+      .trainable_only = item.trainable_only,
+      .frozen_weights = std::move(item.frozen_weights),
+      .contract = std::move(item.contract),
+      .identity = std::move(item.identity),
+      .options = std::move(item.options),
+      .nan_at_start = names_with_nan(item.non_finite_at_start),
+      .is_optional = item.is_optional};
 }
 
 void plan_parts(std::vector<CapturedItem>& group, std::size_t lanes, const FileLayout& layout,
@@ -263,7 +290,7 @@ void plan_variants(std::vector<Variant> variants, const FileLayout& layout, Chec
     const auto lane_bytes = std::max(total_bytes(variant.tensors) / layout.lanes, smallest_cut);
     part.tensors =
         plan_tensors(stem, std::move(variant.tensors), variant.is_model,
-                     variant.non_finite_at_start, lane_bytes, layout.max_shard_bytes, plan.files);
+                     variant.non_finite_at_start, {lane_bytes, layout.max_shard_bytes}, plan.files);
     plan.variants[variant.item] = std::move(part);
   }
 }

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "format/manifest.hpp"
+#include "format/names.hpp"
 #include "stepkeep/stateful.hpp"
 
 namespace stepkeep {
@@ -55,8 +56,10 @@ struct CapturedItem {
   Assignment assignment{};
   NonFiniteByName non_finite_at_start{};  ///< So much is no divergence.
   bool is_alike_everywhere = true;  ///< Whether all ranks' tensors have the same names and shapes.
+  std::set<std::string> unchanged{};  ///< Tensors that are likely as in earlier saves.
+  std::vector<Tensor> left_out{};     ///< By `trainable_only`, until they are checked.
 
-  [[nodiscard]] bool is_model() const { return name == "model"; }
+  [[nodiscard]] bool is_model() const { return name == names::model; }
   /// Whether exports and averages take it.
   [[nodiscard]] bool is_weights() const;
   /// Whether every rank has all of it, so that any can write its parameters and optimizer state.
@@ -72,7 +75,7 @@ struct CapturedItem {
   }
 };
 
-std::uint64_t total_bytes(const std::vector<Tensor>& tensors);
+std::uint64_t total_bytes(std::span<const Tensor> tensors);
 /// The item's JSON value, as its file has it.
 std::string value_text(const CapturedItem& item);
 
@@ -96,6 +99,7 @@ struct FilePlan {
   // As in the CapturedItem, for the NaN guard.
   bool is_model = false;
   NonFiniteByName non_finite_at_start{};
+  bool is_unchanged = false;  ///< An earlier checkpoint is likely to have the same file.
 
   [[nodiscard]] std::uint64_t bytes() const;
 };

@@ -43,6 +43,7 @@ Json encode_retention(const Retention& rules) {
           {"keep_best", or_null(rules.keep_best)},
           {"keep_every_steps", or_null(rules.keep_every_steps)},
           {"keep_every_seconds", or_null(rules.keep_every_seconds)},
+          {"keep_full_last", or_null(rules.keep_full_last)},
           {"best_metric", or_null(rules.best_metric)},
           {"best_mode", rules.best_mode == BestMode::max ? "max" : "min"}};
 }
@@ -53,7 +54,8 @@ Retention parse_retention(const JsonReader& rules) {
           .keep_every_steps = optional_positive(rules["keep_every_steps"]),
           .best_metric = rules["best_metric"].optional_string(),
           .best_mode = rules["best_mode"].string() == "max" ? BestMode::max : BestMode::min,
-          .keep_every_seconds = optional_span(rules["keep_every_seconds"])};
+          .keep_every_seconds = optional_span(rules["keep_every_seconds"]),
+          .keep_full_last = optional_positive(rules["keep_full_last"])};
 }
 
 SavingCost parse_cost(const JsonReader& cost) {
@@ -85,6 +87,7 @@ Json encode_item(const ItemRecord& item) {
   if (item.sliced) record["sliced"] = true;
   if (!item.slice_index.empty()) record["slice_index"] = item.slice_index;
   if (item.weights) record["weights"] = true;
+  if (item.optimizer) record["optimizer"] = true;
   if (item.trainable_only) record["trainable_only"] = true;
   if (!item.frozen_weights.empty()) {
     record["frozen_weights"] = boost::json::value_from(item.frozen_weights);
@@ -123,6 +126,7 @@ ItemRecord parse_item(const JsonReader& item, const Manifest& manifest) {
   ItemRecord record{.sharing = parse_sharing(item["sharing"]),
                     .sliced = item["sliced"].flag(),
                     .weights = item["weights"].flag(),
+                    .optimizer = item["optimizer"].flag(),
                     .trainable_only = item["trainable_only"].flag(),
                     .contract = item["contract"].value(),
                     .identity = item["identity"].value(),
@@ -193,6 +197,17 @@ std::uint64_t Manifest::bytes() const {
   std::uint64_t total = 0;
   for (const auto& [name, size] : files) total += size;
   return total;
+}
+
+std::vector<std::string> items_with_weights(const Manifest& manifest) {
+  const auto has_tensors = [](const ItemPart& part) { return !part.tensors.empty(); };
+  std::vector<std::string> items;
+  for (const auto& [name, record] : manifest.items) {
+    // The flag may be off for a model of plain arrays.
+    if (record.weights || (name == names::model && std::ranges::any_of(record.parts, has_tensors)))
+      items.push_back(name);
+  }
+  return items;
 }
 
 std::map<std::string, const ItemPart*> files_of_items(const Manifest& manifest) {
@@ -296,6 +311,9 @@ Manifest parse_manifest(std::string_view text, std::string_view source) {
                     .mirror = root["mirror"].optional_string(),
                     .cost = parse_cost(root["cost"])};
   for (const auto& name : root["skipped"].elements()) manifest.skipped.push_back(name.string());
+  if (const auto shed = root["shed"]; !shed.is_null()) {
+    for (const auto& name : shed.elements()) manifest.shed.push_back(name.string());
+  }
   const auto files = root["files"];
   for (const auto& file : files.object()) {
     if (!names::is_inner_path(file.key())) files[file.key()].refuse("a path inside the checkpoint");

@@ -28,8 +28,9 @@ struct Retention {
   std::string best_metric{};
   BestMode best_mode = BestMode::min;
   std::optional<double> keep_every_seconds{};
+  std::optional<std::int64_t> keep_full_last{};
 
-  /// Whether any rule limits what is kept.
+  /// Whether any rule limits which checkpoints are kept.
   [[nodiscard]] bool prunes() const {
     return keep_last || keep_best || keep_every_steps || keep_every_seconds;
   }
@@ -59,6 +60,7 @@ struct ItemRecord {
   Sharing sharing = Sharing::replicated;
   bool sliced = false;          ///< Some of its tensors are slices.
   bool weights = false;         ///< It is the model or has parameters, so an export takes it.
+  bool optimizer = false;       ///< It has an optimizer's tensors.
   bool trainable_only = false;  ///< Frozen parameters were left out.
   /// Their fingerprints, by how a rank held them. Empty if none was recorded.
   std::map<std::string, std::string> frozen_weights{};
@@ -96,6 +98,7 @@ struct Manifest {
   bool is_automatic = false;           ///< No setting or call of the program asked for it.
   bool is_mid_epoch = false;           ///< The loop had not ended the epoch of this step.
   std::vector<std::string> skipped{};  ///< The names that this save was told to leave out.
+  std::vector<std::string> shed{};     ///< The items that it has lost since, to `keep_full_last`.
   std::string unhealthy{};
   Json contract{};
   Json metadata{};
@@ -110,6 +113,9 @@ struct Manifest {
 
   [[nodiscard]] std::uint64_t bytes() const;
 };
+
+/// Those that exports and averages take.
+std::vector<std::string> items_with_weights(const Manifest& manifest);
 
 /// Each file that stepkeep wrote for an item, with its variant, or its part among several.
 std::map<std::string, const ItemPart*> files_of_items(const Manifest& manifest);

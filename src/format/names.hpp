@@ -20,6 +20,10 @@ inline constexpr std::string_view sha256_sums = "SHA256SUMS";
 inline constexpr std::string_view assets = "assets";
 /// Flags a folder that is being written or deleted in place.
 inline constexpr std::string_view unfinished = ".stepkeep-unfinished";
+/// See `SheddingNote`.
+inline constexpr std::string_view shedding = ".stepkeep-shedding";
+/// The item whose tensors are weights, whatever their roles.
+inline constexpr std::string_view model = "model";
 
 /// What stands for the item in the names below, where it is saved in several parts.
 std::string part(std::string_view item, Sharing sharing, std::size_t index);

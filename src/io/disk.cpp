@@ -211,6 +211,10 @@ InputFile Disk::open(const Path& path, std::uint64_t expected_bytes) const {
                       }));
 }
 
+InputFile Disk::open_past_cache(const Path& path) const {
+  return regular_file(path, attempt("open", path, [&] { return files_->open_past_cache(path); }));
+}
+
 InputFile Disk::open_lazily(const Path& path) const {
   return {path, attempt("open", path, [&] { return open_for_each_call(*files_, path); })};
 }
@@ -321,6 +325,15 @@ void Disk::rename(const Path& from, const Path& to, IfTaken if_taken) const {
         attempt(cat("rename ", from, " to"), to, [&] { files_->rename(from, to, if_taken); });
       },
       [&](const Error&) { return !exists(from) && exists(to); });
+}
+
+bool Disk::try_link(const Path& from, const Path& to) const {
+  // NFS may report a failure for a link that it has made.
+  const bool is_made = succeeds([&] { attempt("link", to, [&] { files_->link(from, to); }); },
+                                [](const Error&) { return true; });
+  if (is_same_file(from, to)) return true;
+  if (is_made) remove(to);
+  return false;
 }
 
 void Disk::remove(const Path& path) const {

@@ -101,6 +101,8 @@ class Disk {
   [[nodiscard]] InputFile open(const Path& path) const;
   /// See `FileSystem::open_with_known_size`.
   [[nodiscard]] InputFile open(const Path& path, std::uint64_t expected_bytes) const;
+  /// See `FileSystem::open_past_cache`.
+  [[nodiscard]] InputFile open_past_cache(const Path& path) const;
   /// As `open`, but the file takes a descriptor only while it is being read.
   [[nodiscard]] InputFile open_lazily(const Path& path) const;
   [[nodiscard]] std::string read_text(const Path& path, std::size_t limit) const;
@@ -125,6 +127,14 @@ class Disk {
   void sync_folder(const Path& folder) const;
   /// Never replaces `to`.
   void rename(const Path& from, const Path& to) const;
+  /// Gives `from` the place of the file `to`, in one step.
+  void rename_over(const Path& from, const Path& to) const { rename(from, to, IfTaken::overwrite); }
+  /// Gives the file `from` the new name `to` as well. Returns false, having changed nothing, where
+  /// that cannot be done, or `is_same_file` would not tell of it.
+  [[nodiscard]] bool try_link(const Path& from, const Path& to) const;
+  [[nodiscard]] bool is_same_file(const Path& left, const Path& right) const {
+    return files_->is_same_file(left, right);
+  }
   /// Removes a file, a link or an empty folder, if it is there.
   void remove(const Path& path) const;
   /// Removes `path` with all that it holds, and follows no link.

@@ -19,6 +19,8 @@ struct Environment {
   OpenBucket open_bucket = stepkeep::open_bucket;
   /// How often a job looks whether another has taken its run, where no lock prevents that.
   double owner_poll_seconds = 1;
+  /// Unchanged tensors of fewer bytes are not worth files of their own.
+  std::uint64_t least_shared_bytes = 1 << 20;
 };
 
 }  // namespace stepkeep

@@ -12,6 +12,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <system_error>
 #include <vector>
 
 namespace stepkeep {
@@ -72,6 +73,8 @@ class FileSystem {
   virtual std::unique_ptr<File> open_with_known_size(const Path& path, std::uint64_t /*bytes*/) {
     return open(path);
   }
+  /// As `open`, for one pass in aligned blocks over what the storage itself holds.
+  virtual std::unique_ptr<File> open_past_cache(const Path& path) { return open(path); }
   /// Opens an empty file for writing. `expected_bytes`, unless 0, is how many will be written.
   virtual std::unique_ptr<File> create(const Path& path, IfTaken if_taken,
                                        std::uint64_t expected_bytes) = 0;
@@ -91,6 +94,12 @@ class FileSystem {
   /// Makes the folder's entries durable.
   virtual void sync_folder(const Path& folder) = 0;
   virtual void rename(const Path& from, const Path& to, IfTaken if_taken) = 0;
+  /// Gives the file `from` a further name.
+  virtual void link(const Path& /*from*/, const Path& /*to*/) {
+    throw std::system_error(std::make_error_code(std::errc::not_supported));
+  }
+  /// Whether both are names of one file. One that is absent is no error.
+  virtual bool is_same_file(const Path& /*left*/, const Path& /*right*/) { return false; }
   /// Removes a file, a link or an empty folder.
   virtual void remove(const Path& path) = 0;
 

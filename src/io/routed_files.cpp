@@ -19,6 +19,9 @@ class RoutedFiles final : public FileSystem {
   std::unique_ptr<File> open_with_known_size(const Path& path, std::uint64_t bytes) override {
     return at(path).open_with_known_size(path, bytes);
   }
+  std::unique_ptr<File> open_past_cache(const Path& path) override {
+    return at(path).open_past_cache(path);
+  }
   std::unique_ptr<File> create(const Path& path, IfTaken if_taken, std::uint64_t bytes) override {
     return at(path).create(path, if_taken, bytes);
   }
@@ -33,6 +36,10 @@ class RoutedFiles final : public FileSystem {
     if (&at(from) != &at(to))
       throw std::system_error(std::make_error_code(std::errc::not_supported));
     at(from).rename(from, to, if_taken);
+  }
+  void link(const Path& from, const Path& to) override { at(to).link(from, to); }
+  bool is_same_file(const Path& left, const Path& right) override {
+    return at(left).is_same_file(left, right);
   }
   void remove(const Path& path) override { at(path).remove(path); }
   MountHabits habits(const Path& path) override { return at(path).habits(path); }

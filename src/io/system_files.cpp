@@ -72,19 +72,17 @@ class DirectFile final : public PosixFile {
 
   DirectFile(const Path& path, int flags, std::uint64_t expected_bytes) : PosixFile(path, flags) {
     // Both are hints. Where one is refused, plain writes still work, and report a full disk.
-    ::fallocate(descriptor(), 0, 0, static_cast<off_t>(expected_bytes));
+    if (expected_bytes > 0) ::fallocate(descriptor(), 0, 0, static_cast<off_t>(expected_bytes));
     direct_ = ::fcntl(descriptor(), F_SETFL, O_DIRECT) == 0;
   }
 
+  std::size_t read(std::uint64_t offset, std::span<std::byte> out) override {
+    return transfer(out, [&](std::size_t bytes) {
+      return ::pread(descriptor(), out.data(), bytes, static_cast<off_t>(offset));
+    });
+  }
   std::size_t write(std::span<const std::byte> in) override {
-    constexpr std::size_t block = 4096;
-    if (direct_ && in.size() >= block && reinterpret_cast<std::uintptr_t>(in.data()) % block == 0) {
-      const auto written = ::write(descriptor(), in.data(), in.size() / block * block);
-      if (written >= 0 || errno != EINVAL) return checked(written);
-    }
-    // The file's tail, or a device that wants larger blocks.
-    if (std::exchange(direct_, false)) checked(::fcntl(descriptor(), F_SETFL, 0));
-    return PosixFile::write(in);
+    return transfer(in, [&](std::size_t bytes) { return ::write(descriptor(), in.data(), bytes); });
   }
 
   void sync() override {
@@ -93,6 +91,19 @@ class DirectFile final : public PosixFile {
   }
 
  private:
+  template <class Call>
+  std::size_t transfer(std::span<const std::byte> memory, const Call& call) {
+    constexpr std::size_t block = 4096;
+    if (direct_ && memory.size() >= block &&
+        reinterpret_cast<std::uintptr_t>(memory.data()) % block == 0) {
+      const auto bytes = call(memory.size() / block * block);
+      if (bytes >= 0 || errno != EINVAL) return checked(bytes);
+    }
+    // The file's tail, or a device that wants larger blocks.
+    if (std::exchange(direct_, false)) checked(::fcntl(descriptor(), F_SETFL, 0));
+    return checked(call(memory.size()));
+  }
+
   bool direct_;
 };
 
@@ -167,6 +178,12 @@ class SystemFiles final : public FileSystem {
     return file;
   }
 
+  std::unique_ptr<File> open_past_cache(const Path& path) override {
+    auto file = std::make_unique<DirectFile>(path, O_RDONLY | O_NONBLOCK | O_NOCTTY, 0);
+    if (!S_ISREG(file->status().st_mode)) return nullptr;
+    return file;
+  }
+
   std::unique_ptr<File> create(const Path& path, IfTaken if_taken,
                                std::uint64_t expected_bytes) override {
     const int existing = if_taken == IfTaken::fail ? O_EXCL : O_TRUNC | O_NOFOLLOW;
@@ -212,6 +229,17 @@ class SystemFiles final : public FileSystem {
   void rename(const Path& from, const Path& to, IfTaken if_taken) override {
     const unsigned flags = if_taken == IfTaken::fail ? RENAME_NOREPLACE : 0;
     checked(::renameat2(AT_FDCWD, from.c_str(), AT_FDCWD, to.c_str(), flags));
+  }
+
+  void link(const Path& from, const Path& to) override {
+    checked(::link(from.c_str(), to.c_str()));
+  }
+
+  bool is_same_file(const Path& left, const Path& right) override {
+    struct stat one{};
+    struct stat other{};
+    return ::stat(left.c_str(), &one) == 0 && ::stat(right.c_str(), &other) == 0 &&
+           one.st_dev == other.st_dev && one.st_ino == other.st_ino;
   }
 
   void remove(const Path& path) override { folders::remove(path.c_str()); }

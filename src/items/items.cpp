@@ -198,10 +198,10 @@ std::vector<CapturedItem> Items::capture(const Scope& scope, const RankInfo& ran
                                            .sharing = tracked.sharing,
                                            .non_finite_at_start = tracked.non_finite_at_start});
     if (!scope.trainable_only || !frozen_.contains(name)) continue;
-    auto left_out = frozen_.at(name).leave_out(item.state.tensors);
-    item.trainable_only = !left_out.empty();
+    item.left_out = frozen_.at(name).leave_out(item.state.tensors);
+    item.trainable_only = !item.left_out.empty();
     auto [layout, digest] =
-        frozen_.at(name).fingerprint(std::move(left_out), owner_of(item.sharing, rank_info));
+        frozen_.at(name).fingerprint(item.left_out, owner_of(item.sharing, rank_info));
     if (!digest.empty()) item.frozen_weights.emplace(std::move(layout), std::move(digest));
   }
   return captured;
@@ -218,6 +218,16 @@ void Items::note_starting_weights(const std::string& name, std::size_t threads) 
 
 void Items::note_starting_weights(std::size_t threads) {
   for (const auto& name : names({})) note_starting_weights(name, threads);
+}
+
+std::optional<LeftOutWeights> Items::take_left_out(std::vector<CapturedItem>& captured) const {
+  LeftOutWeights all;
+  for (auto& item : captured) {
+    const auto frozen = frozen_.find(item.name);
+    if (frozen == frozen_.end() || !frozen->second.hand_over(std::exchange(item.left_out, {}), all))
+      return std::nullopt;
+  }
+  return all;
 }
 
 Items::WeightNames Items::changed_weights(const Scope& scope, std::size_t threads) {

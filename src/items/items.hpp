@@ -80,6 +80,10 @@ class Items {
   void note_starting_weights(const std::string& name, std::size_t threads);
   /// Notes those of every item.
   void note_starting_weights(std::size_t threads);
+  /// Takes the weights that are left out of the `captured` items. Empty if `keep_changed_weights`
+  /// has work to do whatever their values are.
+  [[nodiscard]] std::optional<LeftOutWeights> take_left_out(
+      std::vector<CapturedItem>& captured) const;
   /// Collective: from now on, saves hold the frozen weights that have changed on any rank. An item
   /// whose starting weights have not been noted starts now.
   void keep_changed_weights(const Scope& scope, Coordinator& ranks);

@@ -38,6 +38,13 @@ struct Entry {
   /// The size of the commit file, or of one that it lists.
   [[nodiscard]] std::uint64_t bytes_of(std::string_view file) const;
   [[nodiscard]] bool is_healthy() const { return !problem && manifest.unhealthy.empty(); }
+  [[nodiscard]] bool is_shed() const { return !manifest.shed.empty(); }
+  /// Whether its run can go on from it.
+  [[nodiscard]] bool is_whole() const { return is_healthy() && !manifest.partial && !is_shed(); }
+  /// Such an entry stays as it is for good, and takes no other's place.
+  [[nodiscard]] bool is_exempt() const {
+    return problem || !manifest.tag.empty() || name != manifest.folder;
+  }
 };
 
 /// Entries in the order of `is_older`. Those with a `problem` have no known place and come first.
@@ -57,6 +64,11 @@ bool is_ahead(const Entry& entry, const Entry& point);
 /// Whether `later` is the same job's second save of a step, made when that step had ended an epoch.
 /// It takes the place of `earlier`.
 bool is_saved_again(const Manifest& earlier, const Manifest& later);
+
+/// Whether both are one save, and neither has shed what the other has.
+inline bool is_same_save(const Entry& left, const Entry& right) {
+  return left.manifest.id == right.manifest.id && left.manifest.shed == right.manifest.shed;
+}
 
 bool contains(const History& history, const Entry& entry);  ///< By its id.
 

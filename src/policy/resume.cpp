@@ -24,7 +24,9 @@ std::string lacking(const Manifest& manifest, const Needs& needs) {
     if (std::ranges::count(manifest.skipped, name) > 0)
       absent.push_back(cat("the files of ", quote(name)));
   }
-  return absent.empty() ? "" : cat("it lacks ", join(absent, " and "));
+  return absent.empty()
+             ? ""
+             : cat(manifest.shed.empty() ? "it lacks " : "it has shed ", join(absent, " and "));
 }
 
 void require_nothing_dropped(const std::vector<std::string>& dropped) {
@@ -37,6 +39,7 @@ void require_nothing_dropped(const std::vector<std::string>& dropped) {
 std::string why_unfit(const Entry& entry, const Needs& needs) {
   if (entry.problem) return entry.problem->what();
   if (!entry.is_healthy()) return cat("it is unhealthy: ", entry.manifest.unhealthy);
+  if (entry.is_shed()) return "it has shed its training state";
   return entry.manifest.partial ? lacking(entry.manifest, needs) : "";
 }
 

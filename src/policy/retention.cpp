@@ -10,11 +10,6 @@
 namespace stepkeep {
 namespace {
 
-/// Such an entry stays for good, and takes no other's place.
-bool is_exempt(const Entry& entry) {
-  return entry.problem || !entry.manifest.tag.empty() || entry.name != entry.manifest.folder;
-}
-
 bool is_replaced(const Entry& entry, const History& history) {
   return !entry.problem && std::ranges::any_of(history, [&](const Entry& other) {
     return other.name == entry.name && is_older(entry, other) && other.is_healthy() &&
@@ -24,7 +19,7 @@ bool is_replaced(const Entry& entry, const History& history) {
 
 /// A mirror gets both saves of such a step.
 bool has_been_saved_again(const Entry& entry, const History& history) {
-  if (is_exempt(entry)) return false;
+  if (entry.is_exempt()) return false;
   for (const auto& next : std::span(&entry + 1, history.data() + history.size())) {
     if (next.step() != entry.step()) break;
     if (next.is_healthy() && is_saved_again(entry.manifest, next.manifest)) return true;
@@ -43,7 +38,7 @@ std::set<const Entry*> first_of_two_saves(const History& history) {
 std::vector<const Entry*> best_kept(const History& history, const Retention& rules) {
   auto best = ranked(history, rules);
   std::erase_if(best, [&](const Entry* entry) {
-    return is_exempt(*entry) || has_been_saved_again(*entry, history);
+    return entry->is_exempt() || has_been_saved_again(*entry, history);
   });
   best.resize(std::min(best.size(), static_cast<std::size_t>(rules.keep_best.value_or(0))));
   return best;
@@ -53,7 +48,7 @@ std::vector<const Entry*> best_kept(const History& history, const Retention& rul
 void keep_first_of_each_span(const History& history, double span, std::set<const Entry*>& kept) {
   std::set<double> spans;
   for (const auto& entry : history) {
-    if (is_exempt(entry) || !entry.is_healthy() || entry.manifest.partial ||
+    if (entry.is_exempt() || !entry.is_healthy() || entry.manifest.partial ||
         has_been_saved_again(entry, history))
       continue;
     const auto seconds = seconds_of(entry.manifest.created_at);
@@ -98,7 +93,7 @@ std::vector<const Entry*> to_prune(const History& history, const Retention& rule
   if (!ranking.empty() && !rules.prunes()) kept.insert(ranking.front());
   const auto keep_newest = [&](std::int64_t count, const auto& qualifies) {
     for (auto entry = history.rbegin(); entry != history.rend() && count > 0; ++entry) {
-      if (is_exempt(*entry) || outdated.contains(&*entry) || !qualifies(*entry)) continue;
+      if (entry->is_exempt() || outdated.contains(&*entry) || !qualifies(*entry)) continue;
       kept.insert(&*entry);
       --count;
     }
@@ -108,14 +103,14 @@ std::vector<const Entry*> to_prune(const History& history, const Retention& rule
   keep_newest(rules.keep_last.value_or(automatic_saves_kept), [&](const Entry& entry) {
     return entry.is_healthy() && (rules.keep_last || is_automatic(entry));
   });
-  keep_newest(1, [](const Entry& entry) { return entry.is_healthy() && !entry.manifest.partial; });
+  keep_newest(1, [](const Entry& entry) { return entry.is_whole(); });
   keep_newest(1, [](const Entry& entry) { return !entry.is_healthy(); });
   if (rules.keep_every_seconds) keep_first_of_each_span(history, *rules.keep_every_seconds, kept);
 
   std::vector<const Entry*> dropped;
   for (const auto& entry : history) {
     const bool is_kept = (!rules.prunes() && !is_automatic(entry)) || is_milestone(entry, rules) ||
-                         is_exempt(entry) || kept.contains(&entry);
+                         entry.is_exempt() || kept.contains(&entry);
     if (!is_kept || outdated.contains(&entry) || (replaces && is_replaced(entry, history)))
       dropped.push_back(&entry);
   }

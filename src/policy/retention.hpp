@@ -10,7 +10,7 @@
 namespace stepkeep {
 
 /// The entries that no rule keeps, oldest first. Besides what the rules name, these always stay:
-/// the newest healthy one, the newest healthy one that is not partial, the newest unhealthy one,
+/// the newest healthy one, the newest whole one, the newest unhealthy one,
 /// tagged ones, those that a user has renamed or copied, and those that cannot be read.
 ///
 /// Automatic saves take no other's place. Of them, the newest two stay, or with `keep_last` those

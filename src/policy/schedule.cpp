@@ -24,6 +24,7 @@ Schedule Schedule::local(const Settings& settings) {
 
 Schedule Schedule::automatic(const Settings& settings) {
   Schedule schedule;
+  schedule.every_steps_ = settings.export_every_steps;
   if (has_automatic_timer(settings)) schedule.every_seconds_ = timer_seconds(settings);
   return schedule;
 }

@@ -33,6 +33,12 @@ std::string digest(const std::vector<Tensor>& tensors, bool (*wanted)(const Tens
   return short_digest(text);
 }
 
+std::string digest(const std::set<std::string>& names) {
+  std::string text;
+  for (const auto& name : names) text += name + '\n';
+  return short_digest(text);
+}
+
 std::set<std::string> unlike_items(const std::vector<Holdings>& holdings) {
   std::vector<std::pair<std::string, std::string>> odd;
   for (const auto& each : holdings)
@@ -62,7 +68,8 @@ Holdings holdings_of(const std::vector<CapturedItem>& items, const RankInfo& ran
   for (const auto& item : items) {
     if (item.is_common()) {
       if (item.is_worth_dividing())
-        holdings.shapes[item.name] = digest(item.state.tensors, may_differ_by_rank);
+        holdings.shapes[item.name] =
+            digest(item.state.tensors, may_differ_by_rank) + digest(item.unchanged);
       continue;
     }
     Holding held{owner_of(item.sharing, rank_info), digest(item.state.tensors, is_slice),

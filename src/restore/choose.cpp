@@ -36,7 +36,7 @@ class Candidates {
         require_all_needs(entry);
         return entry;
       }
-      any_lacking_ |= entry.is_healthy();
+      any_lacking_ |= entry.is_healthy() && !entry.is_shed();
       pass_over(entry, reason);
     }
     fail(ErrorCode::none_usable, "no checkpoint in ", all.back().path.parent_path(),

@@ -1,5 +1,6 @@
 #include "restore/restorer.hpp"
 
+#include "policy/shedding.hpp"
 #include "restore/rename.hpp"
 #include "tensor/staging_budget.hpp"
 
@@ -50,7 +51,8 @@ std::function<std::vector<std::string>(const Entry&)> Restorer::manifest_check(
       [&](const auto& all) { positions.insert(all.begin(), all.end()); });
   const auto& scope = request.scope;
   const Contract live{request.contract, items_.contracts(scope), items_.identities(scope)};
-  return [this, &scope, live, positions](const Entry& entry) {
+  return [this, &request, &scope, live, positions](const Entry& entry) {
+    if (request.needs_training_state) require_training_state(entry, "go on from");
     auto contract = live;
     // A branch from another run's checkpoint is meant to be another experiment.
     if (!is_of_this_run(entry)) contract.identities.clear();

@@ -17,6 +17,7 @@ struct RestoreRequest {
   Renames rename{};
   /// Whether the live weights are still those that `Items` has noted as the starting ones.
   bool has_starting_weights = false;
+  bool needs_training_state = false;  ///< The run is to go on from it, whatever is skipped.
 };
 
 /// A checkpoint that all ranks have verified, with this rank's part of each item.

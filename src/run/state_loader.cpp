@@ -21,7 +21,8 @@ Start StateLoader::restore(const std::string& which, const RestoreOptions& optio
 Start StateLoader::rollback(const std::string& which) {
   saves_.queue.wait();
   note_starting_weights();
-  const auto request = request_for(scope_of(settings_));
+  auto request = request_for(scope_of(settings_));
+  request.needs_training_state = true;
   Lookup lookup;
   ranks_.broadcast({cat("rollback ", quote(which)), terms(request.scope)},
                    [&] { lookup = repository_.lock_and_view().find(which); });
@@ -43,7 +44,8 @@ Start StateLoader::resume() {
     tier->clear_orphans(settings_.dir, local ? local->run_id : "", reporter_);
   }
 
-  const auto request = request_for(scope_of(settings_));
+  auto request = request_for(scope_of(settings_));
+  request.needs_training_state = true;
   const auto check = [&](const Origin* origin, const RunView& run) {
     check_start(origin, run, request.scope);
   };
@@ -196,6 +198,7 @@ void StateLoader::make_up_for_lost_saves(Step resumed) {
   });
   if (has_earned_a_place) state_.evaluated(resumed, metrics);
   state_.schedule.step_reached(last_saved, resumed);
+  state_.automatic_schedule.step_reached(last_saved, resumed);
   if (timer_seconds(settings_)) state_.timed_schedule().request();
 }
 

@@ -37,10 +37,21 @@ bool is_partial(const SaveJob& job, const Needs& needs) {
 
 }  // namespace
 
+void StepSaver::training_began(Step step, std::vector<CapturedItem>& live, const HomeTier& home) {
+  unchanged_.start_over();
+  unchanged_.mark(live, !ranks_.is_alone());
+  if (!settings_.export_every_steps) return;
+  if (!ranks_.any({"on_train_begin"},
+                  [&] { return std::ranges::any_of(live, &CapturedItem::is_weights); })) {
+    fail(ErrorCode::invalid_setting, "export_every_steps is set, but no saved item has weights. ",
+         "Track them as `model`, and do not skip that");
+  }
+  ranks_.broadcast({"on_train_begin"}, [&] { exports_.training_began(step, home.history()); });
+}
+
 std::optional<Path> StepSaver::save(Step step, const SaveOptions& options, Occasion occasion,
                                     bool is_automatic) try {
   const auto stalled = saves_.stall.run();
-  items_.keep_changed_weights(scope_of(settings_, options.skip, options.trainable_only), ranks_);
   // Nothing is set aside for a save that is going to be refused.
   if (state_.position().pending_origin)
     ranks_.on_all({"a save"}, [&] { std::ignore = capture(step, options, occasion); });
@@ -48,6 +59,7 @@ std::optional<Path> StepSaver::save(Step step, const SaveOptions& options, Occas
   saves_.queue.wait();
   auto job = job_for(step, options, occasion);
   job.manifest.is_automatic = is_automatic;
+  job.after_commit = [this](const History& history) { exports_.committed(history); };
   if (!job.failure && !job.manifest.partial) state_.timed_schedule().save_began(environment_.now());
   return saves_.home.save(std::move(job));
 } catch (...) {
@@ -57,7 +69,6 @@ std::optional<Path> StepSaver::save(Step step, const SaveOptions& options, Occas
 
 void StepSaver::save_locally(Occasion occasion) {
   const auto stalled = saves_.stall.run();
-  items_.keep_changed_weights(scope_of(settings_), ranks_);
   saves_.local.wait_for_turn();
   auto* memory = saves_.home.is_using_memory() ? nullptr : &saves_.queue.memory();
   saves_.local.save(job_for(state_.step(), {}, occasion), memory);
@@ -103,7 +114,7 @@ SaveJob StepSaver::capture(Step step, const SaveOptions& options, Occasion occas
   return job;
 }
 
-SaveJob StepSaver::job_for(Step step, const SaveOptions& options, Occasion occasion) const {
+SaveJob StepSaver::try_capture(Step step, const SaveOptions& options, Occasion occasion) const {
   SaveJob job{.manifest = {.step = step}};
   try {
     job = capture(step, options, occasion);
@@ -112,6 +123,36 @@ SaveJob StepSaver::job_for(Step step, const SaveOptions& options, Occasion occas
   }
   job.is_periodic = occasion == Occasion::periodic || occasion == Occasion::overlapping;
   return job;
+}
+
+SaveJob StepSaver::job_for(Step step, const SaveOptions& options, Occasion occasion) {
+  const auto scope = scope_of(settings_, options.skip, options.trainable_only);
+  auto job = try_capture(step, options, occasion);
+  if (scope.trainable_only &&
+      ranks_.any({"a save"}, [&] { return leaves_out_changed_weights(job); })) {
+    items_.keep_changed_weights(scope, ranks_);
+    job = try_capture(step, options, occasion);
+  }
+  try {
+    unchanged_.mark(job.items, !ranks_.is_alone());
+  } catch (...) {
+    job.failure = std::current_exception();
+  }
+  return job;
+}
+
+bool StepSaver::leaves_out_changed_weights(SaveJob& job) const {
+  auto weights = items_.take_left_out(job.items);
+  if (!weights) return true;
+  // A save that is called off is made up for at a later step.
+  const bool may_be_called_off = job.is_periodic && settings_.mode != Mode::sync &&
+                                 !history_.may_be_irreplaceable(job.manifest) &&
+                                 !saves_.has_met_changed_weights();
+  if (!may_be_called_off || !weights->can_be_checked_later())
+    return weights->have_changed(ranks_.threads());
+  if (weights->samples_have_changed()) return true;
+  job.frozen = std::make_shared<const LeftOutWeights>(std::move(*weights));
+  return false;
 }
 
 void StepSaver::continue_history_from_restore() {

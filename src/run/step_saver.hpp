@@ -3,6 +3,8 @@
 #include "run/annotations.hpp"
 #include "run/loop_state.hpp"
 #include "save/saves.hpp"
+#include "save/unchanged_tensors.hpp"
+#include "weights/interval_exports.hpp"
 
 namespace stepkeep {
 
@@ -32,6 +34,8 @@ class StepSaver {
         state_(state),
         saves_(saves) {}
 
+  /// While no save is under way. `live` is the state that training begins with.
+  void training_began(Step step, std::vector<CapturedItem>& live, const HomeTier& home);
   /// Waits for the save before. Empty if some rank's callback has failed in that step, which is
   /// then not saved.
   std::optional<Path> save(Step step, const SaveOptions& options, Occasion occasion,
@@ -63,7 +67,12 @@ class StepSaver {
   /// Throws unless the live state may be saved so.
   [[nodiscard]] SaveJob capture(Step step, const SaveOptions& options, Occasion occasion) const;
   /// As `capture`, but a failure goes into the job, for all ranks to hear.
-  [[nodiscard]] SaveJob job_for(Step step, const SaveOptions& options, Occasion occasion) const;
+  [[nodiscard]] SaveJob try_capture(Step step, const SaveOptions& options, Occasion occasion) const;
+  /// Collective. As `try_capture`, with all frozen weights that are known to have changed.
+  [[nodiscard]] SaveJob job_for(Step step, const SaveOptions& options, Occasion occasion);
+  /// Whether weights that the job leaves out have changed. It may leave part of that check to the
+  /// job itself.
+  bool leaves_out_changed_weights(SaveJob& job) const;
 
   const Settings& settings_;
   const Environment& environment_;
@@ -74,6 +83,8 @@ class StepSaver {
   Annotations& annotations_;
   LoopState& state_;
   Saves& saves_;
+  UnchangedTensors unchanged_{environment_.least_shared_bytes};
+  IntervalExports exports_{settings_, environment_, reporter_};
   std::optional<Step> automatic_step_;
 };
 

@@ -10,7 +10,8 @@ namespace {
 /// Whether the settings ask for background saves during training.
 bool takes_snapshots(const Settings& settings) {
   return settings.mode != Mode::sync &&
-         (has_trigger(settings) || settings.keep_best || !settings.local_dir.empty());
+         (has_trigger(settings) || settings.keep_best || settings.export_every_steps ||
+          !settings.local_dir.empty());
 }
 
 }  // namespace
@@ -64,12 +65,15 @@ void TrainingLoop::prepare_run(bool is_fresh) {
     repository_.update_pointer(settings_.pointer);
     evaluations_.note_saved_metrics();
   });
+  auto live = capture();
+  saver_.training_began(state_.step(), live, repository_.home());
   saves_.uploads.request();
   saves_.queue.wait();
   if (is_fresh && std::ranges::count(settings_.at_steps, 0) > 0) {
+    live.clear();
     saver_.save(0, {}, Occasion::plain);
   } else if (takes_snapshots(settings_)) {
-    saves_.queue.warm_up(capture());  // For as much of the state as there is so far.
+    saves_.queue.warm_up(std::move(live));  // For as much of the state as there is so far.
   }
 }
 
@@ -227,6 +231,7 @@ Control TrainingLoop::save_or_stop_if_due(Requests agreed) {
     return {};
   }
   const bool is_step_end = std::exchange(seen_.is_in_step_end, false);
+  saves_.queue.release_checked_weights();
   saves_.overlap.end_if_copied();
   note_unseen_update();
   if (ranks_.is_main()) timers_.ask_for_due_saves();

@@ -4,6 +4,7 @@
 
 #include "base/text.hpp"
 #include "io/host_limits.hpp"
+#include "store/checkpoint/shared_file.hpp"
 #include "tensor/staging_budget.hpp"
 
 namespace stepkeep {
@@ -58,9 +59,20 @@ CheckpointWriter::CheckpointWriter(CheckpointPlan plan, const Settings& settings
       pipeline_(make_pipeline(std::move(plan.files), settings, buffer, share, plan.digest_chunks)) {
 }
 
-Contribution CheckpointWriter::write(Disk disk, const Path& staged) {
+Contribution CheckpointWriter::write(Disk disk, const Path& staged, const Originals& originals) {
   auto written = std::move(written_);
-  for (const auto& file : pipeline_.write(disk, staged)) {
+  std::mutex mutex;
+  const auto create = [&](const FilePlan& file, std::uint64_t bytes) {
+    const auto original =
+        file.is_unchanged ? find_original(disk, staged.parent_path(), originals, file.name, bytes)
+                          : Path();
+    if (original.empty()) return disk.create(staged / file.name, bytes);
+    return create_like(disk, original, staged / file.name, bytes, [&, original] {
+      const std::scoped_lock guard(mutex);
+      written.unshared.emplace(original.filename(), original.parent_path().filename());
+    });
+  };
+  for (const auto& file : pipeline_.write(create)) {
     written.files.emplace(file.name, file.record);
     if (written.unhealthy.empty()) written.unhealthy = printable(file.unhealthy);
   }

@@ -7,6 +7,7 @@
 #include "format/layout.hpp"
 #include "policy/division.hpp"
 #include "policy/history.hpp"
+#include "policy/sharing.hpp"
 #include "save/pipeline.hpp"
 #include "store/checkpoint/complete.hpp"
 
@@ -38,8 +39,9 @@ class CheckpointWriter {
 
   /// For the trainer's thread to take the snapshot with.
   Pipeline& pipeline() { return pipeline_; }
-  /// Returns when the files' contents are durable in `staged`.
-  Contribution write(Disk disk, const Path& staged);
+  /// Returns when the files' contents are durable in `staged`. Unchanged ones may be shared with
+  /// the `originals`, which lie beside that folder.
+  Contribution write(Disk disk, const Path& staged, const Originals& originals = {});
 
  private:
   Contribution written_;

@@ -35,6 +35,8 @@ class HomeSaver::Target final : public SaveTarget {
             .is_saved = entry.step() == manifest.step && !entry.manifest.partial};
   }
 
+  Originals originals() override { return saver_.repository_.originals_for(staged_->entry); }
+
   Manifest publish(std::vector<Contribution> written, SliceIndexes& indexes) override {
     auto manifest =
         saver_.history_.publish(*staged_, std::move(written), indexes, saver_.stall_.take());
@@ -63,6 +65,7 @@ class HomeSaver::Target final : public SaveTarget {
 std::optional<Path> HomeSaver::save(SaveJob job) {
   const auto step = job.manifest.step;
   const bool prunes = job.prunes;
+  const auto after_commit = std::move(job.after_commit);
   const auto target = std::make_shared<Target>(*this);
   auto hold = history_.may_be_irreplaceable(job.manifest) ? record_.hold_local_saves() : nullptr;
   job.overlaps &= hold == nullptr;  // An overlap may be called off.
@@ -94,7 +97,7 @@ std::optional<Path> HomeSaver::save(SaveJob job) {
         published = stages_.write_and_publish(plan, *snapshot, *target);
         if (!published) {
           target->abandon();
-          ask_for_another_save(plan, overlap_called_off);
+          ask_for_another_save(plan, plan.why_called_off);
         }
       }
     } catch (...) {
@@ -112,8 +115,9 @@ std::optional<Path> HomeSaver::save(SaveJob job) {
     }
     report_commit(step, *published);
 
-    // Prune and upload.
+    // Prune, export and upload.
     reporter_.attempt(step, settings_.dir, [&] { target->prune(); });
+    if (after_commit && ranks_.is_main()) after_commit(repository_.home().history());
     uploads_.begin();
     record_.note_seconds(stages_.busy_seconds(plan, *published));
     last_plan_.set(std::move(plan));

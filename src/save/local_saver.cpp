@@ -136,8 +136,7 @@ void LocalSaver::save(SaveJob job, StagingBuffer* memory) {
       }
       const auto published = stages_.write_and_publish(plan, *snapshot, *target);
       if (!published) {
-        reporter_.post(
-            {Event::Kind::skipped, step, settings_.local_dir, std::string(overlap_called_off)});
+        reporter_.post({Event::Kind::skipped, step, settings_.local_dir, plan.why_called_off});
         keep_only(kept_.lock()->name);
         if (ranks_.is_main()) record_.ask_for_save();
         return;

@@ -9,6 +9,7 @@
 #include "format/dtype.hpp"
 #include "format/names.hpp"
 #include "tensor/health.hpp"
+#include "tensor/samples.hpp"
 #include "tensor/stream_copy.hpp"
 #include "tensor/tensor_bytes.hpp"
 
@@ -35,8 +36,7 @@ std::vector<const Tensor*> deferred_tensors(const ChunkMap& map) {
 Pipeline::Pipeline(std::vector<FilePlan> files, StagingBuffer& buffer, Options options)
     : options_(options),
       map_(std::move(files), options.threads, options.budget),
-      ring_(buffer.reserve(map_.ring_bytes + ValueSamples::memory_bytes).first(map_.ring_bytes)),
-      samples_({ring_.data() + ring_.size(), ValueSamples::memory_bytes}, devices_),
+      ring_(buffer.reserve(map_.ring_bytes)),
       progress_(map_.chunks.size()) {
   for (const auto& file : map_.files) {
     for (const auto& tensor : file.plan.tensors) devices_.follow(tensor);
@@ -92,7 +92,11 @@ void Pipeline::begin_overlap() noexcept {
   is_overlapping_ = true;
   fill_all(Pieces::urgent);
   aborting_on_failure([&] {
-    samples_.take(deferred);  // The urgent pieces have arrived by then.
+    // Each sample from a device costs a call of its driver.
+    const std::size_t most = devices_.is_empty() ? 4096 : 32;
+    for (std::size_t index = 0; index < deferred.size(); index += deferred.size() / most + 1)
+      sampled_.push_back(deferred[index]);
+    samples_ = sample_tensors(sampled_, devices_);  // The urgent pieces have arrived by then.
     overlapping_copy_ = std::jthread([this] { copy_beside_training(); });
   });
 }
@@ -118,7 +122,7 @@ void Pipeline::check_overlap() noexcept {
   if (is_checked_ || !is_overlapping_) return;
   aborting_on_failure([&] {
     require_unchanged();
-    is_called_off_ = samples_.have_changed();
+    is_called_off_ = sample_tensors(sampled_, devices_) != samples_;
   });
   is_checked_ = true;
 }
@@ -239,7 +243,7 @@ void Pipeline::end_snapshot() noexcept {
 
 // The writing.
 
-std::vector<Pipeline::Written> Pipeline::write(Disk disk, const Path& folder) {
+std::vector<Pipeline::Written> Pipeline::write(const Create& create) {
   std::vector<std::vector<Written>> by_file(map_.files.size());
   {
     // Every lane needs threads of its own: one that waited its turn would block the ring. There are
@@ -251,9 +255,8 @@ std::vector<Pipeline::Written> Pipeline::write(Disk disk, const Path& folder) {
     };
     aborting_on_failure([&] {
       for (const auto& lane : map_.lanes) {
-        start(lane, [&](std::size_t file) { write_file(map_.files[file], disk, folder); });
-        start(lane,
-              [&](std::size_t file) { by_file[file] = inspect(map_.files[file], disk, folder); });
+        start(lane, [&](std::size_t file) { write_file(map_.files[file], create); });
+        start(lane, [&](std::size_t file) { by_file[file] = inspect(map_.files[file], create); });
       }
     });
   }
@@ -278,14 +281,13 @@ void Pipeline::consume(const ChunkMap::File& file, const Use& use) {
   }
 }
 
-void Pipeline::write_file(const ChunkMap::File& output, Disk disk, const Path& folder) {
-  auto file = disk.create(folder / output.plan.name, output.starts.back());
+void Pipeline::write_file(const ChunkMap::File& output, const Create& create) {
+  auto file = create(output.plan, output.starts.back());
   consume(output, [&](const auto& chunk) { file.write(memory_of(chunk)); });
   file.finish();
 }
 
-std::vector<Pipeline::Written> Pipeline::inspect(const ChunkMap::File& file, Disk disk,
-                                                 const Path& folder) {
+std::vector<Pipeline::Written> Pipeline::inspect(const ChunkMap::File& file, const Create& create) {
   // Hashing leaves the cores to a copy that waits for nothing.
   if (map_.holds_everything) wait_until(copied_, [&] { return !copying_; });
   constexpr auto block_bytes = ChunkDigests::chunk_bytes;
@@ -309,10 +311,13 @@ std::vector<Pipeline::Written> Pipeline::inspect(const ChunkMap::File& file, Dis
   });
   const Written result{file.plan.name, recorder.finish(), health.unhealthy()};
   if (!digests_chunks) return {result};
-  const auto name = names::digests_file(result.name);
-  const auto text = chunk_hasher.finish(result.record.xxh128);
-  disk.write_file(folder / name, text);
-  return {result, {name, record_text(text, options_.with_sha256)}};
+  const FilePlan digests{.name = names::digests_file(result.name),
+                         .head = chunk_hasher.finish(result.record.xxh128),
+                         .is_unchanged = file.plan.is_unchanged};
+  auto output = create(digests, digests.head.size());
+  output.write(digests.head);
+  output.finish();
+  return {result, {digests.name, record_text(digests.head, options_.with_sha256)}};
 }
 
 void Pipeline::release(std::size_t index) {

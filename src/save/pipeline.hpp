@@ -4,6 +4,7 @@
 #include <condition_variable>
 #include <cstdint>
 #include <exception>
+#include <functional>
 #include <mutex>
 #include <optional>
 #include <shared_mutex>
@@ -14,7 +15,6 @@
 
 #include "format/checksums.hpp"
 #include "io/disk.hpp"
-#include "save/value_samples.hpp"
 #include "tensor/chunk_map.hpp"
 #include "tensor/device_copies.hpp"
 #include "tensor/staging_buffer.hpp"
@@ -42,6 +42,9 @@ class Pipeline {
     std::string unhealthy{};  ///< What is wrong with its first unhealthy tensor, if any.
   };
 
+  /// Creates one of the files, which will have so many bytes.
+  using Create = std::function<OutputFile(const FilePlan& file, std::uint64_t bytes)>;
+
   Pipeline(std::vector<FilePlan> files, StagingBuffer& buffer, Options options);
 
   /// Once this returns, the tensors are not touched again.
@@ -59,9 +62,9 @@ class Pipeline {
   /// Makes the other calls end early, and `write` throw `failure`.
   void abort(std::exception_ptr failure) noexcept;
 
-  /// Returns when the files' contents are durable in `folder`. They count only once `await_check`
+  /// Returns when the files' contents are durable. They count only once `await_check`
   /// has returned true.
-  std::vector<Written> write(Disk disk, const Path& folder);
+  std::vector<Written> write(const Create& create);
   /// Whether the snapshot has ended or been checked, after waiting no longer than `patience`.
   /// Throws if it has failed.
   bool await_check(std::chrono::milliseconds patience);
@@ -101,16 +104,19 @@ class Pipeline {
 
   template <class Use>
   void consume(const ChunkMap::File& file, const Use& use);
-  void write_file(const ChunkMap::File& output, Disk disk, const Path& folder);
+  void write_file(const ChunkMap::File& output, const Create& create);
   /// Returns the file's record, and that of its chunk digests if it writes those.
-  std::vector<Written> inspect(const ChunkMap::File& file, Disk disk, const Path& folder);
+  std::vector<Written> inspect(const ChunkMap::File& file, const Create& create);
   void release(std::size_t index);
 
   Options options_;
   ChunkMap map_;
   DeviceCopies devices_;
   std::span<std::byte> ring_;
-  ValueSamples samples_;  ///< Of the deferred tensors. Its memory follows the ring.
+  /// Some of the deferred tensors. Their samples show an update that neither a hook nor a version
+  /// counter shows, such as a CUDA graph's replay.
+  std::vector<const Tensor*> sampled_;
+  std::vector<std::uint64_t> samples_;
 
   std::mutex mutex_;
   std::condition_variable filled_;

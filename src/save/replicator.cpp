@@ -304,7 +304,7 @@ void Replicator::Uploader::update_journal(const Catalog& remote, bool is_owner) 
 void Replicator::Uploader::tidy_mirror() try {
   mirror_.remove_unpublished();
   // As on disk, nothing is pruned before a successor is committed.
-  if (!uploaded_.empty()) repository_.prune_mirror(mirror_.catalog().history);
+  if (!uploaded_.empty()) repository_.prune_mirror();
 } catch (const Error& error) {
   if (error.code() == ErrorCode::locked) throw;
   reporter_.post({.message = cat("the mirror could not be tidied: ", error.what())});

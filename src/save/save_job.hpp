@@ -20,6 +20,10 @@ struct SaveJob {
   /// Why the capture has failed. The job still goes to the planning, where every rank throws this.
   std::exception_ptr failure{};
   OwnState own{};  ///< The planning takes it from `items`, if there are several ranks.
+  /// Null, unless these are still to be checked. The save is called off if they have changed.
+  std::shared_ptr<const LeftOutWeights> frozen{};
+  /// Runs on the main rank's home thread after the commit, with the home's history.
+  std::function<void(const History&)> after_commit{};
 };
 
 }  // namespace stepkeep

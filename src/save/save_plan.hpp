@@ -16,6 +16,7 @@ struct SaveRequest {
   Samples samples{};                      ///< Until one save has found the replicas equal.
   std::optional<Assignments> presumed{};  ///< Those by which it has already taken its snapshot.
   OwnDigestsByItem own{};
+  bool has_unchanged_tensors = false;
 };
 
 /// The main rank's answer.
@@ -30,6 +31,7 @@ struct SaveOrders {
   Assignments assignments{};
   HostShare host_share{};
   OwnDigestsByItem firsts{};  ///< Of the items of which this rank writes a variant.
+  Originals originals{};
 };
 
 /// What one rank writes in one save, and where. Once that is committed, the next save starts from
@@ -41,7 +43,8 @@ struct SavePlan {
   Round round{"a save"};
   SaveRequest request{};
   SaveOrders orders{};
-  Path destination{};  ///< As far as it is known before the snapshot.
+  Path destination{};            ///< As far as it is known before the snapshot.
+  std::string why_called_off{};  ///< Set once the save is written, if it is not published.
   // On the main rank.
   std::string layout{};  ///< A digest of all ranks' slices.
   SliceIndexes slice_indexes{};

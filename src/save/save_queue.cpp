@@ -9,10 +9,12 @@ void SaveQueue::post(Thread thread, std::function<void()> job) {
 
 void SaveQueue::release() {
   memory_.reset();
+  lent_.clear();
   owner_.clear();
 }
 
 void SaveQueue::take_snapshot(const std::shared_ptr<Snapshot>& snapshot) {
+  if (snapshot->frozen) lent_.push_back(snapshot->frozen);
   if (snapshot->writer && snapshot->overlaps) {
     overlap_.begin(snapshot);
   } else if (snapshot->writer) {
@@ -46,6 +48,7 @@ void SaveQueue::wait(Thread thread) {
   stop_warming_and_end_overlap();
   while (!jobs_of(thread).is_idle(Interrupt::interval)) interrupt_.check();
   drain(thread);
+  release_checked_weights();
 }
 
 void SaveQueue::wait() {

@@ -32,6 +32,12 @@ class SaveQueue {
   /// Copies the live state for a job that has been posted. Returns once that state may change.
   void take_snapshot(const std::shared_ptr<Snapshot>& snapshot);
 
+  /// Lets go of the weights that finished saves have checked. A framework may need that to happen
+  /// on the thread that lent them.
+  void release_checked_weights() {
+    if (!lent_.empty() && is_idle()) lent_.clear();
+  }
+
   /// A job that is under way may be using it.
   StagingBuffer& memory() { return memory_ ? *memory_ : memory_.emplace(); }
   /// After `wait`: gets the memory ready in the background, so that the first save need not.
@@ -61,6 +67,7 @@ class SaveQueue {
   Overlap& overlap_;
   Stopwatch& stall_;
   std::optional<StagingBuffer> memory_;
+  std::vector<std::shared_ptr<const LeftOutWeights>> lent_;
   std::stop_source warming_;
   ProcessMark owner_;
   Background home_;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "policy/sharing.hpp"
 #include "ranks/coordinator.hpp"
 #include "store/checkpoint/complete.hpp"
 
@@ -31,6 +32,8 @@ class SaveTarget {
   // On the main rank.
 
   virtual Place stage(const Manifest& manifest) = 0;
+  /// After `stage`.
+  virtual Originals originals() { return {}; }
   virtual Manifest publish(std::vector<Contribution> written, SliceIndexes& indexes) = 0;
 };
 

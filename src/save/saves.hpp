@@ -33,6 +33,8 @@ class Saves {
     local.start_over();
   }
 
+  [[nodiscard]] bool has_met_changed_weights() const { return stages_.has_met_changed_weights(); }
+
   /// Ends all threads and frees the memory, until they are needed again. Nothing interrupts this.
   void release(bool waits_for_mirror) {
     local.end();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "items/frozen_weights.hpp"
 #include "ranks/variants.hpp"
 #include "save/checkpoint_writer.hpp"
 #include "save/written_files.hpp"
@@ -17,6 +18,7 @@ struct Snapshot {
   std::exception_ptr failure{};
   /// A copy, if the snapshot was taken before the orders could say what of it to write.
   OwnState own{};
+  std::shared_ptr<const LeftOutWeights> frozen{};  ///< See `SaveJob`.
 
   /// Ends the copying, which may be waiting for room.
   void abort(const std::exception_ptr& cause) const {

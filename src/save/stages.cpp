@@ -9,18 +9,31 @@
 namespace stepkeep {
 
 BOOST_DESCRIBE_STRUCT(SaveTarget::Place, (), (staged, destination, is_skipped, is_saved))
+BOOST_DESCRIBE_STRUCT(Originals, (), (folders, kept_apart))
 BOOST_DESCRIBE_STRUCT(SaveOrders, (),
                       (is_unfinished, must_retry, place, lanes, has_writers, wants_outlines,
-                       assignments, host_share, firsts))
-BOOST_DESCRIBE_STRUCT(SaveRequest, (), (is_unfinished, holdings, host, samples, presumed, own))
+                       assignments, host_share, firsts, originals))
+BOOST_DESCRIBE_STRUCT(SaveRequest, (),
+                      (is_unfinished, holdings, host, samples, presumed, own,
+                       has_unchanged_tensors))
 BOOST_DESCRIBE_ENUM(Sharing, replicated, per_rank, per_position, partitioned)
 BOOST_DESCRIBE_STRUCT(ItemPart, (), (owner, tensors, value, rank, without))
 BOOST_DESCRIBE_STRUCT(ItemRecord, (),
-                      (parts, sharing, sliced, weights, trainable_only, frozen_weights, contract,
-                       identity, options, slice_index, nan_at_start, is_optional, variants))
+                      (parts, sharing, sliced, weights, optimizer, trainable_only, frozen_weights,
+                       contract, identity, options, slice_index, nan_at_start, is_optional,
+                       variants))
 BOOST_DESCRIBE_STRUCT(FileRecord, (), (bytes, xxh128, sha256))
 BOOST_DESCRIBE_STRUCT(Contribution, (),
-                      (items, files, unhealthy, outlines, variants, is_called_off))
+                      (items, files, unhealthy, outlines, variants, unshared, why_called_off))
+
+namespace {
+
+constexpr std::string_view overlap_called_off =
+    "training went on without on_before_optimizer_step, while mode=overlap was copying this step";
+constexpr std::string_view frozen_weights_changed =
+    "frozen weights that trainable_only has left out of it may have changed";
+
+}  // namespace
 
 SavePlan SaveStages::plan(SaveJob& job, SaveTarget& target, std::optional<SavePlan> last) {
   SavePlan plan;
@@ -64,6 +77,8 @@ SavePlan SaveStages::request_for(SaveJob& job) const {
                 .has_writers = !job.writers.empty(),
                 .began = environment_.now(),
                 .request = {job.is_unfinished, holdings_of(job.items, ranks_.rank_info())}};
+  plan.request.has_unchanged_tensors =
+      std::ranges::any_of(job.items, [](const auto& item) { return !item.unchanged.empty(); });
   if (ranks_.is_alone()) return plan;
   plan.round.terms = {{"step", manifest.step},         {"folder", manifest.folder},
                       {"partial", manifest.partial},   {"settings", shared_settings(settings_)},
@@ -115,6 +130,9 @@ std::vector<SaveOrders> SaveStages::give_orders(std::vector<SaveRequest> request
   if (!has_same_layout) plan.slice_indexes.clear();
   const auto shares = shares_of(hosts);
   auto firsts = find_differing_firsts(own_digests);
+  const auto originals = std::ranges::any_of(requests, &SaveRequest::has_unchanged_tensors)
+                             ? target.originals()
+                             : Originals();
   std::vector<SaveOrders> orders;
   orders.reserve(assignments.size());
   for (auto& own : assignments) {
@@ -124,7 +142,8 @@ std::vector<SaveOrders> SaveStages::give_orders(std::vector<SaveRequest> request
                       .wants_outlines = !has_same_layout,
                       .assignments = std::move(own),
                       .host_share = shares[orders.size()],
-                      .firsts = std::move(firsts[orders.size()])});
+                      .firsts = std::move(firsts[orders.size()]),
+                      .originals = originals});
   }
   return orders;
 }
@@ -136,6 +155,7 @@ std::shared_ptr<Snapshot> SaveStages::prepare_snapshot(SaveJob job, const SavePl
   auto snapshot = std::make_shared<Snapshot>();
   snapshot->step = plan.step();
   snapshot->overlaps = job.overlaps;
+  snapshot->frozen = std::move(job.frozen);
   try {
     auto folder = target.root() / orders.place.staged;
     if (plan.has_writers && target.is_shared_folder()) {
@@ -189,10 +209,14 @@ std::optional<Published> SaveStages::write_and_publish(SavePlan& plan, Snapshot&
     if (snapshot.failure) std::rethrow_exception(snapshot.failure);
     const auto folder = target.root() / plan.orders.place.staged;
     target.enter(folder);
-    auto written = snapshot.writer->write(environment_.disk, folder);
+    auto written = snapshot.writer->write(environment_.disk, folder, plan.orders.originals);
     write_late_variants(plan, snapshot, folder, written);
+    if (snapshot.frozen &&
+        snapshot.frozen->have_changed(thread_count(settings_.threads, plan.orders.host_share)))
+      written.why_called_off = frozen_weights_changed;
     idle_seconds = await_trainer(snapshot);
-    written.is_called_off = snapshot.writer->pipeline().is_called_off();
+    if (snapshot.writer->pipeline().is_called_off() && written.why_called_off.empty())
+      written.why_called_off = overlap_called_off;
     if (snapshot.written_files)
       snapshot.written_files->copy_into(folder, settings_.verify == Verify::sha256, written);
     snapshot.written_files.reset();
@@ -200,15 +224,19 @@ std::optional<Published> SaveStages::write_and_publish(SavePlan& plan, Snapshot&
     if (!plan.orders.wants_outlines) written.outlines.clear();
     return written;
   };
-  using Outcome = std::tuple<bool, std::uint64_t, std::string>;
+  using Outcome = std::tuple<std::string, std::uint64_t, std::string>;
   const auto publish = [&](std::vector<Contribution> written) {
-    if (std::ranges::any_of(written, &Contribution::is_called_off)) return Outcome{};
+    for (const auto& each : written) {
+      if (!each.why_called_off.empty()) return Outcome{each.why_called_off, 0, ""};
+    }
     const auto manifest = target.publish(std::move(written), plan.slice_indexes);
-    return Outcome{true, manifest.bytes(), manifest.unhealthy};
+    return Outcome{"", manifest.bytes(), manifest.unhealthy};
   };
-  auto [is_published, bytes, unhealthy] =
+  auto [why_called_off, bytes, unhealthy] =
       ranks_.gather(target.round(cat("the commit of step ", plan.step())), write, publish);
-  if (!is_published) return std::nullopt;
+  if (why_called_off == frozen_weights_changed) has_met_changed_weights_ = true;
+  plan.why_called_off = std::move(why_called_off);
+  if (!plan.why_called_off.empty()) return std::nullopt;
   return Published{target.root() / plan.orders.place.destination, bytes, std::move(unhealthy),
                    environment_.now() - plan.began, idle_seconds};
 }

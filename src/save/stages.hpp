@@ -10,10 +10,6 @@
 
 namespace stepkeep {
 
-/// Why `write_and_publish` may return nothing.
-inline constexpr std::string_view overlap_called_off =
-    "training went on without on_before_optimizer_step, while mode=overlap was copying this step";
-
 struct Published {
   Path path;
   std::uint64_t bytes = 0;
@@ -50,9 +46,11 @@ class SaveStages {
   /// Replaces presumed orders by the real ones, which may say that the save must be retried.
   SavePlan confirm_presumed_orders(SavePlan plan, SaveTarget& target);
   /// Writes the snapshot as it arrives, and has the main rank publish all ranks' files. Returns
-  /// nothing if some rank has called its overlap off.
+  /// nothing if some rank has called the save off, and then the plan says why.
   std::optional<Published> write_and_publish(SavePlan& plan, Snapshot& snapshot,
                                              SaveTarget& target);
+  /// Whether a save has been called off because frozen weights had changed.
+  [[nodiscard]] bool has_met_changed_weights() const { return has_met_changed_weights_; }
   /// For how long the save has been at work until now.
   [[nodiscard]] double busy_seconds(const SavePlan& plan, const Published& published) const {
     return environment_.now() - plan.began - published.idle_seconds;
@@ -75,6 +73,7 @@ class SaveStages {
   Coordinator& ranks_;
   SignalDelay& signal_delay_;
   std::atomic<bool> replicas_agree_ = false;  ///< A save has compared them.
+  std::atomic<bool> has_met_changed_weights_ = false;
 };
 
 }  // namespace stepkeep

@@ -51,6 +51,8 @@ void require_ranges(const Settings& settings) {
   require_positive("keep_best", settings.keep_best);
   require_positive("keep_every_steps", settings.keep_every_steps);
   require_positive("keep_every_seconds", settings.keep_every_seconds);
+  require_positive("keep_full_last", settings.keep_full_last);
+  require_positive("export_every_steps", settings.export_every_steps);
   require_positive("local_every_steps", settings.local_every_steps);
   require_positive("local_every_seconds", settings.local_every_seconds);
   require_positive("local_copies", settings.local_copies);
@@ -212,7 +214,8 @@ Retention retention_of(const Settings& settings) {
           .keep_every_steps = settings.keep_every_steps,
           .best_metric = settings.best_metric,
           .best_mode = settings.best_mode.value_or(BestMode::min),
-          .keep_every_seconds = settings.keep_every_seconds};
+          .keep_every_seconds = settings.keep_every_seconds,
+          .keep_full_last = settings.keep_full_last};
 }
 
 }  // namespace stepkeep

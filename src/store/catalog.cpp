@@ -209,6 +209,7 @@ CheckpointInfo describe(const Entry& entry) {
   info.metrics = entry.manifest.metrics;
   for (const auto& [name, item] : entry.manifest.items) info.items.push_back(name);
   info.unhealthy = entry.manifest.unhealthy;
+  info.shed = entry.is_shed();
   if (entry.problem) info.damage = entry.problem->what();
   return info;
 }
@@ -227,7 +228,8 @@ Json to_json(const CheckpointInfo& info) {
           {"damage", or_null(info.damage)},
           {"latest", info.latest},
           {"best", info.best},
-          {"set_aside", info.set_aside}};
+          {"set_aside", info.set_aside},
+          {"shed", info.shed}};
 }
 
 }  // namespace stepkeep

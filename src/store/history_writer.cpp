@@ -8,6 +8,7 @@
 #include "policy/contract.hpp"
 #include "policy/lineage.hpp"
 #include "policy/retention.hpp"
+#include "policy/shedding.hpp"
 #include "settings/validate.hpp"
 #include "store/checkpoint/checkpoint_reader.hpp"
 #include "store/merge.hpp"
@@ -161,6 +162,8 @@ void HistoryWriter::continue_from(Origin origin) {
     return reason_to_set_aside(entry, origin, "a resume has passed over it");
   });
 
+  repository_.separate_newest();
+
   const auto run = repository_.view().catalog();
   auto head = is_own ? head_in(run, start.run_id) : newest_head(run);
   if (head.run_id != start.run_id) head = head_of_new_run(run);
@@ -180,6 +183,7 @@ History plan_rollback(const History& history, const Entry& target) {
     fail(ErrorCode::unhealthy, "cannot roll back to ", target.path, ": there is ",
          target.manifest.unhealthy, ". Choose an earlier checkpoint");
   }
+  require_training_state(target, "roll back to");
   History leaving;
   const Origin origin{.entry = target};
   for (const auto& entry : std::views::reverse(history)) {
@@ -200,6 +204,7 @@ void HistoryWriter::roll_back(const Origin& origin) {
   repository_.set_aside([&](const Entry& entry) {
     return reason_to_set_aside(entry, origin, cat("rolled back to step ", target.step()));
   });
+  repository_.separate_newest();
   go_to(head_in(repository_.view().catalog(), target.manifest.run_id));
 }
 
@@ -209,6 +214,7 @@ void HistoryWriter::undo_rollback() {
   repository_.take_run(HomeTier::Purpose::tidy);
   auto undo = plan_undo(home.contents(), settings_.dir);
   home.restore_set_aside(journal_with(home.contents(), std::move(undo.rollbacks)));
+  repository_.separate_newest();
   go_to(newest_head(home.contents()));
 }
 
@@ -274,6 +280,7 @@ HistoryWriter::StagedSave HistoryWriter::stage(Manifest manifest) {
 Manifest HistoryWriter::publish(const StagedSave& save, std::vector<Contribution> contributions,
                                 SliceIndexes& indexes, double waited_seconds) {
   auto& home = repository_.home();
+  warn_of_damaged_originals(contributions);
   Draft draft(repository_.disk(), save.folder, save.entry, settings_);
   draft.add(std::move(contributions), indexes);
   if (repository_.disk().is_open_to_writers(save.folder))
@@ -293,6 +300,23 @@ Manifest HistoryWriter::publish(const StagedSave& save, std::vector<Contribution
     ++(*head)->lineage.sequence;
   }
   return manifest;
+}
+
+/// A file that has the digest of its original, and yet other bytes, shows that one to be damaged.
+void HistoryWriter::warn_of_damaged_originals(const std::vector<Contribution>& contributions) {
+  for (const auto& written : contributions) {
+    for (const auto& [file, folder] : written.unshared) {
+      for (const auto& entry : repository_.home().history()) {
+        const auto recorded = entry.checksums.find(file);
+        if (entry.path.filename() != folder || recorded == entry.checksums.end() ||
+            recorded->second != written.files.at(file).xxh128)
+          continue;
+        report_({Event::Kind::warning, entry.step(), entry.path,
+                 cat(file, " is damaged, also in any checkpoint that shares it. The new save has ",
+                     "a good copy. Run `stepkeep verify` on the run")});
+      }
+    }
+  }
 }
 
 void HistoryWriter::clean_up_after(const StagedSave& save) {

@@ -79,6 +79,7 @@ class HistoryWriter {
  private:
   /// Where folders cannot be renamed, a step that is saved again has set its first save aside.
   void remove_first_save_of(const std::string& name);
+  void warn_of_damaged_originals(const std::vector<Contribution>& contributions);
   /// Where the next save stands.
   struct Head {
     std::string run_id;

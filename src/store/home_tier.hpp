@@ -6,6 +6,7 @@
 #include "policy/resume.hpp"
 #include "stepkeep/event.hpp"
 #include "store/catalog.hpp"
+#include "store/checkpoint/shed.hpp"
 #include "store/ownership.hpp"
 
 namespace stepkeep {
@@ -67,8 +68,12 @@ class HomeTier {
 
   // Other changes.
 
-  /// Deletes checkpoints. Of the live ones, only `Repository::prune_home` decides which.
+  /// Deletes checkpoints. Of the live ones, only `Repository::expendable` decides which.
   virtual void remove(const History& entries) = 0;
+  /// Has a live checkpoint shed its training state.
+  virtual void shed(const Shedding& plan) = 0;
+  /// Gives `older` a file of its own for each that it shares with `newer`.
+  virtual void separate(const Entry& /*older*/, const Entry& /*newer*/) {}
   /// Takes a live checkpoint, if there is one of that name, out of the run's history.
   virtual void set_aside(const std::string& name, const std::string& reason) = 0;
   /// Writes a journal that undoes a rollback, after which the history has the checkpoints that

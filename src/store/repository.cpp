@@ -7,7 +7,6 @@
 #include "format/names.hpp"
 #include "io/host_limits.hpp"
 #include "policy/lineage.hpp"
-#include "policy/retention.hpp"
 #include "settings/validate.hpp"
 #include "store/checkpoint/checkpoint_reader.hpp"
 #include "store/merge.hpp"
@@ -275,33 +274,6 @@ void Repository::update_pointer(const std::string& pointer) {
   if (!pointer.empty() && latest != nullptr) home_->write_pointer(pointer, *latest);
 }
 
-// Pruning.
-
-History Repository::expendable(const History& history) const {
-  const bool replaces = settings_.on_existing == OnExisting::replace;
-  History entries;
-  for (const auto* entry : to_prune(history, retention_of(settings_), replaces))
-    entries.push_back(*entry);
-  return entries;
-}
-
-History Repository::to_delete_now(const History& history) {
-  const auto pruning = pruning_.lock();
-  if (pruning->is_paused) return {};
-  auto entries = expendable(history);
-  const auto is_protected = [&](const Entry& entry) {
-    return entry.manifest.id == pruning->protected_id;
-  };
-  pruning->is_deferred |= std::erase_if(entries, is_protected) > 0;
-  return entries;
-}
-
-void Repository::prune_home(const std::string& spared_id) {
-  auto entries = to_delete_now(home_->history());
-  std::erase_if(entries, [&](const Entry& entry) { return entry.manifest.id == spared_id; });
-  home_->remove(entries);
-}
-
 // For copying.
 
 Catalog Repository::prepare_mirror() {
@@ -317,16 +289,6 @@ Catalog Repository::prepare_mirror() {
   }
   mirror_->prepare_to_write();
   return mirror_->catalog();
-}
-
-void Repository::prune_mirror(const History& history) {
-  const auto entries = to_delete_now(history);
-  mirror_->remove(entries);
-  for (const auto& entry : entries) {
-    report_({.kind = Event::Kind::pruned,
-             .step = entry.step(),
-             .message = cat("from the mirror, ", entry.path)});
-  }
 }
 
 }  // namespace stepkeep

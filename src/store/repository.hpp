@@ -3,6 +3,7 @@
 #include "base/interrupt.hpp"
 #include "base/locked.hpp"
 #include "base/process_mark.hpp"
+#include "policy/sharing.hpp"
 #include "store/bucket/bucket_tier.hpp"
 #include "store/home_tier.hpp"
 #include "store/run_view.hpp"
@@ -68,8 +69,17 @@ class Repository {
 
   /// Those of one tier's `history` that retention drops, or a later save has replaced.
   [[nodiscard]] History expendable(const History& history) const;
-  /// Deletes the home's expendable checkpoints, apart from `spared_id` and one that is being
-  /// copied.
+  /// How one tier's checkpoints would shed their training state, once it is pruned. If the tier
+  /// has a `mirror`, only those shed that are older than a whole checkpoint there.
+  std::vector<Shedding> plan_shedding(const Catalog& tier, Disk files, const Catalog* mirror);
+  /// Sheds as planned.
+  void shed_in_home(const std::vector<Shedding>& plans);
+  /// Where a save that is staged in the home may find its unchanged files.
+  [[nodiscard]] Originals originals_for(const Entry& save) const;
+  /// Sees to it that the two newest whole checkpoints that the home keeps share no file.
+  void separate_newest();
+  /// Deletes the home's expendable checkpoints, and sheds. It spares `spared_id`, and one that is
+  /// being copied.
   void prune_home(const std::string& spared_id = "");
   /// Pruning waits while an older checkpoint may be needed: for a load, or after a failed save.
   void pause_pruning(bool paused) { pruning_.lock()->is_paused = paused; }
@@ -80,11 +90,11 @@ class Repository {
   BucketTier* mirror() { return mirror_.get(); }
   /// What the mirror holds, once it is ready to be written. The owner of the home takes it.
   Catalog prepare_mirror();
-  /// Deletes the expendable checkpoints of the mirror's `history`.
-  void prune_mirror(const History& history);
+  /// Deletes the mirror's expendable checkpoints, and sheds.
+  void prune_mirror();
   /// Keeps a checkpoint from being pruned. An empty id ends that.
   void protect(const std::string& id) { pruning_.lock()->protected_id = id; }
-  /// Whether, since the last call, pruning has left a checkpoint because it was protected.
+  /// Whether, since the last call, pruning has left work because of an upload.
   bool consume_prune_deferred() { return std::exchange(pruning_.lock()->is_deferred, false); }
 
  private:
@@ -92,6 +102,7 @@ class Repository {
     bool is_paused = false;
     std::string protected_id;
     bool is_deferred = false;
+    std::set<std::string> with_nothing_to_shed;  ///< Ids.
   };
   enum class Listing : std::uint8_t { never, earlier, under_this_lock };
 
@@ -104,6 +115,8 @@ class Repository {
   Catalog known_mirror() { return mirror_ ? mirror_->catalog() : Catalog(); }
   void follow_mirror();
   History to_delete_now(const History& history);
+  [[nodiscard]] History kept_of(const History& history) const;
+  void report_shed(const Shedding& plan);
 
   const Settings& settings_;
   Listener report_;

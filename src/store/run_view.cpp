@@ -112,7 +112,7 @@ Lookup RunView::with_copies(const History& entries, bool means_latest) const {
   std::map<std::string, const Entry*> copies;
   for (const auto& copy : copies_) {
     // A fallback would only pass over such a copy too.
-    const bool is_unfit = !copy.is_healthy() || copy.manifest.partial;
+    const bool is_unfit = !copy.is_whole();
     if (!copy.problem && !(means_latest && is_unfit)) copies.emplace(copy.manifest.id, &copy);
   }
   Lookup lookup{.candidates = {}, .means_latest = means_latest};

@@ -180,19 +180,6 @@ void take_files_of_export(ExportJob& job, CheckpointReader& reader) {
 
 }  // namespace
 
-std::vector<std::string> items_with_weights(const Manifest& manifest) {
-  std::vector<std::string> items;
-  for (const auto& [name, record] : manifest.items) {
-    // The flag may be off for a model of plain arrays.
-    const bool is_model = CapturedItem{.name = name, .state = {}}.is_model() &&
-                          std::ranges::any_of(record.parts, [](const ItemPart& part) {
-                            return !part.tensors.empty();
-                          });
-    if (record.weights || is_model) items.push_back(name);
-  }
-  return items;
-}
-
 void mark_as_healthy_when_saved(CapturedItem& item, const std::set<std::string>& nan_at_start) {
   constexpr auto any = std::numeric_limits<std::uint64_t>::max();
   item.non_finite_at_start.clear();

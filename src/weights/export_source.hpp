@@ -6,8 +6,6 @@
 
 namespace stepkeep {
 
-std::vector<std::string> items_with_weights(const Manifest& manifest);
-
 /// Sets the job's items to the verified ones that its `module` means, with slices joined, and its
 /// model to what the files describe. The rest of `entry` may be damaged.
 void read_for_export(ExportJob& job, Disk disk, const Entry& entry, const Listener& report);

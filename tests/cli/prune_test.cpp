@@ -29,6 +29,22 @@ TEST_F(Prune, ADryRunNamesWhatARealOneDeletes) {
             planned.at("pruned"));
 }
 
+TEST_F(Prune, ShedsAllButTheNewestAndTheOtherCommandsKnowOfIt) {
+  train();
+  const auto before = fingerprint();
+  EXPECT_THAT(steps_of(json_of({"prune", "run", "--keep-full-last=2", "--dry-run"}).at("shed")),
+              ElementsAre(10, 20));
+  EXPECT_EQ(fingerprint(), before);
+  EXPECT_THAT(stepkeep({"prune", "run", "--keep-full-last=2"}).out,
+              HasSubstr("shed the training state of 2"));
+  EXPECT_THAT(live(), ElementsAre(10, 20, 30, 40));
+  EXPECT_THAT(stepkeep({"ls", "run"}).out, HasSubstr("shed"));
+  json_of({"verify", "run"});
+  json_of({"export", "run", "10"});
+  json_of({"average", "run", "10", "20"});
+  EXPECT_TRUE(refused(stepkeep({"rollback", "run", "--to", "10"}), 1, {"has shed"}));
+}
+
 TEST_F(Prune, NoRuleOrABadOneIsWrongUse) {
   train();
   const auto before = fingerprint();

@@ -84,10 +84,15 @@ Step audit_checkpoints(const World& world) {
 }
 
 void audit_tidiness(const World& world) {
-  for (const auto& [path, bytes] : world.disk.contents()) {
+  const auto contents = world.disk.contents();
+  for (const auto& [path, bytes] : contents) {
     require(path.find("/.") == std::string::npos || path == run_folder / names::lock ||
                 path == run_folder / names::owner || path == run_folder / names::journal,
             path, " is left behind");
+    if (Path(path).filename() != names::manifest || bytes.find("\"shed\"") == std::string::npos)
+      continue;
+    const auto optimizer = Path(path).parent_path() / "optimizer.safetensors";
+    require(!contents.contains(optimizer), optimizer, " is shed, and left behind");
   }
 }
 
@@ -102,6 +107,11 @@ void audit_restart(const World& world) {
   const auto after = process.world();
   require(audit_checkpoints(after) == job.step, "the next save is not the newest");
   audit_tidiness(after);
+  const auto base_of = [](Step step) {
+    return run_folder / names::Pattern(Settings().name).format(step) / "base.safetensors";
+  };
+  require(!process.disk.is_same_file(base_of(job.step), base_of(newest)),
+          "the two newest checkpoints share a file");
   require(world.settings.pointer.empty() ||
               read_pointer(after) == run_folder / names::Pattern(Settings().name).format(job.step),
           "the pointer is not repaired");

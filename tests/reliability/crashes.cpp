@@ -10,7 +10,8 @@ namespace stepkeep::test {
 namespace {
 
 bool changes_a_folder(std::string_view call) {
-  return call == "create" || call == "make_folder" || call == "rename" || call == "remove";
+  return call == "create" || call == "link" || call == "make_folder" || call == "rename" ||
+         call == "remove";
 }
 
 bool changes_the_disk(std::string_view call) {

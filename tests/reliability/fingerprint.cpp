@@ -16,7 +16,8 @@ std::size_t fingerprint(const DiskState& disk) {
     if (path.ends_with(names::lock) || path.find('/', scratch) < path.size() - 1) continue;
     std::string text(bytes);
     if (path.ends_with(names::owner)) text.clear();  // It gives the next job only its number.
-    if (path.ends_with(names::manifest) || path.ends_with(names::checksums)) {
+    if (path.ends_with(names::manifest) || path.ends_with("SUMS") ||
+        path.ends_with(names::shedding)) {
       std::ranges::replace_if(text, is_hex, '0');
     }
     sum +=

@@ -11,6 +11,17 @@ namespace {
 
 constexpr const char* mirror_address = "s3://bucket/run";
 
+/// Its checkpoints share the file of a frozen item.
+struct TuningJob : Job {
+  TuningJob(Settings settings, const Environment& outside)
+      : Job(std::move(settings), sharing_any_size(outside)) {
+    base.add("weight", {4}, Role::frozen_parameter);
+    checkpoints.track("base", base);
+  }
+
+  Toy base;
+};
+
 class Life {
  public:
   Life(unsigned seed, int hosts) : random_(seed), disks_(hosts), backups_(hosts) {}
@@ -65,7 +76,8 @@ class Life {
             .keep_last = pick(random_, 2, 4),
             .on_existing = OnExisting::replace,
             .threads = 1,
-            .mirror = side == Side::both ? mirror_address : ""};
+            .mirror = side == Side::both ? mirror_address : "",
+            .keep_full_last = pick(random_, 2, 4)};
   }
   Environment with_a_wrong_clock(Environment outside) {
     outside.timestamp = [year = pick(random_, 1990, 2090)] {
@@ -112,6 +124,13 @@ class Life {
     const auto last = Mark::from(job.model.value);
     EXPECT_EQ(oracle(left).start(), last);
     EXPECT_EQ(oracle({.objects = left.objects}).start(), last);
+    auto line = oracle({left.disk}).on_the_line();
+    std::erase_if(line, [](const Oracle::Copy& copy) { return copy.is_shed; });
+    std::ranges::sort(line, std::greater{},
+                      [](const Oracle::Copy& copy) { return copy.mark.step; });
+    if (line.size() < 2) return;
+    EXPECT_FALSE(SimulatedDisk(left.disk).is_same_file(line[0].folder + "base.safetensors",
+                                                       line[1].folder + "base.safetensors"));
   }
 
   // What happens.
@@ -127,7 +146,7 @@ class Life {
     };
     auto own = settings();
     if (pick(random_, 0, 3) == 0) own.stop_after_seconds = 1e-9;
-    Job job(own, with_a_wrong_clock(cluster.environment()));
+    TuningJob job(own, with_a_wrong_clock(cluster.environment()));
     const auto start = begin(job, before);
     if (job.step > 0 && pick(random_, 0, 4) == 0) {
       change(job, jobs_, 0);
@@ -157,7 +176,7 @@ class Life {
       const std::scoped_lock guard(cloud.mutex);
       return cloud.objects;
     };
-    Job first(settings(), with_a_wrong_clock(cluster.environment()));
+    TuningJob first(settings(), with_a_wrong_clock(cluster.environment()));
     begin(first, oracle(seen_from(host, Side::both)));
     const auto number = jobs_;
     take_steps(first, number);
@@ -180,7 +199,7 @@ class Life {
       cloud.is_slow = false;
       return;
     }
-    Job second(settings(), with_a_wrong_clock(outside));
+    TuningJob second(settings(), with_a_wrong_clock(outside));
     begin(second, before);
     cloud.is_slow = false;
     take_steps(second, jobs_);
@@ -203,14 +222,15 @@ class Life {
     if (line.empty()) return;
     const auto& target = line[random_() % line.size()].mark;
     const auto is_a_rival = [&](const Oracle::Copy& copy) {
-      return copy.mark.step == target.step && (copy.is_damaged || copy.mark != target);
+      return copy.mark.step == target.step &&
+             (copy.is_damaged || copy.is_shed || copy.mark != target);
     };
     if (std::ranges::any_of(before.copies, is_a_rival) ||
         (side == Side::both && !before.set_aside.empty() && has_undo(before)))
       return;
     Cluster cluster(seen_from(host, Side::both));
     {
-      Job job(settings(side), with_a_wrong_clock(cluster.environment()));
+      TuningJob job(settings(side), with_a_wrong_clock(cluster.environment()));
       job.checkpoints.rollback(target.step);
       EXPECT_EQ(Mark::from(job.model.value), target);
       story += cat("rolled back on side ", static_cast<int>(side), '\n', job.log());
@@ -266,7 +286,8 @@ class Life {
         oracle(seen_from(host, in_bucket ? Side::mirror : Side::folder)).on_the_line();
     if (line.empty()) return;
     const auto step_of = [](const Oracle::Copy& copy) { return copy.mark.step; };
-    const auto path = std::ranges::max(line, {}, step_of).folder + "model.safetensors";
+    const auto path = std::ranges::max(line, {}, step_of).folder +
+                      (pick(random_, 0, 1) == 0 ? "model.safetensors" : "base.safetensors");
     const auto ruin = [](std::string text) {
       return text.replace(text.size() - ruined.size(), ruined.size(), ruined);
     };
@@ -276,7 +297,7 @@ class Life {
       return;
     }
     SimulatedDisk files(disks_[host]);
-    Disk(files).replace_file(path, ruin(Disk(files).read_text(path, 1000)));
+    files.damage(path, ruin(Disk(files).read_text(path, 1000)));
     disks_[host] = files.state();
   }
 
@@ -288,7 +309,7 @@ class Life {
   void expect_a_refusal(int host) {
     const auto before = oracle(seen_from(host, Side::both));
     Cluster cluster(seen_from(host, Side::both));
-    Job job(settings(), cluster.environment());
+    TuningJob job(settings(), cluster.environment());
     try {
       begin(job, before);  // Which is right only for what an undo has brought back.
     } catch (const Error& error) {

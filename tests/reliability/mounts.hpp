@@ -38,6 +38,12 @@ class MountedFiles : public WatchedFiles {
     return WatchedFiles::lock(path);
   }
 
+  void link(const Path& from, const Path& to) override {
+    if (mount_ != Mount::local && mount_ != Mount::nfs) throw_errno(EPERM);
+    WatchedFiles::link(from, to);
+    if (mount_ == Mount::nfs) throw_errno(EEXIST);
+  }
+
   void rename(const Path& from, const Path& to, IfTaken if_taken) override {
     if (mount_ == Mount::bucket) throw_errno(ENOSYS);
     if (mount_ == Mount::nfs && if_taken == IfTaken::fail) throw_errno(EINVAL);

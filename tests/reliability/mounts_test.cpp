@@ -52,7 +52,8 @@ TEST_F(Mounted, NfsKeepingAReadersOpenFileDelaysOnlyTheDeletion) {
   EXPECT_THAT(Job(settings, files.environment()).run_to(2).kept(), ElementsAre(2));
   EXPECT_THAT(Job(settings, files.environment()).run_to(3).kept(), ElementsAre(3));
   Job(settings).begin();
-  EXPECT_THAT(names_in(dir), ElementsAre(".stepkeep-lock", "step-00000003"));
+  EXPECT_THAT(names_in(dir),
+              ElementsAre(".stepkeep-journal.json", ".stepkeep-lock", "step-00000003"));
 }
 
 TEST_F(Mounted, WithoutLocksTheLastJobWins) {

@@ -49,7 +49,9 @@ void Oracle::read(const Files& files) {
     if (names::is_scratch(Path(folder).parent_path().filename().native())) continue;
     (path.find("set-aside") == std::string::npos ? copies : set_aside)
         .push_back({folder, Mark::from(parse_json(files.at(folder + "model.json"), folder)),
-                    files.at(folder + "model.safetensors").ends_with(ruined)});
+                    files.at(folder + "model.safetensors").ends_with(ruined) ||
+                        files.at(folder + "base.safetensors").ends_with(ruined),
+                    files.at(folder + "manifest.json").find("\"shed\"") != std::string::npos});
   }
 }
 
@@ -77,7 +79,7 @@ std::vector<Oracle::Copy> Oracle::on_the_line() const {
 
 std::optional<Mark> Oracle::start() const {
   auto line = on_the_line();
-  std::erase_if(line, [](const Copy& copy) { return copy.is_damaged; });
+  std::erase_if(line, [](const Copy& copy) { return copy.is_damaged || copy.is_shed; });
   if (line.empty()) return std::nullopt;
   return std::ranges::max(line, {}, rank_of).mark;
 }

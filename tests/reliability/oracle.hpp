@@ -1,6 +1,6 @@
 #pragma once
 
-// Says from raw files where a run must resume. It reads no manifest: each state tells its own past.
+// Says from raw files where a run must resume. It reads no lineage: each state tells its own past.
 
 #include <map>
 #include <optional>
@@ -37,6 +37,7 @@ class Oracle {
     std::string folder;
     Mark mark;
     bool is_damaged = false;
+    bool is_shed = false;
   };
   using Targets = std::map<std::string, Mark>;  ///< By the rollback's id.
 
@@ -49,7 +50,7 @@ class Oracle {
 
   /// The copies on the way to the last job's last save that no rollback has abandoned.
   [[nodiscard]] std::vector<Copy> on_the_line() const;
-  /// The last of those that is not damaged.
+  /// The last of those that is neither damaged nor shed.
   [[nodiscard]] std::optional<Mark> start() const;
   /// Whether that is `mark`, or would be if an undo brought back what lies in set-aside/.
   [[nodiscard]] bool allows_start_at(const Mark& mark) const;

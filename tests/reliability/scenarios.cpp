@@ -49,6 +49,18 @@ std::vector<Scenario> all_scenarios() {
        .settings = {.keep_last = 1, .keep_best = 1, .best_metric = "loss", .pointer = ""},
        .earlier_steps = 1,
        .act = in_training([](Process& process) { process.report_best_metric(); })},
+      {.name = "SharedFile",
+       .settings = {.keep_last = 2, .pointer = ""},
+       .has_base = true,
+       .earlier_steps = 2},
+      {.name = "PartingOfASharedFile",
+       .settings = {.keep_last = 2, .keep_every_steps = 2, .pointer = ""},
+       .has_base = true,
+       .earlier_steps = 6,
+       .act = in_training([](Process& process) { process.roll_back_to(4); })},
+      {.name = "Shedding",
+       .settings = {.pointer = "", .verify = Verify::sha256, .keep_full_last = 2},
+       .earlier_steps = 2},
       {.name = "Export",
        .settings = {.pointer = ""},
        .earlier_steps = 1,
@@ -65,7 +77,7 @@ World Scenario::prepare() const {
     disk.ensure_folder(tracked_folder);
     disk.replace_file(tracked_folder / "words.txt", "one two three");
   }
-  Process earlier({mount, settings, tracks_files, empty.state()});
+  Process earlier({mount, settings, tracks_files, has_base, empty.state()});
   if (earlier_steps > 0) {
     earlier.begin();
     while (earlier.job.step < earlier_steps) earlier.step();
@@ -87,6 +99,7 @@ std::vector<Scenario> scenarios_on(std::initializer_list<Mount> mounts) {
   for (const auto mount : mounts) {
     for (auto& scenario : all_scenarios()) {
       if (mount == Mount::bucket && scenario.settings.on_existing == OnExisting::replace) continue;
+      if (mount != Mount::local && mount != Mount::nfs && scenario.has_base) continue;
       // Without renames, each checkpoint that an undo moves adds some forty crash points.
       if (mount != Mount::local && scenario.before) scenario.earlier_steps = 2;
       scenario.mount = mount;

@@ -12,6 +12,7 @@ struct Scenario {
   std::string name;
   Settings settings{};
   bool tracks_files = false;
+  bool has_base = false;
   Step earlier_steps = 0;                  ///< Saved by an earlier process.
   std::string damaged_file{};              ///< In the last of those.
   std::function<void(Process&)> before{};  ///< What a second earlier process has done.

@@ -271,6 +271,28 @@ void SimulatedDisk::rename(const Path& from, const Path& to, IfTaken if_taken) {
   change({.node = id, .from = place_of(from), .to = place_of(to)});
 }
 
+void SimulatedDisk::link(const Path& from, const Path& to) {
+  const std::scoped_lock guard(mutex_);
+  auto node = state_.nodes_[existing(from)];
+  node.original = file_of(existing(from));
+  const auto id = add(to, false);
+  state_.nodes_[id] = std::move(node);
+}
+
+bool SimulatedDisk::is_same_file(const Path& left, const Path& right) {
+  const std::scoped_lock guard(mutex_);
+  return find(left) && find(right) && file_of(existing(left)) == file_of(existing(right));
+}
+
+void SimulatedDisk::damage(const Path& path, const std::string& bytes) {
+  const std::scoped_lock guard(mutex_);
+  for (Id id = 0; id < state_.nodes_.size(); ++id) {
+    auto& node = state_.nodes_[id];
+    if (file_of(id) == file_of(existing(path)))
+      node.synced = node.bytes = std::make_shared<const std::string>(bytes);
+  }
+}
+
 void SimulatedDisk::remove(const Path& path) {
   const std::scoped_lock guard(mutex_);
   const auto id = existing(path);

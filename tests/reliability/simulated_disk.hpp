@@ -42,6 +42,7 @@ class DiskState {
     bool is_folder = false;
     Bytes bytes = std::make_shared<const std::string>();
     Bytes synced = bytes;
+    std::optional<Id> original{};  ///< Of a hard link, which is a node of its own.
   };
   /// A creation has no `from`, and a removal no `to`.
   struct Change {
@@ -62,7 +63,7 @@ class DiskState {
   std::vector<Change> unsynced_;
 };
 
-/// The FileSystem seam over a DiskState. It has no links, and its locks exclude nobody.
+/// The FileSystem seam over a DiskState. It has no symbolic links, and its locks exclude nobody.
 class SimulatedDisk final : public FileSystem {
  public:
   explicit SimulatedDisk(DiskState state = {}) : state_(std::move(state)) {}
@@ -75,6 +76,8 @@ class SimulatedDisk final : public FileSystem {
   /// What a killed process would leave, unsynced changes included.
   [[nodiscard]] DiskState state() const;
   [[nodiscard]] int open_files() const;
+  /// Changes what is stored, under all of the file's names.
+  void damage(const Path& path, const std::string& bytes);
 
   std::unique_ptr<File> open(const Path& path) override;
   std::unique_ptr<File> create(const Path& path, IfTaken if_taken, std::uint64_t bytes) override;
@@ -84,6 +87,8 @@ class SimulatedDisk final : public FileSystem {
   void make_folder(const Path& folder) override;
   void sync_folder(const Path& folder) override;
   void rename(const Path& from, const Path& to, IfTaken if_taken) override;
+  void link(const Path& from, const Path& to) override;
+  bool is_same_file(const Path& left, const Path& right) override;
   void remove(const Path& path) override;
 
  private:
@@ -91,6 +96,7 @@ class SimulatedDisk final : public FileSystem {
   using Id = DiskState::Id;
 
   [[nodiscard]] std::optional<Id> find(const Path& path) const;
+  [[nodiscard]] Id file_of(Id node) const { return state_.nodes_[node].original.value_or(node); }
   [[nodiscard]] Id existing(const Path& path) const;
   [[nodiscard]] DiskState::Place place_of(const Path& path) const;
   [[nodiscard]] std::vector<std::string> names_in(Id folder) const;

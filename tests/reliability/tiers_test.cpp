@@ -149,6 +149,34 @@ TEST_P(Tiers, InARandomLifeAlwaysResumeAtAStepThatNoRollbackHasAbandoned) {
   }
 }
 
+TEST(SheddingInABucket, LeavesEachCheckpointWholeOrShedAtAnyRequest) {
+  const std::string address = "s3://bucket/run";
+  for (Settings settings :
+       {Settings{.dir = address}, Settings{.dir = run_folder, .mirror = address}}) {
+    settings.every_steps = 1;
+    settings.verify = Verify::sha256;
+    Cluster cluster({});
+    Job(settings, cluster.environment()).run_to(2);
+    settings.keep_full_last = 2;
+    std::vector<Storage> moments;
+    cluster.before = [&](std::string_view call, const std::string& path) {
+      if (Cluster::is_a_change(call) && path.starts_with("s3:step-00000001/"))
+        moments.push_back(cluster.storage());
+    };
+    Job(settings, cluster.environment()).run_to(3);
+    EXPECT_GE(moments.size(), 6);
+    for (auto& moment : moments) {
+      Cluster after(std::move(moment));
+      const Checkpointer reader({.dir = address}, after.environment());
+      for (const Step step : {1, 2, 3}) reader.verify(step);
+      Job(settings, after.environment()).run_to(4);
+      reader.verify(1);
+      EXPECT_FALSE(after.cloud.objects.contains("step-00000001/optimizer.safetensors"));
+      EXPECT_FALSE(after.cloud.objects.contains("step-00000001/.stepkeep-shedding"));
+    }
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(, Tiers, ::testing::Values("/runs/lm", "s3://bucket/run"),
                          [](const auto& home) {
                            return home.index == 0 ? "OnADisk" : "InABucket";

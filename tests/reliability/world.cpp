@@ -27,9 +27,11 @@ Stamp stamp_from(const Json& value) {
 Process::Process(World world)
     : disk(std::move(world.disk)),
       files(world.mount, disk),
-      job(completed(world.settings), files.environment()),
-      world_{world.mount, world.settings, world.tracks_files, {}, world.ledger} {
+      job(completed(world.settings), sharing_any_size(files.environment())),
+      world_{world.mount, world.settings, world.tracks_files, world.has_base, {}, world.ledger} {
   ++world_.ledger.processes;
+  base.add("weight", {2}, Role::frozen_parameter);
+  if (world_.has_base) job.checkpoints.track("base", base);
   if (world_.tracks_files) job.checkpoints.track_files("data", tracked_folder);
   job.checkpoints.add_listener([this](const Event& event) { record(event); });
 }

@@ -15,6 +15,11 @@ namespace stepkeep::test {
 inline const Path run_folder = "/runs/lm";
 inline const Path tracked_folder = "/data";
 
+inline Environment sharing_any_size(Environment outside) {
+  outside.least_shared_bytes = 1;
+  return outside;
+}
+
 /// Tells one checkpoint from another of its step. Each holds its stamp as the model's JSON value.
 struct Stamp {
   Step step = 0;
@@ -44,6 +49,7 @@ struct World {
   Mount mount = Mount::local;
   Settings settings{};
   bool tracks_files = false;
+  bool has_base = false;  ///< A frozen item, whose file the checkpoints share.
   DiskState disk{};
   Ledger ledger{};
 };
@@ -55,6 +61,7 @@ class Process {
 
   SimulatedDisk disk;
   MountedFiles files;
+  Toy base;
   Job job;
 
   void begin();

@@ -258,5 +258,29 @@ TEST_F(Exporting, ARunThatStartsMeanwhileLeavesAnUnfinishedExportAlone) {
   }
 }
 
+TEST_F(Exporting, AnIntervalExportsFromSavesOfItsOwnAndMakesUpForALostOne) {
+  const Settings settings{
+      .dir = dir, .every_steps = 5, .export_as = ExportType::bf16, .export_every_steps = 2};
+  Job job(settings);
+  job.begin();
+  EXPECT_THAT(job.train_to(8).steps_of(Kind::exported), ElementsAre(2, 4, 6, 8));
+  EXPECT_THAT(job.kept(), ElementsAre(5, 6, 8));
+  job.checkpoints.on_failure();
+  job.checkpoints.load_weights(dir / "exports/step-00000004-bf16", {.convert = true});
+  EXPECT_EQ(job.weight(), 4);
+
+  for (const bool is_lost : {false, true}) {
+    if (is_lost) fs::remove_all(dir / "exports/step-00000008-bf16");
+    Job resumed(settings);
+    resumed.begin();
+    EXPECT_EQ(resumed.steps_of(Kind::exported).size(), is_lost ? 1 : 0);
+  }
+}
+
+TEST_F(Exporting, AnIntervalWithoutWeightsIsRefusedAtTheStart) {
+  EXPECT_ERROR(Job({.dir = dir, .skip = {"model"}, .export_every_steps = 2}).begin(),
+               invalid_setting, "export_every_steps");
+}
+
 }  // namespace
 }  // namespace stepkeep::test

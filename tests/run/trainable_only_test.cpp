@@ -54,6 +54,27 @@ TEST_F(TrainableOnly, KeepsAFrozenParameterOfWhichOneElementHasChanged) {
   }
 }
 
+TEST_F(TrainableOnly, ALargeBaseIsCheckedBehindTheSaveWhichASparseChangeCallsOff) {
+  for (const bool is_sparse : {false, true}) {
+    fs::remove_all(dir);
+    const Settings own{.dir = dir, .every_steps = 2, .trainable_only = true};
+    Job job(own);
+    auto& base = job.model.add("base", {5'000'000}, Role::frozen_parameter);
+    job.begin();
+    job.train_to(3).checkpoints.wait();
+    std::ranges::fill(std::span(base).last(is_sparse ? 1 : base.size()), 7);
+    job.train_to(4).checkpoints.wait();
+    job.train_to(5);
+    EXPECT_THAT(job.committed(), ElementsAre(2, is_sparse ? 5 : 4));
+    job.checkpoints.on_failure();
+
+    Job resumed(own);
+    const auto& restored = resumed.model.add("base", {5'000'000}, Role::frozen_parameter);
+    resumed.begin();
+    EXPECT_TRUE(restored == base);
+  }
+}
+
 TEST_F(TrainableOnly, WithoutHooksTheStartIsWhenTheModelIsTracked) {
   for (const bool is_first : {true, false}) {
     Toy model;

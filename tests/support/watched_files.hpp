@@ -57,6 +57,13 @@ class WatchedFiles : public FileSystem {
     before("rename", to);
     inner_->rename(from, to, if_taken);
   }
+  void link(const Path& from, const Path& to) override {
+    before("link", to);
+    inner_->link(from, to);
+  }
+  bool is_same_file(const Path& left, const Path& right) override {
+    return inner_->is_same_file(left, right);
+  }
   void remove(const Path& path) override {
     before("remove", path);
     inner_->remove(path);

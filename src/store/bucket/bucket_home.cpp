@@ -92,6 +92,11 @@ void BucketHome::remove(const History& entries) {
   }
 }
 
+void BucketHome::shed(const Shedding& plan) {
+  objects_.shed(plan);
+  contents_ = known();
+}
+
 void BucketHome::clean_up_after(const std::string& name, PublishMode mode) {
   prepare_to_write();  // An evaluator may have recorded metrics meanwhile, or another job begun.
   if (mode != PublishMode::replace) return;

@@ -88,12 +88,11 @@ std::set<std::string> BucketListing::unfinished() const {
   return folders;
 }
 
-std::set<std::string> BucketListing::committed_with_claims() const {
+std::set<std::string> BucketListing::committed_with(std::string_view file) const {
   const auto known = known_.lock();
   auto folders = known->folders();
   std::erase_if(folders, [&](const std::string& name) {
-    return name.empty() || known->hidden.contains(name) ||
-           known->find(name, names::claim) == nullptr;
+    return name.empty() || known->hidden.contains(name) || known->find(name, file) == nullptr;
   });
   return folders;
 }

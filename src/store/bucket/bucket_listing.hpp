@@ -35,8 +35,8 @@ class BucketListing final : public BucketReader {
   [[nodiscard]] std::vector<Object> objects_in(const std::string& folder) const;
   /// The top-level folders that are claimed and not committed, or closed.
   [[nodiscard]] std::set<std::string> unfinished() const;
-  /// Those whose job did not get as far as removing its claim.
-  [[nodiscard]] std::set<std::string> committed_with_claims() const;
+  /// Those that are committed and have that file, such as a claim which their job has left.
+  [[nodiscard]] std::set<std::string> committed_with(std::string_view file) const;
   /// The key of the object whose arrival commits the folder.
   [[nodiscard]] std::string commit_key(const std::string& folder) const;
   /// Whether the folder's commit file has the size of `names::closed_mark`.

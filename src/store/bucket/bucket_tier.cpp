@@ -147,6 +147,15 @@ void BucketTier::remove(const History& entries) {
   });
 }
 
+void BucketTier::shed(const Shedding& plan) {
+  const auto changes = changes_.lock();
+  changing(*changes, [&] {
+    stepkeep::shed(Disk(unlisted_files_), plan, fence_);
+    listing_.refresh(key_of(plan.entry.path) + '/');
+    listing_.write_index(final_id());
+  });
+}
+
 /// The claim goes last, so that whatever a failure leaves is cleared later.
 void BucketTier::remove_folder(const Changes& changes, const std::string& folder) {
   const auto claim = cat(folder, '/', names::claim);
@@ -225,7 +234,13 @@ void BucketTier::remove_unpublished() {
     listing_.refresh(folder + '/');  // Its job may have gone on since the listing.
     if (listing_.unfinished().contains(folder)) remove_folder(*changes, folder);
   }
-  for (const auto& folder : listing_.committed_with_claims()) {
+  for (const auto& folder : listing_.committed_with(names::shedding)) {
+    changing(*changes, [&] {
+      settle_shedding(Disk(unlisted_files_), address() / folder, fence_);
+      listing_.refresh(folder + '/');
+    });
+  }
+  for (const auto& folder : listing_.committed_with(names::claim)) {
     fence_();
     bucket_.remove(std::array{cat(folder, '/', names::claim)});
     listing_.refresh(folder + '/');

@@ -3,13 +3,15 @@
 #include "io/bucket_files.hpp"
 #include "io/retrying_bucket.hpp"
 #include "store/bucket/bucket_listing.hpp"
+#include "store/checkpoint/shed.hpp"
 #include "store/ownership.hpp"
 #include "store/tier.hpp"
 
 namespace stepkeep {
 
 /// A prefix in a bucket. A checkpoint's folder there is claimed by a conditional write, filled, and
-/// committed by another, of its commit file. The claim then goes.
+/// committed by another, of its commit file. The claim then goes. Only shedding replaces
+/// an object in it.
 ///
 /// Only `refresh` lists the whole prefix. After that, the tier keeps track of its own changes, and
 /// learns of another job's from the index, which every commit rewrites. Safe from any thread.
@@ -44,6 +46,7 @@ class BucketTier final : public Tier {
   /// Makes the checkpoint visible, whole.
   void publish(const Path& staged, const Entry& entry);
   void remove(const History& entries);
+  void shed(const Shedding& plan);
   void write_journal(Journal journal);
   void write_pointer(const std::string& name, std::string_view text);
   /// Sets `final_id`.
@@ -52,7 +55,8 @@ class BucketTier final : public Tier {
   /// Copies an export from `source` into exports/, and returns its address there. That is empty if
   /// the bucket has it already.
   Path add_export(Disk source, const Entry& entry);
-  /// For the run's owner: deletes what has been staged and never published, or half deleted.
+  /// For the run's owner: deletes what has been staged and never published, or half deleted,
+  /// and ends what is half shed.
   void remove_unpublished();
 
  private:

@@ -27,14 +27,18 @@ bool is_gone(Disk disk, const Entry& entry) {
   if (!now) return true;
   // A bucket's folder goes one object at a time, so half of the entry may be left.
   return now->problem ? now->problem->code() == ErrorCode::file_list_mismatch
-                      : now->manifest.id != entry.manifest.id;
+                      : !is_same_save(*now, entry);
 }
 
 /// Rules out a race at each read that fails. Tensors keep it after their CheckpointFiles has gone.
 class PrunableFile final : public File {
  public:
   PrunableFile(SharedFile file, Disk disk, const Entry& entry)
-      : file_(std::move(file)), disk_(disk), folder_(entry.path), id_(entry.manifest.id) {}
+      : file_(std::move(file)),
+        disk_(disk),
+        folder_(entry.path),
+        id_(entry.manifest.id),
+        shed_(entry.manifest.shed) {}
 
   std::size_t read(std::uint64_t offset, std::span<std::byte> out) override try {
     if (offset >= size()) return 0;
@@ -44,6 +48,7 @@ class PrunableFile final : public File {
   } catch (const Error& error) {
     Entry entry{.path = folder_};
     entry.manifest.id = id_;
+    entry.manifest.shed = shed_;
     rule_out_a_race(disk_, entry, error);
     throw;
   }
@@ -59,6 +64,7 @@ class PrunableFile final : public File {
   Disk disk_;
   Path folder_;
   std::string id_;
+  std::vector<std::string> shed_;
 };
 
 }  // namespace

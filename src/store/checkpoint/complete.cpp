@@ -33,6 +33,7 @@ void Draft::add(Contribution share) {
     std::ranges::move(record.parts, std::back_inserter(place->second.parts));
     place->second.sliced |= record.sliced;
     place->second.weights |= record.weights;
+    place->second.optimizer |= record.optimizer;
     place->second.trainable_only |= record.trainable_only;
     place->second.frozen_weights.merge(record.frozen_weights);
     place->second.nan_at_start.merge(record.nan_at_start);

@@ -16,7 +16,9 @@ struct Contribution {
   std::string unhealthy{};
   std::map<std::string, Json> outlines{};  ///< See `CheckpointPlan`.
   std::map<std::string, ItemPart> variants{};
-  bool is_called_off = false;  ///< The files may mix two steps, so nothing is published.
+  /// The files that differ from the one that they were to share, each with that one's folder.
+  std::map<std::string, std::string> unshared{};
+  std::string why_called_off{};  ///< If set, the files may be wrong, so nothing is published.
 };
 
 /// The text of each item's index of slices. It holds for as long as the ranks' slices stay the

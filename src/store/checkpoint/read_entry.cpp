@@ -2,6 +2,7 @@
 
 #include "format/limits.hpp"
 #include "format/names.hpp"
+#include "format/shedding_note.hpp"
 
 namespace stepkeep {
 namespace {
@@ -25,6 +26,11 @@ struct Text {
   [[nodiscard]] std::string_view get() const {
     if (damage) throw Error(*damage);
     return text;
+  }
+
+  void replace(std::string other) {
+    text = std::move(other);
+    damage.reset();
   }
 
   bool operator==(const Text& other) const { return text == other.text; }
@@ -94,6 +100,22 @@ bool is_ours(const Texts& texts) {
           !vouches_for(checksums, names::manifest, manifest));
 }
 
+/// The checkpoint as it will be, if its files are being rewritten for shedding. SHA256SUMS may be
+/// on either side of that, so it does not count meanwhile.
+std::optional<Entry> read_shedding_note(Disk disk, Entry entry, Texts texts) try {
+  const auto note = parse_shedding_note(Text(disk, entry.path / names::shedding).text);
+  if (!note) return std::nullopt;
+  texts.manifest.replace(note->manifest);
+  texts.checksums.replace(note->checksums);
+  texts.hash = note->hash();
+  parse_into(entry, texts);
+  entry.checksums.erase(std::string(names::sha256_sums));
+  return entry;
+} catch (const Error& error) {
+  if (!is_damage(error.code())) throw;
+  return std::nullopt;
+}
+
 }  // namespace
 
 std::string_view commit_file_in(Disk disk, const Path& folder) {
@@ -110,7 +132,8 @@ std::optional<Entry> read_entry(Disk disk, const Path& folder) {
     return entry;
   } catch (const Error& error) {
     if (is_damage(error.code()) && disk.exists(folder / names::unfinished)) return std::nullopt;
-    // A live writer may have finished, replaced or pruned it between the two reads.
+    if (auto shed = read_shedding_note(disk, {.path = folder, .name = name}, texts)) return shed;
+    // A live writer may have finished, replaced, shed or pruned it between the two reads.
     if (Texts(disk, folder) != texts) return read_entry(disk, folder);
     return Entry{.path = folder, .name = name, .problem = error};
   }
@@ -118,7 +141,7 @@ std::optional<Entry> read_entry(Disk disk, const Path& folder) {
 
 bool is_still_there(Disk disk, const Entry& entry) {
   const auto now = read_entry(disk, entry.path);
-  return now && (now->problem || now->manifest.id == entry.manifest.id);
+  return now && (now->problem || is_same_save(*now, entry));
 }
 
 }  // namespace stepkeep

@@ -13,7 +13,8 @@ std::optional<Entry> read_entry(Disk disk, const Path& folder);
 /// The name of the folder's commit file, if it has one.
 std::string_view commit_file_in(Disk disk, const Path& folder);
 
-/// Whether the entry's path still leads to that checkpoint, damaged or not.
+/// Whether the entry's path still leads to that checkpoint, damaged or not, and it has not
+/// been shed since.
 bool is_still_there(Disk disk, const Entry& entry);
 
 }  // namespace stepkeep

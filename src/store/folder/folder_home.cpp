@@ -235,6 +235,37 @@ void FolderHome::remove(const History& entries) {
   }
 }
 
+void FolderHome::shed(const Shedding& plan) {
+  const auto entry = std::ranges::find(contents_.history, plan.entry.path, &Entry::path);
+  if (entry == contents_.history.end() || !owns(*entry)) return;
+  changing([&] {
+    stepkeep::shed(disk_, plan, fence_);
+    auto now = read_entry(disk_, entry->path);
+    if (!now || now->problem) fail(ErrorCode::io, entry->path, " has changed while it was shed");
+    now->name = entry->name;
+    now->manifest.metrics = entry->manifest.metrics;
+    *entry = std::move(*now);
+  });
+}
+
+void FolderHome::separate(const Entry& older, const Entry& newer) {
+  auto files = files_to_copy(older);
+  std::erase_if(files, [&](const FileToCopy& file) {
+    const auto theirs = newer.checksums.find(file.name);
+    return theirs == newer.checksums.end() || theirs->second != file.digest ||
+           !names::is_tensor_file(file.name) ||
+           !disk_.is_same_file(older.path / file.name, newer.path / file.name);
+  });
+  if (files.empty() || !owns(older)) return;
+  fence_();
+  const auto scratch = dir_ / names::scratch();
+  const OnExit tidy([&] { best_effort([&] { disk_.remove_scratch(scratch); }); });
+  copy_files(files, disk_, older.path, disk_, scratch);
+  fence_();
+  for (const auto& file : files) disk_.rename_over(scratch / file.name, older.path / file.name);
+  disk_.sync_folder(older.path);
+}
+
 Path FolderHome::add_export(Disk source, const Entry& entry) {
   const auto exports = dir_ / names::exports;
   for (const auto& held : read_exports(disk_, dir_, {})) {

@@ -4,6 +4,7 @@
 #include "format/limits.hpp"
 #include "format/names.hpp"
 #include "store/catalog.hpp"
+#include "store/checkpoint/shed.hpp"
 #include "store/folder/commit.hpp"
 #include "store/folder/writer_lock.hpp"
 
@@ -67,6 +68,7 @@ void clear_folder(Disk disk, const Path& folder) {
       settle_replacement(disk, path, folder / name.substr(names::replaced_prefix.size()));
     } else if (!names::is_hidden(name)) {
       clear_if_unfinished(disk, path);
+      if (disk.kind(path) == FileKind::folder) best_effort([&] { settle_shedding(disk, path); });
     }
   }
 }

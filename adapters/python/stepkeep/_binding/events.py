@@ -26,6 +26,7 @@ Kind = Literal[
     "upload_failed",
     "downloaded",
     "saved_locally",
+    "shed",
 ]
 
 # In the order of the C interface's numbers.
@@ -44,6 +45,7 @@ LEVELS: dict[Kind, int] = {
     "upload_failed": logging.ERROR,
     "downloaded": logging.INFO,
     "saved_locally": logging.DEBUG,
+    "shed": logging.INFO,
 }
 
 
@@ -72,6 +74,7 @@ class Event:
     | `upload_failed` | ERROR   | The mirror is behind until a later upload. Nothing is raised.   |
     | `downloaded`    | INFO    | A checkpoint was fetched from the mirror.                       |
     | `saved_locally` | DEBUG   | A save to `local_dir` is complete.                              |
+    | `shed`          | INFO    | A checkpoint has shed its training state.                       |
 
     Attributes:
         kind: One of the kinds above.

@@ -100,6 +100,7 @@ class CheckpointInfo:
         latest: Whether it is the run's newest healthy checkpoint.
         best: Whether it is the best by `best_metric`.
         set_aside: Whether a rollback or a fallback has taken it out of the run.
+        shed: Whether it has shed its training state, so that it serves only for its weights.
     """
 
     path: Path
@@ -115,6 +116,7 @@ class CheckpointInfo:
     latest: bool
     best: bool
     set_aside: bool
+    shed: bool
 
 
 def read_start(start: abi.Start) -> Start:

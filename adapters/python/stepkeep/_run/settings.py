@@ -38,6 +38,7 @@ class Settings(TypedDict, total=False):
     keep_best: int | None
     keep_every_steps: int | None
     keep_every_seconds: float | str | timedelta | None
+    keep_full_last: int | None
     best_metric: str | None
     best_mode: Literal["min", "max"] | None
     on_existing: Literal["refuse", "skip", "replace"]
@@ -54,6 +55,7 @@ class Settings(TypedDict, total=False):
     skip: Iterable[str] | None
     trainable_only: bool
     export: Literal["bf16", "f16", "none"] | None
+    export_every_steps: int | None
     name: str
     pointer: str | None
     mode: Literal["async", "sync", "overlap"]

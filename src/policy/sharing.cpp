@@ -1,0 +1,35 @@
+#include "policy/sharing.hpp"
+
+#include <algorithm>
+#include <ranges>
+
+#include "policy/retention.hpp"
+
+namespace stepkeep {
+
+Originals originals_for(History history, const Entry& save, const Retention& rules) {
+  constexpr std::size_t most_folders = 4;
+  const auto added = history.insert(std::ranges::upper_bound(history, save, is_older), save);
+  Originals originals;
+  for (const auto* entry : two_newest_whole(history, to_prune(history, rules))) {
+    if (entry != &*added && originals.kept_apart.empty())
+      originals.kept_apart = entry->path.filename();
+  }
+  for (const auto& entry : std::views::reverse(history)) {
+    if (&entry != &*added && !entry.problem && originals.folders.size() < most_folders)
+      originals.folders.push_back(entry.path.filename());
+  }
+  return originals;
+}
+
+std::vector<const Entry*> two_newest_whole(const History& history,
+                                           const std::vector<const Entry*>& dropped) {
+  std::vector<const Entry*> found;
+  for (const auto& entry : std::views::reverse(history)) {
+    if (found.size() == 2) break;
+    if (entry.is_whole() && std::ranges::count(dropped, &entry) == 0) found.push_back(&entry);
+  }
+  return found;
+}
+
+}  // namespace stepkeep
