@@ -41,7 +41,7 @@ TEST_F(Prune, ShedsAllButTheNewestAndTheOtherCommandsKnowOfIt) {
   EXPECT_THAT(stepkeep({"ls", "run"}).out, HasSubstr("shed"));
   json_of({"verify", "run"});
   json_of({"export", "run", "10"});
-  json_of({"average", "run", "10", "20"});
+  json_of({"average", "run", "10", "20", "--to", "mean"});
   EXPECT_TRUE(refused(stepkeep({"rollback", "run", "--to", "10"}), 1, {"has shed"}));
 }
 

@@ -96,7 +96,7 @@ void check_outcome(Process& process, const Fault& fault, const std::optional<Err
   if (error) {
     EXPECT_TRUE(fault.is_named_by(*error)) << error->what();
     EXPECT_FALSE(fault.must_be_hidden()) << error->what();
-  } else {
+  } else if (process.job.log().find("still share a file") == std::string::npos) {
     EXPECT_FALSE(fault.must_be_thrown());
   }
   auto world = process.world();

@@ -54,10 +54,11 @@ std::vector<Scenario> all_scenarios() {
        .has_base = true,
        .earlier_steps = 2},
       {.name = "PartingOfASharedFile",
-       .settings = {.keep_last = 2, .keep_every_steps = 2, .pointer = ""},
+       .settings = {.pointer = ""},
        .has_base = true,
-       .earlier_steps = 6,
-       .act = in_training([](Process& process) { process.roll_back_to(4); })},
+       .earlier_steps = 3,
+       .before = [](Process& process) { process.delete_by_hand(2); },
+       .act = in_training([](Process&) {})},
       {.name = "Shedding",
        .settings = {.pointer = "", .verify = Verify::sha256, .keep_full_last = 2},
        .earlier_steps = 2},
@@ -101,7 +102,7 @@ std::vector<Scenario> scenarios_on(std::initializer_list<Mount> mounts) {
       if (mount == Mount::bucket && scenario.settings.on_existing == OnExisting::replace) continue;
       if (mount != Mount::local && mount != Mount::nfs && scenario.has_base) continue;
       // Without renames, each checkpoint that an undo moves adds some forty crash points.
-      if (mount != Mount::local && scenario.before) scenario.earlier_steps = 2;
+      if (mount != Mount::local && scenario.name == "UndoRollback") scenario.earlier_steps = 2;
       scenario.mount = mount;
       chosen.push_back(std::move(scenario));
     }

@@ -1,5 +1,6 @@
 #include "reliability/world.hpp"
 
+#include "format/names.hpp"
 #include "store/undo_rollback.hpp"
 
 namespace stepkeep::test {
@@ -98,6 +99,12 @@ void Process::undo_rollback() {
 void Process::end() {
   is_training_ = false;
   job.checkpoints.on_train_end();
+}
+
+void Process::delete_by_hand(Step step) {
+  Disk(disk).remove_tree(run_folder / names::Pattern(Settings().name).format(step));
+  disk.sync_folder(run_folder);
+  std::erase_if(world_.ledger.live, [&](const Stamp& each) { return each.step == step; });
 }
 
 void Process::damage(const std::string& file) {

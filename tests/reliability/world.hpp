@@ -72,6 +72,8 @@ class Process {
   /// As the command does it, in a process that is not training.
   void undo_rollback();
   void end();
+  /// As a user does with `rm -r`.
+  void delete_by_hand(Step step);
   /// Flips a bit in a file of the checkpoint that this process saved last.
   void damage(const std::string& file);
 

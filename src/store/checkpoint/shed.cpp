@@ -48,13 +48,16 @@ SheddingNote note_for(Disk disk, const Entry& entry, const std::vector<std::stri
 }
 
 /// A backup may have a link to the file, so it is written in place only where nothing is renamed.
+/// One that is right already is left alone: if all are, readers no longer go by the note.
 void rewrite(Disk disk, const Path& path, std::string_view text) {
-  if (!disk.traits(path).has_folders) {
-    disk.overwrite_file(path, text);
-    return;
+  const bool has_folders = disk.traits(path).has_folders;
+  if (has_folders) disk.remove(path.parent_path() / names::draft(path.filename().native()));
+  if (disk.try_read_text(path, limits::text_bytes) != text) {
+    has_folders ? disk.replace_file(path, text) : disk.overwrite_file(path, text);
+  } else if (has_folders) {
+    disk.open(path).sync();
+    disk.sync_folder(path.parent_path());
   }
-  disk.remove(path.parent_path() / names::draft(path.filename().native()));
-  disk.replace_file(path, text);
 }
 
 /// The manifest comes first. From then on the checkpoint reads as shed.
@@ -100,9 +103,14 @@ std::optional<Shedding> plan_shedding(Disk disk, const Entry& entry) {
 void shed(Disk disk, const Shedding& plan, const std::function<void()>& fence) {
   const auto& folder = plan.entry.path;
   fence();
-  disk.overwrite_file(folder / names::shedding, encode_shedding_note(plan.note));
-  disk.sync_folder(folder);
-  carry_out(disk, folder, plan.note, fence);
+  try {
+    disk.overwrite_file(folder / names::shedding, encode_shedding_note(plan.note));
+    disk.sync_folder(folder);
+    carry_out(disk, folder, plan.note, fence);
+  } catch (const Error&) {
+    best_effort([&] { settle_shedding(disk, folder, fence); });
+    throw;
+  }
 }
 
 void settle_shedding(Disk disk, const Path& folder, const std::function<void()>& fence) {
