@@ -31,6 +31,7 @@ nav:
       - docs/tasks/evaluate.md
       - docs/tasks/switch.md
       - docs/tasks/publish.md
+      - docs/tasks/disk.md
       - docs/tasks/cluster.md
       - docs/tasks/sharded.md
       - docs/tasks/bucket.md
