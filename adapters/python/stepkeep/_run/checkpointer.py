@@ -901,7 +901,7 @@ class Checkpointer(Callback):
         self._require_exportable(writer)
 
     def _require_exportable(self, writer: ModelWriter) -> None:
-        if self._settings["export"] != "none":
+        if self._settings["export"] != "none" or self._settings["export_every_steps"]:
             writer.require_exportable()
 
     def _join(self) -> None:
