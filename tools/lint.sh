@@ -14,21 +14,6 @@ on_files() {
   ((${#chosen[@]} == 0)) || "$@" "${chosen[@]}"
 }
 
-tidy() {
-  rm -rf build/lint/tidy && mkdir build/lint/tidy
-  python -B tools/lint_database.py build/lint/tidy "$@"
-  # Files that this build leaves out, such as the CUDA part without a toolkit, cannot be checked.
-  local file built=()
-  for file; do
-    if grep -qF "/$file\"" build/lint/tidy/compile_commands.json; then
-      built+=("$file")
-    else
-      echo "lint: clang-tidy passes over $file, which is not in this build"
-    fi
-  done
-  printf '%s\0' "${built[@]}" | xargs -0 -r -n 1 -P "$(nproc)" clang-tidy-22 --quiet -p build/lint/tidy
-}
-
 python -B tools/check_layers.py
 python -B tools/check_private_names.py
 on_files '\.(c|h|cpp|hpp)$' clang-format-22 --dry-run --Werror
@@ -36,5 +21,5 @@ on_files '(\.sh|^dev|^\.ci/run)$' shellcheck --external-sources
 on_files '\.pyi?$' ruff check --quiet
 on_files '\.pyi?$' ruff format --quiet --diff
 on_files '^(adapters|samples|tools)/.*\.pyi?$' mypy
-on_files '\.(c|cpp)$' tidy
+on_files '\.(c|cpp)$' python -B tools/clang_tidy.py build/lint
 echo "lint: clean"
