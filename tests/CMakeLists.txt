@@ -12,10 +12,29 @@ function(stepkeep_subject result)
   set(${result} ${folder} PARENT_SCOPE)
 endfunction()
 
-# A GoogleTest program. Test code is not optimised, which more than halves its build time.
+# Test code is not optimised, which more than halves its build time. UBSan's checks of each pointer
+# would double that time again, so they are left to the product's code.
+function(stepkeep_compile_as_test target)
+  target_compile_options(${target} PRIVATE -O0)
+  if(STEPKEEP_SANITIZE MATCHES undefined)
+    target_compile_options(${target} PRIVATE
+      -fno-sanitize=alignment,nonnull-attribute,null,object-size,pointer-overflow,vptr)
+  endif()
+endfunction()
+
+# The linker keeps the first copy of an inline function or a template. This puts the libraries'
+# copies, which are optimised and have every check, before those of the test code.
+function(stepkeep_link_first target)
+  foreach(library IN LISTS ARGN)
+    target_link_options(${target} PRIVATE
+      LINKER:--whole-archive,$<TARGET_FILE:${library}>,--no-whole-archive)
+  endforeach()
+endfunction()
+
+# A GoogleTest program.
 function(stepkeep_tests name)
   stepkeep_program(${name} ${ARGN})
-  target_compile_options(${name} PRIVATE -O0)
+  stepkeep_compile_as_test(${name})
   target_link_libraries(${name} PRIVATE stepkeep_test_support)
   stepkeep_subject(subject)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
@@ -55,6 +74,7 @@ stepkeep_tests(core_tests ${core_tests})
 target_include_directories(core_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_definitions(core_tests PRIVATE STEPKEEP_TESTS_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
 target_precompile_headers(core_tests PRIVATE support/core_test.hpp)
+stepkeep_link_first(core_tests stepkeep_core)
 
 stepkeep_python_test(LayersPointOneWay tools/test_layers.py "")
 stepkeep_python_test(PrivateNamesAreDeclared tools/test_private_names.py "")

@@ -8,6 +8,7 @@ file(GLOB tests CONFIGURE_DEPENDS *_test.cpp)
 stepkeep_tests(reliability_tests ${tests} audit.cpp crashes.cpp oracle.cpp scenarios.cpp world.cpp)
 target_link_libraries(reliability_tests PRIVATE simulated_disk)
 target_precompile_headers(reliability_tests PRIVATE ../support/core_test.hpp)
+stepkeep_link_first(reliability_tests stepkeep_core simulated_disk)
 
 stepkeep_program(trainer trainer.cpp)
 target_include_directories(trainer PRIVATE ${PROJECT_SOURCE_DIR}/src)

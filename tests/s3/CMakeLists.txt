@@ -5,7 +5,7 @@ if(NOT SEAWEEDFS)
 endif()
 
 stepkeep_program(bucket_tests bucket_test.cpp)
-target_compile_options(bucket_tests PRIVATE -O0)
+stepkeep_compile_as_test(bucket_tests)
 target_include_directories(bucket_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(bucket_tests PRIVATE stepkeep_test_support)
 

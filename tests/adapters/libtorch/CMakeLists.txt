@@ -15,7 +15,7 @@ target_link_libraries(libtorch_tests PRIVATE stepkeep::libtorch)
 target_precompile_headers(libtorch_tests PRIVATE torch_headers.hpp)
 
 stepkeep_program(write_examples write_examples.cpp)
-target_compile_options(write_examples PRIVATE -O0)
+stepkeep_compile_as_test(write_examples)
 target_link_libraries(write_examples PRIVATE stepkeep::libtorch stepkeep_test_support)
 target_precompile_headers(write_examples REUSE_FROM libtorch_tests)
 stepkeep_python_test(StockToolsReadTheFiles test_stock_tools.py $<TARGET_FILE:write_examples>
