@@ -1,6 +1,5 @@
 """One small training run under each host, over any loader. All draw random numbers everywhere."""
 
-import gc
 import importlib
 import logging
 import os
@@ -29,7 +28,6 @@ from stepkeep.transformers import StepkeepTrainer
 for package in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning"):
     logging.getLogger(package).setLevel(logging.ERROR)
 import_deepspeed()
-gc.freeze()  # Every `train` collects garbage, which would walk all of the imports.
 
 SIZE, OTHER = 22, 100  # A second dataset numbers its examples from OTHER.
 

@@ -10,6 +10,7 @@ from functools import partial
 import pytest
 from data_hosts import HOSTS, LOADERS, OTHER, on_ranks, train
 
+IS_LONG = bool(os.environ.get("STEPKEEP_LONG_TESTS"))
 COMBINED = [name for name in LOADERS if name.startswith(("min_size", "max_size", "sequential"))]
 NOT_OFFERED = {
     "Hugging Face": COMBINED,
@@ -25,7 +26,7 @@ def cells():
             for ranks in () if loader in NOT_OFFERED.get(host, ()) else (1, 2):
                 is_chosen = (row + column) % 4 == 0 if ranks == 2 else (row + column) % 2 == 1
                 is_twin = host == "pytorch_lightning" and column % 4 != 1
-                if os.environ.get("STEPKEEP_LONG_TESTS") or (is_chosen and not is_twin):
+                if IS_LONG or (is_chosen and not is_twin):
                     yield host, loader, ranks
 
 
@@ -37,7 +38,8 @@ def check_resumes(folder, host, make_loader, ranks, **options):
         batches = len(whole["seen"]) // 2
         last = -(-batches // accumulation)
         resumed = {}
-        for step in sorted({1, 2, last - 1, last, last + 1, last + 2} & set(range(1, 2 * last))):
+        stops = {1, last - 1, last, last + 1} | ({2, last + 2} if IS_LONG else set())
+        for step in sorted(stops & set(range(1, 2 * last))):
             start = {"init_from": folder / f"whole/step-{step:08d}"}
             used = step * accumulation if step < last else batches + (step - last) * accumulation
             resumed[used] = run(folder / str(step), settings=start, seed=1)

@@ -167,6 +167,8 @@ def test_a_hail_of_exceptions_from_signals_is_never_lost_and_never_costs_a_tenso
         import numpy, random, safetensors.numpy
         chance = random.Random(0)
         armed, thrown, caught = False, 0, 0
+        # A virtual machine may take 10 microseconds to deliver a signal, and then does little else.
+        shortest = 1e-5 if os.environ.get("STEPKEEP_LONG_TESTS") else 4e-5
 
         def throw(*_):
             global thrown
@@ -186,7 +188,7 @@ def test_a_hail_of_exceptions_from_signals_is_never_lost_and_never_costs_a_tenso
             try:
                 try:
                     armed = True
-                    again = chance.choice([0, 1e-5, 3e-5])
+                    again = chance.choice([0, shortest, 3 * shortest])
                     signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-6, 3e-3), again)
                     checkpoints.save(step)
                 finally:

@@ -1,6 +1,5 @@
 """StepkeepTrainer with the real Hugging Face Trainer, on tiny models that are built here."""
 
-import gc
 import random
 import signal
 from contextlib import nullcontext
@@ -34,7 +33,6 @@ from stepkeep.transformers import StepkeepTrainer
 pytestmark = pytest.mark.filterwarnings("ignore", *WARNINGS_ARE_ERRORS)
 hf.logging.disable_progress_bar()
 import_deepspeed()
-gc.freeze()  # Every `train` collects garbage, which would walk all of the imports.
 
 WORDS = ["[PAD]", "[MASK]", *"abcdefghijklmn"]
 # Nine batches, of which two make an update: each epoch has five steps, and the last is short.
