@@ -91,7 +91,6 @@ Plan plan_for(RunToChange& target, const RunView& run, const Arguments& argument
     plan.set_aside = catalog.abandoned;
     std::ranges::copy(catalog.set_aside, std::back_inserter(plan.set_aside));
   }
-  if (!plan.is_empty()) require_resumable(target.settings.dir, catalog.history);
   return plan;
 }
 
@@ -143,14 +142,16 @@ Report prune(const Arguments& arguments) {
   auto& repository = target.repository;
   const auto& dir = target.settings.dir;
   std::ignore = settings_for(dir, repository.view_home(), arguments);  // Wrong use changes nothing.
-  auto plan =
-      plan_for(target, arguments.dry_run ? repository.view_home() : target.lock(), arguments);
+  const auto before = arguments.dry_run ? repository.view_home() : target.lock();
+  auto plan = plan_for(target, before, arguments);
+  if (!plan.is_empty()) require_resumable(dir, before.catalog().history);
   if (!arguments.dry_run && !plan.is_empty()) {
-    const auto end = last_id(repository.home().history());
     repository.take_run(HomeTier::Purpose::tidy);
-    // A live job may have saved until now.
-    if (last_id(repository.home().history()) != end)
-      plan = plan_for(target, repository.view(), arguments);
+    // A live job may have saved until now, and an evaluator may have scored.
+    const auto now = repository.view();
+    plan = plan_for(target, now, arguments);
+    if (last_id(now.catalog().history) != last_id(before.catalog().history))
+      require_resumable(dir, now.catalog().history);
     repository.home().remove(plan.live);
     repository.home().remove(plan.set_aside);
     repository.shed_in_home(plan.shed);

@@ -20,14 +20,14 @@ struct Shard {
   std::vector<Tensor> tensors;
   safetensors::Ties ties;
   std::uint64_t bytes = 0;
-  bool is_unchanged = false;
+  std::shared_ptr<std::atomic<bool>> was_wrong_guess{};  ///< As in the FilePlan.
 };
 
 /// How to cut an item's tensors.
 struct Cut {
   std::uint64_t lane_bytes = 0;
   std::uint64_t max_shard_bytes = 0;
-  std::set<std::string> unchanged{};  ///< These share no shard with others.
+  Unchanged unchanged{};  ///< These share no shard with others.
 
   /// The size of even parts that fit the lanes.
   [[nodiscard]] std::uint64_t aim_for(std::uint64_t bytes) const {
@@ -38,8 +38,10 @@ struct Cut {
 /// A shard ends once it has reached its aim, or before it would pass the limit.
 std::vector<Shard> cut_shards(std::vector<Tensor> tensors, const Cut& cut) {
   std::size_t unchanged = 0;  // So many come first.
-  if (!cut.unchanged.empty()) {
-    const auto is_unchanged = [&](const Tensor& each) { return cut.unchanged.contains(each.name); };
+  if (!cut.unchanged.tensors.empty()) {
+    const auto is_unchanged = [&](const Tensor& each) {
+      return cut.unchanged.tensors.contains(each.name);
+    };
     unchanged = tensors.size() - std::ranges::stable_partition(tensors, is_unchanged).size();
   }
   const auto unchanged_aim = cut.aim_for(total_bytes(std::span(tensors).first(unchanged)));
@@ -57,11 +59,11 @@ std::vector<Shard> cut_shards(std::vector<Tensor> tensors, const Cut& cut) {
     }
     const auto held = shards.back().bytes;
     const bool is_unchanged = i < unchanged;
-    if (held > 0 &&
-        (held >= (is_unchanged ? unchanged_aim : other_aim) ||
-         held + tensor.bytes() > cut.max_shard_bytes || is_unchanged != shards.back().is_unchanged))
+    if (held > 0 && (held >= (is_unchanged ? unchanged_aim : other_aim) ||
+                     held + tensor.bytes() > cut.max_shard_bytes ||
+                     is_unchanged != (shards.back().was_wrong_guess != nullptr)))
       shards.emplace_back();
-    shards.back().is_unchanged = is_unchanged;
+    shards.back().was_wrong_guess = is_unchanged ? cut.unchanged.was_wrong : nullptr;
     places[i] = {shards.size() - 1, shards.back().tensors.size()};
     shards.back().bytes += tensor.bytes();
     shards.back().tensors.push_back(std::move(tensor));
@@ -78,7 +80,7 @@ FilePlan plan_shard(std::string name, Shard shard) {
   return {.name = std::move(name),
           .head = std::move(head),
           .tensors = std::move(shard.tensors),
-          .is_unchanged = shard.is_unchanged};
+          .was_wrong_guess = std::move(shard.was_wrong_guess)};
 }
 
 /// Returns the name of the file to start reading at.

@@ -2,8 +2,10 @@
 
 // Which files a checkpoint's items become.
 
+#include <atomic>
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -42,6 +44,13 @@ struct NonFinite {
 /// Only the tensors that have any.
 using NonFiniteByName = std::map<std::string, NonFinite>;
 
+/// A guess which of an item's tensors are as in earlier saves.
+struct Unchanged {
+  std::set<std::string> tensors{};
+  /// Set, on any thread, if a file of them turns out to differ. Null without `tensors`.
+  std::shared_ptr<std::atomic<bool>> was_wrong{};
+};
+
 /// An item's state, ready to be saved.
 struct CapturedItem {
   std::string name;
@@ -56,8 +65,8 @@ struct CapturedItem {
   Assignment assignment{};
   NonFiniteByName non_finite_at_start{};  ///< So much is no divergence.
   bool is_alike_everywhere = true;  ///< Whether all ranks' tensors have the same names and shapes.
-  std::set<std::string> unchanged{};  ///< Tensors that are likely as in earlier saves.
-  std::vector<Tensor> left_out{};     ///< By `trainable_only`, until they are checked.
+  Unchanged unchanged{};
+  std::vector<Tensor> left_out{};  ///< By `trainable_only`, until they are checked.
 
   [[nodiscard]] bool is_model() const { return name == names::model; }
   /// Whether exports and averages take it.
@@ -99,7 +108,8 @@ struct FilePlan {
   // As in the CapturedItem, for the NaN guard.
   bool is_model = false;
   NonFiniteByName non_finite_at_start{};
-  bool is_unchanged = false;  ///< An earlier checkpoint is likely to have the same file.
+  /// Null unless an earlier checkpoint is likely to have the same file. See `Unchanged`.
+  std::shared_ptr<std::atomic<bool>> was_wrong_guess{};
 
   [[nodiscard]] std::uint64_t bytes() const;
 };

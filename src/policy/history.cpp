@@ -8,8 +8,6 @@
 #include "base/fail.hpp"
 #include "format/names.hpp"
 
-#include "format/names.hpp"
-
 namespace stepkeep {
 
 bool Entry::has_sha256_sums() const { return checksums.contains(names::sha256_sums); }

@@ -1,22 +1,34 @@
 #include "policy/shedding.hpp"
 
 #include <algorithm>
+#include <array>
 #include <ranges>
 
 #include "base/fail.hpp"
-#include "format/dtype.hpp"
-#include "format/layout.hpp"
+#include "format/names.hpp"
 
 namespace stepkeep {
 namespace {
 
-std::uint64_t elements_of(const Tensor& tensor) {
-  return tensor.bytes() / element_size(tensor.dtype);
+/// Plain arrays have no role, and format 1 records none.
+bool is_named_as_training_state(const std::string& item) {
+  constexpr auto words =
+      std::to_array<std::string_view>({"optimizer", "optimizers", "optim", "opt", "scheduler",
+                                       "schedulers", "gradients", "replay"});
+  auto name = lowercase(item);
+  std::ranges::replace_if(name, [](char c) { return c < 'a' || c > 'z'; }, '_');
+  const auto parts = split(name, '_');
+  return std::ranges::find_first_of(parts, words) != parts.end();
 }
 
-/// Format 1 has no flag for it, and plain arrays have no role.
-bool is_optimizer(const std::string& name, const ItemRecord& record) {
-  return record.optimizer || lowercase(name).find("optim") != std::string::npos;
+/// As generators and places in the data are.
+bool is_a_little_of_each_rank(const ItemRecord& record, const Manifest& manifest) {
+  constexpr std::uint64_t most_bytes = 1 << 20;
+  return record.sharing == Sharing::per_rank &&
+         std::ranges::all_of(record.parts, [&](const ItemPart& part) {
+           return part.tensors.empty() || (names::is_tensor_file(part.tensors) &&
+                                           manifest.files.at(part.tensors) <= most_bytes);
+         });
 }
 
 }  // namespace
@@ -24,48 +36,31 @@ bool is_optimizer(const std::string& name, const ItemRecord& record) {
 std::vector<const Entry*> to_shed(const History& history, const Retention& rules) {
   if (!rules.keep_full_last) return {};
   const auto count = static_cast<std::size_t>(std::max<std::int64_t>(*rules.keep_full_last, 2));
-  std::set<std::pair<std::int64_t, Step>> whole;  // Copies of one step count once.
+  // Of the newer whole ones. Copies of one step count once.
+  std::set<std::pair<std::int64_t, Step>> all;
+  std::set<std::pair<std::int64_t, Step>> asked_for;
   std::vector<const Entry*> found;
   for (const auto& entry : std::views::reverse(history)) {
-    if (whole.size() < count) {
-      if (entry.is_whole()) whole.insert(position_of(entry));
-    } else if (!entry.is_exempt() && !entry.is_shed() && position_of(entry) < *whole.begin()) {
+    const auto& newer = entry.manifest.is_automatic ? all : asked_for;
+    if (newer.size() - newer.count(position_of(entry)) >= count && !entry.is_exempt() &&
+        !entry.is_shed())
       found.push_back(&entry);
-    }
+    if (!entry.is_whole()) continue;
+    all.insert(position_of(entry));
+    if (!entry.manifest.is_automatic) asked_for.insert(position_of(entry));
   }
   std::ranges::reverse(found);
   return found;
 }
 
-std::vector<std::string> training_state_of(
-    const Manifest& manifest,
-    const std::function<std::vector<Tensor>(const std::string& item)>& tensors_of) {
-  constexpr std::uint64_t largest_config = 1 << 20;
+std::vector<std::string> training_state_of(const Manifest& manifest) {
   const auto with_weights = items_with_weights(manifest);
-  if (with_weights.empty()) return {};
-  std::set<std::uint64_t> sizes;  // In elements: of each weight, and of all of an item's in a row.
-  for (const auto& name : with_weights) {
-    std::uint64_t all = 0;
-    for (const auto& tensor : tensors_of(name)) {
-      sizes.insert(elements_of(tensor));
-      all += elements_of(tensor);
-    }
-    sizes.insert(all);
-  }
-  const auto is_like_a_weight = [&](const Tensor& tensor) {
-    return is_float(tensor.dtype) && elements_of(tensor) > 1 && sizes.contains(elements_of(tensor));
-  };
-  const auto stays = [&](const std::string& name, const ItemRecord& record) {
-    if (std::ranges::count(with_weights, name) > 0) return true;
-    if (is_optimizer(name, record)) return false;
-    const auto tensors = tensors_of(name);
-    return std::ranges::any_of(tensors, is_like_a_weight) ||
-           (record.sharing == Sharing::replicated && record.options.is_null() &&
-            total_bytes(tensors) <= largest_config);
-  };
   std::vector<std::string> items;
   for (const auto& [name, record] : manifest.items) {
-    if (!stays(name, record)) items.push_back(name);
+    if (with_weights.empty() || std::ranges::count(with_weights, name) > 0) continue;
+    if (record.optimizer || is_named_as_training_state(name) ||
+        is_a_little_of_each_rank(record, manifest))
+      items.push_back(name);
   }
   return items;
 }

@@ -2,7 +2,6 @@
 
 // Which checkpoints shed their training state, and what that is.
 
-#include <functional>
 #include <string>
 #include <vector>
 
@@ -10,21 +9,18 @@
 
 namespace stepkeep {
 
-/// Those of `history` that are older than the newest `keep_full_last` whole ones, and never than
-/// fewer than two. Tagged ones, and those that a user has renamed or copied, stay whole.
+/// Those of `history` that are older than the newest `keep_full_last` whole ones, or than two if
+/// that is more. Automatic saves count only against each other. Exempt entries stay whole.
 std::vector<const Entry*> to_shed(const History& history, const Retention& rules);
 
 /// The items that such a checkpoint loses. None, if it has no weights.
 ///
-/// Weights stay, and so do tensors in their shapes, as an average has them, unless those are an
-/// optimizer's. Of the rest, what may be a config stays: an item that is small, the same for all
-/// ranks, and has no options.
-std::vector<std::string> training_state_of(
-    const Manifest& manifest,
-    const std::function<std::vector<Tensor>(const std::string& item)>& tensors_of);
+/// Any item may be an average or a config, so only known training state goes: an optimizer's
+/// tensors, a little that each rank has for itself, and what is named as such.
+std::vector<std::string> training_state_of(const Manifest& manifest);
 
-/// Throws Error{state_mismatch} if `entry` has shed what it takes to do `what`, such as "resume
-/// from".
+/// Throws Error{state_mismatch} if `entry` has shed what it takes to do `what`, such as "roll back
+/// to".
 void require_training_state(const Entry& entry, std::string_view what);
 
 }  // namespace stepkeep

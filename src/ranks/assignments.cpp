@@ -69,7 +69,7 @@ Holdings holdings_of(const std::vector<CapturedItem>& items, const RankInfo& ran
     if (item.is_common()) {
       if (item.is_worth_dividing())
         holdings.shapes[item.name] =
-            digest(item.state.tensors, may_differ_by_rank) + digest(item.unchanged);
+            digest(item.state.tensors, may_differ_by_rank) + digest(item.unchanged.tensors);
       continue;
     }
     Holding held{owner_of(item.sharing, rank_info), digest(item.state.tensors, is_slice),

@@ -93,6 +93,9 @@ std::map<std::string, VerifiedCheckpoint::Item> Restorer::read_items(CheckpointR
 void Restorer::warn_of_flaws(const Entry& entry, const std::vector<std::string>& accepted) {
   if (!accepted.empty()) warn(entry, describe_accepted(accepted));
   if (!entry.is_healthy()) warn(entry, why_unfit(entry, {}));
+  if (entry.is_shed())
+    warn(entry,
+         cat("it has shed ", join(entry.manifest.shed), ", so training cannot go on from it"));
   if (settings_.verify == Verify::sha256 && entry.manifest.version > 1 && !entry.has_sha256_sums())
     warn(entry, "it was saved without verify=sha256, so it has been verified by XXH128 alone");
 }

@@ -54,8 +54,9 @@ class Checkpointer::Run {
                         [this] { reporter.fail_later(-1, settings.dir); }};
   HistoryWriter history{repository, settings, reporter.inbox()};
   Saves saves{settings, environment, repository, history, ranks, reporter, interrupt, signal_delay};
+  IntervalExports exports{settings, environment, repository, ranks, reporter, saves};
   StepSaver saver{settings, environment, ranks, reporter, history,
-                  items,    annotations, state, saves};
+                  items,    annotations, state, saves,    exports};
   StateLoader loader{settings, environment, repository, history,   ranks, reporter, interrupt,
                      items,    annotations, state,      rehearsal, saves, saver};
   TrainingLoop loop{settings,     environment, repository, history,   ranks, reporter, interrupt,

@@ -7,19 +7,24 @@ namespace stepkeep {
 
 Start StateLoader::restore(const std::string& which, const RestoreOptions& options) {
   save_before_loading();
-  const auto request =
+  auto request =
       request_for(scope_of(settings_, options.skip, options.trainable_only), options.rename);
   if (request.scope.trainable_only) note_starting_weights();
   Lookup lookup;
-  ranks_.broadcast({cat("restore ", quote(which)), terms(request.scope)},
-                   [&] { lookup = repository_.view().find(which); });
+  const auto shed = ranks_.broadcast({cat("restore ", quote(which)), terms(request.scope)}, [&] {
+    lookup = repository_.view().find(which);
+    return lookup.means_latest ? std::vector<std::string>()
+                               : lookup.candidates.back().manifest.shed;
+  });
+  std::ranges::copy_if(shed, std::back_inserter(request.scope.skip),
+                       [&](const std::string& name) { return items_.contains(name); });
   auto saved = restorer_.verify(lookup, request);
   auto checked = restorer_.check(std::move(saved), request);
   return go_on_from(std::move(checked), request.scope, Continuation::deferred);
 }
 
 Start StateLoader::rollback(const std::string& which) {
-  saves_.queue.wait();
+  saves_.queue.wait_with_exports();
   note_starting_weights();
   auto request = request_for(scope_of(settings_));
   request.needs_training_state = true;
@@ -117,6 +122,7 @@ Start StateLoader::go_on_from(CheckedRestore checked, const Scope& scope,
   });
   if (continuation != Continuation::deferred) saves_.start_over();
   state_.history_continued();
+  saver_.exports().go_on_from(manifest.step);
 
   if (continuation != Continuation::resume) apply(checked);
   last_restore_ = restorer_.note_and_report(checked, scope);
@@ -182,6 +188,7 @@ void StateLoader::start_afresh() {
   ranks_.broadcast({"on_train_begin"}, [&] { history_.start_afresh(); });
   for (const auto& name : items_.names({})) items_.note_non_finite(name, ranks_.threads());
   saves_.start_over();
+  saver_.exports().go_on_from(0);
   state_.started_afresh(environment_.now());
 }
 
@@ -199,6 +206,7 @@ void StateLoader::make_up_for_lost_saves(Step resumed) {
   if (has_earned_a_place) state_.evaluated(resumed, metrics);
   state_.schedule.step_reached(last_saved, resumed);
   state_.automatic_schedule.step_reached(last_saved, resumed);
+  saver_.exports().go_on_from(last_saved);
   if (timer_seconds(settings_)) state_.timed_schedule().request();
 }
 

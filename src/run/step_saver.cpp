@@ -37,16 +37,10 @@ bool is_partial(const SaveJob& job, const Needs& needs) {
 
 }  // namespace
 
-void StepSaver::training_began(Step step, std::vector<CapturedItem>& live, const HomeTier& home) {
+void StepSaver::training_began(std::vector<CapturedItem>& live) {
   unchanged_.start_over();
   unchanged_.mark(live, !ranks_.is_alone());
-  if (!settings_.export_every_steps) return;
-  if (!ranks_.any({"on_train_begin"},
-                  [&] { return std::ranges::any_of(live, &CapturedItem::is_weights); })) {
-    fail(ErrorCode::invalid_setting, "export_every_steps is set, but no saved item has weights. ",
-         "Track them as `model`, and do not skip that");
-  }
-  ranks_.broadcast({"on_train_begin"}, [&] { exports_.training_began(step, home.history()); });
+  exports_.training_began(items_, live);
 }
 
 std::optional<Path> StepSaver::save(Step step, const SaveOptions& options, Occasion occasion,
@@ -57,9 +51,14 @@ std::optional<Path> StepSaver::save(Step step, const SaveOptions& options, Occas
     ranks_.on_all({"a save"}, [&] { std::ignore = capture(step, options, occasion); });
   continue_history_from_restore();
   saves_.queue.wait();
-  auto job = job_for(step, options, occasion);
+  if (exports_.may_be_exporting(step)) saves_.queue.wait_with_exports();
+  const bool is_exported = exports_.is_due(step) && !options.skip && !options.trainable_only;
+  auto chosen = options;
+  if (is_exported && exports_.needs_frozen_weights()) chosen.trainable_only = false;
+  auto job = job_for(step, chosen, occasion);
   job.manifest.is_automatic = is_automatic;
-  job.after_commit = [this](const History& history) { exports_.committed(history); };
+  if (is_exported)
+    job.after_commit = [this, step](const Published& save) { exports_.committed(step, save); };
   if (!job.failure && !job.manifest.partial) state_.timed_schedule().save_began(environment_.now());
   return saves_.home.save(std::move(job));
 } catch (...) {
@@ -158,7 +157,7 @@ bool StepSaver::leaves_out_changed_weights(SaveJob& job) const {
 void StepSaver::continue_history_from_restore() {
   const auto& origin = state_.position().pending_origin;
   if (!origin) return;
-  saves_.queue.wait();
+  saves_.queue.wait_with_exports();
   ranks_.broadcast({"going on from a restore"}, [&] { history_.continue_from(*origin); });
   saves_.start_over();
   state_.history_continued();
@@ -184,7 +183,7 @@ bool StepSaver::save_and_wait_if_unsaved(Occasion occasion) {
 
 Path StepSaver::export_weights(const ExportOptions& options) {
   auto manifest = describe_state(state_.step());
-  saves_.queue.wait();
+  saves_.queue.wait_with_exports();
   ranks_.on_all({"export_weights"}, [&] {
     state_.require_savable(manifest.step, items_);
     history_.require_no_loss();

@@ -1,10 +1,10 @@
 #pragma once
 
 #include "run/annotations.hpp"
+#include "run/interval_exports.hpp"
 #include "run/loop_state.hpp"
 #include "save/saves.hpp"
 #include "save/unchanged_tensors.hpp"
-#include "weights/interval_exports.hpp"
 
 namespace stepkeep {
 
@@ -23,7 +23,7 @@ class StepSaver {
 
   StepSaver(const Settings& settings, const Environment& environment, Coordinator& ranks,
             Reporter& reporter, HistoryWriter& history, Items& items, Annotations& annotations,
-            LoopState& state, Saves& saves)
+            LoopState& state, Saves& saves, IntervalExports& exports)
       : settings_(settings),
         environment_(environment),
         ranks_(ranks),
@@ -32,10 +32,12 @@ class StepSaver {
         items_(items),
         annotations_(annotations),
         state_(state),
-        saves_(saves) {}
+        saves_(saves),
+        exports_(exports) {}
 
   /// While no save is under way. `live` is the state that training begins with.
-  void training_began(Step step, std::vector<CapturedItem>& live, const HomeTier& home);
+  void training_began(std::vector<CapturedItem>& live);
+  IntervalExports& exports() { return exports_; }
   /// Waits for the save before. Empty if some rank's callback has failed in that step, which is
   /// then not saved.
   std::optional<Path> save(Step step, const SaveOptions& options, Occasion occasion,
@@ -83,8 +85,8 @@ class StepSaver {
   Annotations& annotations_;
   LoopState& state_;
   Saves& saves_;
+  IntervalExports& exports_;
   UnchangedTensors unchanged_{environment_.least_shared_bytes};
-  IntervalExports exports_{settings_, environment_, reporter_};
   std::optional<Step> automatic_step_;
 };
 

@@ -66,7 +66,7 @@ void TrainingLoop::prepare_run(bool is_fresh) {
     evaluations_.note_saved_metrics();
   });
   auto live = capture();
-  saver_.training_began(state_.step(), live, repository_.home());
+  saver_.training_began(live);
   saves_.uploads.request();
   saves_.queue.wait();
   if (is_fresh && std::ranges::count(settings_.at_steps, 0) > 0) {
@@ -174,7 +174,9 @@ Path TrainingLoop::save(Step step, const SaveOptions& options) {
 Control TrainingLoop::evaluation(Step step, const Metrics& metrics) {
   std::ignore = dump_json(encode_metrics(metrics));  // Refuses names that cannot be stored.
   note_optimizer_advanced(step);
-  if (settings_.keep_best) saves_.overlap.end();  // No later step could stand in for the best.
+  // No later step could stand in for the best, so it must be known whether its save is called off.
+  if (settings_.keep_best) saves_.overlap.end();
+  if (settings_.keep_best && settings_.trainable_only) saves_.queue.wait();
   note_unseen_update();
   evaluations_.add(step, metrics);
   return state_.is(Lifecycle::training) ? save_or_stop_if_due({}) : Control{};

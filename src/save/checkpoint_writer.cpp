@@ -63,14 +63,16 @@ Contribution CheckpointWriter::write(Disk disk, const Path& staged, const Origin
   auto written = std::move(written_);
   std::mutex mutex;
   const auto create = [&](const FilePlan& file, std::uint64_t bytes) {
-    const auto original =
-        file.is_unchanged ? find_original(disk, staged.parent_path(), originals, file.name, bytes)
-                          : Path();
+    const auto original = file.was_wrong_guess ? find_original(disk, staged.parent_path(),
+                                                               originals, file.name, bytes)
+                                               : Path();
     if (original.empty()) return disk.create(staged / file.name, bytes);
-    return create_like(disk, original, staged / file.name, bytes, [&, original] {
-      const std::scoped_lock guard(mutex);
-      written.unshared.emplace(original.filename(), original.parent_path().filename());
-    });
+    return create_like(
+        disk, original, staged / file.name, bytes, [&, original, was_wrong = file.was_wrong_guess] {
+          *was_wrong = true;
+          const std::scoped_lock guard(mutex);
+          written.unshared.emplace(original.filename(), original.parent_path().filename());
+        });
   };
   for (const auto& file : pipeline_.write(create)) {
     written.files.emplace(file.name, file.record);

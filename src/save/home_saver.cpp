@@ -115,11 +115,11 @@ std::optional<Path> HomeSaver::save(SaveJob job) {
     }
     report_commit(step, *published);
 
-    // Prune, export and upload.
+    // Prune, upload and export.
     reporter_.attempt(step, settings_.dir, [&] { target->prune(); });
-    if (after_commit && ranks_.is_main()) after_commit(repository_.home().history());
     uploads_.begin();
     record_.note_seconds(stages_.busy_seconds(plan, *published));
+    if (after_commit) reporter_.attempt(step, destination, [&] { after_commit(*published); });
     last_plan_.set(std::move(plan));
   };
   try {

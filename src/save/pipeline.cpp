@@ -313,7 +313,7 @@ std::vector<Pipeline::Written> Pipeline::inspect(const ChunkMap::File& file, con
   if (!digests_chunks) return {result};
   const FilePlan digests{.name = names::digests_file(result.name),
                          .head = chunk_hasher.finish(result.record.xxh128),
-                         .is_unchanged = file.plan.is_unchanged};
+                         .was_wrong_guess = file.plan.was_wrong_guess};
   auto output = create(digests, digests.head.size());
   output.write(digests.head);
   output.finish();

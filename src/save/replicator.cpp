@@ -103,7 +103,7 @@ class Replicator::Uploader {
   void run() {
     while (passes_.wait_for_next(stop_)) {
       best_effort([&] { run_pass(); });  // The other channels report a rank that has left.
-      repository_.protect("");
+      repository_.protect(Repository::Use::uploading, "");
       passes_.finish_one();
     }
   }
@@ -231,7 +231,7 @@ void Replicator::Uploader::run_pass() {
 }
 
 std::optional<Entry> Replicator::Uploader::choose_next() {
-  repository_.protect("");
+  repository_.protect(Repository::Use::uploading, "");
   const bool is_owner = repository_.job() > 0;
   update_journal(repository_.prepare_mirror(), is_owner);
   if (!is_owner) {
@@ -251,7 +251,7 @@ std::optional<Entry> Replicator::Uploader::choose_next() {
     if (contains(held.history, entry) || contains(dropped, entry) ||
         uploaded_.contains(entry.manifest.id))
       continue;
-    repository_.protect(entry.manifest.id);
+    repository_.protect(Repository::Use::uploading, entry.manifest.id);
     return entry;
   }
   const bool has_finished = folder_.final_id() == last_id(local.history);

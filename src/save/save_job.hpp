@@ -8,6 +8,8 @@
 
 namespace stepkeep {
 
+struct Published;
+
 /// What one rank has captured for a save.
 struct SaveJob {
   Manifest manifest{};  ///< Without its identity, lineage, items and files.
@@ -22,8 +24,8 @@ struct SaveJob {
   OwnState own{};  ///< The planning takes it from `items`, if there are several ranks.
   /// Null, unless these are still to be checked. The save is called off if they have changed.
   std::shared_ptr<const LeftOutWeights> frozen{};
-  /// Runs on the main rank's home thread after the commit, with the home's history.
-  std::function<void(const History&)> after_commit{};
+  /// Runs on the home thread, once the checkpoint is committed and the older ones are pruned.
+  std::function<void(const Published&)> after_commit{};
 };
 
 }  // namespace stepkeep

@@ -3,7 +3,7 @@
 namespace stepkeep {
 
 void SaveQueue::post(Thread thread, std::function<void()> job) {
-  owner_.set();
+  if (thread != Thread::exports) owner_.set();
   jobs_of(thread).post(std::move(job));
 }
 
@@ -56,10 +56,15 @@ void SaveQueue::wait() {
   wait(Thread::home);
 }
 
+void SaveQueue::wait_with_exports() {
+  wait();
+  wait(Thread::exports);
+}
+
 void SaveQueue::wait_noncollective() {
   const auto step = overlap_.take_last_step();
   if (step && !ranks_.is_alone() && !is_idle()) ranks_.messenger().announce_wait(*step);
-  wait();
+  wait_with_exports();
 }
 
 bool SaveQueue::wait_briefly(Thread thread, std::chrono::seconds patience) {

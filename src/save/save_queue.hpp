@@ -7,7 +7,7 @@
 
 namespace stepkeep {
 
-/// The two threads behind saves, and the snapshots' memory. It belongs to the trainer's thread.
+/// The threads behind saves, and the snapshots' memory. It belongs to the trainer's thread.
 ///
 /// While a job is on the home thread, the trainer's thread may use only those calls of the
 /// Repository and the HistoryWriter that are safe from any thread. For the others it first calls
@@ -15,8 +15,9 @@ namespace stepkeep {
 class SaveQueue {
  public:
   enum class Thread : std::uint8_t {
-    home,   ///< Saves to `dir`, with their pruning, and metrics.
-    local,  ///< Saves to `local_dir`, and the warming of the memory.
+    home,     ///< Saves to `dir`, with their pruning, and metrics.
+    local,    ///< Saves to `local_dir`, and the warming of the memory.
+    exports,  ///< Those of `export_every_steps`, which the home thread posts.
   };
 
   SaveQueue(const Settings& settings, Coordinator& ranks, const Interrupt& interrupt,
@@ -44,7 +45,9 @@ class SaveQueue {
   void warm_up(std::vector<CapturedItem> items);
 
   void wait(Thread thread);
+  /// For the saves.
   void wait();
+  void wait_with_exports();
   /// Waits where the other ranks may be doing anything else.
   void wait_noncollective();
   [[nodiscard]] bool is_idle() { return home_.is_idle() && local_.is_idle(); }
@@ -52,13 +55,16 @@ class SaveQueue {
   bool wait_briefly(Thread thread, std::chrono::seconds patience);
   /// Waits for the thread's jobs. Nothing interrupts this.
   void drain(Thread thread) { jobs_of(thread).drain(); }
-  /// Once both threads are drained, and any that their jobs have started: frees the memory.
+  /// Once all threads are drained, and any that their jobs have started: frees the memory.
   void release();
   /// Whether this is a forked copy of one that may have threads. Safe from any thread.
   [[nodiscard]] bool is_forked_copy() const { return owner_.is_in_child(); }
 
  private:
-  Background& jobs_of(Thread thread) { return thread == Thread::home ? home_ : local_; }
+  Background& jobs_of(Thread thread) {
+    if (thread == Thread::exports) return exports_;
+    return thread == Thread::home ? home_ : local_;
+  }
   void stop_warming_and_end_overlap();
 
   const Settings& settings_;
@@ -72,6 +78,7 @@ class SaveQueue {
   ProcessMark owner_;
   Background home_;
   Background local_;
+  Background exports_;
 };
 
 }  // namespace stepkeep

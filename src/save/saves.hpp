@@ -25,6 +25,7 @@ class Saves {
   ~Saves() {
     queue.drain(SaveQueue::Thread::local);
     queue.drain(SaveQueue::Thread::home);
+    queue.drain(SaveQueue::Thread::exports);
   }
 
   /// After `queue.wait`: the live state now comes from elsewhere.
@@ -39,6 +40,7 @@ class Saves {
   void release(bool waits_for_mirror) {
     local.end();
     queue.drain(SaveQueue::Thread::home);
+    queue.drain(SaveQueue::Thread::exports);
     replicator_.stop(waits_for_mirror);
     queue.release();
     home.forget_last_plan();

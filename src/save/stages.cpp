@@ -77,8 +77,8 @@ SavePlan SaveStages::request_for(SaveJob& job) const {
                 .has_writers = !job.writers.empty(),
                 .began = environment_.now(),
                 .request = {job.is_unfinished, holdings_of(job.items, ranks_.rank_info())}};
-  plan.request.has_unchanged_tensors =
-      std::ranges::any_of(job.items, [](const auto& item) { return !item.unchanged.empty(); });
+  plan.request.has_unchanged_tensors = std::ranges::any_of(
+      job.items, [](const auto& item) { return !item.unchanged.tensors.empty(); });
   if (ranks_.is_alone()) return plan;
   plan.round.terms = {{"step", manifest.step},         {"folder", manifest.folder},
                       {"partial", manifest.partial},   {"settings", shared_settings(settings_)},

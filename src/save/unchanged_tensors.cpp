@@ -13,8 +13,10 @@ bool UnchangedTensors::is_enough(const std::vector<const Tensor*>& tensors,
 
 void UnchangedTensors::mark(std::vector<CapturedItem>& items, bool has_other_ranks) {
   for (auto& item : items) {
+    auto& known = items_[item.name].samples;
+    const auto& was_wrong = items_[item.name].was_wrong;
     // Ranks that plan an item's files together must guess alike.
-    const bool only_frozen = has_other_ranks && item.is_common();
+    const bool only_frozen = *was_wrong || (has_other_ranks && item.is_common());
     std::vector<const Tensor*> candidates;
     for (const auto& tensor : item.state.tensors) {
       if (tensor.role == Role::frozen_parameter ||
@@ -23,7 +25,6 @@ void UnchangedTensors::mark(std::vector<CapturedItem>& items, bool has_other_ran
     }
     if (!is_enough(candidates, item)) continue;
 
-    auto& known = samples_[item.name];
     std::erase_if(candidates, [&](const Tensor* tensor) {
       const auto found = known.find(tensor->name);
       return found != known.end() && !found->second;
@@ -39,7 +40,8 @@ void UnchangedTensors::mark(std::vector<CapturedItem>& items, bool has_other_ran
       }
     }
     if (!is_enough(unchanged, item)) continue;
-    for (const auto* tensor : unchanged) item.unchanged.insert(tensor->name);
+    for (const auto* tensor : unchanged) item.unchanged.tensors.insert(tensor->name);
+    item.unchanged.was_wrong = was_wrong;
   }
 }
 

@@ -14,25 +14,29 @@ namespace stepkeep {
 /// costs only disk, because a file is shared only if all its bytes are equal.
 ///
 /// Trainable parameters and optimizer state never count. Of the rest, samples of the values decide.
+/// Once those have misled, as for a ring buffer, only the item's frozen parameters count.
 class UnchangedTensors {
  public:
   /// An item has no such files unless they would hold `least_bytes`, and a quarter of it.
   explicit UnchangedTensors(std::uint64_t least_bytes) : least_bytes_(least_bytes) {}
 
   /// Forgets what has changed so far.
-  void start_over() { samples_.clear(); }
+  void start_over() { items_.clear(); }
   /// Sets each item's `unchanged`. At a first look, that has the frozen parameters.
   void mark(std::vector<CapturedItem>& items, bool has_other_ranks);
 
  private:
-  /// By a tensor's name. Empty once it has changed.
-  using Samples = std::unordered_map<std::string, std::optional<std::uint64_t>>;
+  struct Known {
+    /// By a tensor's name. Empty once it has changed.
+    std::unordered_map<std::string, std::optional<std::uint64_t>> samples;
+    std::shared_ptr<std::atomic<bool>> was_wrong = std::make_shared<std::atomic<bool>>();
+  };
 
   [[nodiscard]] bool is_enough(const std::vector<const Tensor*>& tensors,
                                const CapturedItem& item) const;
 
   std::uint64_t least_bytes_;
-  std::map<std::string, Samples> samples_;  ///< By item.
+  std::map<std::string, Known> items_;
 };
 
 }  // namespace stepkeep

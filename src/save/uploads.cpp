@@ -13,7 +13,7 @@ void Uploads::begin() noexcept {
 }
 
 void Uploads::wait() {
-  queue_.wait();
+  queue_.wait_with_exports();
   replicator_.wait(interrupt_.check);
   if (repository_.consume_prune_deferred() && repository_.home().is_locked())
     reporter_.attempt(-1, settings_.dir, [&] { history_.prune(); });

@@ -23,7 +23,7 @@ class Uploads {
   void request();
   /// For a job in the queue, on every rank: has the mirror catch up now.
   void begin() noexcept;
-  /// Waits for the saves, and then for the mirror, within the time-out.
+  /// Waits for the saves and exports, and then for the mirror, within the time-out.
   void wait();
   /// After `wait`, on the main rank: throws unless a job on an empty disk would resume where this
   /// one has ended.

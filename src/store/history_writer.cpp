@@ -151,6 +151,7 @@ Origin HistoryWriter::require_nothing_ahead(Origin origin, const RunView& run) c
 
 /// A resume leaves the rollbacks alone: only those abandon what another host has trained meanwhile.
 void HistoryWriter::continue_from(Origin origin) {
+  require_training_state(origin.entry, "go on from");
   if (repository_.job() == 0) origin = require_nothing_ahead(origin, repository_.lock_and_view());
   repository_.take_run();
   const auto before = repository_.lock_and_view();

@@ -70,8 +70,8 @@ class HomeTier {
 
   /// Deletes checkpoints. Of the live ones, only `Repository::expendable` decides which.
   virtual void remove(const History& entries) = 0;
-  /// Has a live checkpoint shed its training state.
-  virtual void shed(const Shedding& plan) = 0;
+  /// Has a live checkpoint shed its training state. Returns false if it is no longer there.
+  virtual bool shed(const Shedding& plan) = 0;
   /// Gives `older` a file of its own for each that it shares with `newer`.
   virtual void separate(const Entry& /*older*/, const Entry& /*newer*/) {}
   /// Takes a live checkpoint, if there is one of that name, out of the run's history.

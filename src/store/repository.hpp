@@ -78,8 +78,8 @@ class Repository {
   [[nodiscard]] Originals originals_for(const Entry& save) const;
   /// Sees to it that the two newest whole checkpoints that the home keeps share no file.
   void separate_newest();
-  /// Deletes the home's expendable checkpoints, and sheds. It spares `spared_id`, and one that is
-  /// being copied.
+  /// Deletes the home's expendable checkpoints, and sheds. It spares `spared_id`, and those that
+  /// are protected.
   void prune_home(const std::string& spared_id = "");
   /// Pruning waits while an older checkpoint may be needed: for a load, or after a failed save.
   void pause_pruning(bool paused) { pruning_.lock()->is_paused = paused; }
@@ -92,17 +92,20 @@ class Repository {
   Catalog prepare_mirror();
   /// Deletes the mirror's expendable checkpoints, and sheds.
   void prune_mirror();
-  /// Keeps a checkpoint from being pruned. An empty id ends that.
-  void protect(const std::string& id) { pruning_.lock()->protected_id = id; }
-  /// Whether, since the last call, pruning has left work because of an upload.
+  enum class Use : std::uint8_t { uploading, exporting };
+  /// Keeps a checkpoint from being pruned or shed. An empty id ends that.
+  void protect(Use use, const std::string& id) { pruning_.lock()->protected_ids[use] = id; }
+  /// Whether, since the last call, pruning has left work because of an upload or an export.
   bool consume_prune_deferred() { return std::exchange(pruning_.lock()->is_deferred, false); }
 
  private:
   struct Pruning {
     bool is_paused = false;
-    std::string protected_id;
+    std::map<Use, std::string> protected_ids;
     bool is_deferred = false;
-    std::set<std::string> with_nothing_to_shed;  ///< Ids.
+    std::set<std::string> too_damaged_to_shed;  ///< Ids.
+
+    [[nodiscard]] bool protects(const Entry& entry) const;
   };
   enum class Listing : std::uint8_t { never, earlier, under_this_lock };
 
@@ -115,7 +118,7 @@ class Repository {
   Catalog known_mirror() { return mirror_ ? mirror_->catalog() : Catalog(); }
   void follow_mirror();
   History to_delete_now(const History& history);
-  [[nodiscard]] History kept_of(const History& history) const;
+  [[nodiscard]] std::vector<const Entry*> dropped_from(const History& history) const;
   void report_shed(const Shedding& plan);
 
   const Settings& settings_;

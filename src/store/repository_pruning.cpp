@@ -24,11 +24,18 @@ std::optional<Entry> last_mirrored(const Catalog& home, const Catalog& mirror) {
 
 }  // namespace
 
+bool Repository::Pruning::protects(const Entry& entry) const {
+  return std::ranges::any_of(protected_ids,
+                             [&](const auto& each) { return each.second == entry.manifest.id; });
+}
+
+std::vector<const Entry*> Repository::dropped_from(const History& history) const {
+  return to_prune(history, retention_of(settings_), settings_.on_existing == OnExisting::replace);
+}
+
 History Repository::expendable(const History& history) const {
-  const bool replaces = settings_.on_existing == OnExisting::replace;
   History entries;
-  for (const auto* entry : to_prune(history, retention_of(settings_), replaces))
-    entries.push_back(*entry);
+  for (const auto* entry : dropped_from(history)) entries.push_back(*entry);
   return entries;
 }
 
@@ -36,9 +43,7 @@ History Repository::to_delete_now(const History& history) {
   const auto pruning = pruning_.lock();
   if (pruning->is_paused) return {};
   auto entries = expendable(history);
-  const auto is_protected = [&](const Entry& entry) {
-    return entry.manifest.id == pruning->protected_id;
-  };
+  const auto is_protected = [&](const Entry& entry) { return pruning->protects(entry); };
   pruning->is_deferred |= std::erase_if(entries, is_protected) > 0;
   return entries;
 }
@@ -64,24 +69,17 @@ void Repository::prune_mirror() {
   }
   if (!settings_.keep_full_last) return;
   for (const auto& plan : plan_shedding(mirror_->catalog(), mirror_->files(), nullptr)) {
-    mirror_->shed(plan);
-    report_shed(plan);
+    if (mirror_->shed(plan)) report_shed(plan);
   }
-}
-
-History Repository::kept_of(const History& history) const {
-  const auto dropped =
-      to_prune(history, retention_of(settings_), settings_.on_existing == OnExisting::replace);
-  const std::set<const Entry*> is_dropped(dropped.begin(), dropped.end());
-  History kept;
-  std::ranges::copy_if(history, std::back_inserter(kept),
-                       [&](const Entry& entry) { return !is_dropped.contains(&entry); });
-  return kept;
 }
 
 std::vector<Shedding> Repository::plan_shedding(const Catalog& tier, Disk files,
                                                 const Catalog* mirror) {
-  const auto kept = kept_of(tier.history);
+  const auto dropped = dropped_from(tier.history);
+  const std::set<const Entry*> is_dropped(dropped.begin(), dropped.end());
+  History kept;
+  std::ranges::copy_if(tier.history, std::back_inserter(kept),
+                       [&](const Entry& entry) { return !is_dropped.contains(&entry); });
   auto entries = to_shed(kept, retention_of(settings_));
   if (entries.empty()) return {};
   const auto mirrored = mirror != nullptr ? last_mirrored(tier, *mirror) : std::nullopt;
@@ -89,34 +87,30 @@ std::vector<Shedding> Repository::plan_shedding(const Catalog& tier, Disk files,
     entries.clear();
   } else {
     std::erase_if(entries, [&](const Entry* entry) {
-      return pruning->with_nothing_to_shed.contains(entry->manifest.id);
+      return pruning->too_damaged_to_shed.contains(entry->manifest.id);
     });
-    const auto awaits_upload = [&](const Entry* entry) {
-      return entry->manifest.id == pruning->protected_id ||
+    const auto must_wait = [&](const Entry* entry) {
+      return pruning->protects(*entry) ||
              (mirror != nullptr && !(mirrored && is_ahead(*mirrored, *entry)));
     };
-    pruning->is_deferred |= std::erase_if(entries, awaits_upload) > 0;
+    pruning->is_deferred |= std::erase_if(entries, must_wait) > 0;
   }
   std::vector<Shedding> plans;
   for (const auto* entry : entries) {
     try {
-      if (auto plan = stepkeep::plan_shedding(files, *entry)) {
-        plans.push_back(std::move(*plan));
-        continue;
-      }
+      if (auto plan = stepkeep::plan_shedding(files, *entry)) plans.push_back(std::move(*plan));
     } catch (const Error& error) {
-      if (!is_damage(error.code()) && error.code() != ErrorCode::not_found) throw;
+      if (!is_damage(error.code())) throw;
       report_({.step = entry->step(), .message = cat("it is not shed: ", error.what())});
+      pruning_.lock()->too_damaged_to_shed.insert(entry->manifest.id);
     }
-    pruning_.lock()->with_nothing_to_shed.insert(entry->manifest.id);
   }
   return plans;
 }
 
 void Repository::shed_in_home(const std::vector<Shedding>& plans) {
   for (const auto& plan : plans) {
-    home_->shed(plan);
-    report_shed(plan);
+    if (home_->shed(plan)) report_shed(plan);
   }
 }
 
@@ -131,7 +125,7 @@ Originals Repository::originals_for(const Entry& save) const {
 
 void Repository::separate_newest() try {
   const auto& history = home_->history();
-  const auto pair = two_newest_whole(history, to_prune(history, retention_of(settings_)));
+  const auto pair = two_newest_whole(history, dropped_from(history));
   if (pair.size() == 2) home_->separate(*pair[1], *pair[0]);
 } catch (const Error& error) {
   if (error.code() == ErrorCode::locked) throw;

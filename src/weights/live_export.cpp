@@ -108,6 +108,20 @@ class SpreadItems {
   Path folder_;
 };
 
+/// Has the writers fill `written`, and sets the job's model to what their files describe.
+void describe_by_writers(ExportJob& job, const Items& items, const Settings& settings, Disk disk,
+                         std::optional<WrittenFiles>& written) {
+  const auto writers = items.writers(scope_of(settings));
+  if (writers.empty()) return;
+  written.emplace(disk, disk.is_open_to_writers(settings.dir)
+                            ? settings.dir / names::exports
+                            : std::filesystem::temp_directory_path());
+  for (const auto& [write, sharing] : writers) {
+    if (sharing == Sharing::replicated) write(written->folder());
+  }
+  describe_live_model(job, disk, written->folder());
+}
+
 /// The item that the export replaces by its adapters, if there is one, and the tensors of it that
 /// the plan names.
 std::pair<std::string, std::set<std::string>> planned_for_adapters(const ExportJob& job) {
@@ -133,6 +147,15 @@ void drop_unchanged_weights(const Items& items, const RankInfo& rank_info, Captu
 
 }  // namespace
 
+bool exports_only_adapters(const Items& items, const std::vector<CapturedItem>& live,
+                           const Settings& settings, Disk disk) {
+  ExportJob job;
+  std::ranges::copy_if(live, std::back_inserter(job.items), &CapturedItem::is_weights);
+  std::optional<WrittenFiles> written;
+  describe_by_writers(job, items, settings, disk, written);
+  return !planned_for_adapters(job).first.empty();
+}
+
 Path export_live_weights(Items& items, Manifest manifest, const ExportOptions& options,
                          const Settings& settings, const Environment& environment,
                          Coordinator& ranks, Reporter& reporter) {
@@ -152,15 +175,7 @@ Path export_live_weights(Items& items, Manifest manifest, const ExportOptions& o
   // What the writers give now may be newer than any checkpoint.
   std::optional<WrittenFiles> written;
   const auto adapted = ranks.broadcast({"export_weights", {{"step", step}}}, [&] {
-    if (const auto writers = items.writers(scope_of(settings)); !writers.empty()) {
-      written.emplace(environment.disk, environment.disk.is_open_to_writers(settings.dir)
-                                            ? settings.dir / names::exports
-                                            : std::filesystem::temp_directory_path());
-      for (const auto& [write, sharing] : writers) {
-        if (sharing == Sharing::replicated) write(written->folder());
-      }
-      describe_live_model(job, environment.disk, written->folder());
-    }
+    describe_by_writers(job, items, settings, environment.disk, written);
     return planned_for_adapters(job);
   });
   if (!adapted.first.empty()) {

@@ -27,22 +27,26 @@ struct KeepFullLast : Mirroring {
 
 TEST_F(KeepFullLast, LeavesWeightsAveragesAndConfigAndTrueChecksums) {
   Toy average;
-  Toy replay;
+  Toy critic;
+  Toy moments;
   Toy config;
   average.add("shadow.0", {2, 3}, Role::other);
-  replay.add("observations", {300'000}, Role::other);
+  critic.add("weight", {300'000}, Role::other);
+  moments.add("first", {2, 3}, Role::other);
   config.value = {{"layers", 2}};
   write_file(root / "words.txt", "a b c");
   Job job(shedding({.verify = Verify::sha256}));
   job.checkpoints.track("ema", average);
-  job.checkpoints.track("replay", replay);
+  job.checkpoints.track("optimal_critic", critic);
+  job.checkpoints.track("opt_g", moments);
   job.checkpoints.track("config", config);
   job.checkpoints.track_files("words", root / "words.txt");
   EXPECT_THAT(job.run_to(4).steps_of(Kind::shed), ElementsAre(1, 2));
   EXPECT_THAT(shed_in(dir), ElementsAre(1, 2));
   EXPECT_THAT(names_in(folder_of(1)),
               ElementsAre("SHA256SUMS", "XXH128SUMS", "assets", "config.json", "ema.safetensors",
-                          "manifest.json", "model.safetensors"));
+                          "manifest.json", "model.safetensors", "optimal_critic.safetensors",
+                          "optimal_critic.safetensors.xxh3"));
   EXPECT_THAT(read_file(folder_of(1) / "SHA256SUMS"), Not(HasSubstr("optimizer")));
 }
 
@@ -54,6 +58,13 @@ TEST_F(KeepFullLast, CountsOnlyWholeOnesAndSparesTwoAndTaggedOnes) {
   job.train_to(4).checkpoints.save(4, {.tag = "light", .skip = {{"optimizer"}}});
   EXPECT_THAT(job.steps_of(Kind::shed), ElementsAre(1));
   EXPECT_TRUE(fs::exists(dir / "first/optimizer.safetensors"));
+}
+
+TEST_F(KeepFullLast, AutomaticSavesCostTheProgramsOwnNothing) {
+  Job job({.dir = dir, .at_steps = {1, 2}, .keep_full_last = 2, .export_every_steps = 1});
+  job.begin();
+  EXPECT_THAT(job.train_to(5).kept(), ElementsAre(1, 2, 4, 5));
+  EXPECT_THAT(shed_in(dir), IsEmpty());
 }
 
 TEST_F(KeepFullLast, ACheckpointWithoutWeightsStaysWhole) {
@@ -70,8 +81,11 @@ TEST_F(KeepFullLast, AShedOneServesItsWeightsAndKeepsItsRank) {
   job.checkpoints.on_train_end();
   job.checkpoints.load_weights("best");
   EXPECT_EQ(job.weight(), 1);
-  EXPECT_ERROR(job.checkpoints.restore("best"), state_mismatch, "has shed", "optimizer");
-  EXPECT_EQ(job.checkpoints.restore("best", {.skip = {{"optimizer"}}}).step, 1);
+  job.checkpoints.restore();
+  EXPECT_EQ(job.checkpoints.restore("best").step, 1);
+  EXPECT_EQ(job.weight(), 1);
+  EXPECT_THAT(job.log(), HasSubstr("it has shed optimizer"));
+  EXPECT_ERROR(job.begin(), state_mismatch, "has shed");
 }
 
 TEST_F(KeepFullLast, NoRunGoesOnFromAShedOneAndNothingMoves) {

@@ -277,6 +277,36 @@ TEST_F(Exporting, AnIntervalExportsFromSavesOfItsOwnAndMakesUpForALostOne) {
   }
 }
 
+TEST_F(Exporting, AnIntervalHasTheFrozenWeightsAndComesAgainAfterARollback) {
+  Job job({.dir = dir, .every_steps = 1, .trainable_only = true, .export_every_steps = 2});
+  auto& base = job.model.add("base", {2}, Role::frozen_parameter, 7);
+  job.begin();
+  job.step = job.train_to(2).checkpoints.rollback(1).step;
+  job.weight() = 50;
+  EXPECT_THAT(job.train_to(2).steps_of(Kind::exported), ElementsAre(2, 2));
+  base = {0, 0};
+  job.checkpoints.load_weights(dir / "exports/step-00000002.2");
+  EXPECT_EQ(job.weight(), 51);
+  EXPECT_THAT(base, ElementsAre(7, 7));
+}
+
+TEST_F(Exporting, TrainingGoesOnBesideAnIntervalsExportAndItsSourceOutlastsIt) {
+  WatchedFiles files;
+  std::atomic<bool> is_held = true;
+  files.before = [&](auto, const Path& path) {
+    if (path.parent_path().filename() == "exports") is_held.wait(true);
+  };
+  Job job({.dir = dir, .every_steps = 1, .keep_last = 1, .export_every_steps = 4},
+          files.environment());
+  job.begin();
+  job.train_to(7);
+  is_held = false;
+  is_held.notify_all();
+  job.checkpoints.on_train_end();
+  EXPECT_THAT(job.steps_of(Kind::exported), ElementsAre(4));
+  EXPECT_THAT(job.kept(), ElementsAre(7));
+}
+
 TEST_F(Exporting, AnIntervalWithoutWeightsIsRefusedAtTheStart) {
   EXPECT_ERROR(Job({.dir = dir, .skip = {"model"}, .export_every_steps = 2}).begin(),
                invalid_setting, "export_every_steps");

@@ -73,6 +73,13 @@ TEST_F(Backbones, AChangeOfOneValueAnywhereIsSaved) {
   }
 }
 
+TEST_F(Backbones, AnArrayThatChangesBesideItsSamplesIsSoonWrittenAsAnyOther) {
+  FineTuning job({.dir = dir, .every_steps = 1}, Role::other);
+  for (job.begin(); job.step < 4; job.update()) job.model["backbone"][job.step] = -1;
+  job.checkpoints.wait();
+  EXPECT_TRUE(fs::exists(folder_of(4) / "model.safetensors"));
+}
+
 TEST_F(Backbones, ADamagedFileIsReportedAndNeverShared) {
   FineTuning({.dir = dir, .every_steps = 1}).run_to(2);
   flip_a_bit(backbone_of(1));

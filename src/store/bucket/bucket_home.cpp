@@ -92,9 +92,10 @@ void BucketHome::remove(const History& entries) {
   }
 }
 
-void BucketHome::shed(const Shedding& plan) {
-  objects_.shed(plan);
+bool BucketHome::shed(const Shedding& plan) {
+  const bool is_shed = objects_.shed(plan);
   contents_ = known();
+  return is_shed;
 }
 
 void BucketHome::clean_up_after(const std::string& name, PublishMode mode) {

@@ -27,7 +27,7 @@ class BucketHome final : public HomeTier {
   void abandon(const Path& staged) noexcept override;
 
   void remove(const History& entries) override;
-  void shed(const Shedding& plan) override;
+  bool shed(const Shedding& plan) override;
   void set_aside(const std::string& name, const std::string& reason) override;
   void restore_set_aside(Journal journal) override;
   Path add_export(Disk source, const Entry& entry) override {

@@ -147,13 +147,15 @@ void BucketTier::remove(const History& entries) {
   });
 }
 
-void BucketTier::shed(const Shedding& plan) {
+bool BucketTier::shed(const Shedding& plan) {
   const auto changes = changes_.lock();
+  if (!is_still_there(files(), plan.entry)) return false;
   changing(*changes, [&] {
     stepkeep::shed(Disk(unlisted_files_), plan, fence_);
     listing_.refresh(key_of(plan.entry.path) + '/');
     listing_.write_index(final_id());
   });
+  return true;
 }
 
 /// The claim goes last, so that whatever a failure leaves is cleared later.

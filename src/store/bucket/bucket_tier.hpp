@@ -46,7 +46,7 @@ class BucketTier final : public Tier {
   /// Makes the checkpoint visible, whole.
   void publish(const Path& staged, const Entry& entry);
   void remove(const History& entries);
-  void shed(const Shedding& plan);
+  bool shed(const Shedding& plan);
   void write_journal(Journal journal);
   void write_pointer(const std::string& name, std::string_view text);
   /// Sets `final_id`.

@@ -6,7 +6,6 @@
 #include "format/limits.hpp"
 #include "format/names.hpp"
 #include "policy/shedding.hpp"
-#include "store/checkpoint/checkpoint_reader.hpp"
 #include "store/checkpoint/read_entry.hpp"
 
 namespace stepkeep {
@@ -78,11 +77,7 @@ void carry_out(Disk disk, const Path& folder, const SheddingNote& note,
 }  // namespace
 
 std::optional<Shedding> plan_shedding(Disk disk, const Entry& entry) {
-  CheckpointReader reader(disk, entry);
-  const auto tensors_of = [&](const std::string& item) {
-    return reader.item_on_demand(item, entry.manifest.items.at(item).parts.at(0).owner).tensors;
-  };
-  Shedding plan{.entry = entry, .items = training_state_of(entry.manifest, tensors_of)};
+  Shedding plan{.entry = entry, .items = training_state_of(entry.manifest)};
   if (plan.items.empty()) return std::nullopt;
 
   Manifest leaving{.files = entry.manifest.files};

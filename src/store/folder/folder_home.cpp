@@ -235,9 +235,9 @@ void FolderHome::remove(const History& entries) {
   }
 }
 
-void FolderHome::shed(const Shedding& plan) {
+bool FolderHome::shed(const Shedding& plan) {
   const auto entry = std::ranges::find(contents_.history, plan.entry.path, &Entry::path);
-  if (entry == contents_.history.end() || !owns(*entry)) return;
+  if (entry == contents_.history.end() || !owns(*entry)) return false;
   changing([&] {
     stepkeep::shed(disk_, plan, fence_);
     auto now = read_entry(disk_, entry->path);
@@ -246,6 +246,7 @@ void FolderHome::shed(const Shedding& plan) {
     now->manifest.metrics = entry->manifest.metrics;
     *entry = std::move(*now);
   });
+  return true;
 }
 
 void FolderHome::separate(const Entry& older, const Entry& newer) {

@@ -28,7 +28,7 @@ class FolderHome final : public HomeTier {
   void abandon(const Path& staged) noexcept override;
 
   void remove(const History& entries) override;
-  void shed(const Shedding& plan) override;
+  bool shed(const Shedding& plan) override;
   void separate(const Entry& older, const Entry& newer) override;
   /// Moves the checkpoint into set-aside/.
   void set_aside(const std::string& name, const std::string& reason) override;
