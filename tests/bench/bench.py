@@ -5,10 +5,14 @@ import sys
 import warnings
 from collections import defaultdict
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import fine_tuning
 import measure
+import python_state
+import reading
 import torch
 from contenders import OURS, PEERS, DcpAsyncSave, Stepkeep
 from limits import measure_limits
@@ -17,6 +21,8 @@ from many_parameters import measure_resume
 from report import SCALING, Report
 from workload import SIZES, Workload
 
+FEATURES = [fine_tuning, python_state, reading]
+
 
 def parse_arguments():
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
@@ -24,23 +30,27 @@ def parse_arguments():
     parser.add_argument("--device", default="cpu", help="such as cuda:0 (default: cpu)")
     parser.add_argument("--dir", type=Path, default="build", help="on the disk to measure")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", nargs="+", default=[""], metavar="WORD", help="in rows' names")
+    parser.add_argument(
+        "--only", nargs="+", default=[""], metavar="WORD", help="in rows' or features' names"
+    )
     parser.add_argument("--loop-rounds", type=int, default=5, help="those that also time training")
     parser.add_argument("--chart", type=Path, metavar="FILE.svg")
     return parser.parse_args()
 
 
+@contextmanager
+def scratch_in(parent):
+    with TemporaryDirectory(prefix="bench-", dir=parent) as folder:
+        yield Path(folder).resolve()
+
+
+def is_wanted(options, name):
+    return any(word in name for word in options.only)
+
+
 def run_round(work, options, with_loop):
     """Yields a row's name and figures, for each row in turn."""
-
-    @contextmanager
-    def scratch():
-        with TemporaryDirectory(prefix="bench-", dir=options.dir) as folder:
-            yield Path(folder).resolve()
-
-    def wanted(name):
-        return any(word in name for word in options.only)
-
+    scratch, wanted = partial(scratch_in, options.dir), partial(is_wanted, options)
     on_gpu = work.device.type == "cuda"
     for kind in OURS + PEERS:
         if wanted(kind.name):
@@ -82,13 +92,19 @@ def main():
     warnings.filterwarnings("ignore", module="torch.distributed")
     work = Workload(SIZES[options.size], options.device)
     samples = defaultdict(lambda: defaultdict(list))
+    ratios = []
     for number in range(options.rounds):
         for row, figures in run_round(work, options, number < options.loop_rounds):
             print(f"round {number + 1}: {row}", file=sys.stderr)
             for figure, value in figures.items():
                 samples[row][figure].append(value)
+        for feature in FEATURES:
+            if is_wanted(options, feature.__name__):
+                print(f"round {number + 1}: {feature.__name__}", file=sys.stderr)
+                with scratch_in(options.dir) as folder:
+                    ratios += feature.measure(folder, options.size == "tiny")
 
-    report = Report(samples, work.bytes)
+    report = Report(samples, work.bytes, ratios)
     print(
         f"GPT-2 {options.size} with Adam on {options.device}: {len(work.state)} tensors, "
         f"{work.bytes / 1e9:.3g} GB. {CORES} cores of {processor()}, torch {torch.__version__}. "

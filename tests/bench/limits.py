@@ -1,7 +1,6 @@
 """What the machine can do at best with as many bytes."""
 
 import ctypes
-import hashlib
 import mmap
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -11,11 +10,7 @@ from machine import CORES, timed, warm_memory
 
 BLOCK = 8 << 20
 FILES = 4
-COPY, HASH, DISK = (
-    "limit: copy into warm memory",
-    "limit: SHA-256 on all cores",
-    "limit: direct I/O",
-)
+COPY, DISK = "limit: copy into warm memory", "limit: direct I/O"
 
 
 def in_threads(count, work, items):
@@ -83,10 +78,8 @@ def measure_copy(work, memory):
 def measure_limits(work, folder):
     memory = warm_memory(work.bytes)
     copying = measure_copy(work, memory)
-    hashing = timed(in_threads, CORES, hashlib.sha256, shares(memory, CORES))
     return {
         COPY: copying,
-        HASH: {"durable": hashing, "restore": hashing},
         DISK: {
             "durable": timed(direct_io, folder, memory, True),
             "restore": timed(direct_io, folder, memory, False),

@@ -1,6 +1,7 @@
 """One round's measurements. Each returns figures by name, in seconds or bytes."""
 
 import os
+import time
 from contextlib import closing
 from statistics import median
 from types import SimpleNamespace
@@ -37,12 +38,14 @@ def settle(work):
 def measure_save(work, contender, overlapping):
     settle(work)
     contender.before_update()
+    began = time.process_time()
     stall = timed(contender.end_step, True)
     meanwhile = 0
     if overlapping:
         meanwhile = timed(work.backward)
         stall += timed(contender.before_update)
-    return {"stall": stall, "durable": stall + meanwhile + timed(contender.wait)}
+    figures = {"stall": stall, "durable": stall + meanwhile + timed(contender.wait)}
+    return figures if overlapping else figures | {"processor": time.process_time() - began}
 
 
 def measure_restore(work, contender):
@@ -73,6 +76,7 @@ def measure_contender(kind, work, folder):
             ):  # The others find no earlier save on the disk either.
                 if file.is_file():
                     file.unlink()
+            del figures["processor"]
             figures |= measure_save(work, contender, kind.overlaps)
         if kind is StepkeepPython:
             figures["state_dict"] = timed(work.model.state_dict) + timed(work.optimizer.state_dict)

@@ -12,8 +12,9 @@ from contenders import (
     StepkeepPython,
     StepkeepPythonOverlap,
     StepkeepSync,
+    TorchSave,
 )
-from limits import COPY, DISK, HASH
+from limits import COPY, DISK
 
 MIB = 1 << 20
 SCALING = "scaling"
@@ -25,10 +26,10 @@ def table(header, rows):
 
 
 class Report:
-    """`samples[row][figure]` lists what each round measured."""
+    """`samples[row][figure]` lists what each round measured. `ratios` are the features'."""
 
-    def __init__(self, samples, state_bytes):
-        self.samples, self.state_bytes = samples, state_bytes
+    def __init__(self, samples, state_bytes, ratios=()):
+        self.samples, self.state_bytes, self.ratios = samples, state_bytes, ratios
         self.rows = [row for row in samples if row != SCALING]
 
     def median(self, row, figure):
@@ -48,6 +49,7 @@ class Report:
         columns = {
             "stall": "Stall, s",
             "durable": "Until durable, s",
+            "processor": "Processor, s",
             "restore": "Restore, s",
             "save memory": "Save, MiB",
             "restore memory": "Restore, MiB",
@@ -74,6 +76,13 @@ class Report:
             for kind in (StepkeepPython, StepkeepPythonOverlap)
         ]
 
+    def feature_targets(self):
+        for name in dict.fromkeys(each.name for each in self.ratios):
+            _, ours, other, most = zip(
+                *(each for each in self.ratios if each.name == name), strict=True
+            )
+            yield name, median(ours) / median(other), most[0]
+
     def targets(self):
         of = self.median
         ours, sync, rival = Stepkeep.name, StepkeepSync.name, of(DcpAsyncSave.name, "stall")
@@ -81,7 +90,6 @@ class Report:
         fastest = min(of(peer, "restore") for peer in peers)
         early = [of(row, "early stall") for row in (ours, DcpAsyncSave.name)]
         added = [of(row, "added") for row in (ours, DcpAsyncSave.name)]
-        slower_limit = max(of(DISK, "durable"), of(HASH, "durable"))
         stall, first = of(ours, "stall"), of(ours, "first stall")
         durable, restore = of(ours, "durable"), of(ours, "restore")
         python = of(StepkeepPython.name, "stall") - of(StepkeepPython.name, "state_dict")
@@ -96,14 +104,23 @@ class Report:
             ("Time that a save adds to the loop / `async_save`'s", added[0] / added[1], 0.5),
             *self.python_gpu_targets(),
             ("Stall, Python less its `state_dict` / C++", python / stall, 1.1),
-            ("Until durable / slower of disk and hash", durable / slower_limit, 1.2),
+            (
+                "Processor time / `torch.save` and fsync",
+                of(ours, "processor") / of(TorchSave.name, "processor"),
+                0.5,
+            ),
+            ("Until durable / the disk's limit", durable / of(DISK, "durable"), 1.1),
             (
                 "Restore / safetensors + SHA-256",
                 restore / of(SafetensorsWithSha256.name, "restore"),
                 0.7,
             ),
             ("Restore / fastest peer, unverified", restore / fastest, 0.75),
-            ("Restore / the disk's read limit", restore / of(DISK, "restore"), 1.4),
+            (
+                "Restore / the disk's read and a warm copy",
+                restore / (of(DISK, "restore") + of(COPY, "stall")),
+                1.1,
+            ),
             ("Bytes read for one tensor / its size", of(SCALING, "partial read"), 2),
             (
                 "Resume of 20,000 parameters / torch's load",
@@ -131,7 +148,7 @@ class Report:
         ]
         rows = [
             [name, f"{value:.3g}", f"{target:g}", "yes" if value <= target else "**no**"]
-            for name, value, target in checks
+            for name, value, target in [*checks, *self.feature_targets()]
             if not isnan(value)
         ]
         return table(["Figure", "Measured", "At most", "Met"], rows)

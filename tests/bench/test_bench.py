@@ -20,6 +20,7 @@ def test_a_tiny_round_fills_both_tables_and_the_chart(tmp_path):
         "C++ torch::save",
         "dcp.async_save",
         "10 times the tensors",
+        "frozen backbone",
     ):
         assert row in output
     assert "torch.save" in "".join(ElementTree.parse(chart).getroot().itertext())
