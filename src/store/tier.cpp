@@ -2,11 +2,20 @@
 
 #include <future>
 
+#include "format/limits.hpp"
+#include "format/names.hpp"
 #include "settings/validate.hpp"
 #include "store/bucket/bucket_tier.hpp"
 #include "store/folder/folder_tier.hpp"
 
 namespace stepkeep {
+
+std::string Tier::revision() try {
+  return files().try_read_text(address() / names::journal, limits::text_bytes).value_or("");
+} catch (const Error& error) {
+  if (!is_damage(error.code())) throw;
+  return error.what();  // `catalog` judges that.
+}
 
 void Tier::interruptibly(const Interrupt& interrupt, const std::function<void()>& work) {
   auto running = std::async(std::launch::async, work);

@@ -26,6 +26,9 @@ class Tier {
   virtual Catalog catalog() = 0;
   /// The id of the checkpoint with which the run has finished, or an empty string.
   virtual std::string final_id() = 0;
+  /// A text that changes with each rollback and each metric that comes after its save. It is as the
+  /// tier is now, and reads no checkpoint.
+  virtual std::string revision();
   /// While this is on, calls that wait for a server fail within about a second.
   virtual void set_cancelled(bool /*on*/) noexcept {}
 

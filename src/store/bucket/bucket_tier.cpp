@@ -42,6 +42,13 @@ void BucketTier::refresh(Changes& changes) {
   changes.needs_listing = false;
 }
 
+std::string BucketTier::revision() {
+  std::string versions;
+  for (const auto& object : bucket_.list(std::string(names::own_prefix)))
+    versions += cat(object.key, ' ', object.version, '\n');
+  return versions;
+}
+
 Ownership::Place BucketTier::place() {
   return {Disk(unlisted_files_), address(), [this](bool on) { set_cancelled(on); }};
 }

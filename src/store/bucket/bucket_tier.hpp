@@ -27,6 +27,8 @@ class BucketTier final : public Tier {
   /// Each entry has the name that it has in a run folder.
   Catalog catalog() override { return catalog_.get(); }
   std::string final_id() override { return listing_.final_id(); }
+  /// It also changes with each commit, which here may leave others behind with no further trace.
+  std::string revision() override;
   void set_cancelled(bool on) noexcept override { bucket_.set_cancelled(on); }
   RetryingBucket& bucket() { return bucket_; }
 
