@@ -22,6 +22,9 @@ struct ReadOptions {
   /// Whose state to read, or which position's of an item that is saved per position. Unset means
   /// rank 0's. It is required if there are several parts and the item is a model or per position.
   std::optional<std::int64_t> rank{};
+  /// Whether to return the JSON value too. Turn it off to read many tensors one by one, as the
+  /// value may have a member for each.
+  bool with_value = true;
 };
 
 /// An open checkpoint. One in a folder stays readable if the trainer prunes it meanwhile. That

@@ -14,9 +14,14 @@ class RunReader {
   Tier& tier() { return *tier_; }
   [[nodiscard]] const Path& path() const { return tier_->address(); }
   [[nodiscard]] Disk disk() const { return tier_->files(); }
+  [[nodiscard]] bool is_remote() const { return disk().traits(path()).reads_by_request; }
+  /// Runs `work` so that `by` can end its wait for a server. A folder has no wait to end.
+  void interruptibly(const Interrupt& by, const std::function<void()>& work) {
+    is_remote() ? tier_->interruptibly(by, work) : work();
+  }
   /// What is there now.
   RunView view() {
-    tier_->interruptibly(interrupt, [&] { tier_->refresh(); });
+    interruptibly(interrupt, [&] { tier_->refresh(); });
     return RunView::read(*tier_);
   }
 

@@ -596,8 +596,9 @@ stepkeep_error* stepkeep_reader_next(stepkeep_reader* reader, stepkeep_checkpoin
 
 /* The checkpoint's element of `stepkeep_reader_list`. Valid until the checkpoint is closed. */
 const char* stepkeep_checkpoint_info(const stepkeep_checkpoint* checkpoint);
-/* {"names": ["fc.bias"], "rank": 1}
- * An item with its slices joined. It is valid until the checkpoint's next read, or its close. */
+/* {"names": ["fc.bias"], "rank": 1, "with_value": false}
+ * An item with its slices joined. It is valid until the checkpoint's next read, or its close. Leave
+ * the value out to read many tensors one by one, as it may have a member for each. */
 stepkeep_error* stepkeep_checkpoint_read(stepkeep_checkpoint* checkpoint, const char* item,
                                          const char* options, const stepkeep_saved** saved);
 void stepkeep_checkpoint_close(stepkeep_checkpoint* checkpoint);

@@ -112,6 +112,7 @@ ReadOptions read_options(const char* json) {
   Members members(json);
   members.take<Names>("names", options.names);
   members.take<std::int64_t>("rank", options.rank);
+  members.take<bool>("with_value", options.with_value);
   members.require_all_taken();
   return options;
 }

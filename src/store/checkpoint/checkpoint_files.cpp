@@ -171,8 +171,14 @@ void CheckpointFiles::hold_downloads(const std::vector<std::string>& names,
   }
 }
 
-bool CheckpointFiles::verifies_reads_of(const std::string& name) {
-  return prepare(name).checked != nullptr;
+std::vector<std::string> CheckpointFiles::unchecked(std::vector<std::string> names) try {
+  std::erase_if(names, [&](const std::string& name) {
+    return may_belong_to_an_item(name) && prepare(name).checked != nullptr;
+  });
+  return names;
+} catch (const Error& error) {
+  rule_out_a_race(error);
+  throw;
 }
 
 void CheckpointFiles::hold_all() {

@@ -33,7 +33,8 @@ class CheckpointFiles {
   void read_unverified() { verifies_reads_ = false; }
   /// Those that `use` has given since the last call.
   std::vector<std::string> take_used();
-  [[nodiscard]] bool verifies_reads_of(const std::string& name);
+  /// Those of `names` whose reads would not verify what they return, so that `verify` must.
+  [[nodiscard]] std::vector<std::string> unchecked(std::vector<std::string> names);
   /// Opens the items' files now. For that it may take a quarter of the descriptors that the process
   /// may have.
   void hold_all();
