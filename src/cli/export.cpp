@@ -75,15 +75,14 @@ Report export_from(const Entry& source, const Arguments& arguments,
 
 /// Oldest first.
 History sources_to_average(const Arguments& arguments) {
-  if (arguments.last > 0) {
-    RunReader reader(arguments.path);
-    return last_with_weights(view_run(reader).catalog().history, arguments.last);
-  }
-  if (arguments.several.empty())
+  if (arguments.last == 0 && arguments.several.empty())
     fail(ErrorCode::invalid_use, "name the checkpoints to average, or give --last N");
+  RunReader reader(arguments.path);
+  const auto run = view_run(reader);
+  if (arguments.last > 0) return last_with_weights(run.catalog().history, arguments.last);
   History sources;
   for (const auto& which : arguments.several) {
-    auto entry = find(arguments.path, which);
+    auto entry = run.find(which.empty() ? "latest" : which).entry();
     if (contains(sources, entry)) fail(ErrorCode::invalid_use, entry.path, " is named twice");
     if (!entry.is_healthy())
       fail(ErrorCode::unhealthy, "cannot average ", entry.path, ": ", why_unfit(entry, {}));
