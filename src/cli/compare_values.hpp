@@ -3,7 +3,8 @@
 #include <cstdint>
 #include <optional>
 
-#include "stepkeep/tensor.hpp"
+#include "base/interrupt.hpp"
+#include "policy/matching.hpp"
 
 namespace stepkeep::cli {
 
@@ -18,7 +19,9 @@ struct ValueChange {
 /// Whether the shapes are equal, and the dtypes are equal or both convertible.
 bool are_comparable(const Tensor& left, const Tensor& right);
 
-/// The tensors must be comparable.
-ValueChange compare_values(const Tensor& left, const Tensor& right);
+/// The change in each pair, whose tensors must be comparable. `progress` hears of the first ones'
+/// bytes.
+std::vector<ValueChange> compare_values(std::span<const TensorPair> pairs, std::size_t threads,
+                                        const Progress& progress);
 
 }  // namespace stepkeep::cli

@@ -1,6 +1,5 @@
 #include "cli/comparison.hpp"
 
-#include "base/parallel.hpp"
 #include "cli/progress_bar.hpp"
 #include "cli/target.hpp"
 #include "format/dtype.hpp"
@@ -59,12 +58,34 @@ struct Recorder {
   }
 };
 
+void compare_tensors(std::vector<Comparison::TensorPair>& tensors) {
+  std::vector<TensorPair> pairs;
+  std::uint64_t bytes = 0;
+  for (const auto& each : tensors) {
+    pairs.emplace_back(&each.left, &each.right);
+    bytes += each.left.bytes();
+  }
+  ProgressBar bar(bytes, "comparing");
+  const auto changes = compare_values(pairs, thread_count(), bar.listener());
+  for (std::size_t i = 0; i < tensors.size(); ++i) tensors[i].change = changes[i];
+}
+
 }  // namespace
 
+std::function<void()> verify_ahead(const CheckpointReader& reader, std::vector<std::string> files) {
+  const auto unchecked = reader.files().unchecked(files);
+  std::uint64_t bytes = 0;
+  for (const auto& name : unchecked) bytes += reader.entry().manifest.files.at(name);
+  ProgressBar bar(bytes);
+  reader.files().verify(unchecked, thread_count(), bar.listener());
+  return [reader, files = std::move(files)] { reader.files().verify(files, thread_count()); };
+}
+
 Side read_checkpoint(const Entry& entry) {
-  auto reader = open_verified(entry);
+  CheckpointReader reader(Environment().disk, entry);
   const auto& manifest = entry.manifest;
   Side side{.source = entry.path, .contract = contract_of(manifest), .progress = manifest.progress};
+  side.verify_rest = verify_ahead(reader, files_to_verify(manifest, {}));
   for (const auto& [name, record] : manifest.items)
     side.items.merge(read_parts_and_variants(reader, name));
   for (const auto& file : other_files(manifest)) side.other_files[file] = entry.checksums.at(file);
@@ -84,10 +105,9 @@ Comparison compare(const Side& left, const Side& right) {
                [&](const auto& name, const auto* a, const auto* b) {
                  outside.note_if_different("file", name, a, b, std::identity());
                });
-  parallel_for(comparison.tensors.size(), thread_count(), [&](std::size_t i) {
-    auto& pair = comparison.tensors[i];
-    pair.change = compare_values(pair.left, pair.right);
-  });
+  compare_tensors(comparison.tensors);
+  left.verify_rest();
+  right.verify_rest();
   return comparison;
 }
 

@@ -2,20 +2,24 @@
 
 #include "cli/compare_values.hpp"
 #include "policy/contract.hpp"
+#include "store/checkpoint/checkpoint_reader.hpp"
 
 namespace stepkeep::cli {
 
-/// Verified state to compare. A file of weights has tensors and nothing else.
+/// State to compare. A file of weights has tensors and nothing else.
 struct Side {
   std::filesystem::path source;
   std::map<std::string, State> items{};
   Contract contract{};
   Json progress{};
   std::map<std::string, std::string> other_files{};  ///< From path to digest.
+  /// Tensors are verified as they are compared. This verifies the bytes that are left after that.
+  std::function<void()> verify_rest = [] {};
 };
 
-/// Verifies all of it.
 Side read_checkpoint(const Entry& entry);
+/// Verifies those of the reader's `files` whose reads would not, and returns a `Side::verify_rest`.
+std::function<void()> verify_ahead(const CheckpointReader& reader, std::vector<std::string> files);
 
 struct Comparison {
   struct Field {
@@ -35,6 +39,7 @@ struct Comparison {
   std::vector<TensorPair> tensors;  ///< All that could be compared.
 };
 
+/// Throws for damage on either side.
 Comparison compare(const Side& left, const Side& right);
 
 }  // namespace stepkeep::cli

@@ -23,7 +23,7 @@ Side read_one_item(const Entry& entry, const std::string& item) {
   }
   require_item(entry, item);
   Side side{.source = entry.path, .items = read_parts(reader, item)};
-  reader.files().verify(reader.files().take_used(), thread_count());
+  side.verify_rest = verify_ahead(reader, reader.files().take_used());
   return side;
 }
 

@@ -8,6 +8,7 @@
 #include <limits>
 
 #include "base/fail.hpp"
+#include "base/vectorised.hpp"
 
 namespace stepkeep {
 namespace {
@@ -17,52 +18,92 @@ std::uint32_t round_off(std::uint32_t bits, unsigned dropped) {
   return (bits + (1U << (dropped - 1)) - 1 + ((bits >> dropped) & 1U)) >> dropped;
 }
 
+/// Has no branch, so that a loop vectorises even if it takes floating-point work to get the two.
+std::uint32_t either(bool condition, std::uint32_t if_true, std::uint32_t if_false) {
+  const auto mask = 0U - static_cast<std::uint32_t>(condition);
+  return (if_true & mask) | (if_false & ~mask);
+}
+
+std::uint32_t bits_of(float value) { return std::bit_cast<std::uint32_t>(value); }
+
+constexpr std::uint32_t f32_infinity = 0x7f80'0000;
+
 float from_bf16(std::uint16_t bits) { return std::bit_cast<float>(std::uint32_t{bits} << 16U); }
 
 std::uint16_t to_bf16(float value) {
-  return std::isnan(value) ? 0x7fc0 : round_off(std::bit_cast<std::uint32_t>(value), 16);
+  return either(std::isnan(value), 0x7fc0, round_off(bits_of(value), 16));
 }
 
 // An f16 has a sign, 5 bits of exponent with a bias of 15, and 10 of fraction.
+constexpr std::uint32_t f16_sign = 0x8000;
 constexpr std::uint32_t f16_infinity = 0x7c00;
 constexpr std::uint32_t f16_smallest_normal = 0x0400;
 constexpr std::uint32_t exponent_bias_gap = (127U - 15U) << 23U;
 
 float from_f16(std::uint16_t bits) {
-  const std::uint32_t magnitude = bits & 0x7fffU;
-  auto value = std::bit_cast<float>((magnitude << 13U) + exponent_bias_gap);
-  if (magnitude < f16_smallest_normal) value = static_cast<float>(magnitude) * 0x1p-24F;
-  if (magnitude == f16_infinity) value = std::numeric_limits<float>::infinity();
-  if (magnitude > f16_infinity) value = std::numeric_limits<float>::quiet_NaN();
-  return magnitude == bits ? value : -value;
+  const std::uint32_t magnitude = bits & (f16_sign - 1);
+  const auto subnormal = static_cast<float>(static_cast<std::int32_t>(magnitude)) * 0x1p-24F;
+  auto wide = either(magnitude < f16_smallest_normal, bits_of(subnormal),
+                     (magnitude << 13U) + exponent_bias_gap);
+  wide = either(magnitude == f16_infinity, f32_infinity, wide);
+  wide = either(magnitude > f16_infinity, bits_of(std::numeric_limits<float>::quiet_NaN()), wide);
+  return std::bit_cast<float>(wide | ((bits & f16_sign) << 16U));
 }
 
 std::uint16_t to_f16(float value) {
-  const std::uint32_t sign = std::signbit(value) ? 0x8000 : 0;
   const float magnitude = std::fabs(value);
-  if (std::isnan(value)) return sign | 0x7e00U;
-  if (magnitude < 0x1p-14F) return sign | static_cast<unsigned>(std::rint(magnitude * 0x1p24F));
-  const auto rounded = round_off(std::bit_cast<std::uint32_t>(magnitude) - exponent_bias_gap, 13);
-  return sign | std::min(rounded, f16_infinity);
+  // The last bit of 0.5 is worth a subnormal's, so the sum rounds.
+  const auto subnormal = bits_of(magnitude + 0.5F) - bits_of(0.5F);
+  const auto normal = std::min(round_off(bits_of(magnitude) - exponent_bias_gap, 13), f16_infinity);
+  const auto number = either(bits_of(magnitude) < bits_of(0x1p-14F), subnormal, normal);
+  return ((bits_of(value) >> 16U) & f16_sign) | either(std::isnan(value), 0x7e00, number);
 }
 
-template <class Stored, class Decode = std::identity>
-bool decode_all(std::span<const std::byte> bytes, std::vector<double>& values, Decode decode = {}) {
+template <class Stored, auto Decode = std::identity{}>
+bool decode_all(std::span<const std::byte> bytes, std::vector<double>& values) {
   values.resize(bytes.size() / sizeof(Stored));
-  for (std::size_t i = 0; i < values.size(); ++i) {
-    Stored stored{};
-    std::memcpy(&stored, bytes.data() + i * sizeof stored, sizeof stored);
-    values[i] = static_cast<double>(decode(stored));
-  }
+  vectorised([bytes, out = std::span(values)] {
+    for (std::size_t i = 0; i < out.size(); ++i)
+      out[i] = static_cast<double>(Decode(element_at<Stored>(bytes, i)));
+  });
   return true;
 }
 
 template <class Encode>
 void encode_all(std::span<const double> values, std::byte* out, Encode encode) {
-  for (const double value : values) {
-    const auto stored = encode(value);
-    std::memcpy(out, &stored, sizeof stored);
-    out += sizeof stored;
+  vectorised([=] {
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      const auto stored = encode(values[i]);
+      std::memcpy(out + i * sizeof stored, &stored, sizeof stored);
+    }
+  });
+}
+
+/// The largest of the finite magnitudes, as an element. They are ordered as their bits are.
+template <class Bits>
+std::vector<std::byte> largest_finite(Bits infinity, std::span<const std::byte> bytes) {
+  const auto largest = vectorised([=] {
+    Bits most = 0;
+    for (std::size_t i = 0; i < bytes.size() / sizeof(Bits); ++i) {
+      const Bits magnitude = element_at<Bits>(bytes, i) & std::numeric_limits<Bits>::max();
+      most = std::max<Bits>(most, magnitude & -static_cast<Bits>(magnitude < infinity));
+    }
+    return most;
+  });
+  const auto element = std::as_bytes(std::span(&largest, 1));
+  return {element.begin(), element.end()};
+}
+
+std::vector<std::byte> largest_finite(DType dtype, std::span<const std::byte> bytes) {
+  switch (dtype) {
+    case DType::f16:
+      return largest_finite<std::int16_t>(f16_infinity, bytes);
+    case DType::bf16:
+      return largest_finite<std::int16_t>(f32_infinity >> 16U, bytes);
+    case DType::f32:
+      return largest_finite<std::int32_t>(f32_infinity, bytes);
+    default:
+      return largest_finite<std::int64_t>(0x7ff0'0000'0000'0000, bytes);
   }
 }
 
@@ -110,9 +151,9 @@ bool widen(DType dtype, std::span<const std::byte> bytes, std::vector<double>& v
     case DType::i64:
       return decode_all<std::int64_t>(bytes, values);
     case DType::f16:
-      return decode_all<std::uint16_t>(bytes, values, from_f16);
+      return decode_all<std::uint16_t, from_f16>(bytes, values);
     case DType::bf16:
-      return decode_all<std::uint16_t>(bytes, values, from_bf16);
+      return decode_all<std::uint16_t, from_bf16>(bytes, values);
     case DType::f32:
       return decode_all<float>(bytes, values);
     case DType::f64:
@@ -124,13 +165,9 @@ bool widen(DType dtype, std::span<const std::byte> bytes, std::vector<double>& v
 
 bool would_overflow(DType from, std::span<const std::byte> bytes, DType to) {
   std::vector<double> values;
-  widen(from, bytes, values);
-  double largest = 0;
-  for (const double value : values) {
-    if (std::isfinite(value)) largest = std::max(largest, std::fabs(value));
-  }
+  widen(from, largest_finite(from, bytes), values);
   std::vector<std::byte> rounded(element_size(to));
-  narrow(to, {&largest, 1}, rounded.data());
+  narrow(to, values, rounded.data());
   widen(to, rounded, values);
   return std::isinf(values.at(0));
 }
@@ -153,8 +190,11 @@ void Converter::read(std::size_t offset, std::span<std::byte> out) const {
     const auto count = std::min(block_elements, out.size() / to_size);
     bytes.resize(count * from_size);
     source_.read(first * from_size, bytes);
-    widen(source_.dtype, bytes, values);
-    narrow(dtype_, values, out.data());
+    for (std::size_t done = 0; done < count; done += elements_in_cache) {
+      const auto some = std::min(elements_in_cache, count - done);
+      widen(source_.dtype, std::span(bytes).subspan(done * from_size, some * from_size), values);
+      narrow(dtype_, values, &out[done * to_size]);
+    }
     out = out.subspan(count * to_size);
   }
 }

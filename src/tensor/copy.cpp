@@ -71,7 +71,7 @@ void copy_tensors(std::span<const TensorPair> pairs, std::size_t threads, Stagin
   copy_to_devices(to_devices, ChunkMap::lanes_for(threads), buffer);
 }
 
-void for_each_block(const Tensor& left, const Tensor& right, const BlockVisitor& visit) {
+bool have_equal_bytes(const Tensor& left, const Tensor& right) {
   std::vector<std::byte> lefts;
   std::vector<std::byte> rights;
   for (std::size_t offset = 0; offset < left.bytes(); offset += copied_bytes) {
@@ -79,16 +79,9 @@ void for_each_block(const Tensor& left, const Tensor& right, const BlockVisitor&
     rights.resize(lefts.size());
     left.read(offset, lefts);
     right.read(offset, rights);
-    visit(lefts, rights);
+    if (std::memcmp(lefts.data(), rights.data(), lefts.size()) != 0) return false;
   }
-}
-
-bool have_equal_bytes(const Tensor& left, const Tensor& right) {
-  bool equal = true;
-  for_each_block(left, right, [&](auto lefts, auto rights) {
-    equal &= std::memcmp(lefts.data(), rights.data(), lefts.size()) == 0;
-  });
-  return equal;
+  return true;
 }
 
 }  // namespace stepkeep

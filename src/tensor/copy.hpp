@@ -2,7 +2,6 @@
 
 // Moves and compares whole tensors, wherever their bytes are, in a few megabytes of memory.
 
-#include <functional>
 #include <span>
 
 #include "policy/matching.hpp"
@@ -14,11 +13,7 @@ namespace stepkeep {
 /// What goes to a CUDA device passes through `buffer`.
 void copy_tensors(std::span<const TensorPair> pairs, std::size_t threads, StagingBuffer& buffer);
 
-using BlockVisitor = std::function<void(std::span<const std::byte>, std::span<const std::byte>)>;
-
-/// Calls `visit` with matching blocks of two tensors that have the same dtype and shape.
-void for_each_block(const Tensor& left, const Tensor& right, const BlockVisitor& visit);
-
+/// The tensors have the same dtype and shape.
 bool have_equal_bytes(const Tensor& left, const Tensor& right);
 
 }  // namespace stepkeep

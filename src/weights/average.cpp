@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "base/fail.hpp"
+#include "base/vectorised.hpp"
 #include "format/dtype.hpp"
 #include "policy/contract.hpp"
 #include "tensor/convert.hpp"
@@ -20,32 +21,48 @@ class Mean final : public TensorAccess {
   explicit Mean(std::vector<Tensor> terms) : terms_(std::move(terms)) {}
 
   void read(std::size_t offset, std::span<std::byte> out) const override {
-    const auto size = element_size(terms_[0].dtype);
-    std::vector<double> sums(out.size() / sizeof(double), -0.0);
-    auto shares = sums;  // For where a sum of finite values overflows.
+    const auto first = offset / sizeof(double);
     const auto count = static_cast<double>(terms_.size());
-    std::vector<std::byte> bytes(sums.size() * size);
-    std::vector<double> values;
-    for (const auto& term : terms_) {
-      term.read(offset / sizeof(double) * size, bytes);
-      widen(term.dtype, bytes, values);
-      for (std::size_t i = 0; i < sums.size(); ++i) {
-        sums[i] += values[i];
-        shares[i] += values[i] / (2 * count);
+    auto means = sum(first, out.size() / sizeof(double), std::identity());
+    vectorised([count, all = std::span(means)] {
+      for (auto& each : all) each /= count;
+    });
+    const auto is_finite = [](double value) { return std::isfinite(value); };
+    // Only terms that are f64 themselves can be finite and overflow the sum.
+    if (terms_[0].dtype == DType::f64 && !std::ranges::all_of(means, is_finite)) {
+      constexpr double most = std::numeric_limits<double>::max();
+      const auto halves = sum(first, means.size(), [=](double each) { return each / (2 * count); });
+      for (std::size_t i = 0; i < means.size(); ++i) {
+        if (!is_finite(means[i]) && is_finite(halves[i]))
+          means[i] = std::clamp(2 * halves[i], -most, most);
       }
     }
-    constexpr double most = std::numeric_limits<double>::max();
-    for (std::size_t i = 0; i < sums.size(); ++i) {
-      const bool has_overflowed = !std::isfinite(sums[i]) && std::isfinite(shares[i]);
-      sums[i] = has_overflowed ? std::clamp(2 * shares[i], -most, most) : sums[i] / count;
-    }
-    std::ranges::copy(std::as_bytes(std::span(sums)), out.begin());
+    std::memcpy(out.data(), means.data(), out.size());
   }
   void write(std::size_t, std::span<const std::byte>) const override {
     fail(ErrorCode::invalid_use, "a mean can only be read");
   }
 
  private:
+  /// Adds up `scale` of each term's `count` elements from the `first`.
+  std::vector<double> sum(std::size_t first, std::size_t count, const auto& scale) const {
+    const auto size = element_size(terms_[0].dtype);
+    std::vector<double> sums(count, -0.0);
+    std::vector<std::byte> bytes(count * size);
+    std::vector<double> values;
+    for (const auto& term : terms_) {
+      term.read(first * size, bytes);
+      for (std::size_t done = 0; done < count; done += elements_in_cache) {
+        const auto some = std::min(elements_in_cache, count - done);
+        widen(term.dtype, std::span(bytes).subspan(done * size, some * size), values);
+        vectorised([scale, some, from = values.data(), to = &sums[done]] {
+          for (std::size_t i = 0; i < some; ++i) to[i] += scale(from[i]);
+        });
+      }
+    }
+    return sums;
+  }
+
   std::vector<Tensor> terms_;
 };
 
@@ -112,13 +129,13 @@ History last_with_weights(const History& history, std::size_t count) {
 
 void average_weights(ExportJob& job, const History& sources) {
   const auto newest = tensors_of(job.items, job.module);
+  const auto expected = outline(newest, sources.back());
   std::map<std::string, std::vector<Tensor>> terms;
   for (const auto& source : std::span(sources).first(sources.size() - 1)) {
     ExportJob earlier{.module = job.module, .begin_stage = job.begin_stage};
     read_for_export(earlier, Environment().disk, source, [](const Event&) {});
     auto tensors = tensors_of(earlier.items, job.module);
-    for (const auto& [name, own, other] :
-         differences(outline(tensors, source), outline(newest, sources.back()))) {
+    for (const auto& [name, own, other] : differences(outline(tensors, source), expected)) {
       fail(ErrorCode::state_mismatch, "cannot average: ", name, " is ", own, " in ", source.path,
            ", and ", other, " in ", sources.back().path);
     }
