@@ -8,6 +8,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -41,6 +42,10 @@ class Checkpoint {
   /// Both calls verify what they return, and throw if it is damaged. Throws Error{not_found} for an
   /// unknown item or name.
   State read(const std::string& item, const ReadOptions& options = {});
+
+  /// Copies whole `tensors`, which `read` has returned, to their places in host memory. From a
+  /// folder, that takes several threads, and asks the system for huge pages in large places.
+  void read_into(std::span<const Tensor> tensors, std::span<void* const> places);
 
  private:
   friend class Reader;

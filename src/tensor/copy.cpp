@@ -1,7 +1,10 @@
 #include "tensor/copy.hpp"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cstring>
+#include <memory>
 #include <vector>
 
 #include "base/parallel.hpp"
@@ -13,6 +16,7 @@ namespace stepkeep {
 namespace {
 
 constexpr std::size_t copied_bytes = std::size_t{4} << 20U;
+constexpr std::size_t huge_page_bytes = std::size_t{2} << 20U;
 
 struct Range {
   const Tensor* from;
@@ -53,6 +57,21 @@ void copy_to_devices(const std::vector<Range>& ranges, std::size_t lanes, Stagin
   });
 }
 
+/// Has the system supply the pages at a go, and huge ones where they fit. A fault for each page
+/// costs more than the copy into it. Both calls are hints, which an old kernel refuses.
+void prefault(std::span<std::byte> memory) {
+  const auto advise = [&](std::size_t unit, int advice) {
+    void* begin = memory.data();
+    auto bytes = memory.size();
+    if (std::align(unit, unit, begin, bytes) != nullptr)
+      ::madvise(begin, bytes / unit * unit, advice);
+  };
+  constexpr int populate_write = 23;  // Older headers lack MADV_POPULATE_WRITE.
+  constexpr std::size_t largest_small_page = 64 << 10;
+  advise(huge_page_bytes, MADV_HUGEPAGE);
+  advise(largest_small_page, populate_write);
+}
+
 }  // namespace
 
 void copy_tensors(std::span<const TensorPair> pairs, std::size_t threads, StagingBuffer& buffer) {
@@ -69,6 +88,38 @@ void copy_tensors(std::span<const TensorPair> pairs, std::size_t threads, Stagin
   }
   parallel_for(to_host.size(), threads, [&](std::size_t index) { copy_to_host(to_host[index]); });
   copy_to_devices(to_devices, ChunkMap::lanes_for(threads), buffer);
+}
+
+void copy_to_new_memory(std::span<const Tensor> tensors, std::span<void* const> places,
+                        std::size_t threads, const Progress& progress) {
+  struct Piece {
+    const Tensor* from;
+    std::size_t offset;
+    std::span<std::byte> to;
+  };
+  std::vector<Piece> pieces;
+  std::size_t total = 0;
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    const std::span place(static_cast<std::byte*>(places[i]), tensors[i].bytes());
+    // Pieces end where huge pages do, unless that would split an element.
+    const auto element = element_size(tensors[i].dtype);
+    const auto lead =
+        reinterpret_cast<std::uintptr_t>(places[i]) % huge_page_bytes / element * element;
+    for (std::size_t begin = 0; begin < place.size();) {
+      const auto end = std::min(begin + copied_bytes - (begin == 0 ? lead : 0), place.size());
+      pieces.push_back({&tensors[i], begin, place.subspan(begin, end - begin)});
+      begin = end;
+    }
+    total += place.size();
+  }
+  // A thread takes longer to start than a little takes to copy.
+  parallel_for(pieces.size(), std::min(threads, 1 + total / huge_page_bytes),
+               [&](std::size_t index) {
+                 const auto& [from, offset, to] = pieces[index];
+                 prefault(to);
+                 from->read(offset, to);
+                 if (progress) progress(to.size());
+               });
 }
 
 bool have_equal_bytes(const Tensor& left, const Tensor& right) {

@@ -6,6 +6,7 @@
 
 #include "io/host_limits.hpp"
 #include "store/checkpoint/checkpoint_reader.hpp"
+#include "tensor/copy.hpp"
 #include "weights/backlog.hpp"
 
 namespace stepkeep {
@@ -131,6 +132,24 @@ State Checkpoint::read(const std::string& item, const ReadOptions& options) {
   auto state = files_->read(item, options);
   if (!options.with_value) state.value = nullptr;
   return state;
+}
+
+void Checkpoint::read_into(std::span<const Tensor> tensors, std::span<void* const> places) {
+  if (tensors.size() != places.size()) {
+    fail(ErrorCode::invalid_use, "there are ", count_of(places.size(), "place"), " for ",
+         count_of(tensors.size(), "tensor"));
+  }
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    if (places[i] == nullptr && tensors[i].bytes() > 0)
+      fail(ErrorCode::invalid_use, "the place for ", quote(tensors[i].name), " is null");
+  }
+  if (!files_->run->is_remote()) {
+    copy_to_new_memory(tensors, places, thread_count(), files_->interrupt.while_reading());
+    return;
+  }
+  // A bucket's files join reads into large requests only if those come in order.
+  for (std::size_t i = 0; i < tensors.size(); ++i)
+    tensors[i].read(0, {static_cast<std::byte*>(places[i]), tensors[i].bytes()});
 }
 
 Reader::Reader(const std::filesystem::path& path) : run_(std::make_shared<RunReader>(path)) {}

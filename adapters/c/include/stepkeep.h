@@ -601,6 +601,10 @@ const char* stepkeep_checkpoint_info(const stepkeep_checkpoint* checkpoint);
  * the value out to read many tensors one by one, as it may have a member for each. */
 stepkeep_error* stepkeep_checkpoint_read(stepkeep_checkpoint* checkpoint, const char* item,
                                          const char* options, const stepkeep_saved** saved);
+/* Copies whole tensors of the last read: that with `indices[i]` to `places[i]`, in host memory.
+ * From a folder, that takes several threads, and asks the system for huge pages in large places. */
+stepkeep_error* stepkeep_checkpoint_read_into(stepkeep_checkpoint* checkpoint, size_t count,
+                                              const size_t* indices, void* const* places);
 void stepkeep_checkpoint_close(stepkeep_checkpoint* checkpoint);
 
 #ifdef __cplusplus

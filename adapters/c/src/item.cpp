@@ -106,13 +106,13 @@ stepkeep_error* update_state(stepkeep_state* state, const Work& work) {
   });
 }
 
+}  // namespace
+
 const Tensor& saved_tensor(const stepkeep_saved* saved, std::size_t index) {
   const auto& tensors = *required(saved, "saved")->tensors;
   if (index >= tensors.size()) refuse("index", "it is past the last saved tensor");
   return tensors[index];
 }
-
-}  // namespace
 
 std::shared_ptr<Stateful> make_item(const stepkeep_item* given, std::string_view argument) {
   return std::make_shared<CallbackItem>(read_struct(given, argument));

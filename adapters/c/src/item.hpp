@@ -19,6 +19,9 @@ struct stepkeep_saved {
 
 namespace stepkeep::c {
 
+/// Refuses a null `saved`, and an index past its tensors.
+const Tensor& saved_tensor(const stepkeep_saved* saved, std::size_t index);
+
 /// The item whose state the callbacks of `given` supply.
 std::shared_ptr<Stateful> make_item(const stepkeep_item* given, std::string_view argument);
 

@@ -85,4 +85,18 @@ stepkeep_error* stepkeep_checkpoint_read(stepkeep_checkpoint* checkpoint, const 
   });
 }
 
+stepkeep_error* stepkeep_checkpoint_read_into(stepkeep_checkpoint* checkpoint, size_t count,
+                                              const size_t* indices, void* const* places) {
+  return guarded([&] {
+    if (!required(checkpoint, "checkpoint")->saved)
+      refuse("call", "stepkeep_checkpoint_read must come first");
+    if (count == 0) return;
+    std::vector<Tensor> tensors;
+    tensors.reserve(count);
+    for (const auto index : std::span(required(indices, "indices"), count))
+      tensors.push_back(saved_tensor(&*checkpoint->saved, index));
+    checkpoint->core.read_into(tensors, {required(places, "places"), count});
+  });
+}
+
 void stepkeep_checkpoint_close(stepkeep_checkpoint* checkpoint) { delete checkpoint; }

@@ -1,6 +1,7 @@
 """A saved item's value and tensors, as the library hands them over."""
 
 import json
+from collections.abc import Callable
 from ctypes import create_string_buffer, sizeof
 from functools import cached_property
 from importlib.util import find_spec
@@ -34,6 +35,17 @@ class SavedItem:
             specs[tensor.name.decode()] = spec_of(tensor.view)
         return specs
 
+    def references(self) -> dict[str, Json]:
+        """How the value refers to each of its arrays."""
+        found: dict[str, Json] = {}
+        decode(
+            self.value,
+            lambda reference: found.update({_name(reference): reference}),
+            lambda _, parts: None,
+            torch=False,
+        )
+        return found
+
     def spec(self, name: str) -> Spec:
         if name not in self.specs:
             raise StateMismatchError(f"a saved field refers to the absent tensor {name!r}")
@@ -46,7 +58,7 @@ class SavedItem:
 
     def read_into(self, name: str, address: object) -> None:
         size = self.spec(name).bytes
-        given = (self._pointer, self._indices[name], 0, address, size)
+        given = (self._pointer, self.indices[name], 0, address, size)
         if self._bridge is None:
             raise_if(abi.saved_read(*given))
         else:
@@ -55,41 +67,52 @@ class SavedItem:
     def tie_group(self, name: str) -> int:
         """A number that is equal for tensors that are tied."""
         self.spec(name)
-        return int(abi.saved_tie(self._pointer, self._indices[name]))
+        return int(abi.saved_tie(self._pointer, self.indices[name]))
 
     @cached_property
-    def _indices(self) -> dict[str, int]:
+    def indices(self) -> dict[str, int]:
         return {name: index for index, name in enumerate(self.specs)}
 
 
 class NewArrays:
     """Reads a saved item into new arrays in host memory. Tied tensors become one object."""
 
-    def __init__(self, saved: SavedItem, framework: Framework | None) -> None:
-        self._saved = saved
+    def __init__(
+        self,
+        saved: SavedItem,
+        framework: Framework | None,
+        read_many: Callable[[dict[int, int]], None] | None = None,
+    ) -> None:
+        """`read_many` fills many arrays at once, from their addresses by the tensors' indices. With
+        it, only what `tree` and `by_name` return is sure to be filled."""
+        self._saved, self._read_many = saved, read_many
+        self._unfilled: dict[int, int] = {}
         self._framework = framework
         self._uses_torch = framework == "torch" or (framework is None and bool(find_spec("torch")))
         self._made: dict[int, Any] = {}
         self._in_tree: dict[str, Any] = {}
 
-    def by_name(self) -> dict[str, Any]:
-        kinds: dict[str, Json] = {}
-        decode(
-            self._saved.value,
-            lambda found: kinds.update({_name(found): found}),
-            lambda _, parts: None,
-            torch=False,
-        )
-        return {
-            name: self.resolve(kinds.get(name, {"$tensor": name})) for name in self._saved.specs
+    def by_name(self, references: dict[str, Json]) -> dict[str, Any]:
+        """`references` are those of the whole item."""
+        found = {
+            name: self.resolve(references.get(name) or {"$tensor": name})
+            for name in self._saved.specs
         }
+        self._fill()
+        return found
 
     def tree(self) -> Any:
         """The value, with the tensors that it does not refer to beside its members."""
-        build = Builder(lenient=True, with_torch=self._uses_torch)
+        builder = Builder(lenient=True, with_torch=self._uses_torch)
+
+        def build(saved: Json, parts: Any) -> Any:
+            self._fill()
+            return builder(saved, parts)
+
         value = decode(self._saved.value, self.resolve, build, torch=self._uses_torch)
         names = [name for name in self._saved.specs if name not in self._in_tree]
         rest = {name: self.resolve({"$tensor": name}) for name in names}
+        self._fill()
         if value is None or not rest:
             return rest if value is None else value
         return rest | (value if isinstance(value, dict) else {"$value": value})
@@ -115,19 +138,31 @@ class NewArrays:
         from .torch_tensors import allocate
 
         tensor = allocate(self._saved.spec(name), "cpu", None, {})
-        self._saved.read_into(name, tensor.data_ptr())
+        self._read_soon(name, tensor.data_ptr())
         return tensor
 
     def _array(self, name: str) -> Any:
         spec = self._saved.spec(name)
         # NumPy has no bfloat16, which is the upper half of a float32.
         array = arrays.allocate(Spec("uint16", spec.shape) if spec.dtype == "bfloat16" else spec)
-        self._saved.read_into(name, array.ctypes.data)
         if spec.dtype != "bfloat16":
+            self._read_soon(name, array.ctypes.data)
             return array
+        self._saved.read_into(name, array.ctypes.data)
         wide = array.astype("uint32")
         wide <<= 16
         return wide.view("float32")
+
+    def _read_soon(self, name: str, address: int) -> None:
+        if self._read_many is None:
+            self._saved.read_into(name, address)
+        else:
+            self._unfilled[self._saved.indices[name]] = address
+
+    def _fill(self) -> None:
+        if self._read_many is not None and self._unfilled:
+            self._read_many(self._unfilled)
+            self._unfilled = {}
 
 
 def _name(reference: Json) -> str:

@@ -8,7 +8,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from ctypes import byref, c_char_p, c_void_p
+from ctypes import byref, c_char_p, c_size_t, c_void_p
 from typing import Any, Self
 
 from .._binding import abi
@@ -45,6 +45,8 @@ class Checkpoint:
         # Another thread may still be reading at exit.
         self._close.atexit = False  # type: ignore[misc]
         self._lock = threading.Lock()
+        # By item and rank. They spare later reads by name the item's value, which may be large.
+        self._references: dict[tuple[bytes, str], dict[str, Any]] = {}
         self.info: CheckpointInfo = read_info(json.loads(abi.checkpoint_info(handle)))
         self.path = self.info.path
         self.step: int = self.info.step or 0
@@ -111,15 +113,27 @@ class Checkpoint:
             raise InvalidUseError(f'framework is "torch" or "numpy", not {framework!r}')
         if isinstance(names, str):
             raise InvalidUseError(f"names is a list of names, such as [{names!r}]")
-        options = arguments.options({"names": names, "rank": rank}, "options")
-        saved = c_void_p()
+        options = {"names": names, "rank": rank}
         with self._lock:
             if not self._close.alive:
                 raise InvalidUseError("the Checkpoint is closed; read inside its `with` block")
-            given = (self._handle, arguments.text(item, "the item"), options, byref(saved))
-            self._bridge.call(abi.checkpoint_read, given, [])
-            new = NewArrays(SavedItem(saved.value or 0, self._bridge), framework)
-            return new.tree() if names is None else new.by_name()
+            key = (arguments.text(item, "the item"), repr(rank))
+            references = None if names is None else self._references.get(key)
+            text = arguments.options(options | {"with_value": references is None}, "options")
+            pointer = c_void_p()
+            self._bridge.call(abi.checkpoint_read, (self._handle, key[0], text, byref(pointer)), [])
+            saved = SavedItem(pointer.value or 0, self._bridge)
+            new = NewArrays(saved, framework, self._read_many)
+            if names is None:
+                return new.tree()
+            if references is None:
+                references = self._references[key] = saved.references()
+            return new.by_name(references)
+
+    def _read_many(self, addresses: dict[int, int]) -> None:
+        count = len(addresses)
+        indices, places = (c_size_t * count)(*addresses), (c_void_p * count)(*addresses.values())
+        self._bridge.call(abi.checkpoint_read_into, (self._handle, count, indices, places), [])
 
 
 def _close_checkpoint(handle: c_void_p, bridge: Bridge) -> None:
