@@ -1,8 +1,8 @@
 #include "stepkeep/reader.hpp"
 
+#include <boost/unordered/unordered_flat_map.hpp>
 #include <cmath>
 #include <thread>
-#include <unordered_map>
 
 #include "io/host_limits.hpp"
 #include "store/checkpoint/checkpoint_reader.hpp"
@@ -35,19 +35,20 @@ std::int64_t owner_to_read(const ItemRecord& record, const std::string& item,
 /// Also keeps the tier alive for as long as the tensor.
 class InterruptibleAccess final : public TensorAccess {
  public:
-  InterruptibleAccess(Tensor saved, std::shared_ptr<RunReader> run, Interrupt interrupt)
+  InterruptibleAccess(std::shared_ptr<const TensorAccess> saved, std::shared_ptr<RunReader> run,
+                      Interrupt interrupt)
       : run_(std::move(run)), saved_(std::move(saved)), interrupt_(std::move(interrupt)) {}
 
   void read(std::size_t offset, std::span<std::byte> out) const override {
-    run_->interruptibly(interrupt_, [&] { saved_.read(offset, out); });
+    run_->interruptibly(interrupt_, [&] { saved_->read(offset, out); });
   }
   void write(std::size_t offset, std::span<const std::byte> in) const override {
-    saved_.write(offset, in);
+    saved_->write(offset, in);
   }
 
  private:
   std::shared_ptr<RunReader> run_;
-  Tensor saved_;
+  std::shared_ptr<const TensorAccess> saved_;
   Interrupt interrupt_;
 };
 
@@ -57,7 +58,7 @@ struct Checkpoint::Files {
   /// What reads by name have found of one item, so that later ones need not parse its files.
   struct Named {
     Json value;
-    std::unordered_map<std::string, Tensor> tensors;
+    boost::unordered_flat_map<std::string, Tensor> tensors;
   };
 
   /// Null if the checkpoint has been pruned since `entry` was read.
@@ -85,10 +86,10 @@ struct Checkpoint::Files {
         reader.apply_variant(state, item, owner, *options.rank);
       files.verify(files.unchecked(files.take_used()), thread_count());
     });
-    std::map<const TensorAccess*, std::shared_ptr<const TensorAccess>> wrapped;
+    boost::unordered_flat_map<const TensorAccess*, std::shared_ptr<const TensorAccess>> wrapped;
     for (auto& tensor : state.tensors) {
       auto& access = wrapped[tensor.access.get()];
-      if (!access) access = std::make_shared<InterruptibleAccess>(tensor, run, interrupt);
+      if (!access) access = std::make_shared<InterruptibleAccess>(tensor.access, run, interrupt);
       tensor.access = access;
     }
     return state;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <map>
+#include <boost/unordered/unordered_flat_map.hpp>
 #include <memory>
 #include <string_view>
 
@@ -14,7 +14,8 @@ struct stepkeep_saved {
 
   const std::vector<stepkeep::Tensor>* tensors;
   std::string value;
-  mutable std::map<const void*, std::size_t> first_with_access;  ///< Filled when it is needed.
+  /// Filled when it is needed.
+  mutable boost::unordered_flat_map<const void*, std::size_t> first_with_access;
 };
 
 namespace stepkeep::c {

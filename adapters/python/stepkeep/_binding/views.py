@@ -66,10 +66,15 @@ class View(NamedTuple):
 
 def spec_of(layout: abi.DLTensor) -> Spec:
     dtype = layout.dtype
-    name = _DTYPE_NAMES.get((dtype.code, dtype.bits, dtype.lanes))
+    return _spec(dtype.code, dtype.bits, dtype.lanes, *layout.shape[: layout.ndim])
+
+
+@lru_cache(maxsize=4096)
+def _spec(code: int, bits: int, lanes: int, *shape: int) -> Spec:
+    name = _DTYPE_NAMES.get((code, bits, lanes))
     if name is None:
-        raise Unstorable(f"has a dtype of {dtype.bits} bits that safetensors lacks")
-    return Spec(name, tuple(layout.shape[: layout.ndim]))
+        raise Unstorable(f"has a dtype of {bits} bits that safetensors lacks")
+    return Spec(name, shape)
 
 
 @lru_cache(maxsize=4096)

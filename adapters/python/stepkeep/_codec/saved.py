@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from ctypes import create_string_buffer, sizeof
+from ctypes import byref, create_string_buffer, sizeof
 from functools import cached_property
 from importlib.util import find_spec
 from typing import Any, Literal
@@ -29,10 +29,10 @@ class SavedItem:
     @cached_property
     def specs(self) -> dict[str, Spec]:
         tensor = abi.Tensor(sizeof(abi.Tensor))
-        specs = {}
+        view, pointer, specs = tensor.view, byref(tensor), {}
         for index in range(abi.saved_count(self._pointer)):
-            raise_if(abi.saved_describe(self._pointer, index, tensor))
-            specs[tensor.name.decode()] = spec_of(tensor.view)
+            raise_if(abi.saved_describe(self._pointer, index, pointer))
+            specs[tensor.name.decode()] = spec_of(view)
         return specs
 
     def references(self) -> dict[str, Json]:
@@ -135,11 +135,15 @@ class NewArrays:
         return self._in_tree.setdefault(name, self._made[group])
 
     def tensor(self, name: str) -> Any:
-        from .torch_tensors import allocate
-
-        tensor = allocate(self._saved.spec(name), "cpu", None, {})
+        tensor = self._allocate_tensor(self._saved.spec(name), "cpu", None, {})
         self._read_soon(name, tensor.data_ptr())
         return tensor
+
+    @cached_property
+    def _allocate_tensor(self) -> Callable[..., Any]:
+        from .torch_tensors import allocate
+
+        return allocate
 
     def _array(self, name: str) -> Any:
         spec = self._saved.spec(name)

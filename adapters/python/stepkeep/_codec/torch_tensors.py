@@ -115,9 +115,11 @@ def allocate(
     dtype = getattr(torch, saved.dtype, None)
     if dtype is None:
         raise Unstorable(f"has the dtype {saved.dtype}, which needs a newer torch")
+    if like is None:
+        return torch.empty(saved.shape, dtype=dtype, device=device)
     local = like._local_tensor if is_distributed(like) else like
     is_plain = not hasattr(type(local), "__tensor_flatten__")
-    if like is not None and like.shape == saved.shape and (is_plain or "wrapped" in reference):
+    if like.shape == saved.shape and (is_plain or "wrapped" in reference):
         return torch.empty_like(like, dtype=dtype, device=device)
     if is_distributed(like) and (saved.shape or "sharded" in reference):
         from . import shards
