@@ -74,8 +74,9 @@ void add(ValueChange& total, const ValueChange& part) {
 /// Compares the block at `offset` of two tensors that have one dtype.
 ValueChange compare_block(const Tensor& left, const Tensor& right, std::size_t offset) {
   // New memory for each block would cost more than the comparison.
-  thread_local std::vector<std::byte> memory(2 * tensor_block_bytes);
+  thread_local std::vector<std::byte> memory;
   const auto bytes = std::min(tensor_block_bytes, left.bytes() - offset);
+  memory.resize(std::max(memory.size(), 2 * bytes));
   const auto left_block = std::span(memory).first(bytes);
   const auto right_block = std::span(memory).last(bytes);
   left.read(offset, left_block);

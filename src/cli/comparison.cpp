@@ -62,7 +62,7 @@ void compare_tensors(std::vector<Comparison::TensorPair>& tensors) {
   std::vector<TensorPair> pairs;
   std::uint64_t bytes = 0;
   for (const auto& each : tensors) {
-    pairs.emplace_back(&each.left, &each.right);
+    pairs.push_back({&each.left, &each.right});
     bytes += each.left.bytes();
   }
   ProgressBar bar(bytes, "comparing");
@@ -88,7 +88,13 @@ Side read_checkpoint(const Entry& entry) {
   side.verify_rest = verify_ahead(reader, files_to_verify(manifest, {}));
   for (const auto& [name, record] : manifest.items)
     side.items.merge(read_parts_and_variants(reader, name));
-  for (const auto& file : other_files(manifest)) side.other_files[file] = entry.checksums.at(file);
+  for (const auto& file : other_files(manifest)) {
+    auto digest = entry.checksums.at(file);
+    // Format 1 records another kind of digest, by which equal files would differ.
+    if (hash_of(digest) != Hash::xxh128)
+      digest = record_file(*reader.files().use(file), false).xxh128;
+    side.other_files[file] = std::move(digest);
+  }
   return side;
 }
 

@@ -71,7 +71,15 @@ TEST_F(Diff, ListsContractsValuesItemsTypesAndFiles) {
       ElementsAre("contract | batch | 32 | 64", "value | progress | null | 7",
                   "tensor | model.weight | F32 [2, 3] | F32 [3, 2]",
                   "tensor | model.bias | absent | F32 [2]", "value | optimizer.beta | 0.9 | absent",
-                  "item | rng | present | absent", HasSubstr("file | empty | absent | e3b0c442")));
+                  "item | rng | present | absent", HasSubstr("file | empty | absent | 99aa06d3")));
+}
+
+TEST_F(Diff, EqualFilesAreEqualAcrossFormats) {
+  const auto old = fs::path(STEPKEEP_TESTS_DIR) / "format/version-1/step-00000003";
+  a.checkpoints.track_writer("words", [&](const fs::path& to) {
+    write_file(to / "assets/vocabulary/words.txt", read_file(old / "assets/vocabulary/words.txt"));
+  });
+  EXPECT_THAT(fields_of(compare(1, {"diff", "a", old})), ::testing::Each(Not(HasSubstr("words"))));
 }
 
 TEST_F(Diff, ComparesUnknownDtypesByBytesAndRanksOnlyFloats) {
@@ -135,6 +143,16 @@ TEST_F(Diff, ComparesTwoCheckpointsOfARunAndTellsDamageFromDifference) {
   EXPECT_EQ(json_of({"diff", "10", "latest", "--in", "run"}, 1).at("largest_difference"), 30.0);
   flip_a_bit(folder(10) / "model.safetensors");
   EXPECT_EQ(json_of({"diff", "10", "latest", "--in", "run"}, 1).at("error"), "checksum_mismatch");
+}
+
+TEST_F(Diff, FindsDamageInLargeTensorsWhetherItComparesThemOrNot) {
+  a.model.add("large", {1'100'000});
+  compare(1);
+  flip_a_bit(root / "a/step-00000001/model.safetensors");
+  for (const auto& words :
+       {Words{"diff", "a", "a"}, {"diff", "a", "b"}, {"diff", "b", "a", "--item=model"}}) {
+    EXPECT_EQ(json_of(words, 1).at("error"), "checksum_mismatch");
+  }
 }
 
 TEST_F(Diff, EndsWithTheValueThatDiffers) {
