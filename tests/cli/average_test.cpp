@@ -46,6 +46,19 @@ TEST_F(Average, SumsInFloat64TakesIntegersFromTheNewestAndKeepsTies) {
   EXPECT_EQ(tied[0].access, tied[1].access);
 }
 
+TEST_F(Average, GivesTheMeanOfValuesWhoseSumOverflows) {
+  std::vector<double> weights{0x1p1023, 1};
+  Checkpointer checkpoints({.dir = dir, .quiet = true});
+  checkpoints.track("model", weights);
+  checkpoints.save(1);
+  weights = {0x1.8p1023, 2};
+  checkpoints.save(2);
+  checkpoints.wait();
+  json_of({"average", "run", "1", "2", "--to", "mean"});
+  checkpoints.load_weights(root / "mean");
+  EXPECT_THAT(weights, ElementsAre(0x1.4p1023, 1.5));
+}
+
 TEST_F(Average, LeavesPackedWeightsAloneAndHoldsNoMetadata) {
   constexpr std::uint32_t bits = 0x7fc1'2345;
   Job job({.dir = dir, .every_steps = 1});

@@ -1,6 +1,8 @@
 #include "stepkeep/reader.hpp"
 
+#include <cstring>
 #include <future>
+#include <numeric>
 
 #include "support/core_test.hpp"
 
@@ -17,6 +19,14 @@ std::vector<float> values_of(const Tensor& tensor) {
 
 float weight_in(Checkpoint checkpoint) {
   return values_of(checkpoint.read("model").tensors.at(0))[0];
+}
+
+/// The bytes that `work` gets from files, as the system counts them.
+std::uint64_t bytes_read_by(const std::function<void()>& work) {
+  const auto so_far = [] { return std::stoull(read_file("/proc/self/io").substr(sizeof "rchar")); };
+  const auto before = so_far();
+  work();
+  return so_far() - before;
 }
 
 TEST_F(Reading, FindsEachCheckpointBesideATrainerAndWritesNothing) {
@@ -64,6 +74,46 @@ TEST_F(Reading, JoinsSlicesKeepsTiesAndChoosesByNameAndRank) {
   EXPECT_ERROR(checkpoint.read("expert"), invalid_use, "2 parts", "rank");
   EXPECT_ERROR(checkpoint.read("modle"), not_found, "holds expert, model");
   EXPECT_ERROR(checkpoint.read("model", {.names = {{"wieght"}}}), not_found, "'wieght'", "weight");
+}
+
+TEST_F(Reading, ParsesAnItemOnceForAllReadsByName) {
+  Job job({.dir = dir});
+  job.model.value = 7;
+  for (int i = 0; i < 100; ++i)
+    job.model.add(std::to_string(i), {1}, Role::parameter, static_cast<float>(i));
+  job.run_to(1);
+  auto checkpoint = Reader(dir).open();
+  const auto bytes = bytes_read_by([&] {
+    for (int i = 0; i < 100; ++i) {
+      const bool with_value = i % 2 == 1;
+      const auto state =
+          checkpoint.read("model", {.names = {{std::to_string(i)}}, .with_value = with_value});
+      EXPECT_EQ(state.value, with_value ? Json(7) : Json());
+      EXPECT_THAT(values_of(state.tensors.at(0)), ElementsAre(i));
+    }
+  });
+  EXPECT_LT(bytes, 3 * checkpoint.info().bytes);
+}
+
+TEST_F(Reading, CopiesManyTensorsAtOnceAndVerifiesThem) {
+  Job job({.dir = dir});
+  auto& large = job.model.add("large", {2'500'000});
+  std::iota(large.begin(), large.end(), 0.F);
+  job.run_to(1);
+  std::vector<float> small(6);
+  std::vector<std::byte> bytes(1 + sizeof(float) * large.size());
+  const std::array<void*, 2> places{&bytes[1], small.data()};  // A place need not be aligned.
+  const auto read = [&](std::size_t count) {
+    auto checkpoint = Reader(dir).open();
+    checkpoint.read_into(checkpoint.read("model", {.names = {{"large", "weight"}}}).tensors,
+                         std::span(places).first(count));
+  };
+  read(2);
+  EXPECT_EQ(std::memcmp(places[0], large.data(), bytes.size() - 1), 0);
+  EXPECT_EQ(small[0], 1);
+  EXPECT_ERROR(read(1), invalid_use, "1 place for 2 tensors");
+  flip_a_bit(folder_of(1) / "model.safetensors");
+  EXPECT_ERROR(read(2), checksum_mismatch, "model.safetensors");
 }
 
 TEST_F(Reading, AnOpenCheckpointOutlastsItsPruningAndATensorItsCheckpoint) {
@@ -116,6 +166,42 @@ TEST_F(Reading, FollowingGoesThroughStopsAndRollbacksUntilTheRunFinishes) {
   Job evaluator({.dir = dir});
   evaluator.checkpoints.on_evaluation(3, {{"loss", 1}});
   EXPECT_FALSE(Reader(dir).follow()());
+}
+
+TEST_F(Reading, FollowingReadsEachManifestAFewTimes) {
+  Job({.dir = dir, .every_steps = 1}).run_to(15);
+  const auto one_look = bytes_read_by([&] { std::ignore = Reader(dir).list(); });
+  const auto all = bytes_read_by([&] {
+    const auto next = Reader(dir).follow({.after = 0});
+    for (Step step = 1; step <= 15; ++step) EXPECT_EQ(next().value().info().step, step);
+  });
+  EXPECT_LT(all, 10 * one_look);
+}
+
+TEST_F(Reading, AFollowerThatIsBehindSeesWhatHappensMeanwhile) {
+  Job job({.dir = dir, .every_steps = 1, .on_existing = OnExisting::replace});
+  job.begin();
+  job.train_to(7).checkpoints.save(7, {.tag = "kept"});
+  job.train_to(11).checkpoints.wait();
+  const auto next = Reader(dir).follow({.after = 0, .timeout_seconds = 0});
+  const auto step = [&] { return next().value().info().step; };
+  EXPECT_EQ(step(), 1);
+  EXPECT_EQ(step(), 2);
+  fs::remove_all(folder_of(3));
+  EXPECT_EQ(step(), 4);
+  job.checkpoints.on_evaluation(5, {{"loss", 0.5}});
+  job.checkpoints.wait();
+  EXPECT_EQ(next().value().info().metrics.at("loss"), 0.5);
+  flip_a_bit(folder_of(6) / "manifest.json");
+  EXPECT_ERROR(next(), checksum_mismatch, "step-00000006");
+  fs::remove_all(folder_of(6));
+  job.checkpoints.save(11, {.tag = "kept"});
+  job.checkpoints.wait();
+  EXPECT_EQ(step(), 7);
+  EXPECT_EQ(step(), 8);
+  job.checkpoints.rollback(9);
+  EXPECT_TRUE(next().value().info().latest);
+  EXPECT_FALSE(next());
 }
 
 TEST_F(Reading, FollowingTellsOfEachDamagedCheckpointInItsTurnAndStillEnds) {

@@ -48,6 +48,21 @@ def test_following_goes_on_after_a_damaged_checkpoint_and_ends(mirror):
     assert not list(commits)
 
 
+def test_a_follower_that_is_behind_spares_listings_and_sees_a_pruning_and_a_rollback(mirror, relay):
+    mirror.fill(*range(1, 8))
+    commits = stepkeep.Reader(mirror.address).follow(after=0, timeout_seconds=0)
+    assert [next(commits).step for _ in range(2)] == [1, 2]
+    relay.seen.clear()
+    assert next(commits).step == 3
+    assert all("step-00000003" in line or ".stepkeep-" in line for line in relay.seen)
+    for key in mirror.objects():
+        if key.startswith("step-00000004/"):
+            mirror.server.request("DELETE", f"{mirror.prefix}/{key}")
+    assert next(commits).step == 5
+    assert command("rollback", mirror.address, "--to", 5).returncode == 0
+    assert not list(commits)
+
+
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_forked_workers_read_what_their_parent_has_opened(mirror):
     weights = mirror.fill(1, size=300_000).weights_at(1)

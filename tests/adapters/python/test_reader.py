@@ -51,6 +51,17 @@ def test_items_come_back_as_they_were_tracked(tmp_path, run):
         checkpoint.read("model")
 
 
+def test_later_reads_by_name_keep_each_arrays_kind_and_objects_get_their_values(tmp_path):
+    state = {"array": np.arange(3.0), "tensor": torch.ones(2), "sparse": torch.eye(2).to_sparse()}
+    with stepkeep.Checkpointer(tmp_path) as checkpoints:
+        checkpoints.track(state=state)
+        checkpoints.save(1)
+    with stepkeep.Reader(tmp_path).open() as checkpoint:
+        for name in ("tensor", "array"):
+            assert_same(checkpoint.read("state", names=[name]), {name: state[name]})
+        assert torch.equal(checkpoint.read("state")["sparse"].to_dense(), torch.eye(2))
+
+
 def test_numpy_needs_no_torch(tmp_path, run):
     program = f"""
 import sys, stepkeep
