@@ -7,8 +7,7 @@ namespace {
 
 bool is_unchanged(Disk disk, const Entry& entry) {
   const auto now = read_entry(Disk(disk.file_system().uncached()), entry.path);
-  return now && now->problem.has_value() == entry.problem.has_value() &&
-         now->manifest.id == entry.manifest.id;
+  return now && now->problem.has_value() == entry.problem.has_value() && is_same_save(*now, entry);
 }
 
 }  // namespace
@@ -49,7 +48,7 @@ bool Backlog::can_spare_a_look() {
   run_->interruptibly(run_->interrupt, [&] {
     auto now = run_->tier().revision();
     holds = now == before && is_unchanged(run_->disk(), turns_.front().entry);
-    if (!holds) turns_.clear();  // In case the look fails.
+    if (!holds) drop_last_look();  // In case the next one fails.
     revision_ = std::move(now);
   });
   return holds;

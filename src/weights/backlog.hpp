@@ -23,6 +23,8 @@ class Backlog {
   /// tier's revision stays, and each checkpoint in its turn is as that look saw it.
   std::optional<Turn> next();
   void mark_done(const Entry& entry);
+  /// Makes `next` look at the whole run again.
+  void drop_last_look() { turns_.clear(); }
   /// After `next` has given nothing: whether the run has finished.
   [[nodiscard]] bool is_over() const { return is_over_; }
 

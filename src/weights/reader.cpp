@@ -61,7 +61,7 @@ struct Checkpoint::Files {
     boost::unordered_flat_map<std::string, Tensor> tensors;
   };
 
-  /// Null if the checkpoint has been pruned since `entry` was read.
+  /// Null if the checkpoint has been pruned or shed since `entry` was read.
   static std::shared_ptr<Files> open(const std::shared_ptr<RunReader>& run, const Entry& entry,
                                      CheckpointInfo info) try {
     auto files =
@@ -181,10 +181,15 @@ Reader::Follower Reader::follow(const FollowOptions& options) const {
       try {
         while (auto turn = backlog.next()) {
           const auto& [entry, info] = *turn;
-          auto files = entry.problem ? nullptr : Checkpoint::Files::open(run, entry, info);
-          backlog.mark_done(entry);
-          if (entry.problem) throw Error(*entry.problem);
-          if (files) return Checkpoint(std::move(files));
+          if (entry.problem) {
+            backlog.mark_done(entry);
+            throw Error(*entry.problem);
+          }
+          if (auto files = Checkpoint::Files::open(run, entry, info)) {
+            backlog.mark_done(entry);
+            return Checkpoint(std::move(files));
+          }
+          backlog.drop_last_look();  // If it has only been shed, it keeps its turn.
         }
         if (backlog.is_over()) return std::nullopt;
       } catch (const Error& error) {

@@ -94,6 +94,19 @@ def test_a_follower_reads_each_commit_though_it_is_pruned_and_ends_with_the_run(
     assert [each.read("model")["w"][0] for each in checkpoints] == [1, 2, 3]
 
 
+def test_a_follower_gives_what_has_been_shed_before_its_turn(tmp_path):
+    with stepkeep.Checkpointer(tmp_path, keep_full_last=2, quiet=True) as checkpoints:
+        checkpoints.track(model={"w": np.ones(2)})
+        for step in (1, 2, 3, 4):
+            checkpoints.save(step)
+        checkpoints.wait()
+        commits = stepkeep.Reader(tmp_path).follow(after=0, timeout_seconds=0)
+        assert [next(commits).step for _ in range(2)] == [1, 2]
+        checkpoints.save(5)
+    third = next(commits)
+    assert (third.step, third.items, third.read("model")["w"][0]) == (3, ["model"], 1)
+
+
 def test_ctrl_c_ends_the_wait_for_a_commit(tmp_path):
     commits = stepkeep.Reader(tmp_path).follow(timeout_seconds=60)
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
