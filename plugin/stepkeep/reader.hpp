@@ -8,6 +8,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -22,6 +23,9 @@ struct ReadOptions {
   /// Whose state to read, or which position's of an item that is saved per position. Unset means
   /// rank 0's. It is required if there are several parts and the item is a model or per position.
   std::optional<std::int64_t> rank{};
+  /// Whether to return the JSON value too. Turn it off to read many tensors one by one, as the
+  /// value may have a member for each.
+  bool with_value = true;
 };
 
 /// An open checkpoint. One in a folder stays readable if the trainer prunes it meanwhile. That
@@ -38,6 +42,10 @@ class Checkpoint {
   /// Both calls verify what they return, and throw if it is damaged. Throws Error{not_found} for an
   /// unknown item or name.
   State read(const std::string& item, const ReadOptions& options = {});
+
+  /// Copies whole `tensors`, which `read` has returned, to their places in host memory. From a
+  /// folder, that takes several threads, and asks the system for huge pages in large places.
+  void read_into(std::span<const Tensor> tensors, std::span<void* const> places);
 
  private:
   friend class Reader;

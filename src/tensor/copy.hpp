@@ -2,9 +2,9 @@
 
 // Moves and compares whole tensors, wherever their bytes are, in a few megabytes of memory.
 
-#include <functional>
 #include <span>
 
+#include "base/interrupt.hpp"
 #include "policy/matching.hpp"
 #include "tensor/staging_buffer.hpp"
 
@@ -14,11 +14,12 @@ namespace stepkeep {
 /// What goes to a CUDA device passes through `buffer`.
 void copy_tensors(std::span<const TensorPair> pairs, std::size_t threads, StagingBuffer& buffer);
 
-using BlockVisitor = std::function<void(std::span<const std::byte>, std::span<const std::byte>)>;
+/// Copies each tensor, in row-major order, to its place in host memory. It is fastest even if the
+/// system has yet to supply the pages there.
+void copy_to_new_memory(std::span<const Tensor> tensors, std::span<void* const> places,
+                        std::size_t threads, const Progress& progress);
 
-/// Calls `visit` with matching blocks of two tensors that have the same dtype and shape.
-void for_each_block(const Tensor& left, const Tensor& right, const BlockVisitor& visit);
-
+/// The tensors have the same dtype and shape.
 bool have_equal_bytes(const Tensor& left, const Tensor& right);
 
 }  // namespace stepkeep

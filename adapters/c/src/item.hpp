@@ -1,6 +1,6 @@
 #pragma once
 
-#include <map>
+#include <boost/unordered/unordered_flat_map.hpp>
 #include <memory>
 #include <string_view>
 
@@ -14,10 +14,14 @@ struct stepkeep_saved {
 
   const std::vector<stepkeep::Tensor>* tensors;
   std::string value;
-  mutable std::map<const void*, std::size_t> first_with_access;  ///< Filled when it is needed.
+  /// Filled when it is needed.
+  mutable boost::unordered_flat_map<const void*, std::size_t> first_with_access;
 };
 
 namespace stepkeep::c {
+
+/// Refuses a null `saved`, and an index past its tensors.
+const Tensor& saved_tensor(const stepkeep_saved* saved, std::size_t index);
 
 /// The item whose state the callbacks of `given` supply.
 std::shared_ptr<Stateful> make_item(const stepkeep_item* given, std::string_view argument);

@@ -51,6 +51,17 @@ def test_items_come_back_as_they_were_tracked(tmp_path, run):
         checkpoint.read("model")
 
 
+def test_later_reads_by_name_keep_each_arrays_kind_and_objects_get_their_values(tmp_path):
+    state = {"array": np.arange(3.0), "tensor": torch.ones(2), "sparse": torch.eye(2).to_sparse()}
+    with stepkeep.Checkpointer(tmp_path) as checkpoints:
+        checkpoints.track(state=state)
+        checkpoints.save(1)
+    with stepkeep.Reader(tmp_path).open() as checkpoint:
+        for name in ("tensor", "array"):
+            assert_same(checkpoint.read("state", names=[name]), {name: state[name]})
+        assert torch.equal(checkpoint.read("state")["sparse"].to_dense(), torch.eye(2))
+
+
 def test_numpy_needs_no_torch(tmp_path, run):
     program = f"""
 import sys, stepkeep
@@ -81,6 +92,19 @@ def test_a_follower_reads_each_commit_though_it_is_pruned_and_ends_with_the_run(
     checkpoints = [(each, taken.release())[0] for each in commits]
     trainer.join()
     assert [each.read("model")["w"][0] for each in checkpoints] == [1, 2, 3]
+
+
+def test_a_follower_gives_what_has_been_shed_before_its_turn(tmp_path):
+    with stepkeep.Checkpointer(tmp_path, keep_full_last=2, quiet=True) as checkpoints:
+        checkpoints.track(model={"w": np.ones(2)})
+        for step in (1, 2, 3, 4):
+            checkpoints.save(step)
+        checkpoints.wait()
+        commits = stepkeep.Reader(tmp_path).follow(after=0, timeout_seconds=0)
+        assert [next(commits).step for _ in range(2)] == [1, 2]
+        checkpoints.save(5)
+    third = next(commits)
+    assert (third.step, third.items, third.read("model")["w"][0]) == (3, ["model"], 1)
 
 
 def test_ctrl_c_ends_the_wait_for_a_commit(tmp_path):
