@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <boost/unordered/unordered_flat_set.hpp>
+#include <span>
 
 #include "base/fail.hpp"
 #include "format/limits.hpp"
@@ -90,7 +91,7 @@ void Items::add(const std::string& name, std::shared_ptr<Stateful> state,
   for (auto& companion : companions) {
     if (contains(companion.name)) continue;
     add(companion.name, std::move(companion.item), {}, {}, threads);
-    std::ranges::find(items_, companion.name, &Item::name)->is_companion = true;
+    existing(companion.name).is_companion = true;
   }
 }
 
@@ -101,10 +102,10 @@ void Items::add_writer(const std::string& name, FileWriter writer, Sharing shari
 void Items::insert(Item item) {
   auto problem =
       item.writer ? names::writer_name_problem(item.name) : names::item_name_problem(item.name);
-  for (const auto& other : items_) {
+  for (const auto& other : item.writer ? std::span(items_) : std::span<Item>()) {
     const bool is_nested =
         other.name.starts_with(item.name + '/') || item.name.starts_with(other.name + '/');
-    if (other.writer && item.writer && is_nested) {
+    if (other.writer && is_nested) {
       problem = cat("its folder would overlap that of ", quote(other.name));
     }
   }
@@ -114,13 +115,17 @@ void Items::insert(Item item) {
   if (!problem.empty()) {
     fail(ErrorCode::invalid_use, "cannot track ", quote(item.name), ": ", problem);
   }
-  std::erase_if(items_, [&](const Item& each) { return each.name == item.name; });
+  if (holder != nullptr) {
+    std::erase_if(items_, [&](const Item& each) { return each.name == item.name; });
+    for (std::size_t place = 0; const auto& each : items_) places_[each.name] = place++;
+  }
+  places_[item.name] = items_.size();
   items_.push_back(std::move(item));
 }
 
 const Items::Item* Items::find(const std::string& name) const {
-  const auto found = std::ranges::find(items_, name, &Item::name);
-  return found == items_.end() ? nullptr : &*found;
+  const auto found = places_.find(name);
+  return found == places_.end() ? nullptr : &items_[found->second];
 }
 
 std::string Items::list_names() const {
@@ -209,7 +214,7 @@ std::vector<CapturedItem> Items::capture(const Scope& scope, const RankInfo& ran
 
 void Items::note_non_finite(const std::string& name, std::size_t threads) {
   const CapturedItem item{.name = name, .state = capture_one(name, at(name))};
-  std::ranges::find(items_, name, &Item::name)->non_finite_at_start = non_finite_of(item, threads);
+  existing(name).non_finite_at_start = non_finite_of(item, threads);
 }
 
 void Items::note_starting_weights(const std::string& name, std::size_t threads) {
@@ -342,7 +347,7 @@ std::map<std::string, ItemOptions> Items::options() const {
 }
 
 void Items::note_restored_options(const std::string& name, Json values) {
-  std::ranges::find(items_, name, &Item::name)->options_in_effect = std::move(values);
+  existing(name).options_in_effect = std::move(values);
 }
 
 }  // namespace stepkeep

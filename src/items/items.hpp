@@ -62,6 +62,7 @@ class Items {
   [[nodiscard]] std::vector<Writer> writers(const Scope& scope) const;
   /// How each Stateful is shared among the ranks.
   [[nodiscard]] std::map<std::string, Sharing> sharing(const Scope& scope) const;
+  [[nodiscard]] Sharing sharing_of(const std::string& name) const { return find(name)->sharing; }
   [[nodiscard]] Needs needs(const Scope& scope) const;
   [[nodiscard]] std::map<std::string, Json> contracts(const Scope& scope) const;
   [[nodiscard]] std::map<std::string, Json> identities(const Scope& scope) const;
@@ -108,9 +109,11 @@ class Items {
   void insert(Item item);
   WeightNames changed_weights(const Scope& scope, std::size_t threads);
   [[nodiscard]] const Item* find(const std::string& name) const;
+  [[nodiscard]] Item& existing(const std::string& name) { return items_[places_.at(name)]; }
   [[nodiscard]] std::string list_names() const;
 
   std::vector<Item> items_;
+  std::map<std::string, std::size_t> places_;  ///< In `items_`, by name.
   std::set<std::string> given_up_;
   std::map<std::string, FrozenWeights> frozen_;  ///< By item.
 };
