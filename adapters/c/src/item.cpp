@@ -39,7 +39,12 @@ class CallbackItem final : public Stateful {
   }
 
   State capture() override {
-    return collect([&](stepkeep_state* state) { return item_.capture(item_.user, state); }).state;
+    auto collected = collect([&](stepkeep_state* state) {
+      state->state.tensors.reserve(last_count_);
+      return item_.capture(item_.user, state);
+    });
+    last_count_ = collected.state.tensors.size();
+    return std::move(collected.state);
   }
 
   Sharing sharing() override { return sharing_of(item_.sharing); }
@@ -91,6 +96,7 @@ class CallbackItem final : public Stateful {
   Json contract_;
   Json identity_;
   boost::json::object options_;
+  std::size_t last_count_ = 0;  ///< Of tensors in a capture.
 };
 
 template <class Work>

@@ -46,15 +46,18 @@ constexpr auto equivalents = std::to_array<Equivalent>({
     {DType::f8_e8m0, {float8_e8m0fnu, 8, 1}}, {DType::f4_x2, {float4_e2m1fn, 4, 2}},
 });
 
-DType dtype_of(DLDataType type, const std::string& label) {
+std::string label_of(const Tensor& tensor) { return "tensor '" + tensor.name + "'"; }
+
+DType dtype_of(DLDataType type, const Tensor& tensor) {
   for (const auto& [dtype, known] : equivalents) {
     if (known.code == type.code && known.bits == type.bits && known.lanes == type.lanes)
       return dtype;
   }
-  throw Error(ErrorCode::unsupported,
-              "cannot store the " + label + ": safetensors has no dtype for DLPack's code " +
-                  std::to_string(type.code) + " with " + std::to_string(type.bits) + " bits and " +
-                  std::to_string(type.lanes) + " lanes");
+  throw Error(ErrorCode::unsupported, "cannot store the " + label_of(tensor) +
+                                          ": safetensors has no dtype for DLPack's code " +
+                                          std::to_string(type.code) + " with " +
+                                          std::to_string(type.bits) + " bits and " +
+                                          std::to_string(type.lanes) + " lanes");
 }
 
 Device device_of(DLDevice device) {
@@ -91,19 +94,18 @@ Tensor borrow(const stepkeep_tensor& given) {
   Tensor tensor;
   if (given.release != nullptr) tensor.owner = std::shared_ptr<void>(given.owner, given.release);
   tensor.name = required(given.name, "tensor name");
-  const auto label = "tensor '" + tensor.name + "'";
   const auto& view = given.view;
   // The core has the real limit. This one only keeps a wild count from being followed.
-  if (view.ndim < 0 || view.ndim > 1024) refuse(label, "its ndim is out of range");
-  if (view.ndim > 0 && view.shape == nullptr) refuse(label, "its shape is null");
+  if (view.ndim < 0 || view.ndim > 1024) refuse(label_of(tensor), "its ndim is out of range");
+  if (view.ndim > 0 && view.shape == nullptr) refuse(label_of(tensor), "its shape is null");
   if (given.role < 0 || given.role > STEPKEEP_ROLE_OPTIMIZER_STATE)
-    refuse(label, "its role is unknown");
+    refuse(label_of(tensor), "its role is unknown");
   if ((given.read == nullptr) != (given.write == nullptr))
-    refuse(label, "set both read and write, or neither");
+    refuse(label_of(tensor), "set both read and write, or neither");
   if ((given.whole == nullptr) != (given.offset == nullptr))
-    refuse(label, "set both whole and offset, or neither");
+    refuse(label_of(tensor), "set both whole and offset, or neither");
 
-  tensor.dtype = dtype_of(view.dtype, label);
+  tensor.dtype = dtype_of(view.dtype, tensor);
   tensor.shape.assign(view.shape, view.shape + view.ndim);
   if (view.strides != nullptr) tensor.strides.assign(view.strides, view.strides + view.ndim);
   if (view.data != nullptr) tensor.data = static_cast<std::byte*>(view.data) + view.byte_offset;
