@@ -1,5 +1,5 @@
 # The package's compiled module. In a build tree, the package finds it in python/ beside the library.
-add_library(stepkeep_python MODULE src/catcher.c)
+add_library(stepkeep_python MODULE src/catcher.c src/scalars.c src/tensors.c)
 stepkeep_warnings(stepkeep_python)
 target_include_directories(stepkeep_python PRIVATE ../c/include)
 target_link_libraries(stepkeep_python PRIVATE dlpack::dlpack Python3::Module Threads::Threads)
@@ -12,7 +12,7 @@ else()
   target_compile_definitions(stepkeep_python PRIVATE Py_LIMITED_API=0x030B0000)
 endif()
 set_target_properties(stepkeep_python PROPERTIES PREFIX "" OUTPUT_NAME catcher SUFFIX .${abi}.so
-  LIBRARY_OUTPUT_DIRECTORY $<TARGET_FILE_DIR:stepkeep_c>/python)
+  C_VISIBILITY_PRESET hidden LIBRARY_OUTPUT_DIRECTORY $<TARGET_FILE_DIR:stepkeep_c>/python)
 
 # Building the library is then all that a checkout's package needs.
 add_dependencies(stepkeep_c stepkeep_python)

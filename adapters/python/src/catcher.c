@@ -1,6 +1,6 @@
 /* Carries Python's exceptions across libstepkeep: out of a callback, and into the call that led to
  * it. Python code cannot do that, because a signal's handler may raise before its `try` is entered.
- * stepkeep/_binding/catcher.pyi has the contracts.
+ * stepkeep/_binding/catcher.pyi has the contracts. The module also has the functions of loops.h.
  *
  * The module has no state, and is not linked to the library. It counts references through
  * functions, because Python's macros suit only the version whose headers they come from. */
@@ -9,6 +9,7 @@
 #include <pthread.h>
 #include <unistd.h>
 
+#include "loops.h"
 #include "stepkeep.h"
 
 /* What `wrap` was given. The references are borrowed from the wrapper. */
@@ -158,10 +159,16 @@ PyMODINIT_FUNC PyInit_catcher(void) {
       {"wrap", wrap, METH_VARARGS, NULL},
       {"call", call, METH_VARARGS, NULL},
       {"check_until_shutdown", address_of_check, METH_NOARGS, NULL},
+      {"add_tensors", add_tensors, METH_VARARGS, NULL},
+      {"outline", outline, METH_VARARGS, NULL},
+      {"sample", sample, METH_VARARGS, NULL},
+      {"kinds_in", kinds_in, METH_O, NULL},
+      {"pack", pack, METH_O, NULL},
+      {"unpack", unpack, METH_VARARGS, NULL},
       {NULL, NULL, 0, NULL},
   };
   static PyModuleDef_Slot slots[] = {
-#ifdef Py_GIL_DISABLED /* Threads share only lists, which lock themselves. */
+#ifdef Py_GIL_DISABLED /* It reaches shared containers only through calls that lock them. */
       {Py_mod_gil, Py_MOD_GIL_NOT_USED},
 #endif
       {0, NULL},

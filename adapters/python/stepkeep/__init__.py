@@ -20,6 +20,7 @@ with its path: by `track` if it is there already, and otherwise by the save.
 | A `defaultdict` of a built-in type; NumPy scalars | `$default_dict`; `$numpy` |
 | torch's `Size`, `dtype` and `device` | `$torch_size`, `$torch_dtype`, `$torch_device` |
 | `date`, `datetime`, `timedelta` | `$date`, `$datetime`, `$timedelta` |
+| 1,024 or more numbers, or tuples of them, in one container | `$numbers`; in a tensor, unless the item may be weights |
 | A tensor; another array | `{"$tensor": name}`; `{"$array": name}`, in `<item>.safetensors` |
 | The objects below | `{"$object": {"kind": ..., "type": ..., "parts": ...}}` |
 

@@ -36,7 +36,9 @@ def assert_same(found, expected):
         for pair in zip(found, expected, strict=True):
             assert_same(*pair)
     else:
-        assert repr(found) == repr(expected) or isinstance(found, set) and found == expected
+        assert repr(found) == repr(expected) or (
+            isinstance(found, set | frozenset) and found == expected
+        )
 
 
 class Box:

@@ -392,3 +392,30 @@ def test_an_export_holds_the_weights_alone(tmp_path):
         path = checkpoints.export_weights(module="model.2", dtype="bf16")
     assert [file.name for file in path.glob("*.safetensors")] == ["model.safetensors"]
     assert_same(load_file(path / "model.safetensors"), dict(model[2].bfloat16().state_dict()))
+
+
+def test_a_save_has_the_state_dict_however_that_came_to_differ(tmp_path, monkeypatch):
+    class Own(nn.Linear):
+        pass
+
+    def add_one(_, destination, prefix, *__):
+        destination[prefix + "added"] = torch.ones(1)
+
+    model = nn.Sequential(Own(2, 2), nn.BatchNorm1d(2))
+    changes = [
+        lambda patch: None,
+        lambda patch: patch.setattr(model[1], "_non_persistent_buffers_set", {"running_var"}),
+        lambda patch: patch.setitem(model[1]._state_dict_hooks, -1, add_one),
+        lambda patch: patch.setitem(
+            model[0]._state_dict_pre_hooks, -1, lambda own, *_: own.bias.data.fill_(7)
+        ),
+        lambda patch: patch.setattr(Own, "_save_to_state_dict", add_one),
+        lambda patch: patch.setitem(vars(model[0]), "state_dict", lambda **_: None),
+    ]
+    with stepkeep.Checkpointer(tmp_path, mode="sync") as checkpoints:
+        checkpoints.track(model=model)
+        for step, change in enumerate(changes, 1):
+            with monkeypatch.context() as patch:
+                change(patch)
+                saved = load_file(checkpoints.save(step) / "model.safetensors")
+                assert_same(saved, dict(model.state_dict()))

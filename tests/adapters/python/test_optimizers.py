@@ -329,3 +329,20 @@ def test_another_kind_of_scheduler_is_refused(tmp_path):
     save(tmp_path, scheduler=SCHEDULERS["step"](optimizer))
     with pytest.raises(stepkeep.ContractMismatchError, match="StepLR.*LambdaLR"):
         restore(tmp_path, scheduler=SCHEDULERS["lambda"](optimizer))
+
+
+def test_a_later_save_of_many_parameters_has_their_new_counts_and_shapes(tmp_path):
+    def build():
+        model = nn.ParameterList(torch.ones(2) for _ in range(20))
+        return model, optim.SGD(model.parameters())
+
+    model, optimizer = build()
+    with stepkeep.Checkpointer(tmp_path) as checkpoints:
+        checkpoints.track(model=model, optimizer=optimizer)
+        for step, length in enumerate([2, 2, 3], 1):
+            for each in model:
+                optimizer.state[each] = {"count": step, "rows": torch.rand(length)}
+            checkpoints.save(step)
+    model, restored = build()
+    restore(tmp_path, model=model, optimizer=restored)
+    assert_same(restored.state_dict(), optimizer.state_dict())

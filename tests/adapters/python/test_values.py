@@ -336,3 +336,95 @@ def test_a_config_object_is_a_contract_as_it_stands(tmp_path):
 def test_a_contract_does_not_run_through_data(tmp_path, value, cause):
     with pytest.raises(stepkeep.UnsupportedError, match=cause):
         stepkeep.Checkpointer(tmp_path, contract={"data": value})
+
+
+NAN = float("nan")
+ROWS = {
+    "floats": [NAN, -0.0, float("inf"), 5e-324] * 300,
+    "ints": tuple(range(-(2**63), -(2**63) + 1200)),
+    "bools": collections.deque([True, False] * 600, maxlen=2000),
+    "mixed": [0, 0.0, False, None, 2**64 - 1, -1] * 200,
+    "set": set(range(0, 12_000, 10)),
+    "frozenset": frozenset(each / 7 for each in range(1200)),
+    "pairs": [(step, step / 7) for step in range(1200)],
+    "by step": {step: NAN for step in range(1200)},
+}
+NO_ROWS = {
+    "big": [*range(1200), 2**64],
+    "subclass": [*range(1200), np.float64(1)],
+    "ragged": [(1, 2)] * 1200 + [(1,)],
+    "lists": [(1, 2)] * 1200 + [[1, 2]],
+}
+
+
+@pytest.mark.parametrize("holder", ["dict", "attributes", "beside a tensor", "model"])
+def test_long_rows_of_numbers_come_back_and_are_no_weights(tmp_path, holder):
+    def items(rows):
+        model = torch.nn.Linear(1, 1)
+        if holder == "attributes":
+            return {"model": model}, vars(model)
+        rows |= {"weight": torch.ones(1)} if holder != "dict" else {}
+        return ({"model": rows} if holder == "model" else {"model": model, "rows": rows}), rows
+
+    tracked, rows = items({})
+    with stepkeep.Checkpointer(tmp_path) as checkpoints:
+        checkpoints.track(**tracked)
+        checkpoints.on_train_begin()
+        rows |= copy.deepcopy(ROWS | NO_ROWS)
+        path = checkpoints.save(1)
+        checkpoints.wait()
+        assert checkpoints.list()[-1].unhealthy is None
+    stored = {name for file in path.glob("*.safetensors") for name in load_file(file)}
+    in_tensors = {key for key in ROWS | NO_ROWS if stored & {key, f"model.{key}"}}
+    assert in_tensors == (ROWS.keys() if holder in ("dict", "attributes") else set())
+    assert load_file(path / "model.safetensors").keys() <= {"weight", "bias"}
+
+    tracked, rows = items({})
+    restore(tmp_path, **tracked)
+    assert_same({key: rows[key] for key in ROWS | NO_ROWS}, ROWS | NO_ROWS)
+    if holder != "attributes":
+        with stepkeep.Reader(tmp_path).open("latest") as checkpoint:
+            assert_same(checkpoint.read("model" if holder == "model" else "rows"), rows)
+
+
+def test_each_save_of_many_tensors_has_all_that_changed_since_the_last(tmp_path):
+    many = {f"t{n}": torch.full((2, 2), float(n)) for n in range(20)}
+    state = {"step": 0, "many": many, 3: [torch.ones(1), {"a": 1}], "last": ()}
+    changes = [
+        lambda: None,
+        lambda: state.update(step="one", last=[NAN] * 1200),
+        lambda: many["t0"].add_(1),
+        lambda: many.update(t1=torch.rand(2, 2).t()),
+        lambda: many.update(t2=torch.ones(3, 0), t3=torch.ones(2, 2, dtype=torch.int8)),
+        lambda: many.update(t4=many["t5"]),
+        lambda: many.update(t4=many["t6"]),
+        lambda: many["t7"].requires_grad_(),
+        lambda: many.update(t8=torch.tensor([1j]).conj(), t9=torch.tensor([1j]).conj().imag),
+        lambda: many.update(t10=many["t10"].to_sparse()),
+        lambda: many.update(t0=many.pop("t0")),
+        lambda: many.update(other=many.pop("t0")),
+        lambda: state.update(many=collections.OrderedDict(many)),
+        lambda: state["many"].move_to_end("t1"),
+        lambda: state.update({3: tuple(state[3])}),
+        lambda: state.update({"last": np.arange(3), "many.t11": np.ones(2)}),
+        lambda: state.update({3.0: state.pop(3)}),
+    ]
+
+    def flags(tree):
+        tensors = list(tree["many"].values())
+        firsts = [[each is other for other in tensors].index(True) for each in tensors]
+        return repr([*tree, *tree["many"]]), firsts, [each.requires_grad for each in tensors]
+
+    with stepkeep.Checkpointer(tmp_path, mode="sync", keep_last=1) as checkpoints:
+        checkpoints.track(box=Box(state))
+        for step, change in enumerate(changes, 1):
+            change()
+            path = checkpoints.save(step)
+            with stepkeep.Checkpointer(tmp_path / "other") as other:
+                other.track(box=(box := Box()))
+                other.restore(path)
+            assert_same(box.state, state)
+            assert flags(box.state) == flags(state)
+        state["many"]["t1"] = torch.empty(2, 2, dtype=torch.uint4)
+        with pytest.raises(stepkeep.UnsupportedError, match="many.t1.*uint4"):
+            checkpoints.save(99)

@@ -1,7 +1,7 @@
 """Of all that differs from a Snapshot, what is state, as one value."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -37,6 +37,9 @@ class Exemptions:
         is_flag = isinstance(value, bool) or (isinstance(value, int) and first in (None, False))
         return is_flag and type(first) is not int and name in self._signals
 
+    def may_have_signal_flags(self, names: Collection[object]) -> bool:
+        return any(each in names for each in self._signals)
+
     def covers(self, place: Attributes, name: str, value: Any, handles: set[str]) -> bool:
         """`handles` names the holder's attributes that have got one."""
         first, kind = place.firsts.get(name), type(place.live)
@@ -65,16 +68,17 @@ def encode_changes(
     prefix: str = "",
     *,
     takes_all: bool = False,
-) -> tuple[dict[str, Json], dict[str, Any]]:
-    """Returns the values by key, and their arrays by name, without `prefix`. With `takes_all`, a
-    dict's unchanged members count too."""
+    packs: bool = True,
+) -> tuple[dict[str, Json], ValueEncoder]:
+    """Returns the values by key, and the encoder with their arrays, named without `prefix`. With
+    `takes_all`, a dict's unchanged members count too."""
     changes = list(changes)
-    encoder = ValueEncoder(paths, set())
+    encoder = ValueEncoder(paths, set(), packs=packs)
     values = _Pass(encoder, exemptions, can_store, prefix, takes_all).encode(changes)
     if encoder.repeated:
-        encoder = ValueEncoder(paths, encoder.repeated)
+        encoder = ValueEncoder(paths, encoder.repeated, packs=packs)
         values = _Pass(encoder, exemptions, can_store, prefix, takes_all).encode(changes)
-    return values, encoder.arrays
+    return values, encoder
 
 
 @dataclass
@@ -141,8 +145,14 @@ class _Pass:
         """Its other members are state even if one is not."""
         encoder, pairs = self._encoder, []
         name = key.removesuffix(CONTENTS).removeprefix(self._prefix)
-        if any(type(label) is int and label in encoder.paths for label in members):
+        if any(type(label) is int for label in filter(encoder.paths.__contains__, members)):
             raise NoStateError  # Its labels are ids, which another process does not share.
+        if (
+            encoder.are_json(members)
+            and encoder.are_json(members.values(), members)
+            and not self._exemptions.may_have_signal_flags(members)
+        ):
+            return encoder.encode_members(members, (name,))
         for label, member in members.items():
             with suppress(NoStateError):
                 with encoder.attempt():

@@ -5,16 +5,17 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from .._binding.abi import Role, Sharing
+from .._binding.abi import Sharing
 from .._binding.errors import StateMismatchError
 from .._codec import arrays
 from .._codec.saved import NewArrays, SavedItem
+from .._codec.scalars import AS_BYTES, Kinds, has_only
 from .._codec.structures import generator_access
 from .._codec.tree import Json, decode
 from .._items.state import Item, RankChange, Saved, State
 from .._items.targets import Targets
 from .changes import Change, Exemptions, encode_changes, is_storable
-from .places import CONTENTS, Array, Attributes, OwnState
+from .places import CONTENTS, Array, Attributes, OwnState, Place
 from .snapshot import FOUND, Root, Snapshot
 from .values import ABSENT, ValueBuilder
 
@@ -97,17 +98,20 @@ class Found:
         restored: dict[int, list[str]] = {}
         for key in sorted(self._restored):
             restored.setdefault(id(self._snapshot.place_of(key)), []).append(key)
-        found = []
-        for place, root in self._snapshot.places.get(item, ()):
+
+        def all_keys(place: Place) -> Iterable[str]:
             takes_all = is_whole and (isinstance(place, Array) or not self.has_begun)
-            if takes_all or id(place) in restored:
-                more = place.keys() if takes_all else []
-                keys = [*more, *restored.get(id(place), ())]
-                keys += [] if isinstance(place, Array) else place.changed()
-                found += [(key, place, root) for key in dict.fromkeys(keys)]
-            elif keys := place.changed():
-                found += [(key, place, root) for key in keys]
-        return [each for each in found if not self.is_skipped(each[0])]
+            keys = [*(place.keys() if takes_all else []), *restored.get(id(place), ())]
+            if not (takes_all or keys):
+                return place.changed()
+            return dict.fromkeys(keys + ([] if isinstance(place, Array) else place.changed()))
+
+        return [
+            (key, place, root)
+            for place, root in self._snapshot.places.get(item, ())
+            for key in (all_keys(place) if is_whole or id(place) in restored else place.changed())
+            if not self.is_skipped(key)
+        ]
 
     def plan_undo(self, item: str, saved: Iterable[str]) -> Callable[[], None]:
         """Returns what gives their first values back to the places that the keys `saved` lack."""
@@ -179,7 +183,8 @@ def _paths_in(value: Json) -> Iterator[str]:
     if isinstance(value, dict) and value.get("kind") == "same" and "parts" in value:
         yield value["parts"]
     elif isinstance(value, dict | list):
-        for member in value.values() if isinstance(value, dict) else value:
+        members = value.values() if isinstance(value, dict) else value
+        for member in () if has_only(Kinds.SCALAR, members) else members:
             if isinstance(member, dict | list):
                 yield from _paths_in(member)
 
@@ -207,19 +212,22 @@ class FoundItem(Item):
                 place.is_in_an_item = is_saved(place.live, root)
         found.exemptions.note_signal_handlers()
         changes = found.changes(self._name, is_whole=self._is_whole)
-        values, tensors = encode_changes(
+        values, encoder = encode_changes(
             changes,
             found.snapshot.paths,
             found.exemptions,
             can_store,
             prefix,
             takes_all=self._is_whole and not found.has_begun,
+            packs=self.may_pack,
         )
+        is_found = self._name == FOUND and not self._is_whole  # Its arrays are no weights.
+        encoder.place_rows(as_tensors=is_found or not self.may_be_weights(encoder))
         if values or self._is_whole:
             state.set_value(values)
-        for name, array in tensors.items():
-            is_weight = self._is_whole and arrays.is_parameter(array)
-            state.add(name, array, Role.PARAMETER if is_weight else Role.OTHER)
+        if not self._is_whole:
+            encoder.parameters.clear()
+        state.add_encoded(encoder)
 
     def check(self, saved: Saved, targets: State) -> Callable[[], object]:
         found = self._found
@@ -233,11 +241,17 @@ class FoundItem(Item):
             if isinstance(place := found.snapshot.place_of(key), Array) and "$tensor" in value:
                 is_sharded = arrays.is_distributed(place.live)
                 chosen.resolve(value, *((place.live,) if is_sharded else (None, "cpu")))
+
+        def resolve_for_trial(reference: Json) -> Any:
+            """A packed row is read, and not yet unpacked."""
+            array = chosen.resolve(reference)
+            return None if AS_BYTES in reference else array
+
         trial = ValueBuilder(lambda _: None)
         trial.is_filled = False
         for key, value in values.items():
             try:
-                decode(value, chosen.resolve, trial)
+                decode(value, resolve_for_trial, trial)
             except StateMismatchError as error:
                 path = key.removesuffix(CONTENTS)
                 raise StateMismatchError(f"{path}: {error}, or name {path!r} in skip") from None

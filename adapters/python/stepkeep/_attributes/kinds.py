@@ -3,6 +3,7 @@
 import re
 import sys
 from collections import deque
+from collections.abc import Collection, Iterable
 from datetime import date, datetime, timedelta
 from enum import Enum
 from functools import cache
@@ -18,6 +19,7 @@ ATOMS = frozenset(
     {NoneType, bool, int, float, complex, str, bytes, range, date, datetime, timedelta, PosixPath}
 )
 CONTAINERS = (dict, list, set, deque, bytearray)
+_COMMON_HOLDERS = frozenset({*CONTAINERS, tuple})
 
 # What an adapter looks after, or what only runs the job.
 _FRAMEWORKS = re.compile(
@@ -45,10 +47,13 @@ _SECRET_TEXT = re.compile(
     r"://[^/\s@]+:[^/\s@]+@|[?&][\w-]*(signature|token|sig|key)=|^(Bearer |hf_\w{30}|sk-[\w-]{20})",
     re.IGNORECASE,
 )
+_IN_SECRET_TEXT = ("://", "=", "bearer ", "hf_", "sk-")  # Each of its matches has one of these.
 
 
 def is_atom(value: Any) -> bool:
     """Whether it is data that cannot change in place."""
+    if type(value) in _COMMON_HOLDERS:
+        return False
     return (
         type(value) in ATOMS
         or issubclass(type(value), Enum)
@@ -99,6 +104,15 @@ def is_credential(name: object, value: Any) -> bool:
         return False
     is_named = isinstance(name, str) and _SECRET_NAME.search(name.replace("-", "_"))
     return bool(is_named or (isinstance(value, str) and _SECRET_TEXT.search(value[:4096])))
+
+
+def has_credentials(values: Collection[Any], names: Iterable[object] = ()) -> bool:
+    """As `is_credential` for any of many plain scalars, which have names unless they are in a row."""
+    if names:
+        return any(map(is_credential, names, values))
+    text = " ".join([each for each in values if type(each) is str]).casefold()
+    is_suspect = any(part in text for part in _IN_SECRET_TEXT)
+    return is_suspect and any(is_credential(None, each) for each in values)
 
 
 def is_of_a_framework(kind: type) -> bool:

@@ -13,6 +13,7 @@ from typing import Any
 
 from .._binding.errors import StateMismatchError
 from .._codec import arrays
+from .._codec.scalars import Kinds, has_only
 from .._items.state import digest_of
 from . import kinds
 from .assignments import per_class
@@ -208,6 +209,8 @@ class Container(Contents):
     def changes_in(self, members: dict[Any, Any]) -> dict[Any, Any] | None:
         """What turns the first members into these. None if their order is another."""
         firsts = self.firsts
+        if not firsts:
+            return members
         kept = [label for label in firsts if label in members]
         if kept != list(islice(members, len(kept))):
             return None
@@ -233,6 +236,9 @@ class Container(Contents):
         if isinstance(live, dict):
             before = dict(live)
             live.clear()
+            if type(live) is dict and has_only(Kinds.SCALAR, value.values()):
+                live.update(value)
+                return
             for name, each in value.items():
                 if (kept := before.get(name, HANDLE) if each is HANDLE else each) is not HANDLE:
                     live[name] = kept

@@ -1,13 +1,14 @@
 """Encodes what an attribute holds, with the kinds of `$object` in docs/reference/format.md."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from enum import Enum
 from typing import Any, NamedTuple
 
 from .._binding.errors import StateMismatchError, UnsupportedError
 from .._codec import arrays
+from .._codec.scalars import Kinds, has_only
 from .._codec.structures import Builder, generator_access, is_record, type_name
 from .._codec.tree import Encoder, Json, Path
 from . import kinds
@@ -41,10 +42,10 @@ def node(kind: str, parts: Json = None, name: str = "") -> Json:
 
 
 class ValueEncoder(Encoder):
-    def __init__(self, paths: Mapping[int, str], shared: set[int]) -> None:
+    def __init__(self, paths: Mapping[int, str], shared: set[int], *, packs: bool) -> None:
         """`paths` has the objects that the program has built, and `shared` the new ones that are
         known to occur twice. Both go by id."""
-        super().__init__()
+        super().__init__(packs=packs)
         self.repeated: set[int] = set()
         self.can_store: Callable[[Any], bool] = lambda _: True
         """Asked of each array that is new."""
@@ -55,7 +56,7 @@ class ValueEncoder(Encoder):
     @contextmanager
     def attempt(self) -> Iterator[None]:
         """Raises NoStateError for whatever cannot be stored, and then has collected nothing."""
-        tables: list[dict[Any, Any]] = [self.arrays, self._first_names, self._seen]
+        tables: list[dict[Any, Any]] = [self.arrays, self._first_names, self._seen, self._rows]
         counts = list(map(len, tables))
         try:
             yield
@@ -97,6 +98,11 @@ class ValueEncoder(Encoder):
         finally:
             self._open.discard(key)
         return node("shared", [number, encoded]) if key in self._shared else encoded
+
+    def are_json(self, values: Collection[Any], names: Iterable[object] = ()) -> bool:
+        if has_only(Kinds.JSON_NUMBER, values):
+            return True
+        return has_only(Kinds.JSON, values) and not kinds.has_credentials(values, names)
 
     def _encode_array(self, array: Any, path: Path) -> Json:
         if not self.can_store(array):

@@ -21,6 +21,8 @@ except ImportError as error:
         "tree that has STEPKEEP_PYTHON on and has found Python's headers"
     ) from error
 
+__all__ = ["Bridge", "catcher"]
+
 _ERROR_CREATE = cast(abi.error_create, c_void_p).value or 0
 
 

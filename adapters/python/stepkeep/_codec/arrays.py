@@ -8,6 +8,7 @@ from .._binding import abi
 from .._binding.views import Spec, Unstorable, View, layout_of, spec_of
 
 _LEGACY_DEFAULT_STREAM = 1  # To both DLPack and CUDA.
+BUFFER_DTYPES = {"d": "float64", "q": "int64", "B": "uint8"}  # Those of packed rows.
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -70,6 +71,9 @@ def is_read_only(array: Any) -> bool:
 def describe(array: Any) -> View:
     if is_instance(array, "numpy", "ndarray"):
         return _describe_numpy(array)
+    if type(array) is memoryview:
+        layout = layout_of(BUFFER_DTYPES[array.format], (len(array),))
+        return View(layout, ctypes.addressof((ctypes.c_char * 0).from_buffer(array)), array)
     # The producer orders the given stream after its own work.
     on_cuda = array.__dlpack_device__()[0] == abi.DL_CUDA
     stream = _LEGACY_DEFAULT_STREAM if on_cuda else None

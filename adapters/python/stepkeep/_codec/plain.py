@@ -12,14 +12,15 @@ from typing import Any
 
 from .._binding.errors import UnsupportedError
 from .arrays import is_array, is_instance
-from .tree import DEEPEST, are_small_integers
+from .scalars import Kinds, has_only
+from .tree import DEEPEST
 
 _LONGEST_ITERATOR = 1_000_000
 
 
 def plain(value: Any, depth: int = 0) -> Any:
     """What has no plain meaning is returned as it is, for the encoder to keep or refuse."""
-    if isinstance(value, tuple | list) and are_small_integers(value):
+    if isinstance(value, tuple | list) and has_only(Kinds.SCALAR, value):
         return list(value)
     if depth > DEEPEST:
         raise UnsupportedError(f"a value is nested deeper than {DEEPEST} levels, or holds itself")

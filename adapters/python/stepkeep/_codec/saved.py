@@ -11,6 +11,7 @@ from .._binding.bridge import Bridge
 from .._binding.errors import StateMismatchError, UnsupportedError, raise_if
 from .._binding.views import Spec, Unstorable, spec_of
 from . import arrays
+from .scalars import AS_BYTES
 from .structures import Builder
 from .tree import Json, decode
 
@@ -44,6 +45,16 @@ class SavedItem:
         self.read_into(name, out)
         return out.raw
 
+    def read_row(self, name: str) -> "memoryview[Any]":
+        """A tensor that holds a packed row, or its types."""
+        spec = self.spec(name)
+        formats: dict[str, Any] = {dtype: each for each, dtype in arrays.BUFFER_DTYPES.items()}
+        if spec.dtype not in formats or len(spec.shape) != 1:
+            raise StateMismatchError(f"the saved tensor {name!r} is {spec}, and no row of numbers")
+        row: memoryview[Any] = memoryview(bytearray(spec.bytes)).cast(formats[spec.dtype])
+        self.read_into(name, arrays.describe(row).address)
+        return row
+
     def read_into(self, name: str, address: object) -> None:
         size = self.spec(name).bytes
         given = (self._pointer, self._indices[name], 0, address, size)
@@ -76,7 +87,7 @@ class NewArrays:
         kinds: dict[str, Json] = {}
         decode(
             self._saved.value,
-            lambda found: kinds.update({_name(found): found}),
+            lambda found: None if AS_BYTES in found else kinds.update({_name(found): found}),
             lambda _, parts: None,
             torch=False,
         )
@@ -98,6 +109,8 @@ class NewArrays:
         name = _name(reference)
         if name in self._in_tree:  # The saved item may be closed by now.
             return self._in_tree[name]
+        if AS_BYTES in reference:
+            return self._in_tree.setdefault(name, self._saved.read_row(name))
         if local := reference.get("local"):  # Each part has one row for each block.
             label, first = next(iter(local.items()))
             parts = {key: f"{name}@{label}.{key}" for key in first["parts"]}

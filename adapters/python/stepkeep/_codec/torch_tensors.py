@@ -67,6 +67,9 @@ class TorchViews:
                 part = tuple(slice(None if stride else 1) for stride in tensor.stride())
                 tensor[part].copy_(stand_in[part])
 
+    def stream_if_reachable(self, index: int) -> int | None:
+        return self.stream(index) if index in self._streams or _can_copy_cuda() else None
+
     def stream(self, index: int) -> int:
         if index not in self._streams:
             self._streams[index] = torch.cuda.current_stream(index).cuda_stream

@@ -4,12 +4,11 @@ A value comes back with the type that it had, or is refused.
 """
 
 import base64
-import json
 import math
 import re
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import date, datetime, timedelta
 from pathlib import PosixPath
@@ -18,9 +17,12 @@ from typing import Any
 from .._binding.errors import StateMismatchError, UnsupportedError
 from .._binding.views import Unstorable
 from .arrays import has_local_parts, is_array, is_distributed, is_instance, local_part
+from .scalars import FEWEST_PACKED, Kinds, Packed, has_only, pack, unpack
 from .structures import NEEDS_LIVE, Builder, is_composite, take_apart, type_name
+from .text import Json, dump
 
-Json = Any
+__all__ = ["DEEPEST", "Encoder", "Json", "Path", "decode", "dump", "encode_value", "show"]
+
 Decoders = dict[str, Callable[[Any], Any]]
 Path = tuple[object, ...]
 
@@ -32,10 +34,6 @@ _MAPPINGS: dict[type, str] = {OrderedDict: "$ordered_dict", Counter: "$counter"}
 _FACTORIES = {kind.__name__: kind for kind in (int, float, str, list, dict, set)}
 
 
-def dump(value: Json) -> bytes:
-    return json.dumps(value, separators=(",", ":"), allow_nan=False, check_circular=False).encode()
-
-
 def show(path: Path) -> str:
     return "".join(f"[{key!r}]" for key in path[:12]) + ("..." if path[12:] else "")
 
@@ -44,13 +42,8 @@ def _to_text(data: bytes | bytearray) -> str:
     return base64.b64encode(data).decode()
 
 
-def _is_plain_key(key: object) -> bool:
-    return type(key) is str and not key.startswith("$") and not _SURROGATE.search(key)
-
-
-def are_small_integers(values: Collection[Any]) -> bool:
-    """A generator's state is hundreds of them, which are not worth a call each."""
-    return set(map(type, values)) == {int} and min(values) in _SMALL and max(values) in _SMALL
+def _name_of(path: Path) -> str:
+    return ".".join(map(str, path)) or "value"
 
 
 def _advice(value: object) -> str:
@@ -63,16 +56,37 @@ def _advice(value: object) -> str:
 class Encoder:
     """Turns values into JSON, and collects their arrays under names made from their paths."""
 
-    def __init__(self, subject: str = "state", taken: Iterable[str] = ()) -> None:
+    def __init__(
+        self, subject: str = "state", taken: Container[str] = (), *, packs: bool = False
+    ) -> None:
+        """With `packs`, long rows of numbers become bytes. Then call `place_rows` at the end."""
+        self._subject, self._taken, self._packs = subject, taken, packs
+        self._tensor_type = getattr(sys.modules.get("torch"), "Tensor", ())
+        self._strided = getattr(sys.modules.get("torch"), "strided", None)
+        self.clear()
+
+    def clear(self) -> None:
+        """Forgets all that it has collected."""
         self.arrays: dict[str, Any] = {}
+        self.parameters: set[str] = set()
+        """The names of the arrays that are parameters."""
+        self.has_renamed = False
+        """Whether an array has found its name taken."""
         self.objects: dict[str, Any] = {}
         """The objects that are stored as their parts, by path."""
         self.needing_live: dict[str, str] = {}
         """For each object that a restore cannot make: what must be live then, and where it is."""
-        self._subject = subject
         self._first_names: dict[int, str] = {}
-        self._taken = {"__metadata__", *taken}
-        self._tensor_type = getattr(sys.modules.get("torch"), "Tensor", ())
+        self._rows: dict[int, Packed] = {}
+
+    def adopt(self, arrays: dict[str, Any], first_names: dict[int, str]) -> None:
+        """Starts with these arrays. `first_names` has the first name of each, by its id."""
+        self.arrays, self._first_names = arrays, first_names
+
+    def place_rows(self, *, as_tensors: bool) -> None:
+        """Adds the packed rows to `arrays`, or else leaves their bytes in the value."""
+        for row in self._rows.values():
+            row.place(self._collect if as_tensors else None)
 
     def encode(self, value: Any, path: Path = ()) -> Json:
         kind = type(value)
@@ -85,8 +99,9 @@ class Encoder:
         if kind is str:
             is_unicode = value.isascii() or not _SURROGATE.search(value)
             return value if is_unicode else {"$str": _to_text(value.encode(errors="surrogatepass"))}
-        if is_array(value) and not is_composite(value):
-            return self.refer(value, ".".join(map(str, path)) or "value")
+        is_plain = kind is self._tensor_type and value.layout is self._strided
+        if is_plain or (is_array(value) and not is_composite(value)):
+            return self.refer(value, _name_of(path))
         if len(path) > DEEPEST:
             raise self._refusal(path, f"is nested deeper than {DEEPEST} levels, or holds itself")
         if kind is dict:
@@ -100,18 +115,37 @@ class Encoder:
         return self._encode_rare(value, path)
 
     def encode_members(self, members: Mapping[Any, Any], path: Path = ()) -> Json:
-        if all(map(_is_plain_key, members)):
+        if has_only(Kinds.JSON_TEXT, members):
+            if self.are_json(members.values(), members):
+                return dict(members)
             return {key: self.encode(value, (*path, key)) for key, value in members.items()}
+        if packed := self._packed(members.items(), path):
+            return {"$dict": packed}
         pairs = [
             [self.encode(key, (*path, "key")), self.encode(value, (*path, key))]
             for key, value in members.items()
         ]
         return {"$dict": pairs}
 
-    def _elements(self, values: Collection[Any], path: Path) -> list[Json]:
-        if are_small_integers(values):
+    def _elements(self, values: Collection[Any], path: Path) -> Json:
+        if packed := self._packed(values, path):
+            return packed
+        if self.are_json(values):
             return list(values)
         return [self.encode(value, (*path, index)) for index, value in enumerate(values)]
+
+    def _packed(self, values: Collection[Any], path: Path) -> Json:
+        if not self._packs or len(values) < FEWEST_PACKED:
+            return None
+        row = pack(values, _name_of(path))
+        if row is None:
+            return None
+        self._rows[len(self._rows)] = row
+        return row.node
+
+    def are_json(self, values: Collection[Any], names: Iterable[object] = ()) -> bool:
+        """Whether `encode` would return each as it is. `names` are their keys, if they have any."""
+        return has_only(Kinds.JSON, values)
 
     def _encode_rare(self, value: Any, path: Path) -> Json:
         kind = type(value)
@@ -158,13 +192,17 @@ class Encoder:
         # One level deeper, so that an object which holds itself meets the limit of depth.
         return {"$object": saved | {"parts": self.encode(members, (*path, "parts"))}}
 
-    def refer(self, array: Any, name: str) -> Json:
-        """Collects `array` under `name`, or a name like it that is free."""
+    def _collect(self, array: Any, name: str) -> str:
         if not name.isprintable():
             name = ascii(name)
-        while name in self.arrays or name in self._taken:
-            name += "'"
+        while name in self.arrays or name in self._taken or name == "__metadata__":
+            name, self.has_renamed = name + "'", True
         self.arrays[name] = array
+        return name
+
+    def refer(self, array: Any, name: str) -> Json:
+        """Collects `array` under `name`, or a name like it that is free."""
+        name = self._collect(array, name)
         is_tensor = isinstance(array, self._tensor_type)
         reference: Json = {"$tensor" if is_tensor else "$array": name}
         if (first := self._first_names.setdefault(id(array), name)) != name:
@@ -175,6 +213,7 @@ class Encoder:
             reference["device"] = array.device.type
         if array.requires_grad and array.is_leaf:
             reference["parameter"] = True
+            self.parameters.add(name)
         if is_distributed(array):
             reference["sharded"] = [getattr(each, "dim", None) for each in array.placements]
             if has_local_parts(array):
@@ -234,15 +273,20 @@ class _Decoder:
 
     def decode(self, node: Json) -> Any:
         if type(node) is list:
-            return [self.decode(element) for element in node]
+            is_flat = has_only(Kinds.SCALAR, node)
+            return node.copy() if is_flat else [self.decode(element) for element in node]
         if type(node) is not dict:
             return node
         if "$tensor" in node or "$array" in node:
             return self.resolve(node)
         if "$object" in node:
             return self.build(node["$object"], self.decode(node["$object"]["parts"]))
+        if "$numbers" in node:
+            return unpack(node["$numbers"], self.resolve)
         if len(node) == 1 and (tag := next(iter(node))) in self.decoders:
             return self.decoders[tag](self.decode(node[tag]))
+        if has_only(Kinds.SCALAR, node.values()):
+            return node.copy()
         return {key: self.decode(member) for key, member in node.items()}
 
 

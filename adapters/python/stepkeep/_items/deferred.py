@@ -14,7 +14,7 @@ _DEFERRED = (Role.PARAMETER, Role.FROZEN_PARAMETER, Role.OPTIMIZER_STATE)
 # any time, so that callback is C code alone, and never freed.
 _held: dict[int, tuple[Any, int]] = {}
 _release = CFUNCTYPE(None, c_void_p)(_held.pop)
-_RELEASE = cast(_release, c_void_p).value
+_RELEASE = cast(_release, c_void_p).value or 0
 _owners = itertools.count(1)
 
 
@@ -28,13 +28,13 @@ class DeferredTensors:
 
     def __init__(self, bridge: Bridge, may_defer: Callable[[], bool]) -> None:
         self._may_defer = may_defer
-        self._has_changed = bridge.callback(_has_changed, 1, c_bool)
+        self._has_changed = bridge.callback(_has_changed, 1, c_bool) or 0
 
-    def defer(self, tensor: Any, role: Role) -> tuple[int | None, int | None, int | None]:
-        """Returns a tensor's `owner`, `release` and `has_changed`."""
+    def defer(self, tensor: Any, role: Role) -> tuple[int, int, int]:
+        """Returns a tensor's `owner`, `release` and `has_changed`, or zeros to have it copied now."""
         is_deferred = role in _DEFERRED and self._may_defer()
         if not is_deferred or not hasattr(tensor, "is_inference") or tensor.is_inference():
-            return None, None, None
+            return 0, 0, 0
         owner = next(_owners)
         # An alias keeps the memory even if `.data` is assigned, and shares the version counter.
         _held[owner] = (tensor.detach(), tensor._version)

@@ -5,6 +5,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
+from .._codec.scalars import Kinds, has_only
 from .._codec.structures import is_record
 from .objects import TreeItem, require_dict
 from .reserved_memory import ReservedMemory
@@ -33,6 +34,9 @@ def _refill_members(
 ) -> None:
     before = dict(live)
     live.clear()
+    if type(live) is dict and has_only(Kinds.SCALAR, saved.values()):
+        live.update(saved)
+        return
     for key, member in saved.items():
         live[key] = _refilled(before.get(key), member, reserved)
 
@@ -49,8 +53,10 @@ def _refilled(live: Any, saved: Any, reserved: ReservedMemory) -> Any:
         live.clear()
         live.update(saved)
     else:
-        elements = [_refilled(*pair, reserved) for pair in zip(live, saved, strict=False)]
-        elements += list(saved)[len(elements) :]
+        elements = saved
+        if not has_only(Kinds.SCALAR, live):
+            elements = [_refilled(*pair, reserved) for pair in zip(live, saved, strict=False)]
+            elements += list(saved)[len(elements) :]
         if isinstance(live, tuple):
             return (
                 tuple.__new__(type(live), elements)

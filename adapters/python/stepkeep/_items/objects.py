@@ -8,7 +8,8 @@ from .._binding.abi import Role
 from .._binding.errors import StateMismatchError
 from .._codec.arrays import can_be_made, is_parameter
 from .._codec.structures import Builder
-from .._codec.tree import Encoder, decode
+from .._codec.template import Template
+from .._codec.tree import Encoder, Json, decode
 from .live_objects import LiveObjects
 from .state import Item, Saved, State
 from .targets import Targets
@@ -34,14 +35,18 @@ class TreeItem(Item):
         self._put = put
         self._vet = vet
         self._live_objects = LiveObjects()
+        self._template = Template()
 
     def capture(self, state: State) -> None:
-        encoder = Encoder()
-        value = encoder.encode(self._get())
+        value, encoder = self._encode(self._get())
         self._live_objects.require_restorable(encoder)
+        encoder.place_rows(as_tensors=not self.may_be_weights(encoder))
         state.set_value(value)
-        for name, array in encoder.arrays.items():
-            state.add(name, array, _role(array))
+        state.add_encoded(encoder)
+
+    def _encode(self, tree: Any) -> tuple[Json, Encoder]:
+        encoder = Encoder(packs=self.may_pack)
+        return self._template.encode(encoder, tree), encoder
 
     def check(self, saved: Saved, targets: State) -> Callable[[], object]:
         tree = self._saved_tree(saved, targets)
@@ -50,11 +55,9 @@ class TreeItem(Item):
     def _saved_tree(self, saved: Saved, targets: State) -> Callable[[], Any]:
         """Returns what gives the tree, once the targets are filled."""
         live = self._get()
-        encoder = Encoder()
-        encoder.encode(live)
+        _, encoder = self._encode(live)
         if saved.weights_only:
-            for name, array in encoder.arrays.items():
-                targets.add(name, array, _role(array))
+            targets.add_encoded(encoder)
             return lambda: live
         chosen = Targets(saved, targets, encoder.arrays, fill_live=self.fills_live_arrays)
         builder = Builder(encoder.objects)
@@ -63,9 +66,7 @@ class TreeItem(Item):
         return partial(builder.finish, tree, read)
 
     def parameters(self) -> dict[str, Any]:
-        encoder = Encoder()
-        encoder.encode(self._get())
-        return encoder.arrays
+        return self._encode(self._get())[1].arrays
 
     def fixed(self) -> list[Any]:
         """`put` may copy into its own arrays, so no other item may fill and keep them."""

@@ -1,30 +1,35 @@
 """What an item is given to describe itself with, and to be restored from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from ctypes import c_int64, c_uint64, sizeof
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from ctypes import c_int64, c_uint64, c_void_p, cast, sizeof
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import repeat
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .._binding import abi
 from .._binding.abi import Role, Sharing
+from .._binding.bridge import catcher
 from .._binding.errors import StateMismatchError, UnsupportedError, raise_if, take_error
 from .._binding.views import Slice, Spec, Unstorable, View, spec_of
 from .._codec import arrays
+from .._codec.exchange import exchange
 from .._codec.saved import SavedItem
 from .._codec.structures import is_composite
-from .._codec.tree import Json, dump
+from .._codec.tree import Encoder, Json, dump
 from .reserved_memory import ReservedMemory
 
 if TYPE_CHECKING:
     from .._codec.torch_tensors import TorchViews
     from .deferred import DeferredTensors
 
+_STATE_ADD = cast(abi.state_add, c_void_p).value or 0
+
 Descriptions = dict[str, tuple[object, abi.Tensor, int | None]]
-"""By name: a tensor's fingerprint, its struct, and its CUDA device. Filling in a struct takes
-several times as long as seeing that the last save's is still right."""
+"""By name: a tensor's fingerprint, its struct, and its CUDA device, for those that Python adds, such
+as shards. Filling in a struct takes several times as long as seeing that the last one is right."""
 
 
 def _block_of(name: str, array: Any) -> tuple[Any, Slice | None]:
@@ -101,6 +106,31 @@ class State:
         except Unstorable as reason:
             raise UnsupportedError(f"the tensor {name!r} {reason}") from None
 
+    def add_all(self, named: Mapping[str, Any], roles: Iterable[Role]) -> None:
+        """As `add` for each. Plain tensors take no call of Python's."""
+        names, given = tuple(named), tuple(named.values())
+        self._arrays += given
+        if self._restoring:
+            self._names.update(names)
+        error = catcher.add_tensors(
+            exchange(),
+            _STATE_ADD,
+            self._pointer,
+            names,
+            given,
+            tuple(roles),
+            lambda index: self._torch.stream_if_reachable(index),
+            self._deferred.defer if self._deferred else None,
+            self.add,
+        )
+        if error:
+            raise take_error(error)
+
+    def add_encoded(self, encoder: Encoder) -> None:
+        """Adds the arrays of a tree, in which only parameters have a role."""
+        roles = dict.fromkeys(encoder.parameters, Role.PARAMETER)
+        self.add_all(encoder.arrays, map(roles.get, encoder.arrays, repeat(Role.OTHER)))
+
     def add_own(self, name: str, tensor: Any, role: Role) -> None:
         """For a tensor that only this rank and its replicas have, in an item that all share."""
         self._add(name, tensor, tensor, Slice(tuple(tensor.shape), (0,) * tensor.ndim), role, None)
@@ -149,6 +179,10 @@ class State:
             cuda_index = array.get_device() if array.is_cuda else None
             self.descriptions[name] = ((fingerprint, place), tensor, cuda_index)
         return tensor, view.owner
+
+    def keep(self, owner: object) -> None:
+        """Holds it for as long as the library may read the tensors."""
+        self._owners.append(owner)
 
     def is_in_item(self, item: str, array: Any) -> bool:
         """Whether that item has just captured the same elements."""
@@ -262,12 +296,25 @@ class Item(ABC):
     other_optimizers: Sequence[Any] = ()
     """Those that do a part of the tracked optimizer's work, and whose state this item holds."""
 
+    tracked_as = ""
+    """Its name in checkpoints."""
+
     holder: Any = None
     """For an item that a trainer's adapter makes: the object whose attributes may be state."""
 
     follows_the_loop = False
     """Whether it holds the loop's place in the data, and so gets `note_settings`, `note_step` and
     `note_epoch_end`."""
+
+    @property
+    def may_pack(self) -> bool:
+        """Whether its long rows of numbers may become bytes. Partitioned values are merged."""
+        return self.sharing != Sharing.PARTITIONED
+
+    def may_be_weights(self, encoder: Encoder) -> bool:
+        """Whether the NaN guard, an export or an average may take all of its tensors for weights.
+        Its packed rows then stay in its value."""
+        return self.tracked_as == "model" or bool(encoder.arrays)
 
     @abstractmethod
     def capture(self, state: State) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 from .._binding.errors import StateMismatchError
 from .._binding.views import Spec, Unstorable
 from .._codec import arrays
+from .._codec.scalars import AS_BYTES
 from .._codec.tree import Json
 from .state import Saved, State
 
@@ -32,6 +33,9 @@ class Targets:
         """The array for a reference in the saved tree. A new tensor is put on `device`, and laid
         out as `like` is."""
         name = reference.get("$tensor", reference.get("$array"))
+        if name not in self._chosen and AS_BYTES in reference:
+            self._chosen[name] = self._saved.read_row(name)
+            self.state.add(name, self._chosen[name])  # Some rank must take each tensor.
         if name not in self._chosen and "local" in reference:
             self._chosen[name] = self._made_of_parts(name, reference["local"], like)
             self.state.add(name, self._chosen[name])

@@ -205,6 +205,7 @@ class Session:
 
     def track(self, name: bytes, item: Item, then: Callable[[], object]) -> None:
         earlier: Descriptions = {}
+        item.tracked_as = name.decode()
 
         def capture(_user: Any, pointer: int) -> None:
             nonlocal earlier

@@ -2,8 +2,12 @@
 
 import re
 from functools import cached_property
+from itertools import repeat
+from operator import attrgetter, contains
+from typing import Any
 
 import torch
+from torch.nn.modules import module as torch_module
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from .._binding.abi import Role
@@ -12,6 +16,8 @@ from .._codec.arrays import local_part
 # How torch.compile and activation checkpointing hold a module. No other child has these names.
 _WRAPPED = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
 _PARALLEL = (DataParallel, DistributedDataParallel)
+_SAVING = ("state_dict", "_save_to_state_dict")
+_SAVING_HOOKS = ("_state_dict_hooks", "_state_dict_pre_hooks")
 
 
 class ModuleIndex:
@@ -20,22 +26,42 @@ class ModuleIndex:
         # Where a child named "module" is a wrapped one, outermost first.
         self._parallel: list[str] = []
         self._buffers: dict[str, tuple[torch.nn.Module, str]] = {}
+        self._modules: list[Any] = []
+        self._entries: dict[str, torch.Tensor] = {}
         self._visit(module, "")
 
     def _visit(self, module: torch.nn.Module, prefix: str) -> None:
+        self._modules.append(module)
         if type(module).__name__ == "_FabricModule":  # It has the wrapped module's state dict.
             module = module.get_submodule("_original_module")
         for name, parameter in module._parameters.items():
             if parameter is not None:
-                self.parameters[prefix + name] = parameter
-        for name in dict(module._buffers.items()):  # Those of a scripted module are no dict.
+                key = prefix + name
+                self.parameters[key] = self._entries[key] = parameter
+        for name, buffer in module._buffers.items():
             self._buffers[prefix + name] = module, name
+            if buffer is not None and name not in module._non_persistent_buffers_set:
+                self._entries[prefix + name] = buffer
         for name, child in module._modules.items():
             if name == "module" and isinstance(module, _PARALLEL):
                 self._parallel.append(prefix)
                 self._visit(module.module, prefix)
             elif child is not None:
-                self._visit(child, prefix + _without_wrapped(f"{name}."))
+                own = _without_wrapped(f"{name}.") if "_" in name else f"{name}."
+                self._visit(child, prefix + own)
+
+    def stock_entries(self) -> dict[str, torch.Tensor] | None:
+        """What `state_dict(keep_vars=True)` would give, under plain names. None unless only
+        torch's own code would make that, of plain tensors."""
+        tensors, members = self._entries.values(), list(map(vars, self._modules))
+        is_stock = (
+            all(map(_saves_as_torch_does, set(map(type, self._modules))))
+            and not any(any(map(contains, members, repeat(name))) for name in _SAVING)
+            and not any(any(map(attrgetter(name), self._modules)) for name in _SAVING_HOOKS)
+            and {torch.Tensor, torch.nn.Parameter}.issuperset(map(type, tensors))
+            and {torch.strided}.issuperset(map(attrgetter("layout"), tensors))
+        )
+        return self._entries if is_stock else None
 
     def buffers(self) -> dict[str, torch.Tensor | None]:
         return {name: owner._buffers[own] for name, (owner, own) in self._buffers.items()}
@@ -80,12 +106,19 @@ class ModuleIndex:
         return {address: each for each in self.parameters.values() if (address := address_of(each))}
 
 
+def _saves_as_torch_does(kind: type) -> bool:
+    # `functools.wraps` copies a function's name and module, but not its globals.
+    methods = (getattr(kind, name) for name in (*_SAVING, "get_extra_state"))
+    return all(getattr(each, "__globals__", None) is vars(torch_module) for each in methods)
+
+
 def _without_wrapped(key: str) -> str:
     return _WRAPPED.sub("", key) if key.startswith("_") or "._" in key else key
 
 
 def address_of(tensor: torch.Tensor) -> int:
     try:
-        return int(local_part(tensor).data_ptr())
+        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        return int((tensor if is_plain else local_part(tensor)).data_ptr())
     except (RuntimeError, ValueError):  # It has no memory of its own.
         return 0

@@ -1,7 +1,7 @@
 """A torch module: its state dict's tensors under their own names, and the rest as the value."""
 
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -42,7 +42,12 @@ class ModuleItem(Item):
         index = ModuleIndex(self._module)
         # A buffer that takes its shape from the data is listed in the value, so a restore makes it.
         resized = {name for name, _ in index.buffer_shapes().items() - self._buffer_shapes.items()}
-        _, tensors, extras = self._add_tensors(state, index, resized)
+        tensors, extras = None if resized else index.stock_entries(), Extras()
+        if tensors is None or _EXTRA_STATE in "".join(tensors):
+            tensors, extras = _divide(self._module.state_dict(), index, resized)
+        else:  # A later item or a writer may assign a parameter's `data`.
+            state.keep(list(map(torch.Tensor.untyped_storage, tensors.values())))
+        self._add_tensors(state, index, tensors)
         if len(tensors) != self._count and adapter_contract(self._module) != self.contract:
             warnings.warn(
                 "stepkeep: the module's adapters have changed since it was tracked, so a resume "
@@ -69,9 +74,10 @@ class ModuleItem(Item):
         resized = _resized_buffers(saved, buffers)
         may_convert = saved.weights_only and not resized
         converted = plan_conversion(self._module, saved) if may_convert else Conversion()
-        state_dict, tensors, extras = self._add_tensors(
-            targets, index, resized, saved, converted.made
-        )
+        state_dict = self._module.state_dict()
+        tensors, extras = _divide(state_dict, index, resized)
+        wanted = {name: each for name, each in tensors.items() if name not in converted.made}
+        self._add_tensors(targets, index, wanted, saved)
         for name, source in converted.sources.items():
             targets.add(name, source)
         if converted.sources or converted.made:  # As from a file, whose layout has no version.
@@ -113,27 +119,31 @@ class ModuleItem(Item):
         return [tensor for tensor in tensors if address_of(tensor)]
 
     def _add_tensors(
-        self,
-        state: State,
-        index: ModuleIndex,
-        resized: set[str],
-        saved: Saved | None = None,
-        made_by_hooks: Collection[str] = (),
-    ) -> tuple[dict[str, Any], Tensors, Extras]:
-        """Returns the state dict, and its entries under their plain names."""
-        state_dict = self._module.state_dict()
-        tensors, extras = {}, {}
-        for key, value in state_dict.items():
-            name = index.plain_name(key)
-            is_plain = isinstance(value, torch.Tensor) and not is_composite(value)
-            if is_plain and not name.endswith(_EXTRA_STATE) and name not in resized:
-                role = self.role_of(name, index.role(name, value), saved)
-                if role is not None and name not in made_by_hooks:
-                    state.add(name, value, role)
-                tensors[name] = value
-            else:
-                extras[name] = (key, value)
-        return state_dict, tensors, extras
+        self, state: State, index: ModuleIndex, tensors: Tensors, saved: Saved | None = None
+    ) -> None:
+        roles = {
+            name: role
+            for name, tensor in tensors.items()
+            if (role := self.role_of(name, index.role(name, tensor), saved)) is not None
+        }
+        if len(roles) < len(tensors):
+            tensors = {name: tensors[name] for name in roles}
+        state.add_all(tensors, roles.values())
+
+
+def _divide(
+    state_dict: dict[str, Any], index: ModuleIndex, resized: set[str]
+) -> tuple[Tensors, Extras]:
+    """The entries under their plain names."""
+    tensors, extras = {}, {}
+    for key, value in state_dict.items():
+        name = index.plain_name(key)
+        is_plain = isinstance(value, torch.Tensor) and not is_composite(value)
+        if is_plain and not name.endswith(_EXTRA_STATE) and name not in resized:
+            tensors[name] = value
+        else:
+            extras[name] = (key, value)
+    return tensors, extras
 
 
 def _resized_buffers(saved: Saved, buffers: dict[str, Any]) -> set[str]:

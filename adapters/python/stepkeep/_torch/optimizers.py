@@ -9,8 +9,7 @@ A state dict that was saved with its positions is bound to the live names when i
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from functools import lru_cache
-from itertools import count, islice
+from itertools import count, islice, repeat
 from typing import Any
 
 import torch
@@ -19,6 +18,7 @@ from torch.optim import Optimizer
 from .._binding.abi import Role, Sharing
 from .._binding.errors import StateMismatchError
 from .._codec.structures import Builder
+from .._codec.template import Template, outline_of
 from .._codec.torch_tensors import spec
 from .._codec.tree import Encoder, Json
 from .._items.live_objects import LiveObjects
@@ -71,9 +71,9 @@ class OptimizerItem(Item):
         )
         self.sharing = ParameterNames(items).sharing(tracked.param_groups)
 
-    def _encode(self) -> tuple[Json, Encoder, set[str]]:
-        """Also returns the names of the arrays that are state of parameters."""
-        encoder, of_parameters = Encoder("the optimizer's state"), set[str]()
+    def _encode(self) -> tuple[Json, Encoder, dict[str, Role]]:
+        """Also returns the roles of the arrays that are state of parameters."""
+        encoder, of_parameters = Encoder("the optimizer's state"), dict[str, Role]()
         value = self._outer.encode(encoder, of_parameters)
         if self._inner:
             value[_INNER] = {
@@ -88,8 +88,8 @@ class OptimizerItem(Item):
         self._live_objects.require_restorable(encoder)
         state.set_value(value)
         # A scheduler changes a tensor rate at any time, so `overlap` must not defer that.
-        for name, array in encoder.arrays.items():
-            state.add(name, array, Role.OPTIMIZER_STATE if name in of_parameters else Role.OTHER)
+        roles = map(of_parameters.get, encoder.arrays, repeat(Role.OTHER))
+        state.add_all(encoder.arrays, roles)
 
     def check(self, saved: Saved, targets: State) -> Callable[[], object]:
         _, encoder, _ = self._encode()
@@ -122,13 +122,14 @@ class _Optimizer:
         self._names = ParameterNames(items)
         self._prefix = prefix
         self._groups_at_start = len(tracked.param_groups)
+        self._template = Template()
+        self._types: tuple[object, dict[str, str]] = None, {}  # With all that they depend on.
 
-    def encode(self, encoder: Encoder, of_parameters: set[str]) -> Json:
+    def encode(self, encoder: Encoder, of_parameters: dict[str, Role]) -> Json:
         state_dict, groups = self._tracked.state_dict(), self._tracked.param_groups
         names, prefix = self._names.of(groups), self._prefix
         entries = dict(state_dict["state"])
-        value: Json = {"param_groups": [], "state": {}}
-        earlier = len(encoder.arrays)
+        named, parameters = {}, []
         for packed, group, group_names in zip(
             state_dict["param_groups"], groups, names, strict=True
         ):
@@ -136,11 +137,13 @@ class _Optimizer:
                 packed["params"], group["params"], group_names, strict=True
             ):
                 if position in entries:
-                    entry = entries.pop(position)
-                    value["state"][name] = _encode_entry(encoder, prefix + name, entry)
-                    if not is_shaped_like(entry, parameter):
-                        value.setdefault(PARAMETER_TYPES, {})[name] = str(spec(parameter))
-        of_parameters.update(islice(encoder.arrays, earlier, None))
+                    named[name] = entries.pop(position)
+                    parameters.append(parameter)
+        earlier, path = len(encoder.arrays), (prefix[:-1],) if prefix else ()
+        value: Json = {"param_groups": [], "state": self._template.encode(encoder, named, path)}
+        if types := self._types_to_record(named, parameters):
+            value[PARAMETER_TYPES] = types
+        of_parameters |= dict.fromkeys(islice(encoder.arrays, earlier, None), Role.OPTIMIZER_STATE)
         for number, packed in enumerate(state_dict["param_groups"]):
             options = neutral_options(packed) | {"params": names[number]}
             value["param_groups"].append(encoder.encode(options, (f"{prefix}param_groups", number)))
@@ -151,6 +154,20 @@ class _Optimizer:
         for key in state_dict.keys() - _OWN_KEYS:
             value[key] = encoder.encode(state_dict[key], (f"{prefix}{key}",))
         return value
+
+    def _types_to_record(self, entries: dict[str, Any], parameters: list[Any]) -> dict[str, str]:
+        """Those of the parameters whose entries, which have just been encoded, do not show them."""
+        outline = outline_of(parameters) if self._template.key else None
+        key = (self._template.key, outline.structure) if outline and not outline.others else None
+        if key is None or key != self._types[0]:
+            pairs = zip(entries.items(), parameters, strict=True)
+            types = {
+                name: str(spec(parameter))
+                for (name, entry), parameter in pairs
+                if not is_shaped_like(entry, parameter)
+            }
+            self._types = key, types
+        return self._types[1]
 
     def check(
         self, saved: Saved, value: Json, chosen: Targets, builder: Builder, kept: frozenset[str]
@@ -253,23 +270,6 @@ class _Optimizer:
             optimizer.register_load_state_dict_post_hook(put, prepend=True),
         ):
             self._tracked.load_state_dict(state_dict)
-
-
-def _encode_entry(encoder: Encoder, name: str, entry: Any) -> Json:
-    """As `encoder.encode`, but quicker for the usual dict of tensors."""
-    if type(entry) is not dict or not all(map(_is_field_name, entry)):
-        return encoder.encode(entry, (name,))
-    return {
-        key: encoder.refer(field, f"{name}.{key}")
-        if type(field) is torch.Tensor and field.layout is torch.strided
-        else encoder.encode(field, (name, key))
-        for key, field in entry.items()
-    }
-
-
-@lru_cache(maxsize=256)
-def _is_field_name(key: object) -> bool:
-    return type(key) is str and key.isidentifier()
 
 
 def _is_flat(optimizer: Optimizer) -> bool:
