@@ -168,9 +168,9 @@ def snapshot(batches):
     return copy.deepcopy(batches.state_dict()), generators
 
 
-def resumed(make, saved, **options):
+def resumed(make, saved):
     seed(99)
-    batches = ResumableLoader(make(), **options)
+    batches = ResumableLoader(make())
     state, generators = saved
     batches.load_state_dict(state)
     torch.set_rng_state(generators[0])
@@ -179,17 +179,17 @@ def resumed(make, saved, **options):
     return batches
 
 
-def unbroken(make, **options):
+def unbroken(make):
     seed(0)
-    batches = ResumableLoader(make(), **options)
+    batches = ResumableLoader(make())
     return zip(*[(point, snapshot(batches)) for point in train(batches)], strict=True)
 
 
-def check_every_cut(make, **options):
-    history, saves = unbroken(make, **options)
+def check_every_cut(make):
+    history, saves = unbroken(make)
     assert len(history) >= 4 * EPOCHS
     for cut, ((epoch, _), saved) in enumerate(zip(history, saves, strict=True), 1):
-        assert tuple(train(resumed(make, saved, **options), epoch)) == history[cut:], cut
+        assert tuple(train(resumed(make, saved), epoch)) == history[cut:], cut
 
 
 @pytest.mark.parametrize("kind", LOADERS | DRAWING_AS_THEY_GO | WITH_WORKERS)
@@ -197,8 +197,7 @@ def test_a_run_cut_anywhere_goes_on_with_the_same_batches_and_draws(kind):
     check_every_cut((LOADERS | DRAWING_AS_THEY_GO | WITH_WORKERS)[kind])
 
 
-@pytest.mark.parametrize("options", [{}, {"replay": True}], ids=str)
-def test_what_a_dataset_counts_in_its_workers_is_rebuilt(options):
+def test_what_a_dataset_counts_in_its_workers_is_rebuilt():
     class Counting(Augmented):
         loaded = 0
 
@@ -206,7 +205,7 @@ def test_what_a_dataset_counts_in_its_workers_is_rebuilt(options):
             self.loaded += 1
             return torch.tensor([index, self.loaded])
 
-    check_every_cut(lambda: loader(Counting(), num_workers=1), **options)
+    check_every_cut(lambda: loader(Counting(), num_workers=1))
 
 
 @pytest.mark.parametrize("kind", LOADERS)
@@ -475,3 +474,39 @@ def test_a_state_that_is_no_loaders_is_refused_before_any_item_is_restored(tmp_p
     with pytest.raises(stepkeep.StateMismatchError, match="something else was saved"):
         begin(ResumableLoader(loader()), counter)
     assert counter == {"count": 0}
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [random.random, np.random.rand, lambda: random.gauss(0, 1), np.random.normal],
+    ids=["python", "numpy", "python's spare normal", "numpy's spare normal"],
+)
+def test_the_state_has_the_generators_as_they_were_before_each_batch(draw):
+    seed(0)
+    batches = iter(followed := ResumableLoader(data.DataLoader(range(SIZE))))
+    for draws_now in [True, True, False, True, True, True]:
+        draw() if draws_now else None
+        python, numpy = random.getstate(), np.random.get_state(legacy=False)
+        next(batches)
+        (mark,) = followed.state_dict()["position"]["marks"]
+        assert mark["global"]["python"] == python
+        np.testing.assert_equal(mark["global"]["numpy"], numpy)
+
+
+def test_a_batch_has_the_fingerprint_that_its_values_have_in_numpy():
+    def fingerprint(batch):
+        followed = ResumableLoader(data.DataLoader([batch], None, collate_fn=lambda each: each))
+        next(_batches := iter(followed))
+        return followed.state_dict()["position"]["last_batch"]
+
+    whole = torch.arange(40 * 17 * 3).view(40, 17, 3)
+    parts = [whole, whole.permute(2, 0, 1), whole[3:, ::2], whole[0, 0, 1], whole[:0], whole > 99]
+    parts += [whole[:1].half().expand(20, -1, -1), (whole * 1j).conj(), (whole * 1j).conj().imag]
+    for part in parts:
+        assert fingerprint(part) == fingerprint(part.numpy(force=True))
+
+
+def test_a_profiler_sees_each_batch():
+    with torch.autograd.profiler.profile() as profile:
+        count = len(list(ResumableLoader(loader())))
+    assert sum("DataLoader" in each.name for each in profile.function_events) >= count

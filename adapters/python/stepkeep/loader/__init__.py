@@ -38,14 +38,11 @@ class ResumableLoader(DataLoader[T]):
 
     Args:
         loader: The loader whose arguments to copy.
-        replay: Has no effect. A resume finds out by itself whether the workers must load the
-            epoch's used batches again.
         **changes: Arguments of `DataLoader` that override those of `loader`.
 
     Attributes:
         loader (DataLoader): The plain loader. Use it for a peek or an evaluation that should not
             move the place.
-        replay (bool): The argument of that name.
 
     Raises:
         InvalidUseError: `loader` has an `__iter__` of its own, which a copy would lack.
@@ -53,7 +50,7 @@ class ResumableLoader(DataLoader[T]):
 
     __slots__ = ("_place",)
 
-    def __init__(self, loader: DataLoader[T], *, replay: bool = False, **changes: Any) -> None:
+    def __init__(self, loader: DataLoader[T], **changes: Any) -> None:
         if getattr(plain_class(loader), "__iter__", None) is not DataLoader.__iter__:
             raise InvalidUseError(
                 "ResumableLoader needs a DataLoader that keeps torch's own __iter__, but got "
@@ -61,7 +58,6 @@ class ResumableLoader(DataLoader[T]):
             )
         super().__init__(**_arguments_of(loader) | changes)
         self.loader = loader
-        self.replay = replay
         self._make_place()
 
     def _make_place(self) -> None:

@@ -36,8 +36,15 @@ class Changes:
 
     def get(self, *, with_orders: bool = False) -> dict[str, Any]:
         """Orders take time that grows with the data, and change only as a pass starts or ends."""
-        state = {"scalars": self._collect(_Holder.scalars)}
+        state = {"scalars": self.scalars()}
         return state | {"orders": self._collect(_Holder.orders)} if with_orders else state
+
+    def scalars(self) -> dict[str, Any]:
+        scalars = {}
+        for path, holder in self._holders.items():
+            for name, value in holder.scalars():
+                scalars[path + name] = value
+        return scalars
 
     def seeds(self) -> dict[str, int]:
         """A program may draw them anew in each process, and yet a pass must keep its own."""

@@ -12,12 +12,12 @@ import torch
 from .._binding.errors import StateMismatchError
 from .._items.state import RankChange
 from ._changes import Changes
-from ._fingerprint import Samples, checksum_of_samples, is_alike, outline_of, samples_of
+from ._fingerprint import Outline, Samples, checksum_of_samples, is_alike, outline_of, samples_of
 from ._identity import Identity, differences, identity_of
 from ._own_seeds import END
 from ._place import BareState, Place, has_keys, length_of, report
 from ._position import Pass, Position, Progress
-from ._randomness import Generators, States
+from ._randomness import Generators, Mark, States, states_of
 from ._tracking import Accepted
 
 
@@ -46,9 +46,8 @@ class Cursor(Place):
         self._restored: Position | None = None
         self._lookahead = 0
         self._waiting: deque[Any] = deque()  # Fetched, and not handed out.
-        self._history: deque[tuple[Progress, States | None]] = deque()  # Before the last fetches.
-        self._last_batch: int | None = None
-        self._last_samples: Samples = []
+        self._history: deque[tuple[Progress, Mark | None]] = deque()  # Before the last fetches.
+        self._last_samples: Samples | None = None
 
     def cursors(self) -> "list[Cursor]":
         return [self]
@@ -98,7 +97,8 @@ class Cursor(Place):
         return {"batch_size": batch_size, "num_workers": self._own_workers}
 
     def _needs_marks(self) -> bool:
-        return self.workers == 0 and (self._lookahead > 0 or self._checks_batches)
+        """In a pass without workers."""
+        return self._checks_batches or self._lookahead > 0
 
     def _count_to_load_again(self, ahead: int) -> int:
         return ahead
@@ -185,23 +185,34 @@ class Cursor(Place):
         begun.is_exhausted = True
 
     def _fetch(self, begun: Pass, batches: Iterator[Any]) -> bool:
-        before = self._snapshot() if self._lookahead else self._progress
-        mark = self._generators.get() if self._needs_marks() else None
+        lookahead, history, waiting = self._lookahead, self._history, self._waiting
+        before = self._snapshot() if lookahead else self._progress
+        workers = self._own_workers if begun.readers is None else begun.readers
+        mark = self._generators.mark() if not workers and self._needs_marks() else None
         batch = next(batches, END)
         if batch is END:
             return False
-        self._waiting.append(batch)
-        self._history.append((before, mark))
-        while len(self._history) > len(self._waiting) + self._lookahead + self.workers:
-            self._history.popleft()
-        self._progress = replace(self._progress, consumed=before.consumed + 1)
-        self._passes = max(self._passes, begun.number + 1)
+        waiting.append(batch)
+        history.append((before, mark))
+        while len(history) > len(waiting) + lookahead + workers:
+            history.popleft()
+        now = self._progress
+        self._progress = Progress(before.consumed + 1, now.last_indices, now.workers, now.state)
+        if self._passes <= begun.number:
+            self._passes = begun.number + 1
         if self._checks_batches:
             self._last_samples = samples_of(batch)
-            self._last_batch = checksum_of_samples(self._last_samples)
             if before.consumed == 0 and begun.first_batch is None:
                 begun.first_batch = self._last_batch
         return True
+
+    @property
+    def _last_batch(self) -> int | None:
+        """The fingerprint of the last batch that was fetched."""
+        return None if self._last_samples is None else checksum_of_samples(self._last_samples)
+
+    def _last_outline(self) -> Outline:
+        return outline_of(self._last_samples or [])
 
     def _fetch_again(self, position: Position, batches: Iterator[Any], until: int) -> bool:
         """Fetches until the pass has given `until` batches, and keeps those that training has not
@@ -219,7 +230,7 @@ class Cursor(Place):
     def _last_batch_matches(self, position: Position) -> bool:
         if position.last_batch in (None, self._last_batch):
             return True
-        return is_alike(position.last_outline, outline_of(self._last_samples))
+        return is_alike(position.last_outline, self._last_outline())
 
     def _as_losses(self, losses: list[str]) -> list[str]:
         return [Accepted(each) for each in losses] if self._accepts_losses else losses
@@ -260,8 +271,8 @@ class Cursor(Place):
         count = 0 if is_over else min(self._count_to_load_again(ahead), len(self._history))
         again = list(self._history)[len(self._history) - count :]
         progress = again[0][0] if again else self._snapshot()
-        marks = [mark for _, mark in again]
-        outline = outline_of(self._last_samples) if self._checks_batches else None
+        marks = [mark and states_of(mark) for _, mark in again]
+        outline = self._last_outline() if self._checks_batches else None
         return Position(self._pass, progress, marks, min(ahead, count), self._last_batch, outline)
 
     @staticmethod

@@ -2,14 +2,17 @@
 
 import math
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from .._binding.bridge import catcher
+from .._codec.exchange import exchange
+
 _MOST_LEAVES, _DEEPEST, _PER_DIMENSION = 16, 4, 8
+_EXCHANGE = exchange()
 
 
 Samples = list[tuple[bytes, object]]
@@ -25,8 +28,25 @@ def fingerprint(batch: object) -> int:
 
 
 def samples_of(batch: object) -> Samples:
-    leaves = islice(_leaves(batch, _DEEPEST), _MOST_LEAVES)
-    return [(_sample(leaf), _type_of(leaf)) for leaf in leaves]
+    samples: Samples = []
+    _add_samples((batch,), _DEEPEST, samples)
+    return samples
+
+
+def _add_samples(parts: Iterable[Any], depth: int, samples: Samples) -> None:
+    for part in parts:
+        if len(samples) == _MOST_LEAVES:
+            return
+        if type(part) is torch.Tensor:
+            sample = catcher.sample(_EXCHANGE, part, _PER_DIMENSION)
+            samples.append((_sample(part) if sample is None else sample, part.dtype))
+        elif depth and isinstance(part, (list, tuple)):
+            _add_samples(part, depth - 1, samples)
+        elif depth and isinstance(part, (dict, Mapping)):
+            _add_samples(part.values(), depth - 1, samples)
+        else:
+            kind = part.dtype if isinstance(part, np.ndarray) else type(part)
+            samples.append((_sample(part), kind))
 
 
 def checksum_of_samples(samples: Samples) -> int:
@@ -53,10 +73,6 @@ def is_alike(one: Outline | None, other: Outline) -> bool:
     return one is not None and one[0] == other[0] and math.isclose(one[1], other[1], rel_tol=1e-6)
 
 
-def _type_of(leaf: object) -> object:
-    return leaf.dtype if isinstance(leaf, np.ndarray) or type(leaf) is torch.Tensor else type(leaf)
-
-
 def _floats_in(sample: bytes, kind: object) -> Any:
     if not sample:
         return None
@@ -65,14 +81,6 @@ def _floats_in(sample: bytes, kind: object) -> Any:
     if isinstance(kind, np.dtype) and kind.kind == "f":
         return np.frombuffer(sample, kind)
     return np.array([float(sample)]) if kind is float else None
-
-
-def _leaves(value: object, depth: int) -> Iterator[object]:
-    if depth and isinstance(value, Mapping | list | tuple):
-        for part in value.values() if isinstance(value, Mapping) else value:
-            yield from _leaves(part, depth - 1)
-    else:
-        yield value
 
 
 def _sample(leaf: object) -> bytes:

@@ -94,12 +94,14 @@ class IndexedCursor(Cursor):
 
     def _counted(self, batches: Iterator[Any], order: Order) -> Iterator[Any]:
         for batch in batches:
-            last = order.in_flight.popleft()
-            workers = self._progress.workers
-            if isinstance(batch, WorkerBatch):
-                workers = {**workers, batch.worker: batch.states}
-            self._progress = Progress(self._progress.consumed, last, workers)
-            yield batch.batch if isinstance(batch, WorkerBatch) else batch
+            before, last = self._progress, order.in_flight.popleft()
+            if type(batch) is WorkerBatch:
+                workers = {**before.workers, batch.worker: batch.states}
+                self._progress = Progress(before.consumed, last, workers)
+                yield batch.batch
+            else:
+                self._progress = Progress(before.consumed, last, before.workers)
+                yield batch
 
     def _return_to(self, position: Position) -> Iterator[Any]:
         batches, is_same_order = self._restart_and_advance(position, skips=True)

@@ -47,7 +47,8 @@ class Order:
         has_drawn = any(after[part] != before[0][part] for part in ("global", "own"))
         self._drawn_from = before if has_drawn else None
         self._rest: Iterator[Any] | None = None
-        return _Indices(self._issue(), self._source)
+        indices = self._issue()
+        return _Indices(indices, self._source) if hasattr(self._source, "state_dict") else indices
 
     def skip_used(self) -> Iterator[Any]:
         """Passes over the used indices, once, and returns the rest. Iterating calls it too."""
@@ -107,8 +108,7 @@ class _Indices:
 
     def __init__(self, indices: Iterator[Any], source: Any) -> None:
         self._indices = indices
-        if hasattr(source, "state_dict"):
-            self.state_dict, self.load_state_dict = source.state_dict, source.load_state_dict
+        self.state_dict, self.load_state_dict = source.state_dict, source.load_state_dict
 
     def __iter__(self) -> Iterator[Any]:
         return self

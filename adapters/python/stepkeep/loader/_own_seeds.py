@@ -5,7 +5,7 @@ from itertools import count
 from typing import Any
 
 from ._position import Pass
-from ._randomness import global_states, seeded, seeds_from, seeds_from_states
+from ._randomness import probe_globals, seeded, seeds_from, seeds_from_states
 
 END = object()
 
@@ -23,9 +23,9 @@ def with_own_seeds(items: Iterator[Any], begun: Pass, seed: int, skipped: int = 
             [each + number for each in begun.seeds] if begun.seeds else seeds_from(seed + number)
         )
         with seeded(seeds):
-            before = None if begun.draws_as_it_goes else global_states()
+            before = None if begun.draws_as_it_goes else probe_globals()
             item = next(items, END)
-            if before and before != global_states():
+            if before and before != probe_globals():
                 begun.draws_as_it_goes = True
         if item is END:
             return

@@ -39,9 +39,9 @@ class Pass:
     """The count of workers that began the pass, if the loader has another by now."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Progress:
-    """How far a pass has come."""
+    """How far a pass has come. It is replaced, and never changed: a frozen one is slow to make."""
 
     consumed: int = 0
     last_indices: int | None = None

@@ -15,12 +15,16 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from ._changes import Changes
+from ._global_states import NUMPY, PYTHON, listed
 from ._parts import DEEPEST, LOADER_PARTS, LONGEST_CONTAINER, MOST_HOLDERS
 
 States = dict[str, Any]
+Mark = tuple[torch.Tensor, Any, Any, States, dict[str, Any] | None]
+"""States as they are read, which `states_of` turns into plain values."""
 
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _DECIDE_THE_ORDER = ("batch_sampler", "sampler", "_sampler", "dataset")
+_get_torch_state = torch.default_generator.get_state
 
 
 class Generators:
@@ -32,11 +36,16 @@ class Generators:
         self._changes = changes
 
     def get(self, *, starts_a_pass: bool = False) -> States:
-        states = {"global": global_states(), "own": self.own()}
-        if self._changes:
-            states["changed"] = self._changes.get(with_orders=starts_a_pass)
-            states["changed"] |= {"seeds": self._changes.seeds()} if starts_a_pass else {}
+        states = states_of(self.mark())
+        if self._changes and starts_a_pass:
+            changed = self._changes.get(with_orders=True)
+            states["changed"] = changed | {"seeds": self._changes.seeds()}
         return states
+
+    def mark(self) -> Mark:
+        """As `get`, but quick enough for each batch."""
+        scalars = self._changes.scalars() if self._changes else None
+        return _get_torch_state(), PYTHON.state(), NUMPY.state(), self.own(), scalars
 
     def set(self, states: Mapping[str, Any], *, undoes_others: bool = True) -> None:
         set_global_states(states["global"])
@@ -48,9 +57,13 @@ class Generators:
                 members[key] = None  # Its holder had yet to make it.
 
     def own(self) -> States:
-        values = ((path, members[key]) for path, members, key in self._slots)
-        kinds = (*_GENERATORS, int, type(None))
-        return {path: _state_of(value) for path, value in values if isinstance(value, kinds)}
+        states: States = {}
+        for path, members, key in self._slots:
+            if (value := members[key]) is None or isinstance(value, int):
+                states[path] = value
+            elif isinstance(value, _GENERATORS):
+                states[path] = _state_of(value)
+        return states
 
     def set_own(self, states: Mapping[str, Any]) -> None:
         for path, members, key in self._slots:
@@ -88,12 +101,23 @@ def _augments(path: str) -> bool:
     return path.startswith(("dataset.", "collate_fn."))
 
 
+def states_of(mark: Mark) -> States:
+    of_torch, python, numpy, own, scalars = mark
+    states = {"global": _plain_globals(of_torch, python, numpy), "own": own}
+    return states if scalars is None else states | {"changed": {"scalars": scalars}}
+
+
 def global_states() -> States:
-    return {
-        "torch": _state_of(torch.default_generator),
-        "python": random.getstate(),
-        "numpy": _listed(np.random.get_state(legacy=False)),
-    }
+    return _plain_globals(_get_torch_state(), PYTHON.state(), NUMPY.state())
+
+
+def _plain_globals(of_torch: torch.Tensor, python: Any, numpy: Any) -> States:
+    return {"torch": of_torch.numpy().tobytes(), "python": python, "numpy": numpy}
+
+
+def probe_globals() -> object:
+    """It changes with each draw from a global generator."""
+    return _state_of(torch.default_generator), PYTHON.probe(), NUMPY.probe()
 
 
 def set_global_states(states: Mapping[str, Any]) -> None:
@@ -140,12 +164,12 @@ def seed_globals(seeds: Seeds) -> None:
 @contextmanager
 def seeded(seeds: Seeds) -> Iterator[None]:
     """What is drawn inside owes nothing to training's draws, and leaves them as they are."""
-    live = torch.get_rng_state(), random.getstate(), np.random.get_state(legacy=False)
+    live = _get_torch_state(), PYTHON.state(), NUMPY.state()
     seed_globals(seeds)
     try:
         yield
     finally:
-        torch.set_rng_state(live[0])
+        torch.default_generator.set_state(live[0])
         random.setstate(live[1])
         np.random.set_state(live[2])
 
@@ -206,12 +230,6 @@ def _may_hold_generators(value: Any) -> bool:
     return type(value).__dictoffset__ != 0 and not issubclass(type(value), skipped)
 
 
-def _listed(state: Any) -> Any:
-    if isinstance(state, dict):
-        return {key: _listed(value) for key, value in state.items()}
-    return state.tolist() if isinstance(state, np.ndarray) else state
-
-
 def _state_of(value: object) -> object:
     match value:
         case torch.Generator():
@@ -219,9 +237,9 @@ def _state_of(value: object) -> object:
         case random.Random():
             return value.getstate()
         case np.random.Generator():
-            return _listed(value.bit_generator.state)
+            return listed(value.bit_generator.state)
         case np.random.RandomState():
-            return _listed(value.get_state(legacy=False))
+            return listed(value.get_state(legacy=False))
     return value
 
 

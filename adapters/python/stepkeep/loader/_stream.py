@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset
 from .._items.state import RankChange
 from ._cursor import Cursor
 from ._datasets import datasets_streams
-from ._fingerprint import is_alike, outline_of
+from ._fingerprint import is_alike
 from ._own_seeds import note_seeds, with_own_seeds
 from ._parts import inner_loaders
 from ._patching import override
@@ -116,7 +116,7 @@ class StreamCursor(Cursor):
         # A twin may lack what the stream's own pickling leaves out, and then shows nothing.
         with self._generators.preserved(), suppress(Exception):
             twin._start_with_one_batch(replace(begun))
-            if not is_alike(outline_of(twin._last_samples), outline_of(self._last_samples)):
+            if not is_alike(twin._last_outline(), self._last_outline()):
                 self.tracking.note_flaw(
                     "gives another first batch each time it starts, so a resume cannot find its "
                     "place. Give each of the stream's shuffles and generators a seed"

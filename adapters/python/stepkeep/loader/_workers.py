@@ -1,8 +1,10 @@
 """Takes the workers' generators to the main process with each batch, and back after a restore."""
 
+import pickle
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import count, repeat
 from types import SimpleNamespace
 from typing import Any
@@ -17,6 +19,8 @@ from ._signals import shielded
 
 _generators: Generators | None = None  # In a worker: the generators of its dataset and collator.
 _is_asked = False  # In a worker: whether this pass is only for its state.
+_LONG_STATES = ("python", "numpy")
+_pickled: dict[str, tuple[Any, bytes]] = {}  # In a worker: the last of each, and its pickle.
 _LONGEST_ORDER = 1 << 16  # To read a list, a forked worker copies the pages of all its members.
 
 
@@ -43,6 +47,23 @@ class WorkerBatch:
     def pin_memory(self) -> "WorkerBatch":
         """torch calls it for a loader that pins its batches."""
         return WorkerBatch(pin_memory(self.batch), self.worker, self.states)  # type: ignore[no-untyped-call]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Two of the states are hundreds of numbers, which most batches leave as they are."""
+        live = self.states["global"]
+        for name in _LONG_STATES:
+            if _pickled.get(name, (None,))[0] is not live[name]:
+                _pickled[name] = live[name], pickle.dumps(live[name])
+        sent = live | {name: _pickled[name][1] for name in _LONG_STATES}
+        return _receive, (self.batch, self.worker, self.states | {"global": sent})
+
+
+_unpickled = lru_cache(maxsize=128)(pickle.loads)
+
+
+def _receive(batch: Any, worker: int, states: States) -> WorkerBatch:
+    states["global"] |= {name: _unpickled(states["global"][name]) for name in _LONG_STATES}
+    return WorkerBatch(batch, worker, states)
 
 
 class ReportingCollator:

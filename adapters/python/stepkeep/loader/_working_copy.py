@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.autograd import profiler
+from torch.utils.data import DataLoader, dataloader
 
 from .._codec.arrays import is_instance
 from ._fingerprint import fingerprint
@@ -81,7 +82,8 @@ class WorkingCopy:
             self._persistent, self._owes_answer = working, indices is None
         if is_torchdata(self._loader):
             self._loader._iterator = batches  # So that its own `state_dict` stays right.
-        return batches
+        is_local = type(batches) is dataloader._SingleProcessDataLoaderIter
+        return _fetch_directly(batches) if is_local and indices is not None else batches
 
     def _make(self, is_indexed: bool, states: Mapping[int, States], workers: int | None) -> Any:
         working = object.__new__(plain_class(self._loader))
@@ -97,6 +99,24 @@ class WorkingCopy:
             start = WorkerInit(working.worker_init_fn, working.collate_fn, states, answers)
             working.worker_init_fn = start
         return working
+
+
+def _fetch_directly(batches: Any) -> Iterator[Any]:
+    """Over a map-style dataset, torch's `__next__` only adds a range for the profiler, which costs
+    as much as following the loader does. So it is called only while a profiler runs, or while
+    somebody has replaced it to watch."""
+    kind, stock = type(batches), vars(dataloader)
+    while True:
+        is_watched = getattr(kind.__next__, "__globals__", None) is not stock
+        try:
+            batch = (
+                next(batches)
+                if is_watched or profiler._is_profiler_enabled
+                else batches._next_data()
+            )
+        except StopIteration:
+            return
+        yield batch
 
 
 def options_for(loader: Any, workers: int | None) -> dict[str, Any]:
