@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "base/text.hpp"
+#include "base/vectorised.hpp"
 #include "format/dtype.hpp"
 #include "tensor/tensor_bytes.hpp"
 
@@ -27,8 +28,12 @@ void compare_magnitudes(Bits lowest, std::span<const std::byte> bytes, const aut
 
 template <class Bits>
 std::uint64_t count_magnitudes_from(Bits lowest, std::span<const std::byte> bytes) {
-  Bits any = 0;  // Most data has none, and looking for one is faster than counting.
-  compare_magnitudes(lowest, bytes, [&](Bits reached) { any |= reached; });
+  // Most data has none, and looking for one is faster than counting.
+  const auto any = vectorised([=] {
+    Bits found = 0;
+    compare_magnitudes(lowest, bytes, [&](Bits reached) { found |= reached; });
+    return found;
+  });
   std::uint64_t count = 0;
   if (any != 0) compare_magnitudes(lowest, bytes, [&](Bits reached) { count += reached != 0; });
   return count;

@@ -1,4 +1,4 @@
-"""Tensors that outlive the call that captured them, for `mode=overlap`."""
+"""Tensors that outlive the call that captured them, for `mode=overlap` and `trainable_only`."""
 
 import itertools
 from collections.abc import Callable
@@ -24,15 +24,15 @@ def _has_changed(owner: int) -> bool:
 
 
 class DeferredTensors:
-    """Lets the library copy torch's parameters and optimizer state after the call has returned."""
+    """Lets the library read torch's parameters and optimizer state after the call has returned."""
 
-    def __init__(self, bridge: Bridge, may_defer: Callable[[], bool]) -> None:
+    def __init__(self, bridge: Bridge, may_defer: Callable[[Role], bool]) -> None:
         self._may_defer = may_defer
         self._has_changed = bridge.callback(_has_changed, 1, c_bool) or 0
 
     def defer(self, tensor: Any, role: Role) -> tuple[int, int, int]:
         """Returns a tensor's `owner`, `release` and `has_changed`, or zeros to have it copied now."""
-        is_deferred = role in _DEFERRED and self._may_defer()
+        is_deferred = role in _DEFERRED and self._may_defer(role)
         if not is_deferred or not hasattr(tensor, "is_inference") or tensor.is_inference():
             return 0, 0, 0
         owner = next(_owners)

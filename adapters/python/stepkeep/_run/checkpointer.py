@@ -35,7 +35,7 @@ from .exits import is_deliberate_exit
 from .first_steps import FirstSteps
 from .notices import announce_start
 from .rehearsal import Rehearsal
-from .session import Session
+from .session import Session, deferral
 from .settings import Settings, StrPath, effective_settings
 from .tracked import Tracked
 from .world import Group, World
@@ -135,7 +135,9 @@ class Checkpointer(Callback):
         quiet = effective["quiet"]
         self._hooks = OptimizerHooks(self._wait_for_copy)
         hooks = self._hooks if effective["mode"] == "overlap" else None
-        self._session = Session(self, dump(given | {"quiet": True}), hooks)
+        self._session = Session(
+            self, dump(given | {"quiet": True}), deferral(hooks, effective["trainable_only"])
+        )
         rehearsal = os.environ.get("STEPKEEP_REHEARSAL")
         self._rehearsal = Rehearsal(rehearsal) if rehearsal else None
         self._tracked = Tracked(self._session, hooks, effective["skip"])

@@ -11,6 +11,7 @@ from ctypes import byref, c_bool, c_char_p, c_void_p, sizeof, string_at
 from typing import Any
 
 from .._binding import abi
+from .._binding.abi import Role
 from .._binding.bridge import Bridge
 from .._binding.errors import Error, InvalidUseError, raise_if
 from .._codec.results import Control
@@ -67,11 +68,20 @@ class _Refused(Item):
         raise self._kind(self._message)
 
 
+def deferral(hooks: OptimizerHooks | None, trainable_only: bool) -> Callable[[Role], bool] | None:
+    """With `hooks`, saves may overlap. Without, only weights that a save leaves out are read later."""
+    if hooks:
+        return lambda _: hooks.may_defer
+    return (lambda role: role == Role.FROZEN_PARAMETER) if trainable_only else None
+
+
 class Session:
     """A session ends with `close`, its owner or the interpreter. Each finishes a save."""
 
-    def __init__(self, owner: object, settings: bytes, hooks: OptimizerHooks | None) -> None:
-        """With `hooks`, saves may overlap."""
+    def __init__(
+        self, owner: object, settings: bytes, may_defer: Callable[[Role], bool] | None
+    ) -> None:
+        """`may_defer` says which tensors the library may read while training goes on."""
         self._handle = c_void_p()
         self._lock = threading.Lock()
         self._bridge = Bridge()
@@ -86,9 +96,7 @@ class Session:
         self._world: World | None = None
         raise_if(abi.create(None, settings, byref(self._handle)))
         self._destroyer = _Destroyer(self._handle, self._lock, self._bridge)
-        self._deferred = (
-            DeferredTensors(self._side_bridge(), lambda: hooks.may_defer) if hooks else None
-        )
+        self._deferred = DeferredTensors(self._side_bridge(), may_defer) if may_defer else None
         self._finalize = weakref.finalize(owner, self._destroyer.when_dropped)
         self.waiting = Waiting()
         self.call(abi.set_interrupt, self._bridge.callback(self._while_waiting, 1), None)
