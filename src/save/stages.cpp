@@ -4,6 +4,7 @@
 #include <future>
 
 #include "base/interrupt.hpp"
+#include "ranks/item_part.hpp"
 #include "settings/validate.hpp"
 
 namespace stepkeep {
@@ -17,7 +18,6 @@ BOOST_DESCRIBE_STRUCT(SaveRequest, (),
                       (is_unfinished, holdings, host, samples, presumed, own,
                        has_unchanged_tensors))
 BOOST_DESCRIBE_ENUM(Sharing, replicated, per_rank, per_position, partitioned)
-BOOST_DESCRIBE_STRUCT(ItemPart, (), (owner, tensors, value, rank, without))
 BOOST_DESCRIBE_STRUCT(ItemRecord, (),
                       (parts, sharing, sliced, weights, optimizer, trainable_only, frozen_weights,
                        contract, identity, options, slice_index, nan_at_start, is_optional,
