@@ -22,6 +22,8 @@ constexpr std::uint64_t range_bytes = std::uint64_t{64} << 20U;
 bool may_belong_to_an_item(const std::string& file) { return file.find('/') == std::string::npos; }
 
 bool is_gone(Disk disk, const Entry& entry) {
+  // Most nodes hold files of a local save without its manifest. The folder's name has its id.
+  if (entry.tier == Entry::local_tier) return !disk.exists(entry.path);
   if (!disk.traits(entry.path).reads_by_request) return !is_still_there(disk, entry);
   const auto now = read_entry(Disk(disk.file_system().uncached()), entry.path);
   if (!now) return true;
@@ -37,6 +39,7 @@ class PrunableFile final : public File {
       : file_(std::move(file)),
         disk_(disk),
         folder_(entry.path),
+        tier_(entry.tier),
         id_(entry.manifest.id),
         shed_(entry.manifest.shed) {}
 
@@ -46,7 +49,7 @@ class PrunableFile final : public File {
     file_->read(offset, out);
     return out.size();
   } catch (const Error& error) {
-    Entry entry{.path = folder_};
+    Entry entry{.path = folder_, .tier = tier_};
     entry.manifest.id = id_;
     entry.manifest.shed = shed_;
     rule_out_a_race(disk_, entry, error);
@@ -63,6 +66,7 @@ class PrunableFile final : public File {
   SharedFile file_;
   Disk disk_;
   Path folder_;
+  std::size_t tier_;
   std::string id_;
   std::vector<std::string> shed_;
 };
@@ -126,6 +130,16 @@ Checksums CheckpointFiles::read_sha256_sums() {
   const std::string manifest(names::manifest);
   require_digests(*open(manifest), {sums.at(manifest)});
   return sums;
+}
+
+Checksums CheckpointFiles::sha256_sums() try {
+  if (method_ != Verify::sha256 || !entry_.has_sha256_sums()) return {};
+  const std::scoped_lock guard(mutex_);
+  if (!sha256_sums_) sha256_sums_ = read_sha256_sums();
+  return *sha256_sums_;
+} catch (const Error& error) {
+  rule_out_a_race(error);
+  throw;
 }
 
 std::vector<std::string> CheckpointFiles::recorded_digests(const std::string& name) {

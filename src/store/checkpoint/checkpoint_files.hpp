@@ -47,6 +47,11 @@ class CheckpointFiles {
     fetch_ = std::move(fetch);
   }
 
+  /// What SHA256SUMS lists, or nothing unless that is to be checked. Throws damage.
+  Checksums sha256_sums();
+  /// Spares it the reading of SHA256SUMS. `sums` cover the files that the entry lists.
+  void set_sha256_sums(Checksums sums) { sha256_sums_ = std::move(sums); }
+
   /// Verifies whole files, several at a time, unless that has been done. Throws damage, naming the
   /// file.
   void verify(std::vector<std::string> names, std::size_t threads, const Progress& progress = {});
