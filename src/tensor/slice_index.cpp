@@ -135,23 +135,31 @@ bool may_overlap(const Series& series, std::int64_t block, const Tensor& target)
   return true;
 }
 
+/// Those of so many `parts` that have a block which `target` may need.
+std::vector<std::size_t> parts_for(const SliceLayout& layout, std::size_t parts,
+                                   const Tensor& target) {
+  std::vector<std::size_t> found;
+  for (const auto& series : layout.blocks) {
+    for (std::int64_t block = 0; block < series.count; ++block) {
+      const auto part = static_cast<std::size_t>(series.number(block, 0));
+      if (part < parts && may_overlap(series, block, target)) found.push_back(part);
+    }
+  }
+  return found;
+}
+
 /// The parts that have been read so far.
 class Parts {
  public:
-  Parts(std::size_t count, ReadPart read) : count_(count), read_(std::move(read)) {}
+  explicit Parts(ReadPart read) : read_(std::move(read)) {}
 
   /// The index only says where to look. The parts' own headers say what is there.
-  std::vector<Tensor> find(const std::string& name, const SliceLayout& layout,
-                           const Tensor& target) {
+  std::vector<Tensor> find(const std::string& name, const std::vector<std::size_t>& parts) {
     const std::scoped_lock guard(mutex_);
     std::vector<Tensor> found;
-    for (const auto& series : layout.blocks) {
-      for (std::int64_t block = 0; block < series.count; ++block) {
-        const auto part = static_cast<std::size_t>(series.number(block, 0));
-        if (part >= count_ || !may_overlap(series, block, target)) continue;
-        const auto& tensors = tensors_of(part);
-        if (tensors.contains(name)) found.push_back(tensors.at(name));
-      }
+    for (const auto part : parts) {
+      const auto& tensors = tensors_of(part);
+      if (tensors.contains(name)) found.push_back(tensors.at(name));
     }
     return found;
   }
@@ -166,7 +174,6 @@ class Parts {
     return parts_[part] = std::move(tensors);
   }
 
-  std::size_t count_;
   ReadPart read_;
   std::mutex mutex_;
   std::unordered_map<std::size_t, ByName> parts_;
@@ -209,7 +216,7 @@ std::optional<State> read_slice_index(const Json& index, std::int64_t owner, std
   for (const auto& each : section["layouts"].elements())
     layouts.push_back(parse_layout(each, parts));
 
-  const auto opened = std::make_shared<Parts>(parts, std::move(read_part));
+  const auto opened = std::make_shared<Parts>(std::move(read_part));
   const auto tensors = section["tensors"];
   State state{.value = section["value"].value()};
   std::unordered_map<std::string, std::size_t> places;
@@ -225,10 +232,13 @@ std::optional<State> read_slice_index(const Json& index, std::int64_t owner, std
       const auto& layout = layouts[field.count()];
       whole = layout->whole;
       whole.name = name;
-      const auto find = [opened, name, layout](const Tensor& target) {
-        return opened->find(name, *layout, target);
+      const auto find_parts = [layout, parts](const Tensor& target) {
+        return parts_for(*layout, parts, target);
       };
-      whole.access = join_on_demand(whole, find, source);
+      const auto find = [opened, name, find_parts](const Tensor& target) {
+        return opened->find(name, find_parts(target));
+      };
+      whole.access = join_on_demand(whole, find, find_parts, source);
     }
     whole.name = name;
     places.emplace(name, state.tensors.size());

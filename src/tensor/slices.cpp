@@ -164,9 +164,15 @@ std::shared_ptr<const TensorAccess> join(const Tensor& whole, const std::vector<
 
 class JoinedOnDemand final : public TensorAccess {
  public:
-  JoinedOnDemand(Tensor whole, FindSlices find, std::string source)
-      : whole_(std::move(whole)), find_(std::move(find)), source_(std::move(source)) {}
+  JoinedOnDemand(Tensor whole, FindSlices find, FindParts find_parts, std::string source)
+      : whole_(std::move(whole)),
+        find_(std::move(find)),
+        find_parts_(std::move(find_parts)),
+        source_(std::move(source)) {}
 
+  [[nodiscard]] std::vector<std::size_t> parts_for(const Tensor& target) const {
+    return target.bytes() == 0 ? std::vector<std::size_t>() : find_parts_(target);
+  }
   [[nodiscard]] std::vector<Piece> pieces_for(const Tensor& target) const {
     std::vector<Piece> pieces;
     if (target.bytes() == 0) return pieces;
@@ -190,6 +196,7 @@ class JoinedOnDemand final : public TensorAccess {
 
   Tensor whole_;
   FindSlices find_;
+  FindParts find_parts_;
   std::string source_;
   mutable std::mutex mutex_;
   mutable std::shared_ptr<const TensorAccess> joined_;
@@ -237,12 +244,18 @@ std::vector<Tensor> slices_of(const Tensor& whole) {
 }
 
 std::shared_ptr<const TensorAccess> join_on_demand(Tensor whole, FindSlices find,
-                                                   std::string source) {
-  return std::make_shared<JoinedOnDemand>(std::move(whole), std::move(find), std::move(source));
+                                                   FindParts find_parts, std::string source) {
+  return std::make_shared<JoinedOnDemand>(std::move(whole), std::move(find), std::move(find_parts),
+                                          std::move(source));
 }
 
 bool is_joined_on_demand(const Tensor& tensor) {
   return dynamic_cast<const JoinedOnDemand*>(tensor.access.get()) != nullptr;
+}
+
+std::vector<std::size_t> parts_for_window(const Tensor& whole, const Tensor& target) {
+  const auto* later = dynamic_cast<const JoinedOnDemand*>(whole.access.get());
+  return later != nullptr ? later->parts_for(target) : std::vector<std::size_t>();
 }
 
 void merge_values(Json& merged, Json value) {

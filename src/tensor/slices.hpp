@@ -19,12 +19,16 @@ std::vector<Tensor> slices_of(const Tensor& whole);
 
 /// Gives at least those slices of one name that overlap `target`, which is a slice or the whole.
 using FindSlices = std::function<std::vector<Tensor>(const Tensor& target)>;
+/// Gives the numbers of the saved parts in which `FindSlices` would look, and reads none.
+using FindParts = std::function<std::vector<std::size_t>(const Tensor& target)>;
 
 /// An access to `whole` that finds its slices when it is first read. A `window` finds only its own.
 /// Either throws Error{malformed} if they leave a hole.
 std::shared_ptr<const TensorAccess> join_on_demand(Tensor whole, FindSlices find,
-                                                   std::string source);
+                                                   FindParts find_parts, std::string source);
 bool is_joined_on_demand(const Tensor& tensor);
+/// The parts that `window` is going to open. None, unless `whole` is joined on demand.
+std::vector<std::size_t> parts_for_window(const Tensor& whole, const Tensor& target);
 
 /// Adds one rank's value of a partitioned item to those of the ranks before it. Where two differ
 /// that are not both objects or both arrays, the first holds.
