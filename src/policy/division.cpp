@@ -29,26 +29,25 @@ std::vector<Assignment> divide(std::span<const Holding> holdings) {
   return assignments;
 }
 
-std::vector<std::string> files_to_verify(const Manifest& manifest, const RankInfo& rank_info) {
+std::vector<std::vector<std::string>> files_to_verify(const Manifest& manifest, std::size_t ranks) {
   const auto of_items = files_of_items(manifest);
-  std::vector<std::string> share;
+  std::vector<std::vector<std::string>> shares(ranks);
   std::vector<std::string> for_anyone;
   for (const auto& [file, size] : manifest.files) {
     const bool is_an_items = of_items.contains(file);
     // Where chunk digests are damaged, that of the whole file decides.
     if (is_an_items && names::without_digests_suffix(file) != file) continue;
     const auto* part = is_an_items ? of_items.at(file) : nullptr;
-    if (part == nullptr || manifest.world_size != rank_info.size) {
+    if (part == nullptr || std::cmp_not_equal(manifest.world_size, ranks)) {
       for_anyone.push_back(file);
-    } else if (part->rank % rank_info.size == rank_info.rank) {
-      share.push_back(file);
+    } else {
+      shares[part->rank % ranks].push_back(file);
     }
   }
   std::ranges::stable_sort(for_anyone, std::greater{},
                            [&](const std::string& file) { return manifest.files.at(file); });
-  for (std::size_t i = rank_info.rank; i < for_anyone.size(); i += rank_info.size)
-    share.push_back(for_anyone[i]);
-  return share;
+  for (std::size_t i = 0; i < for_anyone.size(); ++i) shares[i % ranks].push_back(for_anyone[i]);
+  return shares;
 }
 
 void require_world(const Entry& entry, int size, OnWorldChange rule) {

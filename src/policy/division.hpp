@@ -36,9 +36,9 @@ struct Holding {
 /// From each rank's holding to its assignment: the first replica of each holding writes it.
 std::vector<Assignment> divide(std::span<const Holding> holdings);
 
-/// A rank's share of the files that a restore relies on. On the count of ranks that saved them,
+/// By rank: its share of the files that a restore relies on. On the count of ranks that saved them,
 /// each gets the parts that it wrote.
-std::vector<std::string> files_to_verify(const Manifest& manifest, const RankInfo& rank_info);
+std::vector<std::vector<std::string>> files_to_verify(const Manifest& manifest, std::size_t ranks);
 
 /// Throws Error{world_mismatch}, with both counts, unless `rule` allows what they are.
 void require_world(const Entry& entry, int size, OnWorldChange rule);

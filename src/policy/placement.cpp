@@ -54,18 +54,24 @@ Transfers plan_copies(const Entry& entry, const std::vector<FileNames>& written,
   return std::move(planner).take();
 }
 
-Transfers plan_manifests(const std::vector<std::pair<std::uint64_t, std::uint64_t>>& sizes,
-                         const Nodes& nodes) {
-  const auto holder = std::ranges::max_element(sizes);
-  if (holder->first == 0) fail(ErrorCode::file_list_mismatch, "no node has its manifest");
-  const auto from = static_cast<int>(holder - sizes.begin());
-  Transfers all(sizes.size());
-  for (std::size_t node = 0; node < nodes.count(); ++node) {
+ManifestFiles manifest_files(const Entry& entry) {
+  ManifestFiles files;
+  for (const auto name : {names::manifest, list_file(entry.checksums)})
+    files.emplace(name, entry.bytes_of(name));
+  return files;
+}
+
+Transfers plan_manifests(const std::vector<ManifestFiles>& held, const Nodes& nodes,
+                         std::size_t copies) {
+  const auto holder = std::ranges::find_if(held, [](const auto& files) { return !files.empty(); });
+  if (holder == held.end()) fail(ErrorCode::file_list_mismatch, "no node has its manifest");
+  const auto from = static_cast<int>(holder - held.begin());
+  Transfers all(held.size());
+  for (std::size_t node = 0; node < copies; ++node) {
     const auto to = nodes.ranks_on(node)[0];
-    if (sizes[to].first > 0) continue;
+    if (!held[to].empty()) continue;
     for (const auto rank : {from, to}) {
-      all[rank].push_back({from, to, std::string(names::manifest), holder->first});
-      all[rank].push_back({from, to, std::string(names::checksums), holder->second});
+      for (const auto& [name, bytes] : *holder) all[rank].push_back({from, to, name, bytes});
     }
   }
   return all;
@@ -108,7 +114,9 @@ std::vector<FileNames> files_to_restore(const Entry& entry, const std::vector<Fi
   std::vector<FileNames> wanted(also.size());
   std::map<const ItemPart*, FileNames> of_parts;
   FileNames for_all;
-  if (entry.has_sha256_sums()) for_all.emplace(names::sha256_sums);
+  const FileNames lists{std::string(names::manifest), std::string(list_file(entry.checksums))};
+  if (!is_same_count) for_all = lists;
+  if (entry.has_sha256_sums()) wanted[0].emplace(names::sha256_sums);
   for (const auto& [file, size] : manifest.files) {
     const auto* part = of_items.contains(file) ? of_items.at(file) : nullptr;
     if (part == nullptr || !is_same_count || first_parts.contains(part)) {
@@ -120,6 +128,7 @@ std::vector<FileNames> files_to_restore(const Entry& entry, const std::vector<Fi
   }
   for (std::size_t rank = 0; rank < also.size(); ++rank) {
     for (const auto& file : also[rank]) {
+      if (file == names::manifest) wanted[rank].insert(lists.begin(), lists.end());
       if (!of_items.contains(file)) continue;
       const auto& of_part = of_parts[of_items.at(file)];
       wanted[rank].insert(of_part.begin(), of_part.end());

@@ -2,6 +2,7 @@
 
 // Which node holds which files of a local save, and how they get there.
 
+#include <map>
 #include <set>
 #include <string>
 #include <vector>
@@ -42,10 +43,14 @@ using FileNames = std::set<std::string>;
 Transfers plan_copies(const Entry& entry, const std::vector<FileNames>& written, const Nodes& nodes,
                       std::size_t copies);
 
-/// Gives every node the manifest and the commit file. `sizes` has theirs by rank, or zeros from a
-/// rank that lacks them. Throws Error{file_list_mismatch} if all do.
-Transfers plan_manifests(const std::vector<std::pair<std::uint64_t, std::uint64_t>>& sizes,
-                         const Nodes& nodes);
+/// The sizes of a save's manifest and commit file, by name.
+using ManifestFiles = std::map<std::string, std::uint64_t>;
+ManifestFiles manifest_files(const Entry& entry);
+
+/// Brings those files to the first `copies` nodes, of which the main rank's is one. `held` is by
+/// rank, and empty for one that lacks them. Throws Error{file_list_mismatch} if all do.
+Transfers plan_manifests(const std::vector<ManifestFiles>& held, const Nodes& nodes,
+                         std::size_t copies);
 
 /// Gives each rank's node the files that it wants, from a rank that holds them. Both are by rank.
 /// Throws Error{file_list_mismatch} if no rank does.
@@ -53,7 +58,8 @@ Transfers plan_fetches(const Entry& entry, const std::vector<FileNames>& wanted,
                        const std::vector<FileNames>& held, const Nodes& nodes);
 
 /// By rank: the files that a restore will read, if the ranks hold what they held at the save.
-/// `also` are those that each has missed, which bring the rest of their parts along.
+/// `also` are those that each has missed, which bring the rest of their parts along. The manifest
+/// brings the commit file.
 std::vector<FileNames> files_to_restore(const Entry& entry, const std::vector<FileNames>& also,
                                         const Nodes& nodes);
 

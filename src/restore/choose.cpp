@@ -1,5 +1,6 @@
 #include "restore/choose.hpp"
 
+#include "format/names.hpp"
 #include "ranks/same_folder.hpp"
 #include "restore/download.hpp"
 
@@ -9,11 +10,12 @@ namespace {
 struct Proposal {
   std::string path;
   bool is_in_home = false;  ///< `path` is then a name in `dir`, which hosts may mount anywhere.
+  std::string name;
   std::string id;
   bool may_fall_back = false;
   bool is_in_mirror = false;
 };
-BOOST_DESCRIBE_STRUCT(Proposal, (), (path, is_in_home, id, may_fall_back, is_in_mirror))
+BOOST_DESCRIBE_STRUCT(Proposal, (), (path, is_in_home, name, id, may_fall_back, is_in_mirror))
 
 /// The main rank's walk from the newest candidate to the oldest.
 class Candidates {
@@ -82,21 +84,43 @@ class Candidates {
   bool any_lacking_ = false;
 };
 
-Entry find_proposed(Disk disk, const Path& dir, const Proposal& proposal) {
-  const auto path = proposal.is_in_home ? dir / proposal.path : Path(proposal.path);
-  require_visible(disk, path);
-  auto entry = read_entry(disk, path);
-  if (entry && entry->problem) throw Error(*entry->problem);
-  if (!entry || entry->manifest.id != proposal.id) {
-    fail(ErrorCode::ranks_disagree, path, " is not the checkpoint that rank 0 sees there");
-  }
-  return std::move(*entry);
+Entry place_of(const Proposal& proposal, const Path& dir) {
+  Entry entry{.path = proposal.is_in_home ? dir / proposal.path : Path(proposal.path),
+              .name = proposal.name};
+  entry.manifest.id = proposal.id;
+  return entry;
+}
+
+/// `encode_manifest` puts the id second, after the format.
+bool starts_with_id(Disk disk, const Entry& entry) try {
+  constexpr std::uint64_t enough_bytes = 80;
+  const auto file = disk.open(entry.path / names::manifest);
+  return file.read_text(0, std::min(file.size(), enough_bytes))
+             .find(cat(R"("id": ")", entry.manifest.id, '"')) != std::string::npos;
+} catch (const Error& error) {
+  if (!is_absent(error) && !is_damage(error.code())) throw;
+  return false;
 }
 
 }  // namespace
 
+Entry read_proposed(Disk disk, const Entry& proposed) {
+  require_visible(disk, proposed.path);
+  auto entry = read_entry(disk, proposed.path);
+  if (entry && entry->problem) throw Error(*entry->problem);
+  if (!entry || entry->manifest.id != proposed.manifest.id) {
+    fail(ErrorCode::ranks_disagree, proposed.path, " is not the checkpoint that rank 0 sees there");
+  }
+  return std::move(*entry);
+}
+
+void require_proposed(Disk disk, const Entry& proposed) {
+  require_visible(disk, proposed.path);
+  if (!starts_with_id(disk, proposed)) read_proposed(disk, proposed);
+}
+
 Origin Chooser::first_readable(const Lookup& lookup, const Needs& needs, const CheckManifest& check,
-                               const std::function<void(const Entry&)>& read) {
+                               const std::function<void(Entry&)>& read) {
   Candidates candidates(lookup, needs, reporter_.inbox());
   Entry entry;
   const auto propose = [&] {
@@ -106,8 +130,12 @@ Origin Chooser::first_readable(const Lookup& lookup, const Needs& needs, const C
     const bool is_in_mirror = entry.tier == Entry::mirror_tier;
     const auto path = is_in_mirror ? settings_.dir / entry.name : entry.path;
     const bool is_in_home = path.parent_path() == settings_.dir;
-    return Proposal{is_in_home ? path.filename() : path, is_in_home, entry.manifest.id,
-                    candidates.may_fall_back(), is_in_mirror};
+    return Proposal{.path = is_in_home ? path.filename() : path,
+                    .is_in_home = is_in_home,
+                    .name = entry.name,
+                    .id = entry.manifest.id,
+                    .may_fall_back = candidates.may_fall_back(),
+                    .is_in_mirror = is_in_mirror};
   };
   while (true) {
     const auto proposal = ranks_.broadcast({"the choice of a checkpoint"}, propose);
@@ -116,10 +144,8 @@ Origin Chooser::first_readable(const Lookup& lookup, const Needs& needs, const C
         download_from_mirror(repository_, entry, ranks_, reporter_, interrupt_);
         candidates.reasons.erase(entry.path);  // It was about the copy that this one has replaced.
       }
-      ranks_.on_all({"the verification of a checkpoint"}, [&] {
-        if (!ranks_.is_main()) entry = find_proposed(repository_.disk(), settings_.dir, proposal);
-        read(entry);
-      });
+      if (!ranks_.is_main()) entry = place_of(proposal, settings_.dir);
+      read(entry);
       return {std::move(entry), needs, std::move(candidates.reasons)};
     } catch (const Error& error) {
       if (!is_damage(error.code()) || !proposal.may_fall_back) throw;

@@ -6,6 +6,12 @@
 
 namespace stepkeep {
 
+/// Reads the checkpoint at the path of `proposed`. Throws Error{ranks_disagree} unless this rank
+/// sees one with that id there.
+Entry read_proposed(Disk disk, const Entry& proposed);
+/// Checks the same. If all is well, it reads only the start of the manifest.
+void require_proposed(Disk disk, const Entry& proposed);
+
 /// Picks the checkpoint to load, and decides when to fall back to an older one.
 class Chooser {
  public:
@@ -30,18 +36,23 @@ class Chooser {
   auto choose(const Lookup& lookup, const Needs& needs, const CheckManifest& check,
               const Read& read) {
     std::optional<std::invoke_result_t<Read, const Entry&>> contents;
-    auto origin = first_readable(lookup, needs, check, [&](const Entry& entry) {
+    auto origin = first_readable(lookup, needs, check, [&](Entry& entry) {
       contents.reset();  // It may hold a download of the candidate before.
-      contents.emplace(read(entry));
+      ranks_.on_all({"the verification of a checkpoint"}, [&] {
+        if (!ranks_.is_main()) entry = read_proposed(repository_.disk(), entry);
+        contents.emplace(read(entry));
+      });
     });
     // NOLINTNEXTLINE(bugprone-unchecked-optional-access): `first_readable` has read, or thrown.
     return std::pair(std::move(origin), std::move(*contents));
   }
 
- private:
+  /// As `choose`, but `read` is collective, and no rank reads the manifest for it. Except on the
+  /// main rank, it gets an entry with only a path, a name and an id, and leaves the one to return.
   Origin first_readable(const Lookup& lookup, const Needs& needs, const CheckManifest& check,
-                        const std::function<void(const Entry&)>& read);
+                        const std::function<void(Entry&)>& read);
 
+ private:
   const Settings& settings_;
   Repository& repository_;
   Coordinator& ranks_;

@@ -1,6 +1,6 @@
 #include "restore/load.hpp"
 
-#include <set>
+#include <utility>
 
 #include "base/fail.hpp"
 #include "items/items.hpp"
@@ -11,10 +11,19 @@ namespace stepkeep {
 
 LoadReport Load::add(const std::string& name, Stateful& item, State saved,
                      const Allowances& allowances, const std::filesystem::path& source) {
+  auto report = match(name, item, std::move(saved), allowances, source);
+  open_slices();
+  return report;
+}
+
+LoadReport Load::match(const std::string& name, Stateful& item, State saved,
+                       const Allowances& allowances, const std::filesystem::path& source) {
   std::list<Part> added;
-  auto& part = added.emplace_back(Part{.name = name, .item = &item, .saved = std::move(saved)});
-  with_context(cat(source, " does not fit ", item_label(name)), ErrorCode::state_mismatch,
-               [&] { check(part, allowances); });
+  auto& part = added.emplace_back(Part{.name = name,
+                                       .item = &item,
+                                       .saved = std::move(saved),
+                                       .misfit = cat(source, " does not fit ", item_label(name))});
+  with_context(part.misfit, ErrorCode::state_mismatch, [&] { check(part, allowances); });
   parts_.splice(parts_.end(), added);
   return part.match.report;
 }
@@ -47,9 +56,27 @@ void Load::check(Part& part, const Allowances& allowances) {
          " are tied in the live model, but were saved with different values. Untie them, ",
          "or use load_weights and exclude one");
   }
-  for (auto& [source, target] : part.match.copies) {
-    if (target->slice || is_joined_on_demand(*source))
-      source = &part.windows.emplace_back(window(*source, *target));
+}
+
+std::map<std::string, std::set<std::size_t>> Load::needed_parts() const {
+  std::map<std::string, std::set<std::size_t>> needed;
+  for (const auto& part : parts_) {
+    for (const auto& [source, target] : part.match.copies) {
+      for (const auto number : parts_for_window(*source, *target)) needed[part.name].insert(number);
+    }
+  }
+  return needed;
+}
+
+void Load::open_slices() {
+  for (auto& part : parts_) {
+    if (std::exchange(part.has_windows, true)) continue;
+    with_context(part.misfit, ErrorCode::state_mismatch, [&] {
+      for (auto& [source, target] : part.match.copies) {
+        if (target->slice || is_joined_on_demand(*source))
+          source = &part.windows.emplace_back(window(*source, *target));
+      }
+    });
   }
 }
 

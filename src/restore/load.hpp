@@ -1,7 +1,9 @@
 #pragma once
 
 #include <list>
+#include <map>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "policy/matching.hpp"
@@ -18,6 +20,14 @@ class Load {
   LoadReport add(const std::string& name, Stateful& item, State saved, const Allowances& allowances,
                  const std::filesystem::path& source);
 
+  // `add` in two steps, between which a rank can ask for the records of the parts that it needs.
+  LoadReport match(const std::string& name, Stateful& item, State saved,
+                   const Allowances& allowances, const std::filesystem::path& source);
+  /// By item: the numbers of the saved parts that `open_slices` is going to open.
+  [[nodiscard]] std::map<std::string, std::set<std::size_t>> needed_parts() const;
+  /// Finds the saved slices for every item that has been matched since the last call.
+  void open_slices();
+
   /// For an item that another count of ranks has saved.
   void add_resharded(const std::string& name, Stateful& item, State first, Resharding resharding);
 
@@ -31,7 +41,9 @@ class Load {
     std::string name;
     Stateful* item;
     State saved;
+    std::string misfit{};  ///< How the message of a mismatch starts.
     std::optional<Resharding> resharding{};
+    bool has_windows = false;
     RestorePlan plan{};
     std::list<Tensor> windows{};  ///< The blocks of `saved` for the targets that are slices.
     Match match{};                ///< Points into `saved`, `plan` and `windows`.

@@ -17,61 +17,95 @@ auto on_nodes(const Work& work) try {
   fail(ErrorCode::file_list_mismatch, error.what());
 }
 
+/// One rank's part in a fetch.
+struct Fetches {
+  std::vector<Transfer> transfers;
+  ListedFiles listed;  ///< The records of what it receives.
+};
+BOOST_DESCRIBE_STRUCT(Fetches, (), (transfers, listed))
+
 Round fetching() { return {"the fetching of a local save"}; }
 
 }  // namespace
 
 LocalSaveReader::LocalSaveReader(const LocalTier& tier, const std::string& name, Disk disk,
                                  Coordinator& ranks, const Interrupt& interrupt)
-    : tier_(tier), disk_(disk), ranks_(ranks), interrupt_(interrupt) {
+    : tier_(tier),
+      disk_(disk),
+      ranks_(ranks),
+      interrupt_(interrupt),
+      entry_{.path = tier.folder().path() / name, .name = name, .tier = Entry::local_tier} {
   on_nodes([&] {
-    open(name);
+    fetch_manifest();
+    verify_held_files();
     fetch({});
   });
 }
 
-void LocalSaveReader::open(const std::string& name) {
+CheckpointFiles LocalSaveReader::open(const ListedFiles& listed) const {
+  Entry entry{.path = entry_.path, .name = entry_.name, .tier = entry_.tier};
+  add_files(entry, listed);
+  return {disk_, std::move(entry), Verify::fast};
+}
+
+void LocalSaveReader::fetch_manifest() {
   const auto& folder = tier_.folder();
-  const auto& seat = tier_.seat();
   const Round round{"the look for a local save's manifest"};
-  // The sizes of the manifest and its sums, from each node that has both files.
+  std::optional<Entry> found;
   const auto report = [&] {
-    const auto entry = seat.index == 0 ? folder.entry_of(name) : std::nullopt;
-    if (!entry) return std::pair<std::uint64_t, std::uint64_t>();
-    return std::pair<std::uint64_t, std::uint64_t>(entry->manifest_bytes,
-                                                   entry->bytes_of(names::checksums));
+    if (tier_.seat().index == 0) found = folder.entry_of(entry_.name);
+    return found ? manifest_files(*found) : ManifestFiles();
   };
-  const auto transfers = ranks_.scatter(
-      round, report, [&](const auto& sizes) { return plan_manifests(sizes, tier_.nodes()); });
-  ranks_.on_all(round, [&] { tier_.move(transfers, folder.path() / name); });
-  ranks_.on_all(round, [&] {
-    auto found = folder.entry_of(name);
-    if (!found) fail(ErrorCode::malformed, folder.path() / name, " has no good manifest");
-    entry_ = std::move(*found);
-    held_ = folder.share_of(entry_, seat.index, seat.count);
+  const auto transfers = ranks_.scatter(round, report, [&](const auto& held) {
+    return plan_manifests(held, tier_.nodes(), tier_.copies());
   });
-  // Any rank of a node may read any file there, so none stays that is not verified.
   ranks_.on_all(round, [&] {
-    CheckpointFiles files(disk_, entry_, Verify::fast);
-    const auto progress = interrupt_.while_reading();
-    std::erase_if(held_, [&](const std::string& file) {
-      try {
-        files.verify({file}, ranks_.threads(), progress);
-        return false;
-      } catch (const Error& error) {
-        if (!is_damage(error.code()) && error.code() != ErrorCode::io) throw;
-        disk_.remove(entry_.path / file);
-        return true;
-      }
-    });
+    tier_.move(transfers, entry_.path);
+    if (!found && ranks_.is_main()) {
+      found = folder.entry_of(entry_.name);
+      if (!found) fail(ErrorCode::malformed, entry_.path, " has no good manifest");
+    }
+    if (!found) return;
+    for (const auto& [file, bytes] : manifest_files(*found)) held_.insert(file);
+    if (ranks_.is_main()) entry_ = std::move(*found);
   });
 }
 
-void LocalSaveReader::on_all(const Round& round, CheckpointFiles& files,
+/// Any rank of a node may read any file there, so none stays that is not verified.
+void LocalSaveReader::verify_held_files() {
+  const Round round{"the verification of a local save"};
+  FileNames share;
+  const auto report = [&] {
+    return share = tier_.folder().share_of(entry_.name, tier_.seat().index, tier_.seat().count);
+  };
+  const auto listed = ranks_.scatter(round, report, [&](const std::vector<FileNames>& shares) {
+    std::vector<ListedFiles> all(shares.size());
+    for (std::size_t rank = 0; rank < shares.size(); ++rank) {
+      for (const auto& file : shares[rank]) list_file_of(entry_, file, all[rank]);
+    }
+    return all;
+  });
+  ranks_.on_all(round, [&] {
+    auto files = open(listed);
+    const auto progress = interrupt_.while_reading();
+    for (const auto& file : share) {
+      if (!listed.contains(file)) continue;
+      try {
+        files.verify({file}, ranks_.threads(), progress);
+        held_.insert(file);
+      } catch (const Error& error) {
+        if (!is_damage(error.code()) && error.code() != ErrorCode::io) throw;
+        disk_.remove(entry_.path / file);
+      }
+    }
+  });
+}
+
+void LocalSaveReader::on_all(const Round& round, RankReader& reader,
                              const std::function<void()>& work) {
   std::exception_ptr
       fetch_failure;  // A fetch fails on every rank, and none takes another round then.
-  files.fetch_absent_with([&, caller = std::this_thread::get_id()](const std::string& name) {
+  reader.fetch_absent_with([&, caller = std::this_thread::get_id()](const std::string& name) {
     if (std::this_thread::get_id() != caller) return;
     try {
       if (!fetch_failure) fetch_wanted({name});
@@ -85,7 +119,7 @@ void LocalSaveReader::on_all(const Round& round, CheckpointFiles& files,
   } catch (...) {
     work_failure = std::current_exception();
   }
-  files.fetch_absent_with(nullptr);
+  reader.fetch_absent_with(nullptr);
   if (fetch_failure) std::rethrow_exception(fetch_failure);
   for (bool is_needed = true; is_needed;) is_needed = fetch_wanted({});  // By the other ranks.
   ranks_.on_all(round, [&] {
@@ -107,18 +141,31 @@ void LocalSaveReader::fetch(const FileNames& wanted) {
       held.push_back(std::move(own));
       also.push_back(std::move(more));
     }
-    return plan_fetches(entry_, files_to_restore(entry_, also, tier_.nodes()), held, tier_.nodes());
-  };
-  const auto transfers = ranks_.scatter(fetching(), [&] { return std::pair(held_, wanted); }, plan);
-  ranks_.on_all(fetching(), [&] { tier_.move(transfers, entry_.path); });
-  ranks_.on_all(fetching(), [&] {
-    std::vector<std::string> received;
-    for (const auto& transfer : transfers) {
-      if (transfer.to == ranks_.rank_info().rank) received.push_back(transfer.name);
+    std::vector<Fetches> all;
+    for (auto& transfers :
+         plan_fetches(entry_, files_to_restore(entry_, also, tier_.nodes()), held, tier_.nodes())) {
+      ListedFiles listed;
+      for (const auto& transfer : transfers) {
+        // The manifest and the commit file check each other when they are read.
+        if (transfer.to == std::ssize(all) && transfer.name != names::manifest)
+          list_file_of(entry_, transfer.name, listed);
+      }
+      all.push_back({std::move(transfers), std::move(listed)});
     }
-    CheckpointFiles(disk_, entry_, Verify::fast)
-        .verify(received, ranks_.threads(), interrupt_.while_reading());
-    held_.insert(received.begin(), received.end());
+    return all;
+  };
+  const auto own = ranks_.scatter(fetching(), [&] { return std::pair(held_, wanted); }, plan);
+  ranks_.on_all(fetching(), [&] { tier_.move(own.transfers, entry_.path); });
+  ranks_.on_all(fetching(), [&] {
+    FileNames received;
+    std::vector<std::string> to_verify;
+    for (const auto& transfer : own.transfers) {
+      if (transfer.to != ranks_.rank_info().rank) continue;
+      received.insert(transfer.name);
+      if (own.listed.contains(transfer.name)) to_verify.push_back(transfer.name);
+    }
+    open(own.listed).verify(to_verify, ranks_.threads(), interrupt_.while_reading());
+    held_.merge(received);
   });
 }
 

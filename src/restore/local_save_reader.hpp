@@ -2,7 +2,7 @@
 
 #include "base/interrupt.hpp"
 #include "ranks/local_tier.hpp"
-#include "store/checkpoint/checkpoint_files.hpp"
+#include "restore/rank_reader.hpp"
 
 namespace stepkeep {
 
@@ -16,16 +16,19 @@ class LocalSaveReader {
   LocalSaveReader(const LocalTier& tier, const std::string& name, Disk disk, Coordinator& ranks,
                   const Interrupt& interrupt);
 
-  /// As this rank's node sees it.
+  /// Except on the main rank, it has only a path, a name and a tier.
   [[nodiscard]] const Entry& entry() const { return entry_; }
 
-  /// As `Coordinator::on_all`. When `work` needs one of `files` that this node lacks, the file is
+  /// As `Coordinator::on_all`. When `work` needs a file of `reader` that this node lacks, it is
   /// fetched then, because only the items' checks show which of the other ranks' parts a rank
   /// needs.
-  void on_all(const Round& round, CheckpointFiles& files, const std::function<void()>& work);
+  void on_all(const Round& round, RankReader& reader, const std::function<void()>& work);
 
  private:
-  void open(const std::string& name);
+  void fetch_manifest();
+  void verify_held_files();
+  /// Opens just the files that the main rank has `listed` for this one.
+  [[nodiscard]] CheckpointFiles open(const ListedFiles& listed) const;
   /// If any rank has `wanted` files, fetches them all, and returns true.
   bool fetch_wanted(const FileNames& wanted);
   void fetch(const FileNames& wanted);

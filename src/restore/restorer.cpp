@@ -8,6 +8,53 @@ namespace stepkeep {
 
 BOOST_DESCRIBE_STRUCT(ResumedOptions, (), (kept, records, changes))
 
+namespace {
+
+/// What a rank tells the main one once its items have been matched with the saved ones.
+struct MatchReport {
+  std::vector<std::string> for_other_ranks;
+  PartNumbers parts;
+  std::map<std::string, std::string> layouts;  ///< By item: of its frozen weights.
+};
+BOOST_DESCRIBE_STRUCT(MatchReport, (), (for_other_ranks, parts, layouts))
+
+struct MatchAnswer {
+  Excerpt parts;
+  std::map<std::string, std::string> frozen_weights;  ///< By item: the digest for that layout.
+};
+BOOST_DESCRIBE_STRUCT(MatchAnswer, (), (parts, frozen_weights))
+
+std::vector<MatchAnswer> answer_all(const RankReader& reader, std::vector<MatchReport> reports) {
+  std::vector<std::vector<std::string>> unused;
+  std::vector<MatchAnswer> answers;
+  for (auto& report : reports) {
+    unused.push_back(std::move(report.for_other_ranks));
+    auto& answer = answers.emplace_back(MatchAnswer{reader.excerpt_of(report.parts), {}});
+    for (const auto& [item, layout] : report.layouts) {
+      const auto& recorded = reader.entry().manifest.items.at(item).frozen_weights;
+      if (recorded.contains(layout)) answer.frozen_weights[item] = recorded.at(layout);
+    }
+  }
+  require_a_rank_for_each(reader.entry(), unused);
+  return answers;
+}
+
+/// `recorded` holds the digest for the layout of `live` under `key`, if one was saved.
+std::vector<Difference> compare_fingerprint(const std::string& item, const Fingerprint& live,
+                                            const std::map<std::string, std::string>& recorded,
+                                            const std::string& key, Reporter& reporter) {
+  if (recorded.contains(key))
+    return differences(Json(recorded.at(key)), Json(live.digest), item + ".frozen_weights");
+  if (!live.digest.empty()) {
+    reporter.post(
+        {.message = cat("the frozen weights of ", quote(item),
+                        " cannot be checked, as they were divided differently among the ranks")});
+  }
+  return {};
+}
+
+}  // namespace
+
 bool Restorer::is_of_this_run(const Entry& entry) const {
   return entry.tier != 0 || entry.path.parent_path() == settings_.dir;
 }
@@ -15,30 +62,37 @@ bool Restorer::is_of_this_run(const Entry& entry) const {
 VerifiedCheckpoint Restorer::verify(const Lookup& lookup, const RestoreRequest& request) {
   const auto check_manifest = manifest_check(request);
   std::vector<std::string> accepted;
-  auto [origin, contents] = chooser_.choose(
+  VerifiedCheckpoint saved;
+  const auto read = [&](Entry& entry) {
+    saved = {};  // It may hold a download of the candidate before.
+    saved.reader = open(entry);
+    ranks_.on_all({"the verification of a checkpoint"}, [&] {
+      if (!ranks_.is_main()) require_proposed(disk_, entry);
+      saved.items = read_items(*saved.reader, request.scope);
+    });
+    if (!ranks_.is_main()) entry = saved.reader->entry();
+  };
+  auto origin = chooser_.first_readable(
       lookup, items_.needs(request.scope),
-      [&](const Entry& entry) { accepted = check_manifest(entry); },
-      [&](const Entry& entry) {
-        auto reader = open(entry);
-        auto items = read_items(reader, request.scope);
-        return std::pair(std::move(reader), std::move(items));
-      });
-  warn_of_flaws(origin.entry, accepted);
-  return {std::move(origin), std::move(contents.first), std::move(contents.second)};
+      [&](const Entry& entry) { accepted = check_manifest(entry); }, read);
+  saved.origin = std::move(origin);
+  warn_of_flaws(saved.origin.entry, accepted);
+  return saved;
 }
 
 VerifiedCheckpoint Restorer::verify(const LocalTier& tier, const std::string& name,
                                     const RestoreRequest& request) {
   const auto local = std::make_shared<LocalSaveReader>(tier, name, disk_, ranks_, interrupt_);
-  const auto& entry = local->entry();
   const auto check_manifest = manifest_check(request);
   std::vector<std::string> accepted;
-  ranks_.broadcast({"the choice of a checkpoint"}, [&] { accepted = check_manifest(entry); });
-  VerifiedCheckpoint saved{
-      .origin = {entry, items_.needs(request.scope)}, .reader = open(entry), .local = local};
-  local->on_all({"the verification of a checkpoint"}, saved.reader.files(),
-                [&] { saved.items = read_items(saved.reader, request.scope); });
-  warn_of_flaws(entry, accepted);
+  ranks_.broadcast({"the choice of a checkpoint"},
+                   [&] { accepted = check_manifest(local->entry()); });
+  const auto reader = open(local->entry());
+  VerifiedCheckpoint saved{.origin = {}, .reader = reader, .local = local};
+  local->on_all({"the verification of a checkpoint"}, *reader,
+                [&] { saved.items = read_items(*reader, request.scope); });
+  saved.origin = {reader->entry(), items_.needs(request.scope)};
+  warn_of_flaws(reader->entry(), accepted);
   return saved;
 }
 
@@ -68,22 +122,21 @@ std::function<std::vector<std::string>(const Entry&)> Restorer::manifest_check(
   };
 }
 
-CheckpointReader Restorer::open(const Entry& entry) const {
-  CheckpointReader reader(disk_, entry, settings_.verify);
-  reader.files().keep_downloads(staging_budget(settings_, ranks_.host_share()));
-  return reader;
+std::shared_ptr<RankReader> Restorer::open(const Entry& entry) const {
+  return std::make_shared<RankReader>(disk_, entry, settings_.verify,
+                                      staging_budget(settings_, ranks_.host_share()), ranks_);
 }
 
-std::map<std::string, VerifiedCheckpoint::Item> Restorer::read_items(CheckpointReader& reader,
+std::map<std::string, VerifiedCheckpoint::Item> Restorer::read_items(RankReader& reader,
                                                                      const Scope& scope) const {
+  reader.verify(ranks_.threads(), interrupt_.while_reading());
   const auto& manifest = reader.entry().manifest;
-  reader.verify(ranks_.threads(), interrupt_.while_reading(), ranks_.rank_info());
   std::map<std::string, VerifiedCheckpoint::Item> saved;
   for (const auto& [name, sharing] : items_.sharing(scope)) {
     if (!manifest.items.contains(name)) continue;  // A companion, or an optional item.
     const auto owner = saved_owner(manifest, name, sharing, ranks_.rank_info());
     const auto first = manifest.items.at(name).parts.at(0).owner;
-    saved[name] = {reader.item_on_demand(name, owner.value_or(first)), owner.has_value()};
+    saved[name] = {reader.item(name, owner.value_or(first)), owner.has_value()};
     if (owner && manifest.world_size == ranks_.rank_info().size)
       reader.apply_variant(saved[name].state, name, *owner, ranks_.rank_info().rank);
   }
@@ -126,43 +179,53 @@ CheckedRestore Restorer::check(VerifiedCheckpoint saved, const RestoreRequest& r
                  [&](std::string text) { warn(entry, std::move(text)); });
 
   const Round round{"the check of a checkpoint"};
-  Unused unused;
-  const auto check_own = [&] { unused = check_items(saved, request, checked); };
-  if (saved.local) saved.local->on_all(round, saved.reader.files(), check_own);
+  auto& reader = *saved.reader;
+  Findings findings;
+  const auto check_own = [&] { findings = check_items(saved, request, checked); };
+  if (saved.local) saved.local->on_all(round, reader, check_own);
   const auto report = [&] {
     if (!saved.local) check_own();
-    return std::move(unused.for_other_ranks);
+    MatchReport own{
+        std::move(findings.for_other_ranks), reader.to_ask_for(checked.load.needed_parts()), {}};
+    for (const auto& [name, live] : findings.frozen_weights) own.layouts[name] = live.layout;
+    return own;
   };
-  ranks_.gather(round, report,
-                [&](const auto& by_rank) { require_a_rank_for_each(entry, by_rank); });
+  const auto answer = ranks_.scatter(
+      round, report, [&](auto reports) { return answer_all(reader, std::move(reports)); });
+  const auto finish = [&] {
+    reader.add(answer.parts);
+    checked.load.open_slices();
+    require_same_frozen_weights(entry, findings.frozen_weights, answer.frozen_weights);
+  };
+  saved.local ? saved.local->on_all(round, reader, finish) : ranks_.on_all(round, finish);
 
-  checked.left_out = std::move(unused.left_out);
+  checked.left_out = std::move(findings.left_out);
   for (const auto& [name, record] : entry.manifest.items) {
     if (!saved.items.contains(name)) checked.left_out.push_back(name);
   }
   return checked;
 }
 
-Restorer::Unused Restorer::check_items(VerifiedCheckpoint& saved, const RestoreRequest& request,
-                                       CheckedRestore& checked) {
+Restorer::Findings Restorer::check_items(VerifiedCheckpoint& saved, const RestoreRequest& request,
+                                         CheckedRestore& checked) {
   const auto& [entry, needs, passed_over] = saved.origin;
   const auto sharing = items_.sharing(request.scope);
-  Unused unused;
+  Findings findings;
   for (const auto& name : items_.names(request.scope)) {
     const auto& kept = checked.options.kept[name];
     if (!entry.manifest.items.contains(name)) {
       if (!items_.is_optional(name)) continue;  // The checkpoint is from before this companion.
       items_.at(name).keep_live(kept);
       const auto never = [](const Tensor&) { return false; };
-      checked.load.add(name, items_.at(name), {}, {never, never}, entry.path);
+      checked.load.match(name, items_.at(name), {}, {never, never}, entry.path);
       continue;
     }
     try {
-      auto tensors = check_item(name, std::move(saved.items.at(name)), request, checked);
+      auto tensors = check_item(name, std::move(saved.items.at(name)), request, checked, findings);
       const bool is_shared_out =
           sharing.at(name) == Sharing::partitioned && !kept.contains(changed_parameters);
-      std::ranges::move(
-          tensors, std::back_inserter(is_shared_out ? unused.for_other_ranks : unused.left_out));
+      std::ranges::move(tensors, std::back_inserter(is_shared_out ? findings.for_other_ranks
+                                                                  : findings.left_out));
     } catch (const Error& error) {
       const bool is_companion =
           std::ranges::count(needs.items, name) == 0 && !items_.is_optional(name);
@@ -171,13 +234,13 @@ Restorer::Unused Restorer::check_items(VerifiedCheckpoint& saved, const RestoreR
            "set skip=", name);
     }
   }
-  return unused;
+  return findings;
 }
 
 std::vector<std::string> Restorer::check_item(const std::string& name,
                                               VerifiedCheckpoint::Item saved,
                                               const RestoreRequest& request,
-                                              CheckedRestore& checked) {
+                                              CheckedRestore& checked, Findings& findings) {
   const auto& entry = checked.origin.entry;
   const auto& kept = checked.options.kept[name];
   auto& item = items_.at(name);
@@ -196,15 +259,25 @@ std::vector<std::string> Restorer::check_item(const std::string& name,
           },
       .leave_unused = [](const Tensor&) { return false; },
       .may_be_surplus = may_differ || items_.sharing({}).at(name) == Sharing::partitioned};
-  auto report = checked.load.add(name, item, std::move(saved.state), allowances, entry.path);
+  auto report = checked.load.match(name, item, std::move(saved.state), allowances, entry.path);
   if (may_differ && !record.trainable_only && !report.missing.empty())
     warn(entry, cat(item_label(name), " keeps the program's values for ", join(report.missing)));
-  const auto found = compare_frozen_weights(record, items_, name, report.missing,
-                                            request.has_starting_weights, ranks_, reporter_);
-  const auto accepted = require_accepted(entry, found, settings_.accept_changes);
-  if (!accepted.empty()) warn(entry, describe_accepted(accepted));
+  if (!record.frozen_weights.empty()) {
+    findings.frozen_weights[name] = items_.fingerprint(
+        name, report.missing, ranks_.rank_info(), !request.has_starting_weights, ranks_.threads());
+  }
   for (auto& tensor : report.unused) tensor = cat(name, '.', tensor);
   return std::move(report.unused);
+}
+
+void Restorer::require_same_frozen_weights(const Entry& entry,
+                                           const std::map<std::string, Fingerprint>& live,
+                                           const std::map<std::string, std::string>& recorded) {
+  for (const auto& [name, fingerprint] : live) {
+    const auto found = compare_fingerprint(name, fingerprint, recorded, name, reporter_);
+    const auto accepted = require_accepted(entry, found, settings_.accept_changes);
+    if (!accepted.empty()) warn(entry, describe_accepted(accepted));
+  }
 }
 
 void Restorer::apply(Load& checked, StagingBuffer& buffer) {
@@ -243,16 +316,9 @@ std::vector<Difference> compare_frozen_weights(const ItemRecord& record, const I
                                                Reporter& reporter) {
   const auto& recorded = record.frozen_weights;
   if (recorded.empty()) return {};
-  const auto [layout, digest] =
+  const auto live =
       items.fingerprint(item, left_out, ranks.rank_info(), !has_starting_weights, ranks.threads());
-  if (recorded.contains(layout))
-    return differences(Json(recorded.at(layout)), Json(digest), item + ".frozen_weights");
-  if (!digest.empty()) {
-    reporter.post(
-        {.message = cat("the frozen weights of ", quote(item),
-                        " cannot be checked, as they were divided differently among the ranks")});
-  }
-  return {};
+  return compare_fingerprint(item, live, recorded, live.layout, reporter);
 }
 
 }  // namespace stepkeep

@@ -6,7 +6,7 @@
 #include "restore/choose.hpp"
 #include "restore/load.hpp"
 #include "restore/local_save_reader.hpp"
-#include "store/checkpoint/checkpoint_reader.hpp"
+#include "restore/rank_reader.hpp"
 
 namespace stepkeep {
 
@@ -28,7 +28,7 @@ struct VerifiedCheckpoint {
   };
 
   Origin origin;
-  CheckpointReader reader;
+  std::shared_ptr<RankReader> reader;
   std::map<std::string, Item> items{};
   std::shared_ptr<LocalSaveReader> local{};  ///< Null unless it is in `local_dir`.
 };
@@ -36,7 +36,7 @@ struct VerifiedCheckpoint {
 /// A checkpoint that every item on every rank has accepted. No live value has changed so far.
 struct CheckedRestore {
   Origin origin;
-  CheckpointReader reader;  ///< The tensors in `load` read through it.
+  std::shared_ptr<RankReader> reader;  ///< The tensors in `load` read through it.
   bool is_local = false;
   Load load{};
   std::map<std::string, bool> is_own{};  ///< By item that will be restored.
@@ -70,25 +70,34 @@ class Restorer {
   Start note_and_report(const CheckedRestore& checked, const Scope& scope);
 
  private:
-  /// The saved tensors that this rank does not load.
-  struct Unused {
+  /// What the checks of this rank's items leave open.
+  struct Findings {
+    // The saved tensors that it does not load.
     std::vector<std::string> left_out;
     std::vector<std::string> for_other_ranks;
+    /// By item: of the live weights that the save has left out.
+    std::map<std::string, Fingerprint> frozen_weights;
   };
 
   /// Collective. The result is for the main rank, and returns the changes that the settings accept.
   std::function<std::vector<std::string>(const Entry&)> manifest_check(
       const RestoreRequest& request);
-  [[nodiscard]] CheckpointReader open(const Entry& entry) const;
+  /// Collective.
+  [[nodiscard]] std::shared_ptr<RankReader> open(const Entry& entry) const;
   /// Verifies this rank's share of the files, and reads its part of each item.
-  std::map<std::string, VerifiedCheckpoint::Item> read_items(CheckpointReader& reader,
+  std::map<std::string, VerifiedCheckpoint::Item> read_items(RankReader& reader,
                                                              const Scope& scope) const;
   void warn_of_flaws(const Entry& entry, const std::vector<std::string>& accepted);
-  Unused check_items(VerifiedCheckpoint& saved, const RestoreRequest& request,
-                     CheckedRestore& checked);
+  Findings check_items(VerifiedCheckpoint& saved, const RestoreRequest& request,
+                       CheckedRestore& checked);
   /// Returns the saved tensors that have no use.
   std::vector<std::string> check_item(const std::string& name, VerifiedCheckpoint::Item saved,
-                                      const RestoreRequest& request, CheckedRestore& checked);
+                                      const RestoreRequest& request, CheckedRestore& checked,
+                                      Findings& findings);
+  /// `recorded` has, by item, the saved digest for the layout of each `live` one, if there is one.
+  void require_same_frozen_weights(const Entry& entry,
+                                   const std::map<std::string, Fingerprint>& live,
+                                   const std::map<std::string, std::string>& recorded);
   /// Collective. The main rank decides, as a checkpoint records its options.
   ResumedOptions choose_options(const VerifiedCheckpoint& saved);
   /// False for another run's checkpoint, as `init_from` names one.

@@ -5,7 +5,6 @@
 
 #include "base/fail.hpp"
 #include "format/limits.hpp"
-#include "tensor/slice_index.hpp"
 #include "tensor/slices.hpp"
 
 namespace stepkeep {
@@ -22,9 +21,8 @@ std::vector<Tensor> read_tensors_of(CheckpointFiles& files, const std::string& f
 
 }  // namespace
 
-void CheckpointReader::verify(std::size_t threads, const Progress& progress,
-                              const RankInfo& rank_info) {
-  files_->verify(files_to_verify(entry().manifest, rank_info), threads, progress);
+void CheckpointReader::verify(std::size_t threads, const Progress& progress) {
+  files_->verify(files_to_verify(entry().manifest, 1)[0], threads, progress);
 }
 
 State CheckpointReader::verified_item(const std::string& name, std::size_t threads,
@@ -58,18 +56,29 @@ State CheckpointReader::item(const std::string& name, std::int64_t owner,
 
 State CheckpointReader::item_on_demand(const std::string& name, std::int64_t owner) {
   const auto& record = entry().manifest.items.at(name);
-  if (record.slice_index.empty()) return item(name, owner);
   const auto read_part = [files = files_, &record](std::size_t part) {
     return read_tensors_of(*files, record.parts.at(part).tensors);
   };
-  auto state = read_slice_index(read_value(record.slice_index), owner, record.parts.size(),
-                                read_part, cat(entry().path / record.slice_index));
-  if (!state) return item(name, owner);
+  auto state = indexed_item(name, owner, record.parts.size(), read_part);
+  return state ? std::move(*state) : item(name, owner);
+}
+
+std::optional<State> CheckpointReader::indexed_item(const std::string& name, std::int64_t owner,
+                                                    std::size_t parts, ReadPart read_part) {
+  const auto& record = entry().manifest.items.at(name);
+  if (record.slice_index.empty()) return std::nullopt;
+  auto state = read_slice_index(read_value(record.slice_index), owner, parts, std::move(read_part),
+                                cat(entry().path / record.slice_index));
+  if (!state) return std::nullopt;
   for (const auto& part : record.parts) {
     if (part.owner == owner && !part.value.empty() && state->value.is_null())
       state->value = read_value(part.value);
   }
-  return std::move(*state);
+  return state;
+}
+
+std::vector<Tensor> CheckpointReader::tensors_in(const std::string& file) {
+  return read_tensors_of(*files_, file);
 }
 
 void CheckpointReader::apply_variant(State& state, const std::string& name, std::int64_t owner,

@@ -6,6 +6,7 @@
 #include "policy/division.hpp"
 #include "stepkeep/stateful.hpp"
 #include "store/checkpoint/checkpoint_files.hpp"
+#include "tensor/slice_index.hpp"
 
 namespace stepkeep {
 
@@ -19,9 +20,8 @@ class CheckpointReader {
   [[nodiscard]] const Entry& entry() const { return files_->entry(); }
   [[nodiscard]] CheckpointFiles& files() const { return *files_; }
 
-  /// Verifies every file that a restore relies on. Throws damage, naming the file. With a
-  /// `rank_info`, it verifies only that rank's share of them.
-  void verify(std::size_t threads, const Progress& progress = {}, const RankInfo& rank_info = {});
+  /// Verifies every file that a restore relies on. Throws damage, naming the file.
+  void verify(std::size_t threads, const Progress& progress = {});
 
   /// The saved state of an item of the manifest, with slices joined. If `wanted` has names, tensors
   /// that are in other files than those may be left out.
@@ -29,6 +29,12 @@ class CheckpointReader {
              std::span<const std::string> wanted = {});
   /// As `item`, but where the item has an index of slices, a part is opened only when it is needed.
   State item_on_demand(const std::string& name, std::int64_t owner);
+  /// As `item_on_demand`, where the entry lists only some of the item's `parts`. Empty unless an
+  /// index of slices covers the owner.
+  std::optional<State> indexed_item(const std::string& name, std::int64_t owner, std::size_t parts,
+                                    ReadPart read_part);
+  /// The tensors of a part's file or index.
+  std::vector<Tensor> tensors_in(const std::string& file);
   /// Turns the `state` of the item's `owner` into what `rank` had, if that has saved a variant.
   void apply_variant(State& state, const std::string& name, std::int64_t owner, std::int64_t rank);
   /// `item`, with its files verified.

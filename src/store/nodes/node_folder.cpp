@@ -90,10 +90,12 @@ std::optional<Entry> NodeFolder::entry_of(const std::string& name) const {
   return entry;
 }
 
-FileNames NodeFolder::share_of(const Entry& entry, std::size_t first, std::size_t count) const {
+FileNames NodeFolder::share_of(const std::string& save, std::size_t first,
+                               std::size_t count) const {
   FileNames share;
-  for (std::size_t place = 0; const auto& name : disk_.walk(entry.path, Links::keep).files) {
-    if (name != names::manifest && entry.checksums.contains(name) && place++ % count == first)
+  if (!disk_.exists(path_ / save)) return share;
+  for (std::size_t place = 0; const auto& name : disk_.walk(path_ / save, Links::keep).files) {
+    if (name != names::manifest && names::is_inner_path(name) && place++ % count == first)
       share.insert(name);
   }
   return share;

@@ -39,8 +39,9 @@ class NodeFolder {
 
   /// The save's manifest, if this node has a good copy of that.
   [[nodiscard]] std::optional<Entry> entry_of(const std::string& name) const;
-  /// Takes every `count`th of the entry's files that are here, from the `first`.
-  [[nodiscard]] FileNames share_of(const Entry& entry, std::size_t first, std::size_t count) const;
+  /// Takes every `count`th of the save's files that are here, from the `first`.
+  [[nodiscard]] FileNames share_of(const std::string& save, std::size_t first,
+                                   std::size_t count) const;
 
   /// For a job that begins: deletes all but the save `kept`, and leaves its note, which is held for
   /// as long as the result lives.
