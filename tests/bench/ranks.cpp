@@ -13,7 +13,7 @@
 #include <thread>
 
 #include "../adapters/libtorch/loopback_store.hpp"
-#include "../support/watched_files.hpp"
+#include "../support/counted.hpp"
 
 namespace {
 
@@ -24,25 +24,6 @@ using Clock = std::chrono::steady_clock;
 
 constexpr int rounds = 3;
 constexpr auto step_time = 100ms;
-
-class CountedStore final : public KeyValueStore {
- public:
-  CountedStore(std::shared_ptr<KeyValueStore> store, std::atomic<long>& calls)
-      : store_(std::move(store)), calls_(calls) {}
-
-  void set(const std::string& key, const std::string& value) override { use().set(key, value); }
-  std::optional<std::string> get(const std::string& key) override { return use().get(key); }
-  void remove(const std::string& key) override { use().remove(key); }
-
- private:
-  KeyValueStore& use() {
-    ++calls_;
-    return *store_;
-  }
-
-  std::shared_ptr<KeyValueStore> store_;
-  std::atomic<long>& calls_;
-};
 
 struct Number final : Stateful {
   float value = 0;
@@ -59,6 +40,9 @@ class Meter {
   // By rank.
   std::vector<std::atomic<long>> calls;
   std::vector<std::atomic<long>> opens;
+  // Of all ranks.
+  std::atomic<long> bytes_read = 0;
+  std::atomic<long> bytes_sent = 0;
 
   explicit Meter(int ranks) : calls(ranks), opens(ranks), everyone_(ranks) {}
 
@@ -76,22 +60,27 @@ class Meter {
         span.most_calls = std::max(span.most_calls, own);
       }
       for (auto& count : opens) span.most_opens = std::max(span.most_opens, count.exchange(0));
+      span.bytes_read = bytes_read.exchange(0);
+      span.bytes_sent = bytes_sent.exchange(0);
       if (!name.empty()) spans_[name].push_back(span);
     }
     synchronize();
   }
 
   void print() {
-    std::printf("| Span | Seconds | Most calls by a rank | Calls by all | Most files opened |\n");
-    std::printf("| --- | --- | --- | --- | --- |\n");
+    std::printf(
+        "| Span | Seconds | Most calls by a rank | Calls by all | Most files opened |"
+        " Bytes read by all | Bytes through the store |\n");
+    std::printf("| --- | --- | --- | --- | --- | --- | --- |\n");
     for (auto& [name, spans] : spans_) {
       std::ranges::sort(spans, {}, &Span::seconds);
       const auto most = [&all = spans](long Span::* count) {
         return std::ranges::max(all, {}, count).*count;
       };
-      std::printf("| %s | %.2f (%.2f to %.2f) | %ld | %ld | %ld |\n", name.c_str(),
+      std::printf("| %s | %.2f (%.2f to %.2f) | %ld | %ld | %ld | %ld | %ld |\n", name.c_str(),
                   spans[spans.size() / 2].seconds, spans.front().seconds, spans.back().seconds,
-                  most(&Span::most_calls), most(&Span::all_calls), most(&Span::most_opens));
+                  most(&Span::most_calls), most(&Span::all_calls), most(&Span::most_opens),
+                  most(&Span::bytes_read), most(&Span::bytes_sent));
     }
   }
 
@@ -101,6 +90,8 @@ class Meter {
     long most_calls = 0;
     long all_calls = 0;
     long most_opens = 0;
+    long bytes_read = 0;
+    long bytes_sent = 0;
   };
 
   std::barrier<> everyone_;
@@ -115,7 +106,7 @@ void live(const World& world, const fs::path& dir, Meter& meter) {
   model.slice = {.whole = {world.size}, .offset = {world.rank}};
   Number rng;
   int saves_begun = 0;
-  test::WatchedFiles files;
+  test::CountedFiles files(meter.bytes_read);
   files.before = [&](std::string_view call, const fs::path&) {
     if (call == "open") ++meter.opens[world.rank];
   };
@@ -187,7 +178,8 @@ int main(int argc, char** argv) try {
   for (int rank = 0; rank < size; ++rank) {
     auto world = libtorch::make_world(server, rank, size);
     world.store->get("stepkeep/none");  // Connects, which is not what is measured.
-    world.store = std::make_shared<CountedStore>(world.store, meter.calls[rank]);
+    world.store =
+        std::make_shared<test::CountedStore>(world.store, meter.calls[rank], meter.bytes_sent);
     ranks.emplace_back([&, world] {
       for (int life = 0; life < 2 * rounds; ++life)
         live(world, root / std::to_string(life / 2), meter);

@@ -33,6 +33,16 @@ TEST_F(RanksResume, DamageThatOnlyOneRankSeesMakesAllFallBack) {
   }
 }
 
+TEST_F(RanksResume, ARankThatSeesAnotherCheckpointIsRefused) {
+  for (const auto* run : {"a", "b"})
+    launch(2, [&](const Rank& rank) { RankJob(rank, {.dir = dir / run}).run_to(1); });
+  launch(2, [&](const Rank& rank) {
+    RankJob job(rank, {.dir = dir / (rank.is(0) ? "a" : "b")});
+    EXPECT_ERROR(job.checkpoints.restore(), ranks_disagree, "not the checkpoint that rank 0 sees");
+    EXPECT_EQ(job.weight(), 0);
+  });
+}
+
 TEST_F(RanksResume, EachFileIsVerifiedByOneRank) {
   launch(3, [&](const Rank& rank) { RankJob(rank, {.dir = dir}).run_to(1); });
   std::vector<std::atomic<int>> opened(3);

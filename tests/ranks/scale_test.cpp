@@ -3,6 +3,7 @@
 #include <future>
 
 #include "support/core_test.hpp"
+#include "support/counted.hpp"
 
 namespace stepkeep::test {
 namespace {
@@ -156,6 +157,112 @@ TEST_F(SliceIndex, FollowsSlicesThatMoveBetweenSaves) {
     EXPECT_EQ(job.begin(), 3);
     EXPECT_EQ(values[0], 1 - rank.world.rank);
   });
+}
+
+/// A resume of a sliced model with frozen weights, and of an item of each rank's own.
+class ResumeCost : public WithRanks {
+ protected:
+  struct Case {
+    int replicas = 1;       ///< Of each slice.
+    int saving_ranks = 1;   ///< For each one that resumes.
+    bool is_local = false;  ///< Each rank is then a node.
+    bool trainable_only = false;
+    Verify verify = Verify::fast;
+  };
+  /// Per rank.
+  struct Bytes {
+    long read = 0;
+    long sent = 0;
+  };
+
+  [[nodiscard]] Bytes resume(int ranks, const Case& way) const {
+    const auto run = root / std::to_string(ranks);
+    std::atomic<long> read = 0;
+    std::atomic<long> sent = 0;
+    std::atomic<long> calls = 0;
+    const auto program = [&](Rank rank, bool resumes) {
+      rank.world.store = std::make_shared<CountedStore>(store, calls, sent);
+      Settings settings{.dir = run / "dir", .save_final = !way.is_local};
+      settings.on_world_change = OnWorldChange::reshard;
+      settings.trainable_only = way.trainable_only;
+      settings.verify = way.verify;
+      if (way.is_local) {
+        settings.local_dir = run / std::to_string(rank.world.rank);
+        settings.local_every_steps = 1;
+      }
+      CountedFiles files(read);
+      RankJob job(rank, settings, files.environment());
+      const auto size = resumes ? way.saving_ranks : 1;
+      const Slice slice{.whole = {ranks * way.saving_ranks / way.replicas},
+                        .offset = {rank.world.rank / way.replicas * size}};
+      const auto first = static_cast<float>(slice.offset[0]);
+      const auto& rows = job.model.add("rows", {size}, Role::parameter, resumes ? -1 : first);
+      job.model.add("base", {size}, Role::frozen_parameter, first);
+      for (const auto* name : {"rows", "base"}) job.model.part(name).slice = slice;
+      EXPECT_EQ(job.begin(), resumes ? 1 : 0);
+      EXPECT_EQ(rows.back(), slice.offset[0] + size - 1);
+      EXPECT_THAT(job.log(), Not(HasSubstr("cannot be checked")));
+      job.train_to(1).checkpoints.wait();
+      if (!resumes && !way.is_local) job.checkpoints.on_train_end();
+      rank.synchronize();
+    };
+    launch(ranks * way.saving_ranks, [&](const Rank& rank) { program(rank, false); });
+    read = sent = 0;
+    launch(ranks, [&](const Rank& rank) { program(rank, true); });
+    fs::remove_all(run);
+    return {read / ranks, sent / ranks};
+  }
+
+  /// Neither count of ranks has a second level in the tree, which would pass messages on.
+  void expect_linear(const Case& way) const {
+    const auto few = resume(4, way);
+    const auto more = resume(8, way);
+    EXPECT_LT(more.read, few.read * 11 / 10);
+    // All but the main rank send, so 7 in 8 against 3 in 4.
+    EXPECT_LT(more.sent, few.sent * 13 / 10);
+  }
+};
+
+TEST_F(ResumeCost, IsLinearWithReplicasFingerprintsAndSha256) {
+  expect_linear({.replicas = 2, .trainable_only = true, .verify = Verify::sha256});
+}
+
+TEST_F(ResumeCost, IsLinearOnAnotherCount) { expect_linear({.saving_ranks = 2}); }
+
+TEST_F(ResumeCost, IsLinearFromALocalSave) { expect_linear({.is_local = true}); }
+
+TEST_F(ResumeCost, AnItemWhoseCheckReadsOtherRanksSlicesGetsThem) {
+  struct Curious final : Toy {
+    std::vector<float> seen = std::vector<float>(4);
+
+    RestorePlan check(const State& saved) override {
+      saved.tensors.at(0).read(0, std::as_writable_bytes(std::span(seen)));
+      return Toy::check(saved);
+    }
+  };
+  for (const bool is_local : {false, true}) {
+    for (const Step start : {0, 1}) {
+      launch(4, [&](const Rank& rank) {
+        Settings settings{.dir = dir / std::to_string(static_cast<int>(is_local))};
+        if (is_local) {
+          settings.local_dir = root / std::to_string(rank.world.rank);
+          settings.local_every_steps = 1;
+        }
+        Curious item;
+        item.add("rows", {1}, Role::parameter, static_cast<float>(rank.world.rank));
+        item.part("rows").slice = {.whole = {4}, .offset = {rank.world.rank}};
+        RankJob job(rank, settings);
+        job.checkpoints.track("curious", item);
+        EXPECT_EQ(job.begin(), start);
+        job.train_to(1).checkpoints.wait();
+        if (!is_local) job.checkpoints.on_train_end();
+        if (start > 0) {
+          EXPECT_THAT(item.seen, ElementsAre(0, 1, 2, 3));
+        }
+        rank.synchronize();
+      });
+    }
+  }
 }
 
 using GoingAhead = WithRanks;
