@@ -32,7 +32,9 @@ void append_entry(std::string& text, const Tensor& tensor, std::uint64_t begin) 
     append(text, is_last && tensor.dtype == DType::f4_x2 ? 2 * size : size);
     if (!is_last) text += ',';
   }
-  text.append(R"(],"data_offsets":[)").append(cat(begin, ',', begin + tensor.bytes())) += "]}";
+  append(text.append(R"(],"data_offsets":[)"), begin);
+  append(text += ',', begin + tensor.bytes());
+  text += "]}";
 }
 
 /// Parses a header or an index, unless a quick count shows that it lists too many tensors.

@@ -261,7 +261,7 @@ std::vector<std::string> Restorer::check_item(const std::string& name,
             return may_differ || (record.trainable_only && live.role == Role::frozen_parameter);
           },
       .leave_unused = [](const Tensor&) { return false; },
-      .may_be_surplus = may_differ || items_.sharing({}).at(name) == Sharing::partitioned};
+      .may_be_surplus = may_differ || items_.sharing_of(name) == Sharing::partitioned};
   auto report = checked.load.match(name, item, std::move(saved.state), allowances, entry.path);
   if (may_differ && !record.trainable_only && !report.missing.empty())
     warn(entry, cat(item_label(name), " keeps the program's values for ", join(report.missing)));

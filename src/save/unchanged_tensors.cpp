@@ -8,7 +8,9 @@ bool UnchangedTensors::is_enough(const std::vector<const Tensor*>& tensors,
                                  const CapturedItem& item) const {
   std::uint64_t bytes = 0;
   for (const auto* tensor : tensors) bytes += tensor->bytes();
-  return bytes >= least_bytes_ && 4 * bytes >= total_bytes(item.state.tensors);
+  // Of tiny tensors, the names would cost a save more than the values do.
+  return bytes >= least_bytes_ && bytes >= least_bytes_ / 256 * tensors.size() &&
+         4 * bytes >= total_bytes(item.state.tensors);
 }
 
 void UnchangedTensors::mark(std::vector<CapturedItem>& items, bool has_other_ranks) {

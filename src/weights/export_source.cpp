@@ -220,7 +220,17 @@ void read_for_export(ExportJob& job, Disk disk, const Entry& entry, const Listen
     verify_for_export(job, files, {file});
     return reader.verified_tensors(file, thread_count());
   };
-  if (add_adapters(job, read_adapter, [&] { return optimized_in(disk, entry); }))
+  const auto optimized = [&] {
+    if (entry.is_shed()) {
+      report({.step = entry.step(),
+              .path = entry.path,
+              .message =
+                  "only its shed optimizer told what was trained beside the adapters, so the "
+                  "export lacks any such weights"});
+    }
+    return optimized_in(disk, entry);
+  };
+  if (add_adapters(job, read_adapter, optimized))
     verify_for_export(job, files, std::move(of_items));
   for (const auto& [name, file] : job.model.files) files.verify({file}, 1);
   for (const auto& item : job.items) {

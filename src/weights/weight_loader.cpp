@@ -45,7 +45,7 @@ WeightLoader::Checked WeightLoader::check(Weights weights, const LoadOptions& op
     allowances.may_be_missing = [&, is_allowed = allowances.may_be_missing](const Tensor& live) {
       return is_allowed(live) || weights.does_without(live);
     };
-    allowances.may_be_surplus = items_.sharing({}).at(options.item) == Sharing::partitioned;
+    allowances.may_be_surplus = items_.sharing_of(options.item) == Sharing::partitioned;
     checked.report = checked.load.add(
         options.item, item, {.tensors = adapt(std::move(weights.tensors), item, options, warn)},
         allowances, weights.source);

@@ -103,6 +103,11 @@ class Printer {
 
 /// Escapes DEL and the C1 controls too, so that the text is safe on a terminal.
 void append_json_string(std::string& text, std::string_view string) {
+  const auto is_plain = [](char c) { return c >= ' ' && c <= '~' && c != '"' && c != '\\'; };
+  if (std::ranges::all_of(string, is_plain)) {
+    text.append(1, '"').append(string) += '"';
+    return;
+  }
   if (!is_utf8(string)) fail(ErrorCode::unsupported, "the text ", quote(string), " is not UTF-8");
   const auto byte_at = [&](std::size_t i) { return static_cast<unsigned char>(string[i]); };
   text += '"';
