@@ -61,6 +61,7 @@ class RunCopy {
 
     auto& home = destination_.home();
     if (const auto* last = newest(home.history()); last != nullptr && destination_.job() > 0) {
+      destination_.separate_newest();  // A rollback may have come with the copy.
       destination_.update_pointer(last->manifest.pointer);
       if (source_.tier().final_id() == last->manifest.id) home.mark_final(last->manifest.id);
     }
@@ -167,8 +168,9 @@ class RunCopy {
     const auto staged = destination_.stage_copy_of(entry);
     try {
       ProgressBar bar(entry.manifest.bytes(), cat("copying ", entry.name));
-      copy_files(files_to_copy(entry), source_.disk(), entry.path, destination_.disk(),
-                 staged.folder, bar.listener());
+      const auto disk = destination_.disk();
+      copy_files(files_to_copy(entry, disk, settings_.dir, home.history()), source_.disk(),
+                 entry.path, disk, staged.folder, bar.listener());
     } catch (...) {
       home.abandon(staged.folder);
       throw;

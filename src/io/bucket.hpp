@@ -48,6 +48,13 @@ class Bucket : public BucketReader {
     std::string id;
   };
 
+  /// Bytes of a stored object.
+  struct Range {
+    std::string key;
+    std::uint64_t offset = 0;
+    std::uint64_t bytes = 0;
+  };
+
   /// As much of a listing as one request brings, in any order.
   struct Page {
     std::vector<Object> objects;
@@ -81,6 +88,10 @@ class Bucket : public BucketReader {
   /// Parts count from 0, and all but the last have at least 5 MiB. Returns the part's receipt.
   virtual std::string write_part(const Upload& upload, std::size_t index,
                                  std::span<const std::byte> bytes) = 0;
+  /// As `write_part`, but the server copies the bytes. If any are `expected`, the receipt is empty
+  /// unless the server reports their digest. The part may then be written over.
+  virtual std::string copy_part(const Upload& upload, std::size_t index, const Range& from,
+                                std::span<const std::byte> expected) = 0;
   /// Never replaces an object: throws Error{already_exists}.
   virtual void finish_upload(const Upload& upload, std::span<const std::string> receipts) = 0;
   /// An upload that is gone already is no error.
@@ -90,6 +101,8 @@ class Bucket : public BucketReader {
 
   /// While this is on, the requests under way and all new ones fail within about a second.
   virtual void set_cancelled(bool on) noexcept = 0;
+  /// What `copy_part` is good for here. It turns to `none` once the store has refused a copy.
+  [[nodiscard]] virtual Reuse reuse() = 0;
   /// How often the user's configuration wants a request to be tried.
   [[nodiscard]] virtual int tries() const noexcept { return 1; }
 };

@@ -73,6 +73,21 @@ void BucketFiles::rename(const Path& /*from*/, const Path& /*to*/, IfTaken /*if_
   throw_cause(std::errc::not_supported);
 }
 
+Reuse BucketFiles::reuse(const Path& /*path*/, std::uint64_t bytes) {
+  // Amazon copies no range of a smaller object, and one request uploads it.
+  constexpr std::uint64_t largest_uploaded = 5 << 20;
+  return bytes > largest_uploaded ? writer_.reuse() : Reuse::none;
+}
+
+bool BucketFiles::copy(const Path& from, const Path& to, std::uint64_t bytes) {
+  return copy_object(writer_, key_of(from), key_of(to), bytes);
+}
+
+std::unique_ptr<File> BucketFiles::create_from(const Path& original, const Path& path,
+                                               std::uint64_t bytes) {
+  return create_object(writer_, key_of(path), IfTaken::fail, bytes, key_of(original));
+}
+
 void BucketFiles::remove(const Path& path) { writer_.remove(std::array{key_of(path)}); }
 
 }  // namespace stepkeep

@@ -15,6 +15,7 @@ class BucketFiles final : public FileSystem {
 
   std::unique_ptr<File> open(const Path& path) override;
   std::unique_ptr<File> open_with_known_size(const Path& path, std::uint64_t bytes) override;
+  std::unique_ptr<File> open_past_cache(const Path& path) override { return uncached().open(path); }
   std::unique_ptr<File> create(const Path& path, IfTaken if_taken, std::uint64_t bytes) override;
   std::unique_ptr<File> lock(const Path& path) override;
   FileKind kind(const Path& path, Links links) override;
@@ -23,6 +24,10 @@ class BucketFiles final : public FileSystem {
   void make_private_folder(const Path& /*folder*/) override {}
   void sync_folder(const Path& /*folder*/) override {}
   void rename(const Path& from, const Path& to, IfTaken if_taken) override;
+  Reuse reuse(const Path& path, std::uint64_t bytes) override;
+  bool copy(const Path& from, const Path& to, std::uint64_t bytes) override;
+  std::unique_ptr<File> create_from(const Path& original, const Path& path,
+                                    std::uint64_t bytes) override;
   void remove(const Path& path) override;
   MountHabits habits(const Path& /*path*/) override { return {.locks_one_host_only = true}; }
   StorageTraits traits(const Path& /*path*/) override { return bucket_traits; }

@@ -234,6 +234,11 @@ OutputFile Disk::create(const Path& path, std::uint64_t expected_bytes) const {
                         [&] { return files_->create(path, IfTaken::fail, expected_bytes); })};
 }
 
+OutputFile Disk::create_from(const Path& original, const Path& path, std::uint64_t bytes) const {
+  return {path,
+          attempt("create", path, [&] { return files_->create_from(original, path, bytes); })};
+}
+
 void Disk::write_file(const Path& path, std::string_view text) const {
   auto file = create(path);
   file.write(text);
@@ -325,6 +330,10 @@ void Disk::rename(const Path& from, const Path& to, IfTaken if_taken) const {
         attempt(cat("rename ", from, " to"), to, [&] { files_->rename(from, to, if_taken); });
       },
       [&](const Error&) { return !exists(from) && exists(to); });
+}
+
+bool Disk::try_copy(const Path& from, const Path& to, std::uint64_t bytes) const {
+  return attempt("create", to, [&] { return files_->copy(from, to, bytes); });
 }
 
 bool Disk::try_link(const Path& from, const Path& to) const {

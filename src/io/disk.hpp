@@ -111,6 +111,9 @@ class Disk {
 
   /// Never overwrites.
   [[nodiscard]] OutputFile create(const Path& path, std::uint64_t expected_bytes = 0) const;
+  /// See `FileSystem::create_from`.
+  [[nodiscard]] OutputFile create_from(const Path& original, const Path& path,
+                                       std::uint64_t bytes) const;
   /// Creates a file with durable contents.
   void write_file(const Path& path, std::string_view text) const;
   /// Gives a file new contents in place, durably.
@@ -129,6 +132,11 @@ class Disk {
   void rename(const Path& from, const Path& to) const;
   /// Gives `from` the place of the file `to`, in one step.
   void rename_over(const Path& from, const Path& to) const { rename(from, to, IfTaken::overwrite); }
+  [[nodiscard]] Reuse reuse(const Path& path, std::uint64_t bytes) const {
+    return files_->reuse(path, bytes);
+  }
+  /// See `FileSystem::copy`.
+  [[nodiscard]] bool try_copy(const Path& from, const Path& to, std::uint64_t bytes) const;
   /// Gives the file `from` the new name `to` as well. Returns false, having changed nothing, where
   /// that cannot be done, or `is_same_file` would not tell of it.
   [[nodiscard]] bool try_link(const Path& from, const Path& to) const;

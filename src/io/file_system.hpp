@@ -23,6 +23,14 @@ enum class FileKind : std::uint8_t { absent, file, folder, link, other };
 enum class Links : std::uint8_t { follow, keep };
 enum class IfTaken : std::uint8_t { fail, overwrite };
 
+/// How a new file can get the bytes of a stored one, without their being written again.
+enum class Reuse : std::uint8_t {
+  none,
+  link,
+  copy,           ///< The server copies, and only reading the copy shows what it holds.
+  checked_parts,  ///< The server copies part by part, and reports each part's true digest.
+};
+
 /// An open file. Destroying it closes it, and drops any error.
 class File {
  public:
@@ -94,6 +102,17 @@ class FileSystem {
   /// Makes the folder's entries durable.
   virtual void sync_folder(const Path& folder) = 0;
   virtual void rename(const Path& from, const Path& to, IfTaken if_taken) = 0;
+  /// What is worth trying for a file of so many `bytes`. Makes no system call and no request.
+  virtual Reuse reuse(const Path& /*path*/, std::uint64_t /*bytes*/) { return Reuse::link; }
+  /// For `Reuse::copy`. Returns false, having made no file, if the server does not copy.
+  virtual bool copy(const Path& /*from*/, const Path& /*to*/, std::uint64_t /*bytes*/) {
+    return false;
+  }
+  /// For `Reuse::checked_parts`: as `create`, but parts that `original` has are not sent.
+  virtual std::unique_ptr<File> create_from(const Path& /*original*/, const Path& path,
+                                            std::uint64_t bytes) {
+    return create(path, IfTaken::fail, bytes);
+  }
   /// Gives the file `from` a further name.
   virtual void link(const Path& /*from*/, const Path& /*to*/) {
     throw std::system_error(std::make_error_code(std::errc::not_supported));

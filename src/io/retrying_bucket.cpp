@@ -21,14 +21,14 @@ bool RetryingBucket::pause(Seconds duration) const {
 }
 
 template <class Request>
-auto RetryingBucket::retrying(const Request& request) {
+auto RetryingBucket::retrying(const Request& request, bool is_patient) {
   const auto began = steady_seconds();
   for (int failures = 1;; ++failures) {
     try {
       return request();
     } catch (const Error& error) {
-      const bool may_retry =
-          failures < inner_->tries() || steady_seconds() - began < patience_seconds_;
+      const bool may_retry = failures < inner_->tries() ||
+                             (is_patient && steady_seconds() - began < patience_seconds_);
       if (!is_transient(error) || !may_retry || !pause(back_off(failures))) throw;
     }
   }
@@ -76,6 +76,12 @@ Bucket::Upload RetryingBucket::begin_upload(const std::string& key) {
 std::string RetryingBucket::write_part(const Upload& upload, std::size_t index,
                                        std::span<const std::byte> bytes) {
   return retrying([&] { return inner_->write_part(upload, index, bytes); });
+}
+
+std::string RetryingBucket::copy_part(const Upload& upload, std::size_t index, const Range& from,
+                                      std::span<const std::byte> expected) {
+  return retrying([&] { return inner_->copy_part(upload, index, from, expected); },
+                  /*is_patient=*/false);
 }
 
 void RetryingBucket::finish_upload(const Upload& upload, std::span<const std::string> receipts) {

@@ -27,14 +27,18 @@ class RetryingBucket final : public Bucket {
   Upload begin_upload(const std::string& key) override;
   std::string write_part(const Upload& upload, std::size_t index,
                          std::span<const std::byte> bytes) override;
+  /// It has no patience: a server that keeps failing to copy may still take an upload.
+  std::string copy_part(const Upload& upload, std::size_t index, const Range& from,
+                        std::span<const std::byte> expected) override;
   void finish_upload(const Upload& upload, std::span<const std::string> receipts) override;
   void abort_upload(const Upload& upload) override;
   std::vector<Upload> list_uploads() override;
   void set_cancelled(bool on) noexcept override;
+  Reuse reuse() override { return inner_->reuse(); }
 
  private:
   template <class Request>
-  auto retrying(const Request& request);
+  auto retrying(const Request& request, bool is_patient = true);
   /// Returns false if the requests are cancelled meanwhile.
   [[nodiscard]] bool pause(Seconds duration) const;
 

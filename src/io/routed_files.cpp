@@ -37,6 +37,16 @@ class RoutedFiles final : public FileSystem {
       throw std::system_error(std::make_error_code(std::errc::not_supported));
     at(from).rename(from, to, if_taken);
   }
+  Reuse reuse(const Path& path, std::uint64_t bytes) override {
+    return at(path).reuse(path, bytes);
+  }
+  bool copy(const Path& from, const Path& to, std::uint64_t bytes) override {
+    return at(to).copy(from, to, bytes);
+  }
+  std::unique_ptr<File> create_from(const Path& original, const Path& path,
+                                    std::uint64_t bytes) override {
+    return at(path).create_from(original, path, bytes);
+  }
   void link(const Path& from, const Path& to) override { at(to).link(from, to); }
   bool is_same_file(const Path& left, const Path& right) override {
     return at(left).is_same_file(left, right);

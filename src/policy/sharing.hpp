@@ -19,6 +19,10 @@ struct Originals {
 /// For a checkpoint that is about to join `history`, which `rules` then prune.
 Originals originals_for(History history, const Entry& save, const Retention& rules);
 
+/// For one `file` of a checkpoint that is being copied into `history`, where it takes the place of
+/// any of its name. They all record the same digest for it.
+Originals originals_for_copy(const History& history, const Entry& copy, const std::string& file);
+
 /// Of the entries that are not `dropped`, the newest first. There may be fewer.
 std::vector<const Entry*> two_newest_whole(const History& history,
                                            const std::vector<const Entry*>& dropped);

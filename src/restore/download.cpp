@@ -22,7 +22,7 @@ void download_once(Repository& repository, Entry& entry, Coordinator& ranks, Rep
       round, [] {},
       [&](const auto& all) {
         staged = repository.stage_copy_of(entry);
-        return share_out(entry, staged.folder, all.size());
+        return share_out(entry, repository.disk(), staged.folder, home.history(), all.size());
       });
   const auto copy = [&] {
     const auto folder = repository.dir() / share.to;

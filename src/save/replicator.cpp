@@ -197,7 +197,8 @@ void Replicator::Uploader::run_pass() {
         entry.reset();
         entry = choose_next();
         if (!entry) break;
-        return share_out(*entry, mirror_.stage(*entry), ranks.size());
+        const auto staged = mirror_.stage(*entry);
+        return share_out(*entry, mirror_.files(), staged, mirror_.catalog().history, ranks.size());
       } catch (...) {
         note_failure(failures, entry);
       }

@@ -8,7 +8,8 @@
 
 #include "base/parallel.hpp"
 #include "format/names.hpp"
-#include "io/bucket.hpp"
+#include "io/environment.hpp"
+#include "store/checkpoint/shared_file.hpp"
 #include "tensor/staging_buffer.hpp"
 
 namespace stepkeep {
@@ -95,7 +96,17 @@ struct HashedCopy {
     hash.update(part);
     if (progress) progress(part.size());
     if (offset + part.size() == file.bytes) require_digest(from, hash.finish(), file.digest);
-    return (output ? *output : output.emplace(target.create(to, file.bytes))).write_or_queue(part);
+    return (output ? *output : output.emplace(create())).write_or_queue(part);
+  }
+
+  [[nodiscard]] OutputFile create() const {
+    return original.empty() ? target.create(to, file.bytes)
+                            : create_like(target, original, to, file.bytes);
+  }
+
+  void finish() {
+    output.value().finish();
+    output.reset();  // A shared file holds memory, and its original's descriptor.
   }
 
   FileToCopy file;
@@ -103,6 +114,7 @@ struct HashedCopy {
   Path from;
   Disk target;
   Path to;
+  Path original;
   Progress progress;
   Hasher hash{hash_of(file.digest)};
   std::optional<OutputFile> output{};
@@ -151,6 +163,19 @@ std::vector<FileToCopy> files_to_copy(const Entry& entry) {
   return files;
 }
 
+std::vector<FileToCopy> files_to_copy(const Entry& entry, Disk target, const Path& dir,
+                                      const History& history) {
+  const auto least_bytes = Environment().least_shared_bytes;
+  auto files = files_to_copy(entry);
+  for (auto& file : files) {
+    if (file.bytes < least_bytes || !names::is_tensor_file(file.name)) continue;
+    const auto originals = originals_for_copy(history, entry, file.name);
+    const auto found = find_original(target, dir, originals, file.name, file.bytes);
+    if (!found.empty()) file.original = *found.lexically_relative(dir).begin();
+  }
+  return files;
+}
+
 void copy_files(const std::vector<FileToCopy>& files, Disk source, const Path& from, Disk target,
                 const Path& to, const Progress& progress) {
   constexpr std::size_t workers = 8;
@@ -159,11 +184,13 @@ void copy_files(const std::vector<FileToCopy>& files, Disk source, const Path& f
   std::vector<Copy> copies;
   std::set<Path> folders;
   for (const auto& file : files) {
+    const auto original =
+        file.original.empty() ? Path() : to.parent_path() / file.original / file.name;
     auto& copy = hashed.emplace_back(
-        HashedCopy{file, source, from / file.name, target, to / file.name, progress});
+        HashedCopy{file, source, from / file.name, target, to / file.name, original, progress});
     copies.push_back({file.bytes, std::bind_front(&HashedCopy::read, &copy),
                       std::bind_front(&HashedCopy::write, &copy),
-                      [&copy] { copy.output.value().finish(); }});
+                      std::bind_front(&HashedCopy::finish, &copy)});
     folders.insert(copy.to.parent_path());
   }
   for (const auto& folder : folders) target.ensure_folder(folder);

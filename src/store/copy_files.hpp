@@ -33,10 +33,15 @@ struct FileToCopy {
   std::string name;
   std::uint64_t bytes = 0;
   std::string digest;
+  /// A folder beside the copy's own, whose file of that name it may share. May be empty.
+  std::string original{};
 };
 
 /// All but the commit file, which publishing writes. The largest comes first.
 std::vector<FileToCopy> files_to_copy(const Entry& entry);
+/// With their originals in the `history` of the run `dir`, which the copy is going to join.
+std::vector<FileToCopy> files_to_copy(const Entry& entry, Disk target, const Path& dir,
+                                      const History& history);
 
 /// Copies files from the folder `from` into the staged folder `to`, durably, in parts side by side,
 /// through 128 MiB of memory. A file that lacks its digest is never completed, and its damage is

@@ -41,6 +41,31 @@ TEST_F(Copy, TakesChosenCheckpointsAndLaterTheRest) {
   json_of({"verify", "copy"});
 }
 
+TEST_F(Copy, StoresAFrozenBackboneTwiceAndKeepsTheTwoNewestApart) {
+  {
+    Job job({.dir = dir, .every_steps = 1});
+    job.model.add("backbone", {300'000}, Role::frozen_parameter);
+    job.run_to(4);
+  }
+  const auto backbone = [&](int step) {
+    return root / "copy" / folder(step).filename() / "model-00001-of-00002.safetensors";
+  };
+  copy();
+  EXPECT_EQ(fs::hard_link_count(backbone(4)), 1);
+  EXPECT_EQ(fs::hard_link_count(backbone(3)), 3);
+
+  flip_a_bit(backbone(4));
+  flip_a_bit(backbone(3));
+  EXPECT_EQ(copy(), Words(4, "copied"));
+  EXPECT_EQ(fs::hard_link_count(backbone(4)), 1);
+  EXPECT_EQ(fs::hard_link_count(backbone(3)), 3);
+
+  json_of({"rollback", "run", "--to", "3"});
+  copy();
+  EXPECT_FALSE(fs::equivalent(backbone(2), backbone(3)));
+  json_of({"verify", "copy"});
+}
+
 TEST_F(Copy, NamesDamageAndTakesTheOthers) {
   train();
   flip_a_bit(folder(30) / "model.safetensors");

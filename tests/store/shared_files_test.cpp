@@ -1,6 +1,7 @@
 // What training leaves alone is stored twice in all, and not once in each checkpoint.
 
 #include "support/core_test.hpp"
+#include "support/memory_bucket.hpp"
 
 namespace stepkeep::test {
 namespace {
@@ -8,8 +9,8 @@ namespace {
 constexpr auto backbone_file = "model-00001-of-00002.safetensors";
 
 struct Backbones : WithRanks {
-  /// It takes more than one block to compare.
-  static constexpr std::int64_t elements = 1'200'000;
+  /// It takes more than one block to compare, and is large enough for a bucket to copy.
+  static constexpr std::int64_t elements = 1'400'000;
 
   struct FineTuning : Job {
     template <class... Outside>
@@ -136,6 +137,30 @@ TEST_F(Backbones, RanksShareWhatTheyWriteTogetherAndTheirSlices) {
   });
   EXPECT_TRUE(share(1, 3) && share(2, 4));
   EXPECT_EQ(fs::hard_link_count(folder_of(4) / "teacher.part-00001.safetensors"), 2);
+  expect_intact();
+}
+
+TEST_F(Backbones, ABucketGetsThemOnceAsHomeOrAsMirror) {
+  const std::string address = "s3://bucket/run";
+  for (const auto& settings : {Settings{.dir = address, .every_steps = 1},
+                               Settings{.dir = dir, .every_steps = 1, .mirror = address}}) {
+    Cloud cloud;
+    FineTuning(settings, Role::frozen_parameter, cloud.environment()).run_to(2);
+    EXPECT_EQ(cloud.committed().size(), 2);
+    EXPECT_LT(cloud.bytes_sent, 5 * elements);
+    EXPECT_LT(cloud.bytes_read, elements);
+    FineTuning resumed({.dir = address}, Role::frozen_parameter, cloud.environment());
+    EXPECT_EQ(resumed.begin(), 2);
+  }
+}
+
+TEST_F(Backbones, ADownloadSharesWithAllButTheOtherOfTheTwoNewest) {
+  Cloud cloud;
+  const Settings settings{.dir = dir, .every_steps = 1, .mirror = "s3://bucket/run"};
+  FineTuning(settings, Role::frozen_parameter, cloud.environment()).run_to(3);
+  fs::remove_all(folder_of(3));
+  EXPECT_EQ(FineTuning(settings, Role::frozen_parameter, cloud.environment()).begin(), 3);
+  EXPECT_TRUE(share(1, 3) && !share(2, 3));
   expect_intact();
 }
 

@@ -27,6 +27,7 @@ struct Cloud {
   /// Whether the store replaces an object that it should refuse to, as some do.
   bool ignores_condition_of_writes = false;
   bool ignores_condition_of_uploads = false;
+  Reuse reuse = Reuse::checked_parts;
   /// Off, so that each request is one of a call's.
   double owner_poll_seconds = INFINITY;
   std::atomic<bool> is_down = false;
@@ -34,6 +35,7 @@ struct Cloud {
   std::atomic<bool> is_slow = false;
   std::atomic<int> waiting = 0;
   std::atomic<std::size_t> bytes_read = 0;
+  std::atomic<std::size_t> bytes_sent = 0;
 
   std::mutex mutex;
   Hook before;
@@ -88,6 +90,7 @@ class MemoryBucket final : public Bucket {
   }
   void write(const std::string& key, std::span<const std::byte> bytes, IfTaken if_taken) override {
     const auto guard = request("write", inner(key));
+    cloud_.bytes_sent += bytes.size();
     put(inner(key), text_of(bytes),
         cloud_.ignores_condition_of_writes ? IfTaken::overwrite : if_taken);
   }
@@ -107,8 +110,18 @@ class MemoryBucket final : public Bucket {
   std::string write_part(const Upload& upload, std::size_t index,
                          std::span<const std::byte> bytes) override {
     const auto guard = request("write_part", upload.key);
+    cloud_.bytes_sent += bytes.size();
     cloud_.uploads.at(upload.id)[index] = text_of(bytes);
     return std::to_string(index);
+  }
+  std::string copy_part(const Upload& upload, std::size_t index, const Range& from,
+                        std::span<const std::byte> expected) override {
+    const auto guard = request("copy_part", upload.key);
+    const auto found = cloud_.objects.find(inner(from.key));
+    if (found == cloud_.objects.end()) throw Error(ErrorCode::io, from.key);
+    auto& part = cloud_.uploads.at(upload.id)[index];
+    part = found->second.substr(from.offset, from.bytes);
+    return expected.empty() || part == text_of(expected) ? std::to_string(index) : "";
   }
   void finish_upload(const Upload& upload, std::span<const std::string> receipts) override {
     const auto guard = request("finish_upload", upload.key);
@@ -132,6 +145,7 @@ class MemoryBucket final : public Bucket {
   }
 
   void set_cancelled(bool on) noexcept override { is_cancelled_ = on; }
+  Reuse reuse() override { return cloud_.reuse; }
 
  private:
   [[nodiscard]] std::string inner(const std::string& key) const {

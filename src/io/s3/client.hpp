@@ -13,6 +13,9 @@ namespace stepkeep::s3 {
 
 enum class Fault : std::uint8_t { absent, taken, too_short, unavailable, unsupported, other };
 
+/// What shows the bytes of a copy that the server has made, at no charge for a download.
+enum class CopyCheck : std::uint8_t { none, reading, digest };
+
 /// Takes the answer to one call. Views last only while a method runs.
 class Reply {
  public:
@@ -42,12 +45,16 @@ class Client {
   virtual void begin_upload(std::string_view key, Reply& reply) noexcept = 0;
   virtual void write_part(std::string_view key, std::string_view id, std::size_t index,
                           std::span<const std::byte> bytes, Reply& reply) noexcept = 0;
+  virtual void copy_part(std::string_view key, std::string_view id, std::size_t index,
+                         std::string_view from, std::uint64_t offset, std::uint64_t bytes,
+                         std::span<const std::byte> expected, Reply& reply) noexcept = 0;
   virtual void finish_upload(std::string_view key, std::string_view id, Texts receipts,
                              Reply& reply) noexcept = 0;
   virtual void abort_upload(std::string_view key, std::string_view id, Reply& reply) noexcept = 0;
   virtual void list_uploads(std::string_view prefix, Reply& reply) noexcept = 0;
 
   virtual void set_cancelled(bool on) noexcept = 0;
+  [[nodiscard]] virtual CopyCheck copy_check() const noexcept = 0;
   [[nodiscard]] virtual int tries() const noexcept = 0;
   virtual void destroy() noexcept = 0;
 

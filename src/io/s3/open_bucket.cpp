@@ -159,6 +159,14 @@ class S3Bucket final : public Bucket {
     return answer.take().at(0).version;
   }
 
+  std::string copy_part(const Upload& upload, std::size_t index, const Range& from,
+                        std::span<const std::byte> expected) override {
+    Answer answer("copy a part of", address_, upload.key);
+    client().copy_part(prefix_ + upload.key, upload.id, index, prefix_ + from.key, from.offset,
+                       from.bytes, expected, answer);
+    return answer.take().at(0).version;
+  }
+
   void finish_upload(const Upload& upload, std::span<const std::string> receipts) override {
     Answer answer("finish uploading", address_, upload.key);
     client().finish_upload(prefix_ + upload.key, upload.id,
@@ -185,6 +193,12 @@ class S3Bucket final : public Bucket {
   void set_cancelled(bool on) noexcept override {
     is_cancelled_ = on;
     if (auto* own = connection_.load()->client()) own->set_cancelled(on);
+  }
+
+  Reuse reuse() override {
+    const auto check = client().copy_check();
+    if (check == s3::CopyCheck::digest) return Reuse::checked_parts;
+    return check == s3::CopyCheck::reading ? Reuse::copy : Reuse::none;
   }
 
   [[nodiscard]] int tries() const noexcept override { return tries_; }

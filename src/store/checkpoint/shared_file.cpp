@@ -3,23 +3,56 @@
 #include <algorithm>
 #include <cstring>
 
+#include "io/bucket.hpp"
 #include "tensor/staging_buffer.hpp"
 
 namespace stepkeep {
 namespace {
 
-class LinkedFile final : public File {
+/// Empty unless it can be read, and has so many `bytes`.
+std::optional<InputFile> open_stored(Disk disk, const Path& path, std::uint64_t bytes) try {
+  auto file = disk.open_past_cache(path);
+  return file.size() == bytes ? std::optional(std::move(file)) : std::nullopt;
+} catch (const Error& error) {
+  // A server that has been outwaited in vain is not waited for again by an upload.
+  if (is_transient(error) && disk.traits(path).reads_by_request) throw;
+  return std::nullopt;
+}
+
+/// Empty, with nothing at `path`, unless the server makes a copy of the right size.
+std::optional<InputFile> make_copy(Disk disk, const Path& original, const Path& path,
+                                   std::uint64_t bytes) {
+  if (!disk.try_copy(original, path, bytes)) return std::nullopt;
+  // Plain reads have no patience, so a copy that the server cannot read soon gives way.
+  if (open_stored(disk, path, bytes)) return disk.open(path, bytes);
+  disk.remove(path);
+  return std::nullopt;
+}
+
+/// A link to `original`, or a server's `copy` of it, that is compared with what is written. A copy
+/// is read itself, since servers have garbled what they copied.
+class ComparedFile final : public File {
  public:
-  LinkedFile(Disk disk, InputFile original, Path link, std::function<void()> on_difference)
+  ComparedFile(Disk disk, InputFile original, std::optional<InputFile> copy, Path path,
+               std::function<void()> on_difference)
       : disk_(disk),
         original_(std::move(original)),
-        path_(std::move(link)),
+        copy_(std::move(copy)),
+        path_(std::move(path)),
         on_difference_(std::move(on_difference)) {}
 
   std::size_t write(std::span<const std::byte> in) override {
     in = own_ ? in : in.first(std::min(in.size(), block_bytes));
-    if (!own_ && !is_stored_next(in)) replace_link();
-    if (own_) own_->write(in);
+    if (!own_ && !has_next(copy_ ? *copy_ : original_, in)) {
+      disk_.remove(path_);
+      if (!copy_ || !has_next(original_, in)) on_difference_();
+      begin_own_file();
+    }
+    if (own_) {
+      own_->write(in);
+    } else if (copy_) {
+      compared_.update(in);
+    }
     written_ += in.size();
     return in.size();
   }
@@ -35,29 +68,38 @@ class LinkedFile final : public File {
  private:
   static constexpr std::size_t block_bytes = std::size_t{4} << 20U;
 
-  std::span<const std::byte> read_original(std::uint64_t offset, std::size_t bytes) {
+  std::span<const std::byte> read_block(const InputFile& file, std::uint64_t offset,
+                                        std::size_t bytes) {
     const auto block = memory_.reserve(bytes);
-    original_.read(offset, block);
+    file.read(offset, block);
     return block;
   }
 
-  bool is_stored_next(std::span<const std::byte> bytes) try {
-    return std::memcmp(read_original(written_, bytes.size()).data(), bytes.data(), bytes.size()) ==
-           0;
+  bool has_next(const InputFile& file, std::span<const std::byte> bytes) try {
+    const auto stored = read_block(file, written_, bytes.size());
+    return std::memcmp(stored.data(), bytes.data(), bytes.size()) == 0;
   } catch (const Error&) {
     return false;  // What cannot be read is not shared.
   }
 
-  void replace_link() {
-    on_difference_();
-    disk_.remove(path_);
+  /// What has compared equal is no longer in memory, so it comes from the original.
+  void begin_own_file() {
     auto& file = own_.emplace(disk_.create(path_, original_.size()));
-    for (std::uint64_t done = 0; done < written_; done += block_bytes)
-      file.write(read_original(done, std::min<std::uint64_t>(block_bytes, written_ - done)));
+    Hasher again(Hash::xxh128);
+    for (std::uint64_t done = 0; done < written_; done += block_bytes) {
+      const auto block =
+          read_block(original_, done, std::min<std::uint64_t>(block_bytes, written_ - done));
+      again.update(block);
+      file.write(block);
+    }
+    if (copy_ && again.finish() != compared_.finish())
+      fail(ErrorCode::io, "a download of ", original_.path(), " has other bytes than its copy had");
   }
 
   Disk disk_;
   InputFile original_;
+  std::optional<InputFile> copy_;
+  Hasher compared_{Hash::xxh128};  ///< Only for a copy.
   Path path_;
   std::function<void()> on_difference_;
   StagingBuffer memory_;
@@ -69,6 +111,7 @@ class LinkedFile final : public File {
 
 Path find_original(Disk disk, const Path& dir, const Originals& originals, const std::string& name,
                    std::uint64_t bytes) {
+  if (disk.reuse(dir, bytes) == Reuse::none) return {};
   for (const auto& folder : originals.folders) {
     auto file = dir / folder / name;
     try {
@@ -85,12 +128,15 @@ Path find_original(Disk disk, const Path& dir, const Originals& originals, const
 
 OutputFile create_like(Disk disk, const Path& original, const Path& path, std::uint64_t bytes,
                        std::function<void()> on_difference) {
-  std::optional<InputFile> stored;
-  best_effort([&] { stored = disk.open_past_cache(original); });
-  if (!stored || stored->size() != bytes || !disk.try_link(original, path))
+  const auto reuse = disk.reuse(path, bytes);
+  if (reuse == Reuse::checked_parts) return disk.create_from(original, path, bytes);
+  auto stored = reuse == Reuse::none ? std::nullopt : open_stored(disk, original, bytes);
+  if (!stored) return disk.create(path, bytes);
+  auto copy = reuse == Reuse::copy ? make_copy(disk, original, path, bytes) : std::nullopt;
+  if (reuse == Reuse::copy ? !copy : !disk.try_link(original, path))
     return disk.create(path, bytes);
-  return {path,
-          std::make_unique<LinkedFile>(disk, std::move(*stored), path, std::move(on_difference))};
+  return {path, std::make_unique<ComparedFile>(disk, std::move(*stored), std::move(copy), path,
+                                               std::move(on_difference))};
 }
 
 }  // namespace stepkeep

@@ -15,8 +15,9 @@ Path find_original(Disk disk, const Path& dir, const Originals& originals, const
                    std::uint64_t bytes);
 
 /// As `Disk::create`, for a file that will probably have the bytes of `original`. It becomes a link
-/// to that, if what is stored there equals all that is written. At a difference, or where there are
-/// no links, it becomes a file of its own. `on_difference` hears of the first case.
+/// to that, or the bucket's own copy, if what is stored equals all that is written. At a
+/// difference, or where the storage can do neither, it is written as any other. `on_difference`
+/// hears if `original` is read for that, and differs or cannot be read.
 OutputFile create_like(
     Disk disk, const Path& original, const Path& path, std::uint64_t bytes,
     std::function<void()> on_difference = [] {});

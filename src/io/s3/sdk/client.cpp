@@ -10,6 +10,7 @@
 #include <aws/s3/model/ListMultipartUploadsRequest.h>
 #include <aws/s3/model/ListObjectsV2Request.h>
 #include <aws/s3/model/PutObjectRequest.h>
+#include <aws/s3/model/UploadPartCopyRequest.h>
 #include <aws/s3/model/UploadPartRequest.h>
 
 #include <algorithm>
@@ -62,6 +63,17 @@ model::CompletedPart part_for(std::string_view receipt) {
   auto part = model::CompletedPart().WithETag(receipt.substr(0, end));
   if (end != std::string_view::npos) part.SetChecksumCRC32(receipt.substr(end + 1));
   return part;
+}
+
+bool is_md5_of(Aws::String etag, std::span<const std::byte> bytes) {
+  std::erase(etag, '"');
+  return etag == Aws::Utils::HashingUtils::HexEncode(md5_of(bytes));
+}
+
+/// With a key from KMS, an ETag is no digest of the bytes.
+bool hides_md5(model::ServerSideEncryption encryption) {
+  return encryption != model::ServerSideEncryption::NOT_SET &&
+         encryption != model::ServerSideEncryption::AES256;
 }
 
 class SdkClient final : public Client {
@@ -127,6 +139,32 @@ class SdkClient final : public Client {
     });
   }
 
+  void copy_part(std::string_view key, std::string_view id, std::size_t index,
+                 std::string_view from, std::uint64_t offset, std::uint64_t bytes,
+                 std::span<const std::byte> expected, Reply& reply) noexcept override {
+    serve(reply, [&] {
+      auto request = about<model::UploadPartCopyRequest>(key);
+      request.SetUploadId(id);
+      request.SetPartNumber(static_cast<int>(index + 1));
+      request.SetCopySource(bucket_ + '/' + Aws::String(from));  // The SDK encodes it.
+      request.SetCopySourceRange("bytes=" + std::to_string(offset) + '-' +
+                                 std::to_string(offset + bytes - 1));
+      auto outcome = sdk_->UploadPartCopy(request);
+      if (has_late_error(outcome))
+        throw RequestError(Fault::unavailable, "the server failed while it copied");
+      if (is_refused_as_it_stands(outcome) && !has_status(outcome, Status::NOT_FOUND) &&
+          !has_status(outcome, Status::REQUEST_NOT_MADE))
+        lacks_copies_ = true;
+      const auto result = result_of(std::move(outcome));
+      const auto& etag = result.GetCopyPartResult().GetETag();
+      if (etag.empty() || (!expected.empty() && hides_md5(result.GetServerSideEncryption()))) {
+        lacks_copies_ = true;
+        throw RequestError(Fault::unsupported, "the server reports no digest of a copy");
+      }
+      reply.add(key, bytes, expected.empty() || is_md5_of(etag, expected) ? etag : "");
+    });
+  }
+
   void finish_upload(std::string_view key, std::string_view id, Texts receipts,
                      Reply& reply) noexcept override {
     serve(reply, [&] {
@@ -175,6 +213,10 @@ class SdkClient final : public Client {
 
   void set_cancelled(bool on) noexcept override {
     on ? sdk_->DisableRequestProcessing() : sdk_->EnableRequestProcessing();
+  }
+
+  [[nodiscard]] CopyCheck copy_check() const noexcept override {
+    return lacks_copies_ || checksum_ != Checksum::md5 ? CopyCheck::none : connection_.copy_check;
   }
 
   [[nodiscard]] int tries() const noexcept override { return tries_; }
@@ -331,6 +373,7 @@ class SdkClient final : public Client {
       md5() != nullptr && !is_directory_bucket(bucket_) ? Checksum::md5 : Checksum::crc32;
   std::atomic<bool> lists_only_folders_ = is_directory_bucket(bucket_);
   std::atomic<bool> lacks_batch_removal_ = false;
+  std::atomic<bool> lacks_copies_ = false;
 };
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include <aws/core/config/EndpointResolver.h>
 #include <aws/core/http/HttpRequest.h>
 #include <aws/core/http/HttpResponse.h>
+#include <aws/core/http/URI.h>
 #include <aws/core/http/curl/CurlHttpClient.h>
 #include <aws/core/platform/Environment.h>
 #include <unistd.h>
@@ -13,6 +14,7 @@
 #include <charconv>
 #include <stdexcept>
 
+#include "io/s3/copy_check.hpp"
 #include "io/s3/sdk/process.hpp"
 
 namespace stepkeep::s3 {
@@ -119,7 +121,8 @@ Connection connect() {
   // The SDK's way to choose a transport is a global factory, which would change the host's clients.
   const_cast<std::shared_ptr<Aws::Http::HttpClient>&>(client->GetHttpClient()) =
       std::make_shared<StoppableTransport>(config, credentials);
-  return {std::move(credentials), std::move(client)};
+  return {std::move(credentials), std::move(client),
+          copy_check_at(Aws::Http::URI(config.endpointOverride).GetAuthority())};
 }
 
 bool was_last_request_signed() { return was_signed; }

@@ -4,6 +4,7 @@
 
 #include <memory>
 
+#include "io/s3/client.hpp"
 #include "io/s3/sdk/credentials.hpp"
 
 namespace stepkeep::s3 {
@@ -11,6 +12,7 @@ namespace stepkeep::s3 {
 struct Connection {
   std::shared_ptr<Credentials> credentials;
   std::unique_ptr<Aws::S3::S3Client> client;
+  CopyCheck copy_check;
 };
 
 /// A client with the standard credentials, region, endpoint, addressing and proxy, which retries
