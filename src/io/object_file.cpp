@@ -83,6 +83,10 @@ class ObjectWriter final : public File {
         original_(std::move(original)) {}
 
   std::size_t write(std::span<const std::byte> in) override {
+    if (if_taken_ == IfTaken::overwrite) {  // An upload in parts never replaces an object.
+      held_.insert(held_.end(), in.begin(), in.end());
+      return in.size();
+    }
     in = in.first(std::min(in.size(), part_bytes_ - held_.size()));
     if (in.size() == part_bytes_) {
       queue_part(in)();

@@ -216,6 +216,11 @@ void Replicator::Uploader::run_pass() {
         fail(ErrorCode::not_found, sent.path, " has been moved");
       mirror_.publish(staged, sent);
       uploaded_.insert(sent.manifest.id);
+      auto shed_copies = mirror_.catalog().history;
+      std::erase_if(shed_copies, [&](const Entry& copy) {
+        return copy.manifest.id != sent.manifest.id || is_same_save(copy, sent);
+      });
+      mirror_.remove(shed_copies);
       const auto seconds = environment_.now() - began;
       slowest_seconds_ = std::max<double>(slowest_seconds_, seconds);
       reporter_.post({Event::Kind::uploaded, sent.step(), sent.path, cat("to ", staged),
@@ -249,9 +254,13 @@ std::optional<Entry> Replicator::Uploader::choose_next() {
   });
   const auto dropped = repository_.expendable(both);
   for (const auto& entry : std::views::reverse(both)) {
-    if (contains(held.history, entry) || contains(dropped, entry) ||
-        uploaded_.contains(entry.manifest.id))
-      continue;
+    if (contains(dropped, entry) || uploaded_.contains(entry.manifest.id)) continue;
+    // After a rollback, the run may end at a checkpoint whose copy another host has shed.
+    const bool must_be_whole = &entry == &both.back() && entry.is_whole();
+    const auto serves = [&](const Entry& copy) {
+      return copy.manifest.id == entry.manifest.id && !(must_be_whole && copy.is_shed());
+    };
+    if (std::ranges::any_of(held.history, serves)) continue;
     repository_.protect(Repository::Use::uploading, entry.manifest.id);
     return entry;
   }
@@ -305,7 +314,7 @@ void Replicator::Uploader::update_journal(const Catalog& remote, bool is_owner) 
 void Replicator::Uploader::tidy_mirror() try {
   mirror_.remove_unpublished();
   // As on disk, nothing is pruned before a successor is committed.
-  if (!uploaded_.empty()) repository_.prune_mirror();
+  if (!uploaded_.empty()) repository_.prune_mirror(folder_.catalog().history);
 } catch (const Error& error) {
   if (error.code() == ErrorCode::locked) throw;
   reporter_.post({.message = cat("the mirror could not be tidied: ", error.what())});

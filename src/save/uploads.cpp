@@ -31,7 +31,10 @@ void Uploads::require_final_step() {
     return !entry.problem && !is_ahead(*last, entry) && !contains(mirror.history, entry) &&
            !contains(dropped, entry);
   };
-  if (last_id(mirror.history) == last->manifest.id && std::ranges::none_of(all, is_lacking)) return;
+  const auto* mirrored = newest(mirror.history);
+  if (mirrored != nullptr && is_same_save(*mirrored, *last) &&
+      std::ranges::none_of(all, is_lacking))
+    return;
   const auto cause = replicator_.last_failure();
   fail(ErrorCode::io, "training has ended at ", last->path, ", but ", settings_.mirror,
        " does not end there: ", cause.empty() ? "the upload has outlasted timeout_seconds" : cause,

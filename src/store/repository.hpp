@@ -90,8 +90,9 @@ class Repository {
   BucketTier* mirror() { return mirror_.get(); }
   /// What the mirror holds, once it is ready to be written. The owner of the home takes it.
   Catalog prepare_mirror();
-  /// Deletes the mirror's expendable checkpoints, and sheds.
-  void prune_mirror();
+  /// Deletes the mirror's expendable checkpoints, and sheds those that the `folder` does not hold
+  /// whole, as a rollback may yet go to one of these.
+  void prune_mirror(const History& folder);
   enum class Use : std::uint8_t { uploading, exporting };
   /// Keeps a checkpoint from being pruned or shed. An empty id ends that.
   void protect(Use use, const std::string& id) { pruning_.lock()->protected_ids[use] = id; }
@@ -103,7 +104,7 @@ class Repository {
     bool is_paused = false;
     std::map<Use, std::string> protected_ids;
     bool is_deferred = false;
-    std::set<std::string> too_damaged_to_shed;  ///< Ids.
+    std::set<Path> too_damaged_to_shed;
 
     [[nodiscard]] bool protects(const Entry& entry) const;
   };

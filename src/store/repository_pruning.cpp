@@ -59,7 +59,7 @@ void Repository::prune_home(const std::string& spared_id) {
   separate_newest();
 }
 
-void Repository::prune_mirror() {
+void Repository::prune_mirror(const History& folder) {
   const auto entries = to_delete_now(mirror_->catalog().history);
   mirror_->remove(entries);
   for (const auto& entry : entries) {
@@ -69,7 +69,8 @@ void Repository::prune_mirror() {
   }
   if (!settings_.keep_full_last) return;
   for (const auto& plan : plan_shedding(mirror_->catalog(), mirror_->files(), nullptr)) {
-    if (mirror_->shed(plan)) report_shed(plan);
+    const auto is_it = [&](const Entry& each) { return is_same_save(each, plan.entry); };
+    if (std::ranges::none_of(folder, is_it) && mirror_->shed(plan)) report_shed(plan);
   }
 }
 
@@ -87,7 +88,7 @@ std::vector<Shedding> Repository::plan_shedding(const Catalog& tier, Disk files,
     entries.clear();
   } else {
     std::erase_if(entries, [&](const Entry* entry) {
-      return pruning->too_damaged_to_shed.contains(entry->manifest.id);
+      return pruning->too_damaged_to_shed.contains(entry->path);
     });
     const auto must_wait = [&](const Entry* entry) {
       return pruning->protects(*entry) ||
@@ -102,7 +103,7 @@ std::vector<Shedding> Repository::plan_shedding(const Catalog& tier, Disk files,
     } catch (const Error& error) {
       if (!is_damage(error.code())) throw;
       report_({.step = entry->step(), .message = cat("it is not shed: ", error.what())});
-      pruning_.lock()->too_damaged_to_shed.insert(entry->manifest.id);
+      pruning_.lock()->too_damaged_to_shed.insert(entry->path);
     }
   }
   return plans;

@@ -125,7 +125,18 @@ TEST_F(KeepFullLast, AFolderWaitsUntilTheMirrorHasASuccessor) {
   cloud.is_down = false;
   job->train_to(6).checkpoints.on_train_end();
   EXPECT_THAT(shed_in(dir), ElementsAre(1, 2, 3, 4));
-  EXPECT_THAT(shed_in(address), ElementsAre(1, 2, 3, 4));
+  run_to(7, shedding());
+  EXPECT_THAT(shed_in(address), ElementsAre(1, 2, 3, 4, 5));
+}
+
+TEST_F(KeepFullLast, ARollbackGivesTheMirrorBackWhatAnotherHostHasShedThere) {
+  run_to(2, shedding());
+  Job(shedding({.dir = address}), cloud.environment()).run_to(4);
+  ASSERT_THAT(shed_in(address), ElementsAre(1, 2));
+  Job(mirrored(shedding()), cloud.environment()).checkpoints.rollback(2);
+  run_to(2, shedding());
+  lose_the_disk();
+  EXPECT_EQ(start(shedding())->step, 2);
 }
 
 TEST_F(KeepFullLast, RanksLoseTheirOwnStateToo) {

@@ -245,7 +245,7 @@ void BucketTier::remove_unpublished() {
   }
   for (const auto& folder : listing_.committed_with(names::shedding)) {
     changing(*changes, [&] {
-      settle_shedding(Disk(unlisted_files_), address() / folder, fence_);
+      settle_shedding(Disk(unlisted_files_), address() / folder, false, fence_);
       listing_.refresh(folder + '/');
     });
   }

@@ -50,7 +50,7 @@ class ComparedFile final : public File {
     }
     if (own_) {
       own_->write(in);
-    } else if (copy_) {
+    } else {
       compared_.update(in);
     }
     written_ += in.size();
@@ -92,14 +92,14 @@ class ComparedFile final : public File {
       again.update(block);
       file.write(block);
     }
-    if (copy_ && again.finish() != compared_.finish())
-      fail(ErrorCode::io, "a download of ", original_.path(), " has other bytes than its copy had");
+    if (again.finish() != compared_.finish())
+      fail(ErrorCode::io, original_.path(), " gives other bytes than those that were compared");
   }
 
   Disk disk_;
   InputFile original_;
   std::optional<InputFile> copy_;
-  Hasher compared_{Hash::xxh128};  ///< Only for a copy.
+  Hasher compared_{Hash::xxh128};
   Path path_;
   std::function<void()> on_difference_;
   StagingBuffer memory_;

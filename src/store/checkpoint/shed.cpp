@@ -103,12 +103,13 @@ void shed(Disk disk, const Shedding& plan, const std::function<void()>& fence) {
     disk.sync_folder(folder);
     carry_out(disk, folder, plan.note, fence);
   } catch (const Error&) {
-    best_effort([&] { settle_shedding(disk, folder, fence); });
+    best_effort([&] { settle_shedding(disk, folder, true, fence); });
     throw;
   }
 }
 
-void settle_shedding(Disk disk, const Path& folder, const std::function<void()>& fence) {
+void settle_shedding(Disk disk, const Path& folder, bool is_only_writer,
+                     const std::function<void()>& fence) {
   const auto text = disk.try_read_text(folder / names::shedding, limits::text_bytes);
   if (!text) return;
   const auto note = parse_shedding_note(*text);
@@ -117,6 +118,7 @@ void settle_shedding(Disk disk, const Path& folder, const std::function<void()>&
     carry_out(disk, folder, *note, fence);
     return;
   }
+  if (note && !is_only_writer) return;
   fence();
   disk.remove(folder / names::draft(names::manifest));
   disk.sync_folder(folder);

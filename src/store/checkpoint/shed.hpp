@@ -28,7 +28,9 @@ std::optional<Shedding> plan_shedding(Disk disk, const Entry& entry);
 void shed(Disk disk, const Shedding& plan, const std::function<void()>& fence);
 
 /// Ends what a crash has left of shedding in the folder, if anything. One that is still whole stays
-/// so, as it may be needed by now.
-void settle_shedding(Disk disk, const Path& folder, const std::function<void()>& fence = [] {});
+/// so, as it may be needed by now. Its note then stays too, unless `is_only_writer`: a request of
+/// an earlier job may yet change the manifest.
+void settle_shedding(
+    Disk disk, const Path& folder, bool is_only_writer, const std::function<void()>& fence = [] {});
 
 }  // namespace stepkeep

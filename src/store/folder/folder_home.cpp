@@ -34,7 +34,8 @@ void FolderHome::lock_afresh(CommitMode mode, Purpose purpose) try {
   lock_ = lock_run_folder(disk_, dir_);
   is_only_writer_ = is_lock_exclusive_ = lock_ && !disk_.habits(dir_).locks_one_host_only;
   if (!finished_with.empty()) mark_final(finished_with);  // Locking has emptied the file.
-  if (is_only_writer_) clear_leftovers(disk_, dir_);  // Before the probe, which may need the space.
+  // Before the probe, which may need the space.
+  if (is_only_writer_) clear_leftovers(disk_, dir_, is_lock_exclusive_);
   try {
     use_commit_mode(probe_commit_mode(disk_, dir_, mode));
   } catch (const Error& error) {
@@ -104,7 +105,7 @@ void FolderHome::read_folder() {
 void FolderHome::prepare_to_write() {
   fence_();
   if (needs_recovery_) {
-    if (is_only_writer_) clear_leftovers(disk_, dir_);
+    if (is_only_writer_) clear_leftovers(disk_, dir_, is_lock_exclusive_);
     read_folder();
     needs_recovery_ = false;
     return;
@@ -254,7 +255,6 @@ void FolderHome::separate(const Entry& older, const Entry& newer) {
   std::erase_if(files, [&](const FileToCopy& file) {
     const auto theirs = newer.checksums.find(file.name);
     return theirs == newer.checksums.end() || theirs->second != file.digest ||
-           !names::is_tensor_file(file.name) ||
            !disk_.is_same_file(older.path / file.name, newer.path / file.name);
   });
   if (files.empty() || !owns(older)) return;

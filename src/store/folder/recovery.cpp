@@ -57,7 +57,7 @@ void discard_scratch(Disk disk, Path scratch) {
   disk.remove_scratch(scratch);
 }
 
-void clear_folder(Disk disk, const Path& folder) {
+void clear_folder(Disk disk, const Path& folder, bool is_lock_exclusive) {
   // A killed writer's renames may be in memory only. Nothing is deleted on the strength of those.
   disk.sync_folder(folder);
   for (const auto& name : disk.list(folder)) {
@@ -68,7 +68,8 @@ void clear_folder(Disk disk, const Path& folder) {
       settle_replacement(disk, path, folder / name.substr(names::replaced_prefix.size()));
     } else if (!names::is_hidden(name)) {
       clear_if_unfinished(disk, path);
-      if (disk.kind(path) == FileKind::folder) best_effort([&] { settle_shedding(disk, path); });
+      if (disk.kind(path) == FileKind::folder)
+        best_effort([&] { settle_shedding(disk, path, is_lock_exclusive); });
     }
   }
 }
@@ -91,11 +92,12 @@ void clear_if_unfinished(Disk disk, const Path& folder) {
     settle_unfinished(disk, folder);
 }
 
-void clear_leftovers(Disk disk, const Path& dir) {
+void clear_leftovers(Disk disk, const Path& dir, bool is_lock_exclusive) {
   settle_journal(disk, dir / names::journal, dir / names::draft(names::journal));
-  clear_folder(disk, dir);
+  clear_folder(disk, dir, is_lock_exclusive);
   for (const auto inner : {names::set_aside, names::exports}) {
-    if (disk.kind(dir / inner) == FileKind::folder) clear_folder(disk, dir / inner);
+    if (disk.kind(dir / inner) == FileKind::folder)
+      clear_folder(disk, dir / inner, is_lock_exclusive);
   }
 }
 

@@ -16,6 +16,6 @@ void clear_if_unfinished(Disk disk, const Path& folder);
 
 /// Removes what was half written or half deleted in the run folder, and puts back a checkpoint
 /// whose replacement never arrived. No other job may be writing there.
-void clear_leftovers(Disk disk, const Path& dir);
+void clear_leftovers(Disk disk, const Path& dir, bool is_lock_exclusive);
 
 }  // namespace stepkeep
