@@ -85,7 +85,7 @@ Side read_checkpoint(const Entry& entry) {
   CheckpointReader reader(Environment().disk, entry);
   const auto& manifest = entry.manifest;
   Side side{.source = entry.path, .contract = contract_of(manifest), .progress = manifest.progress};
-  side.verify_rest = verify_ahead(reader, files_to_verify(manifest, {}));
+  side.verify_rest = verify_ahead(reader, files_to_verify(manifest, 1)[0]);
   for (const auto& [name, record] : manifest.items)
     side.items.merge(read_parts_and_variants(reader, name));
   for (const auto& file : other_files(manifest)) {

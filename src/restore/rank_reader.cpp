@@ -38,8 +38,12 @@ std::unique_ptr<CheckpointReader> RankReader::open(const Excerpt& excerpt) {
   for (const auto* each : {&std::as_const(summary_).common, &excerpt}) {
     for (const auto& [name, file] : each->files) sha256_sums.emplace(name, file.sha256);
     for (const auto& [item, parts] : each->parts) {
-      for (const auto& [number, part] : parts)
-        parts_.try_emplace({item, number}, PartFile{reader.get(), part.tensors});
+      for (const auto& [number, part] : parts) {
+        // What this rank has verified, and perhaps downloaded, is not read again for that.
+        const bool is_own = own_ && names::is_tensor_file(part.tensors) &&
+                            own_->entry().checksums.contains(part.tensors);
+        parts_.try_emplace({item, number}, PartFile{(is_own ? own_ : reader).get(), part.tensors});
+      }
     }
   }
   reader->files().set_sha256_sums(std::move(sha256_sums));

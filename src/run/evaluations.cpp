@@ -6,7 +6,7 @@ namespace stepkeep {
 
 void Evaluations::add(Step step, const Metrics& metrics) {
   metric_watch_.note(metrics);
-  const bool is_recorded = !state_.has_written() && record_once_for_all_ranks(step, metrics);
+  const bool is_recorded = !state_.has_written() && record_for_saved_step(step, metrics);
   const bool is_past = step <= state_.step();
   if (!is_recorded && is_past &&
       (state_.position().pending_origin || state_.is(LiveWeights::invalid))) {
@@ -23,14 +23,6 @@ void Evaluations::add(Step step, const Metrics& metrics) {
 void Evaluations::take_early_metrics() {
   const auto& early = state_.position().metrics;
   if (early.contains(state_.step())) take_metrics(state_.step(), early.at(state_.step()));
-}
-
-/// In training, the other ranks need not read the run's manifests for it.
-bool Evaluations::record_once_for_all_ranks(Step step, const Metrics& metrics) {
-  const auto record = [&] { return record_for_saved_step(step, metrics); };
-  if (!state_.is(Lifecycle::training)) return record();
-  if (settings_.keep_best) return ranks_.broadcast({"on_evaluation", {{"step", step}}}, record);
-  return ranks_.is_main() && record();
 }
 
 bool Evaluations::record_for_saved_step(Step step, const Metrics& metrics) {

@@ -35,7 +35,6 @@ class Evaluations {
  private:
   /// For a Checkpointer that only evaluates. Returns whether the run has a checkpoint of `step`.
   bool record_for_saved_step(Step step, const Metrics& metrics);
-  bool record_once_for_all_ranks(Step step, const Metrics& metrics);
   void take_metrics(Step step, const Metrics& metrics);
   /// For the main rank: whether the live weights have earned a save. If not, the step's
   /// checkpoints get the metrics.

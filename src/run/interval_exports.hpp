@@ -19,8 +19,8 @@ class IntervalExports {
 
   // On the trainer's thread, while no save is under way.
 
-  /// Throws if nothing in `live` can be exported. Makes the export of the run's newest checkpoint,
-  /// if a crash has come between the two.
+  /// Throws if nothing in `live` can be exported. Makes the last export that was due, if a crash
+  /// has lost it.
   void training_began(Items& items, const std::vector<CapturedItem>& live);
   /// No export is due up to `step`, from which the run goes on.
   void go_on_from(Step step) { last_step_ = step; }
@@ -40,6 +40,9 @@ class IntervalExports {
   void committed(Step step, const Published& save);
 
  private:
+  void require_exportable(const std::vector<CapturedItem>& live);
+  /// The first checkpoint since the last multiple, unless there is an export since then.
+  [[nodiscard]] const Entry* find_unexported() const;
   /// `entry` is null on the other ranks.
   void begin(const Entry* entry);
 

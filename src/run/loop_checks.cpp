@@ -73,7 +73,7 @@ std::vector<std::string> LoopChecks::digest_weights() const {
   for (auto& item : items) {
     const bool counts = has_weights ? item.is_model() : item.sharing == Sharing::replicated;
     auto& tensors = item.state.tensors;
-    if (counts && tensors.empty()) digests.push_back(dump_json(item.state.value));
+    if (counts && (tensors.empty() || !has_weights)) digests.push_back(dump_json(item.state.value));
     const bool has_parameters = std::ranges::count(tensors, Role::parameter, &Tensor::role) > 0;
     std::erase_if(tensors, [&](const Tensor& tensor) {
       return tensor.role != (counts && !has_parameters ? Role::other : Role::parameter);

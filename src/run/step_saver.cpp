@@ -51,8 +51,9 @@ std::optional<Path> StepSaver::save(Step step, const SaveOptions& options, Occas
     ranks_.on_all({"a save"}, [&] { std::ignore = capture(step, options, occasion); });
   continue_history_from_restore();
   saves_.queue.wait();
-  if (exports_.may_be_exporting(step)) saves_.queue.wait_with_exports();
-  const bool is_exported = exports_.is_due(step) && !options.skip && !options.trainable_only;
+  if (exports_.may_be_exporting(step) && options.tag.empty() && options.folder.empty())
+    saves_.queue.wait_with_exports();
+  const bool is_exported = exports_.is_due(step) && !options.skip && options.trainable_only != true;
   auto chosen = options;
   if (is_exported && exports_.needs_frozen_weights()) chosen.trainable_only = false;
   auto job = job_for(step, chosen, occasion);

@@ -82,6 +82,13 @@ bool holds_the_same(Disk disk, const Path& folder, const ExportJob& job) try {
   return false;
 }
 
+Path default_destination(const ExportJob& job, const Path& dir) {
+  auto name = job.manifest.folder;
+  if (!job.module.empty()) name += cat('-', job.module);
+  if (job.dtype != ExportType::none) name += job.dtype == ExportType::bf16 ? "-bf16" : "-f16";
+  return dir / names::exports / name;
+}
+
 /// `from_pretrained` looks for weights under the name "model". Another item gets an index by it.
 std::string index_for_config(const ExportJob& job) {
   if (!job.model.files.contains("config.json") || job.items.size() > 1) return "";
@@ -196,13 +203,6 @@ Manifest export_manifest(const Manifest& source, const Path& destination) {
 
 ModulePath::ModulePath(const std::string& module) : item(module.substr(0, module.find('.'))) {
   if (item.size() < module.size()) prefix = module.substr(item.size() + 1) + '.';
-}
-
-Path default_destination(const ExportJob& job, const Path& dir) {
-  auto name = job.manifest.folder;
-  if (!job.module.empty()) name += cat('-', job.module);
-  if (job.dtype != ExportType::none) name += job.dtype == ExportType::bf16 ? "-bf16" : "-f16";
-  return dir / names::exports / name;
 }
 
 Contribution write_at_once(CheckpointPlan plan, Settings settings, Disk disk, const Path& folder) {

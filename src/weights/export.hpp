@@ -41,9 +41,6 @@ struct ExportJob {
       [](const std::string&, std::uint64_t) { return Progress(); };
 };
 
-/// Where the export goes if the job names no place, and that one is free.
-Path default_destination(const ExportJob& job, const Path& dir);
-
 /// Writes the planned files into `folder` while the caller waits, in little memory.
 Contribution write_at_once(CheckpointPlan plan, Settings settings, Disk disk, const Path& folder);
 

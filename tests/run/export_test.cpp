@@ -307,9 +307,16 @@ TEST_F(Exporting, TrainingGoesOnBesideAnIntervalsExportAndItsSourceOutlastsIt) {
   EXPECT_THAT(job.kept(), ElementsAre(7));
 }
 
-TEST_F(Exporting, AnIntervalWithoutWeightsIsRefusedAtTheStart) {
+TEST_F(Exporting, AnIntervalThatCannotBeExportedIsRefusedAtTheStart) {
   EXPECT_ERROR(Job({.dir = dir, .skip = {"model"}, .export_every_steps = 2}).begin(),
                invalid_setting, "export_every_steps");
+  test::launch(std::make_shared<MemoryStore>(), 2, [&](const Rank& rank) {
+    Toy expert;
+    expert.add("weight", {2});
+    RankJob job(rank, {.dir = dir, .export_every_steps = 2});
+    job.checkpoints.track("expert", expert, Sharing::per_rank);
+    EXPECT_ERROR(job.begin(), unsupported, "cannot export the item 'expert'");
+  });
 }
 
 }  // namespace

@@ -128,6 +128,7 @@ TEST(CopiesInABucket, AreBelievedOnlyAtAmazonAndReadBackOnlyOnAPrivateNetwork) {
     EXPECT_EQ(s3::copy_check_at(host), CopyCheck::reading) << host;
   for (const auto* host : {"s3.example.com", "172.32.0.1", "10.example.com", "[2001:db8::1]"})
     EXPECT_EQ(s3::copy_check_at(host), CopyCheck::none) << host;
+  EXPECT_EQ(s3::copy_check_at("s3-store-1.us-east-1.elb.amazonaws.com"), CopyCheck::none);
 }
 
 TEST_F(FilesInABucket, OneWithAnotherChecksumIsNeverCompleted) {

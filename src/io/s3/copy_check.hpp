@@ -25,8 +25,11 @@ inline bool is_private_host(const std::string& host) {
 /// believed: SeaweedFS reports the one that it noted at the upload, whatever it stores by now. Any
 /// other public store may charge for reading.
 inline CopyCheck copy_check_at(const std::string& host) {
-  if (host.empty() || host.ends_with(".amazonaws.com") || host.ends_with(".amazonaws.com.cn"))
-    return CopyCheck::digest;
+  // Amazon's domain also has the names of its customers' machines.
+  const bool is_amazons = host.ends_with(".amazonaws.com") || host.ends_with(".amazonaws.com.cn");
+  const bool is_s3 = host.starts_with("s3.") || host.starts_with("s3-fips.") ||
+                     host.find(".s3.") != std::string::npos;
+  if (host.empty() || (is_amazons && is_s3)) return CopyCheck::digest;
   return is_private_host(host) ? CopyCheck::reading : CopyCheck::none;
 }
 

@@ -387,6 +387,30 @@ def test_long_rows_of_numbers_come_back_and_are_no_weights(tmp_path, holder):
             assert_same(checkpoint.read("model" if holder == "model" else "rows"), rows)
 
 
+def test_short_numbers_beside_a_tensor_stay_digits_and_a_row_is_no_tensor_to_read(tmp_path):
+    rewards = [0.0, 1.0] * 600
+    with stepkeep.Checkpointer(tmp_path) as checkpoints:
+        checkpoints.track(buffer={"seen": np.zeros(2), "rewards": rewards}, log={"all": rewards})
+        path = checkpoints.save(1)
+    assert json.loads((path / "buffer.json").read_text())["rewards"] == rewards
+    with stepkeep.Reader(tmp_path).open() as checkpoint:
+        with pytest.raises(stepkeep.NotFoundError, match="without `names`"):
+            checkpoint.read("log", names=["all"])
+        assert checkpoint.read("log") == {"all": rewards}
+
+
+def test_a_dict_like_an_optimizers_resumes_one_with_many_parameters(tmp_path):
+    model = torch.nn.ParameterList(torch.ones(1) for _ in range(1024))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    with stepkeep.Checkpointer(tmp_path) as checkpoints:
+        checkpoints.track(model=model, optimizer=optimizer.state_dict())
+        checkpoints.save(1)
+    optimizer.param_groups[0]["lr"] = 0.1
+    with stepkeep.Checkpointer(tmp_path) as checkpoints:
+        checkpoints.track(model=model, optimizer=optimizer)
+        assert checkpoints.restore().step == 1
+
+
 def test_each_save_of_many_tensors_has_all_that_changed_since_the_last(tmp_path):
     many = {f"t{n}": torch.full((2, 2), float(n)) for n in range(20)}
     state = {"step": 0, "many": many, 3: [torch.ones(1), {"a": 1}], "last": ()}

@@ -66,6 +66,7 @@ class ValueEncoder(Encoder):
             for table, count in zip(tables, counts, strict=True):
                 while len(table) > count:
                     table.popitem()
+            self.parameters &= self.arrays.keys()
             self.needing_live.clear()
             raise NoStateError from None
 

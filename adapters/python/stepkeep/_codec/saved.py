@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from .._binding import abi
 from .._binding.bridge import Bridge
-from .._binding.errors import StateMismatchError, UnsupportedError, raise_if
+from .._binding.errors import NotFoundError, StateMismatchError, UnsupportedError, raise_if
 from .._binding.views import Spec, Unstorable, spec_of
 from . import arrays
 from .scalars import AS_BYTES
@@ -41,7 +41,7 @@ class SavedItem:
         found: dict[str, Json] = {}
         decode(
             self.value,
-            lambda each: None if AS_BYTES in each else found.update({_name(each): each}),
+            lambda reference: found.update({_name(reference): reference}),
             lambda _, parts: None,
             torch=False,
         )
@@ -105,6 +105,9 @@ class NewArrays:
 
     def by_name(self, references: dict[str, Json]) -> dict[str, Any]:
         """`references` are those of the whole item."""
+        for name in self._saved.specs:
+            if AS_BYTES in references.get(name, ()):
+                raise NotFoundError(f"{name!r} is a list of numbers; read the item without `names`")
         found = {
             name: self.resolve(references.get(name) or {"$tensor": name})
             for name in self._saved.specs

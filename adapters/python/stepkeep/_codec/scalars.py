@@ -12,7 +12,7 @@ from itertools import chain
 from typing import Any
 
 from .._binding.bridge import catcher
-from .text import Json, Text
+from .text import Json, Text, dump
 
 FEWEST_PACKED = 1024
 AS_BYTES = "as_bytes"
@@ -46,14 +46,17 @@ class Packed:
         """With a `width`, the row's elements are tuples of that many numbers."""
         self._name, self._words, self._letters = name, words, letters
         self._parts: dict[str, Json] = {"tuples_of": width} if width else {}
-        self.node: Json = {"$numbers": self._parts}
+        self._value: Json = {"$numbers": self._parts}
+        self.node: Json = Text(lambda: dump(self._value))
 
     def place(self, collect: Callable[[Any, str], str] | None) -> None:
         """`collect` takes a buffer for a tensor, and names that. Without it, they go in the text."""
         words, letters, parts = self._words, self._letters, self._parts
-        if collect is None and b"d" not in letters:  # Digits are shorter, and text has a limit.
-            parts["values"] = catcher.unpack(words, letters)
-            return
+        if collect is None and self._are_digits_shorter():  # A value's text has a limit.
+            numbers = catcher.unpack(words, letters)
+            if has_only(Kinds.JSON_NUMBER, numbers):
+                self._value = {"$numbers": parts | {"values": numbers}} if parts else numbers
+                return
 
         def stored(buffer: Any, name: str) -> Json:
             if collect is None:
@@ -68,6 +71,17 @@ class Packed:
         parts["values"] = stored(
             view.cast("d") if parts.get("type") == "d" else view.cast("q"), self._name
         )
+
+    def _are_digits_shorter(self) -> bool:
+        """Than base64, by a sample."""
+        letters = self._letters
+        if b"d" not in letters:
+            return True
+        stride = len(letters) // 64 | 1
+        sample = catcher.unpack(
+            bytes(memoryview(self._words).cast("q")[::stride]), letters[::stride]
+        )
+        return len(repr(sample)) < 11 * len(sample)
 
 
 def pack(values: Collection[Any], name: str) -> Packed | None:

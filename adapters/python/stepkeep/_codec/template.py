@@ -26,6 +26,8 @@ class Outline:
 
 
 def outline_of(value: Any) -> Outline | None:
+    if exchange().table is None:
+        return None
     found = catcher.outline(exchange(), OrderedDict, value)
     return None if found is None else Outline(*found)
 

@@ -45,7 +45,9 @@ class TreeItem(Item):
         state.add_encoded(encoder)
 
     def _encode(self, tree: Any) -> tuple[Json, Encoder]:
-        encoder = Encoder(packs=self.may_pack)
+        # Whatever restores it into an optimizer looks for plain arrays in its groups.
+        is_optimizers = isinstance(tree, dict) and "param_groups" in tree
+        encoder = Encoder(packs=self.may_pack and not is_optimizers)
         return self._template.encode(encoder, tree), encoder
 
     def check(self, saved: Saved, targets: State) -> Callable[[], object]:

@@ -110,8 +110,6 @@ class State:
         """As `add` for each. Plain tensors take no call of Python's."""
         names, given = tuple(named), tuple(named.values())
         self._arrays += given
-        if self._restoring:
-            self._names.update(names)
         error = catcher.add_tensors(
             exchange(),
             _STATE_ADD,

@@ -4,6 +4,7 @@ import re
 from functools import cached_property
 from itertools import repeat
 from operator import attrgetter, contains
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -109,7 +110,9 @@ class ModuleIndex:
 def _saves_as_torch_does(kind: type) -> bool:
     # `functools.wraps` copies a function's name and module, but not its globals.
     methods = (getattr(kind, name) for name in (*_SAVING, "get_extra_state"))
-    return all(getattr(each, "__globals__", None) is vars(torch_module) for each in methods)
+    return all(
+        type(each) is FunctionType and each.__globals__ is vars(torch_module) for each in methods
+    )
 
 
 def _without_wrapped(key: str) -> str:

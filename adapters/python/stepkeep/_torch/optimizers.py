@@ -139,8 +139,12 @@ class _Optimizer:
                 if position in entries:
                     named[name] = entries.pop(position)
                     parameters.append(parameter)
-        earlier, path = len(encoder.arrays), (prefix[:-1],) if prefix else ()
-        value: Json = {"param_groups": [], "state": self._template.encode(encoder, named, path)}
+        earlier = len(encoder.arrays)
+        if prefix:
+            state = {name: encoder.encode(each, (prefix + name,)) for name, each in named.items()}
+        else:
+            state = self._template.encode(encoder, named)
+        value: Json = {"param_groups": [], "state": state}
         if types := self._types_to_record(named, parameters):
             value[PARAMETER_TYPES] = types
         of_parameters |= dict.fromkeys(islice(encoder.arrays, earlier, None), Role.OPTIMIZER_STATE)

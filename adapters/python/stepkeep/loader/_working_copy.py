@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
+from types import FunctionType
 from typing import Any
 
 from torch.autograd import profiler
@@ -107,7 +108,9 @@ def _fetch_directly(batches: Any) -> Iterator[Any]:
     somebody has replaced it to watch."""
     kind, stock = type(batches), vars(dataloader)
     while True:
-        is_watched = getattr(kind.__next__, "__globals__", None) is not stock
+        is_watched = (
+            type(step := kind.__next__) is not FunctionType or step.__globals__ is not stock
+        )
         try:
             batch = (
                 next(batches)
