@@ -68,6 +68,7 @@ TEST_F(Hostile, FifoAsPointerIsReplacedAndAsJournalIsRefused) {
   ASSERT_EQ(mkfifo((dir / "current.json").c_str(), 0600), 0);
   EXPECT_EQ(Job({.dir = dir}).begin(), 1);
   EXPECT_TRUE(fs::is_regular_file(dir / "current.json"));
+  fs::remove(dir / ".stepkeep-journal.json");
   ASSERT_EQ(mkfifo((dir / ".stepkeep-journal.json").c_str(), 0600), 0);
   EXPECT_ERROR(Job({.dir = dir}).begin(), malformed, "not a regular file");
 }

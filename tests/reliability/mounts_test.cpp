@@ -188,7 +188,8 @@ TEST_F(Mounted, BucketIsWrittenInPlaceWithTheSumsLast) {
   };
   Job({.dir = dir, .every_steps = 1, .keep_last = 1}, files.environment()).run_to(2);
   EXPECT_EQ(created.at(created.size() - 1), "XXH128SUMS");
-  EXPECT_THAT(names_in(dir), ElementsAre(".stepkeep-job", "current.json", "step-00000002"));
+  EXPECT_THAT(names_in(dir), ElementsAre(".stepkeep-job", ".stepkeep-journal.json", "current.json",
+                                         "step-00000002"));
   EXPECT_EQ(Job({.dir = dir}).checkpoints.restore(dir / "current.json").step, 2);
 }
 

@@ -31,13 +31,12 @@ TEST_F(IdentityAndChecksums, RefusesToOverwrite) {
 
 TEST_F(IdentityAndChecksums, AFailedSaveLeavesNothingBehind) {
   job.begin();
-  const auto before = names_in(dir);
   job.checkpoints.track_writer("engine", [](const fs::path& folder) {
     write_file(folder / "half.bin", "half");
     throw std::runtime_error("out of memory");
   });
   EXPECT_ERROR(save(), callback_failed, "out of memory");
-  EXPECT_EQ(names_in(dir), before);
+  EXPECT_THAT(names_in(dir), ElementsAre(".stepkeep-journal.json", ".stepkeep-lock"));
 }
 
 TEST_F(IdentityAndChecksums, VerifyingRefusesAnotherIdentity) {
