@@ -16,11 +16,16 @@ LOOP_STEPS = 4
 GPU_LOOP_STEPS = 10  # Enough for the writing to end within them, on a local disk.
 
 
+def update(work, contender):
+    """A step without an update leaves gradients, which stepkeep would save as well."""
+    contender.before_update()
+    work.update()
+
+
 def train(work, contender, steps, save_first=False):
     for step in range(steps):
         work.backward()
-        contender.before_update()
-        work.update()
+        update(work, contender)
         contender.end_step(save_first and step == 0)
     work.synchronize()
 
@@ -36,8 +41,8 @@ def settle(work):
 
 
 def measure_save(work, contender, overlapping):
+    update(work, contender)
     settle(work)
-    contender.before_update()
     began = time.process_time()
     stall = timed(contender.end_step, True)
     meanwhile = 0
@@ -63,7 +68,7 @@ def measure_restore(work, contender):
 def measure_contender(kind, work, folder):
     resident = reset_peak_memory()
     with closing(kind(work, folder)) as contender:
-        contender.before_update()
+        update(work, contender)
         contender.end_step(False)
         if kind.warms_up:
             work.backward()  # Training runs for a moment.
