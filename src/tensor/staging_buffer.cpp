@@ -45,12 +45,12 @@ std::span<std::byte> StagingBuffer::reserve(std::size_t bytes) {
 }
 
 void StagingBuffer::warm(std::size_t bytes, std::size_t threads, const std::stop_token& stop) {
-  constexpr std::size_t page = 4096;
+  constexpr std::size_t page_bytes = 4096;
   constexpr std::size_t block = std::size_t{8} << 20U;
   const auto memory = reserve(bytes);
   parallel_for((bytes + block - 1) / block, threads, [&](std::size_t index) {
     const auto end = std::min(bytes, (index + 1) * block);
-    for (auto offset = index * block; offset < end && !stop.stop_requested(); offset += page)
+    for (auto offset = index * block; offset < end && !stop.stop_requested(); offset += page_bytes)
       memory[offset] = {};
   });
 }

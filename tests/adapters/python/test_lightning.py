@@ -510,6 +510,18 @@ def test_the_best_is_saved_though_not_due_and_ckpt_path_loads_it(tmp_path):
     assert scores["weight"] == pytest.approx(at_six.net[0].weight[0, 0].item())
 
 
+def test_ckpt_path_loads_a_best_that_has_shed_its_training_state(tmp_path):
+    saving = StepkeepCheckpoint(
+        tmp_path, every_steps=3, keep_last=4, keep_full_last=2, keep_best=1, best_metric="val_loss"
+    )
+    model = fit(saving, model=Scripted, max_epochs=4)
+    assert [each.step for each in checkpoints(tmp_path) if each.shed] == [3, 6]
+
+    at_six = fit(model=Scripted, max_epochs=2, enable_checkpointing=False)
+    model.trainer.test(ckpt_path="best", verbose=False)
+    assert same_weights(model, at_six)
+
+
 @pytest.mark.parametrize(
     ("trained", "tested"), [("bf16-true", "bf16-true"), ("64-true", "64-true"), (32, "bf16-true")]
 )

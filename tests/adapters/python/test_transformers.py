@@ -378,6 +378,15 @@ def test_the_best_is_saved_though_not_due_and_loaded_at_the_end(tmp_path, model)
         assert trainer.state.best_model_checkpoint == str(run / "checkpoint-4")
 
 
+def test_a_best_that_has_shed_its_training_state_is_loaded_at_the_end(tmp_path):
+    options = dict(lr_scheduler_type="constant", **EVERY_OTHER)
+    at_four = train(tmp_path / "four", {}, max_steps=4, **options)
+    run, settings = tmp_path / "run", {"every_steps": 2, "keep_full_last": 2}
+    trainer = train(run, settings, load_best_model_at_end=True, **options)
+    assert [each.step for each in stepkeep.Reader(run).list() if each.shed] == [2, 4, 6]
+    assert same_weights(trainer.model, at_four.model)
+
+
 @pytest.mark.parametrize(
     ("metric", "settings", "best"),
     [
