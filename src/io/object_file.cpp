@@ -121,12 +121,12 @@ class ObjectWriter final : public File {
   }
   void sync() override {
     if (std::exchange(is_finished_, true)) return;
-    if (!upload_ && !is_copying_) {
+    if ((upload_ || is_copying_) && !held_.empty()) queue_part(held_)();
+    if (upload_) {
+      bucket_.finish_upload(*upload_, std::vector(receipts_.begin(), receipts_.end()));
+    } else {
       bucket_.write(key_, held_, if_taken_);
-      return;
     }
-    if (!held_.empty()) queue_part(held_)();
-    bucket_.finish_upload(upload_.value(), std::vector(receipts_.begin(), receipts_.end()));
   }
   void close() override { sync(); }
   std::size_t read(std::uint64_t, std::span<std::byte>) override { refuse(); }

@@ -96,8 +96,10 @@ struct HashedCopy {
     hash.update(part);
     if (progress) progress(part.size());
     if (offset + part.size() == file.bytes) require_digest(from, hash.finish(), file.digest);
-    return (output ? *output : output.emplace(create())).write_or_queue(part);
+    return opened().write_or_queue(part);
   }
+
+  OutputFile& opened() { return output ? *output : output.emplace(create()); }
 
   [[nodiscard]] OutputFile create() const {
     return original.empty() ? target.create(to, file.bytes)
@@ -105,7 +107,7 @@ struct HashedCopy {
   }
 
   void finish() {
-    output.value().finish();
+    opened().finish();
     output.reset();  // A shared file holds memory, and its original's descriptor.
   }
 

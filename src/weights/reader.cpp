@@ -73,6 +73,23 @@ struct Checkpoint::Files {
     return nullptr;
   }
 
+  /// Null if the backlog is empty. A damaged checkpoint throws, and so uses up its turn.
+  static std::shared_ptr<Files> open_next(const std::shared_ptr<RunReader>& run, Backlog& backlog) {
+    while (auto turn = backlog.next()) {
+      const auto& [entry, info] = *turn;
+      if (entry.problem) {
+        backlog.mark_done(entry);
+        throw Error(*entry.problem);
+      }
+      if (auto files = open(run, entry, info)) {
+        backlog.mark_done(entry);
+        return files;
+      }
+      backlog.drop_last_look();  // If it has only been shed, it keeps its turn.
+    }
+    return nullptr;
+  }
+
   /// With `names`, tensors that are in other files than those may be left out.
   State read(const std::string& item, const ReadOptions& options) {
     const auto& record = reader.entry().manifest.items.at(item);
@@ -179,18 +196,8 @@ Reader::Follower Reader::follow(const FollowOptions& options) const {
     while (true) {
       const auto looked = steady_seconds();
       try {
-        while (auto turn = backlog.next()) {
-          const auto& [entry, info] = *turn;
-          if (entry.problem) {
-            backlog.mark_done(entry);
-            throw Error(*entry.problem);
-          }
-          if (auto files = Checkpoint::Files::open(run, entry, info)) {
-            backlog.mark_done(entry);
-            return Checkpoint(std::move(files));
-          }
-          backlog.drop_last_look();  // If it has only been shed, it keeps its turn.
-        }
+        if (auto files = Checkpoint::Files::open_next(run, backlog))
+          return Checkpoint(std::move(files));
         if (backlog.is_over()) return std::nullopt;
       } catch (const Error& error) {
         if (!is_transient(error) || steady_seconds() >= end) throw;

@@ -192,7 +192,7 @@ class ResumeCost : public WithRanks {
       }
       CountedFiles files(read);
       RankJob job(rank, settings, files.environment());
-      const auto size = resumes ? way.saving_ranks : 1;
+      const std::int64_t size = resumes ? way.saving_ranks : 1;
       const Slice slice{.whole = {ranks * way.saving_ranks / way.replicas},
                         .offset = {rank.world.rank / way.replicas * size}};
       const auto first = static_cast<float>(slice.offset[0]);

@@ -610,12 +610,12 @@ TEST_F(CInterface, AReaderListsOpensReadsAndFollows) {
   ok(stepkeep_saved_read(saved, 0, 4 * sizeof(float), last.data(), sizeof last));
   EXPECT_THAT(last, ElementsAre(5, 6));
   std::array<float, 6> whole{};
-  void* place = whole.data();
+  const std::array<void*, 1> places{whole.data()};
   std::size_t index = 0;
-  ok(stepkeep_checkpoint_read_into(checkpoint, 1, &index, &place));
+  ok(stepkeep_checkpoint_read_into(checkpoint, 1, &index, places.data()));
   EXPECT_EQ(whole.back(), 6);
   ++index;
-  EXPECT_C_ERROR(stepkeep_checkpoint_read_into(checkpoint, 1, &index, &place), INVALID_USE,
+  EXPECT_C_ERROR(stepkeep_checkpoint_read_into(checkpoint, 1, &index, places.data()), INVALID_USE,
                  "index");
   stepkeep_checkpoint_close(checkpoint);
 }
