@@ -49,6 +49,22 @@ void require_resumable(const Path& dir, const History& history) {
   }
 }
 
+/// After shedding, a resume may have no other checkpoint to fall back on.
+void require_fallback(const History& history) {
+  auto whole = history;
+  std::erase_if(whole, [](const Entry& entry) { return !entry.is_whole(); });
+  if (whole.size() < 2) return;
+  const auto& fallback = whole[whole.size() - 2];
+  try {
+    open_verified(fallback);
+  } catch (const Error& error) {
+    if (!is_damage(error.code())) throw;
+    fail(error.code(),
+         "nothing was pruned, as a checkpoint that would stay whole is damaged: ", error.what(),
+         ". Delete ", fallback.path, ", and prune again");
+  }
+}
+
 /// What goes.
 struct Plan {
   History live;
@@ -145,6 +161,7 @@ Report prune(const Arguments& arguments) {
   const auto before = arguments.dry_run ? repository.view_home() : target.lock();
   auto plan = plan_for(target, before, arguments);
   if (!plan.is_empty()) require_resumable(dir, before.catalog().history);
+  if (!plan.shed.empty()) require_fallback(before.catalog().history);
   if (!arguments.dry_run && !plan.is_empty()) {
     repository.take_run(HomeTier::Purpose::tidy);
     // A live job may have saved until now, and an evaluator may have scored.

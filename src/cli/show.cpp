@@ -127,6 +127,7 @@ Report show(const Arguments& arguments) {
                      {"created", info.created_at},
                      {"size", format_bytes(info.bytes)},
                      {"unhealthy", info.unhealthy},
+                     {"shed", join(manifest.shed)},
                      {"metrics", format_metrics(info.metrics)},
                      {"contract", brief(manifest.contract)},
                      {"metadata", brief(manifest.metadata)},

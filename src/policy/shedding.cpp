@@ -69,7 +69,7 @@ void require_training_state(const Entry& entry, std::string_view what) {
   if (!entry.is_shed()) return;
   fail(ErrorCode::state_mismatch, "cannot ", what, ' ', entry.path, ": it has shed its ",
        "training state (", join(entry.manifest.shed), "), as keep_full_last asks. Choose a ",
-       "whole checkpoint, or start from its weights with load_weights");
+       "whole checkpoint, or start from its weights with load_weights, in a new dir");
 }
 
 }  // namespace stepkeep

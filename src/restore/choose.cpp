@@ -44,8 +44,9 @@ class Candidates {
     fail(ErrorCode::none_usable, "no checkpoint in ", all.back().path.parent_path(),
          " can be resumed. ", join(summary_, "; ", 5), ". ",
          any_lacking_ ? way_around_lacking : "Resume one by its step or path, or use another dir",
-         std::ranges::any_of(all, &Entry::is_shed) ? ". One that is shed serves only load_weights"
-                                                   : "");
+         std::ranges::any_of(all, &Entry::is_shed)
+             ? ". One that is shed serves only for its weights"
+             : "");
   }
 
   [[nodiscard]] bool may_fall_back() const {

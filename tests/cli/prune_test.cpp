@@ -39,6 +39,7 @@ TEST_F(Prune, ShedsAllButTheNewestAndTheOtherCommandsKnowOfIt) {
               HasSubstr("shed the training state of 2"));
   EXPECT_THAT(live(), ElementsAre(10, 20, 30, 40));
   EXPECT_THAT(stepkeep({"ls", "run"}).out, HasSubstr("shed"));
+  EXPECT_THAT(stepkeep({"show", "run", "10"}).out, ::testing::ContainsRegex("shed +optimizer"));
   json_of({"verify", "run"});
   json_of({"export", "run", "10"});
   json_of({"average", "run", "10", "20", "--to", "mean"});
@@ -68,6 +69,18 @@ TEST_F(Prune, DeletesNothingWhileTheCheckpointToResumeFromIsDamaged) {
     EXPECT_TRUE(refused(stepkeep({"prune", "run", "--keep-last=1"}), 1, {file, "rollback"}));
     EXPECT_EQ(live().size(), 5);
   }
+}
+
+TEST_F(Prune, ShedsNothingWhileTheFallbackIsDamaged) {
+  train();
+  flip_a_bit(folder(30) / "optimizer.safetensors");
+  const auto before = fingerprint();
+  EXPECT_TRUE(refused(stepkeep({"prune", "run", "--keep-full-last=2"}), 1,
+                      {"optimizer.safetensors", "Delete", "step-00000030"}));
+  EXPECT_EQ(fingerprint(), before);
+  fs::remove_all(folder(30));
+  EXPECT_THAT(steps_of(json_of({"prune", "run", "--keep-full-last=2"}).at("shed")),
+              ElementsAre(10));
 }
 
 TEST_F(Prune, SetAsideAloneClearsOnlyThose) {
