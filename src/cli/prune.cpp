@@ -75,6 +75,11 @@ struct Plan {
   [[nodiscard]] bool is_empty() const { return live.empty() && set_aside.empty() && shed.empty(); }
 };
 
+void verify_what_stays(const Path& dir, const History& history, const Plan& plan) {
+  require_resumable(dir, history);
+  if (!plan.shed.empty()) require_fallback(history);
+}
+
 /// Only the mirror itself can tell whether it holds a checkpoint's successor.
 std::vector<Shedding> plan_shedding(RunToChange& target, const Catalog& run,
                                     const std::string& mirror_address) {
@@ -160,15 +165,14 @@ Report prune(const Arguments& arguments) {
   std::ignore = settings_for(dir, repository.view_home(), arguments);  // Wrong use changes nothing.
   const auto before = arguments.dry_run ? repository.view_home() : target.lock();
   auto plan = plan_for(target, before, arguments);
-  if (!plan.is_empty()) require_resumable(dir, before.catalog().history);
-  if (!plan.shed.empty()) require_fallback(before.catalog().history);
+  if (!plan.is_empty()) verify_what_stays(dir, before.catalog().history, plan);
   if (!arguments.dry_run && !plan.is_empty()) {
     repository.take_run(HomeTier::Purpose::tidy);
     // A live job may have saved until now, and an evaluator may have scored.
     const auto now = repository.view();
     plan = plan_for(target, now, arguments);
     if (last_id(now.catalog().history) != last_id(before.catalog().history))
-      require_resumable(dir, now.catalog().history);
+      verify_what_stays(dir, now.catalog().history, plan);
     repository.home().remove(plan.live);
     repository.home().remove(plan.set_aside);
     repository.shed_in_home(plan.shed);
