@@ -2,6 +2,7 @@
 #include "cli/progress_bar.hpp"
 #include "cli/target.hpp"
 #include "format/names.hpp"
+#include "policy/sharing.hpp"
 #include "settings/validate.hpp"
 #include "store/merge.hpp"
 
@@ -51,10 +52,9 @@ void require_resumable(const Path& dir, const History& history) {
 
 /// After shedding, a resume may have no other checkpoint to fall back on.
 void require_fallback(const History& history) {
-  auto whole = history;
-  std::erase_if(whole, [](const Entry& entry) { return !entry.is_whole(); });
-  if (whole.size() < 2) return;
-  const auto& fallback = whole[whole.size() - 2];
+  const auto newest = two_newest_whole(history, {});
+  if (newest.size() < 2) return;
+  const auto& fallback = *newest[1];
   try {
     open_verified(fallback);
   } catch (const Error& error) {
